@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.18)
+project(tapeline LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS native/core/*.cpp native/python/*.cpp)
+Python_add_library(_native MODULE WITH_SOABI ${sources})
+target_include_directories(_native PRIVATE native)
+target_compile_options(_native PRIVATE -Wall -fno-plt -fno-strict-aliasing)
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+# An operator's path crosses several files, and must be inlined across them.
+include(CheckIPOSupported)
+check_ipo_supported(RESULT can_link_time_optimize)
+set_target_properties(_native PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${can_link_time_optimize})
+
+install(TARGETS _native DESTINATION tapeline)
+# The shim is compiled on the user's machine, against the user's torch.
+install(DIRECTORY native/torch DESTINATION tapeline/shim_source)
+install(FILES native/core/format.h native/core/hash.h DESTINATION tapeline/shim_source/core)

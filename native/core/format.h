@@ -1,0 +1,228 @@
+// The tape format. `src/tapeline/trace/tape_format.py` reads what this file defines.
+//
+// A tape is a directory with one file per process. A file is a FileHeader and then chunks, each a
+// whole number of pages that starts with a ChunkHeader. All numbers are little-endian.
+//
+// A chunk belongs to one lane, and a lane to one thread at a time, so a chunk has one writer and
+// needs no lock. The writer maps the chunk, stores a record, and then raises `used`. From that
+// store on the record is the kernel's to keep: a killed process loses nothing, a reader of a live
+// file never sees half a record, and stopping has nothing to flush. When a thread ends, a later
+// thread takes its lane over; kThread notes say who held it from when.
+//
+// Records have a fixed size, so that a reader takes a chunk as columns. Text lives in notes, which
+// vary in size. A note that defines an id is written before the first record that uses the id. The
+// same thing may be defined under several ids, because each lane interns on its own and forgets
+// when its cache is full.
+//
+// A span is appended when it ends. Until then it sits in a slot of a kOpenSpans chunk, which is how
+// a hung or dead program shows where it was. Start ticks rise strictly within a lane, so (lane,
+// start) names a span: that is how a child points at its parent, and how a reader drops the slot of
+// a span that was appended just before the process died.
+//
+// Nothing depends on where in the file a chunk lies, and a reader must cope with a missing parent.
+// A ring can therefore reuse the chunks of its oldest `stretch`, provided that each stretch
+// restates the notes and live allocations that it needs. Readers skip chunk and note kinds that
+// they do not know.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace tapeline {
+
+using Tick = uint64_t;
+using Id = uint32_t;  // of something that a note defines; 0 is none
+
+inline constexpr uint32_t kFormatVersion = 1;
+inline constexpr char kFileMagic[8] = {'T', 'A', 'P', 'E', 'L', 'I', 'N', 'E'};
+inline constexpr uint32_t kChunkMagic = 0x4b4e4843;  // "CHNK"
+
+// One moment on three clocks. Readers turn ticks into time by interpolating between anchors.
+struct Anchor {
+  Tick tick;
+  int64_t monotonic_ns;
+  int64_t wall_ns;
+};
+
+enum class FileState : uint32_t {
+  kRecording,  // or died while recording
+  kExited,     // the process ended in good order
+  kStopped,    // on request; the process's forked children stop too
+  kFailed,     // could not grow; see `error`
+};
+
+enum class Loss : uint32_t { kTextCut, kTooManyOpenSpans, kStackCut, kTornSample, kInternalError };
+
+struct FileHeader {
+  char magic[8];
+  uint32_t version;
+  uint32_t header_bytes;  // where the first chunk starts
+  FileState state;
+  int32_t error;       // errno, when kFailed
+  Anchor calibration;  // some time before `start`, so that two anchors always give a rate
+  Anchor start;
+  Anchor end;  // zero while recording
+  uint64_t losses[16];
+};
+static_assert(sizeof(FileHeader) == 224);
+
+enum class ChunkKind : uint32_t {
+  kNotes = 1,
+  kOpenSpans,
+  kSpans,
+  kPoints,
+  kSamples,
+  kLineCounts,
+  kAllocations,
+  kFrees,
+};
+
+struct ChunkHeader {
+  uint32_t magic;
+  ChunkKind kind;
+  uint32_t bytes;  // this header included
+  uint32_t used;   // bytes of whole records after this header
+  uint32_t lane;
+  uint32_t stretch;  // 0 unless the file is a ring
+  Tick latest;       // in a lane's first kOpenSpans chunk: the start of its newest span
+  uint8_t reserved[32];
+};
+static_assert(sizeof(ChunkHeader) == 64);
+
+// A note is this header, int64 numbers, and UTF-8 texts that each follow their uint32 length.
+enum class NoteKind : uint16_t {
+  kProcess = 1,  //                                | JSON object; later ones add to earlier ones
+  kThread,       // tid, held since tick           | name
+  kThreadName,   // tid                            | name
+  kAnchor,       // tick, monotonic_ns, wall_ns    |
+  kHealth,       // count                          | code, message
+  kLabel,        // id, LabelKind                  | name, shapes, dtypes, args (the last 3 JSON)
+  kCode,         // id, first line, CodeOrigin     | file, function
+  kModule,       // id, module that path is within | model, path, class
+  kFrame,        // id, caller, code, line, module |
+  kSource,       //                                | file, text
+  kRole,         // tick, address, Role, module    |
+};
+
+struct NoteHeader {
+  uint32_t bytes;  // this header included
+  NoteKind kind;
+  uint8_t numbers;
+  uint8_t texts;
+};
+static_assert(sizeof(NoteHeader) == 8);
+
+enum class LabelKind : uint32_t {
+  kOperator,
+  kBackward,  // an autograd node
+  kUser,
+  kPython,
+  kGarbageCollection,
+  kCompile,
+  kScript,  // a TorchScript function
+  kOther,
+  kMark,
+  kCounter,
+  kStep,
+  kResident,  // the process's resident size, in bytes
+};
+
+// kRuntime is Python's standard library and torch.
+enum class CodeOrigin : uint32_t { kUser, kLibrary, kRuntime, kTapeline };
+
+// What the allocation that is alive at an address is known to be for.
+enum class Role : uint32_t { kUnknown, kParameter, kGradient, kOptimizer };
+
+enum SpanFlag : uint32_t {
+  kOverlaps = 1,         // other spans began during it without being inside it
+  kStartsModelCall = 2,  // the first operator of a call to an outermost module
+  kHasLink = 4,
+  kRunsScript = 8,  // the TorchScript interpreter calls its children
+};
+inline constexpr int kSpanFlagShift = 56;
+
+#pragma pack(push, 4)
+struct SpanRecord {
+  Tick start;
+  Tick parent_start;  // 0 for none
+  Tick duration;
+  uint64_t flags_and_covered;  // top byte: SpanFlag. Rest: ticks with at least one child open
+  Id label;
+  Id stack;       // the innermost kFrame
+  uint32_t link;  // the same on a forward operator and on its autograd node
+};
+#pragma pack(pop)
+static_assert(sizeof(SpanRecord) == 44);
+
+struct OpenSpan {
+  Tick start;  // 0 when the slot holds no open span
+  Tick parent_start;
+  Tick covered;
+  Tick covered_since;  // meaningful while open_children is not 0
+  Tick ended;          // set when it has ended but its lane has not appended it
+  Id label;
+  Id stack;
+  uint32_t link;
+  uint32_t flags;
+  uint32_t open_children;
+
+  // The rest is the writer's own bookkeeping, and means nothing to a reader.
+  uint32_t ordinal;
+  uint32_t descendants;
+  uint32_t detached;
+  OpenSpan* parent;
+  OpenSpan* below;    // next in its stack, or in the free list
+  OpenSpan* resumed;  // Placement::resumed when it began
+  const void* owner;
+  const void* token;
+  const void* frame;
+  const void* instruction;
+};
+static_assert(sizeof(OpenSpan) == 128);
+
+// A mark, a counter's value or the end of a step, as its label says.
+struct PointRecord {
+  Tick tick;
+  double value;
+  Id label;
+  Id stack;
+};
+static_assert(sizeof(PointRecord) == 24);
+
+struct SampleRecord {
+  Tick tick;
+  uint64_t weight_ns;
+  uint32_t tid;
+  Id stack;
+  uint32_t running;  // or ready to, and waiting for a core
+  uint32_t cpu_us;   // used since the thread's last sample
+};
+static_assert(sizeof(SampleRecord) == 32);
+
+// Updated in place as the line runs.
+struct LineCountRecord {
+  uint64_t hits;
+  Tick ticks;
+  Id code;
+  uint32_t line;
+};
+static_assert(sizeof(LineCountRecord) == 24);
+
+#pragma pack(push, 4)
+struct AllocationRecord {
+  Tick tick;  // 0 for one that was there before the recording
+  uint64_t address;
+  uint64_t bytes;  // top byte: the device, 0 for the CPU
+  Tick span_start;
+  Id stack;
+};
+#pragma pack(pop)
+static_assert(sizeof(AllocationRecord) == 36);
+
+struct FreeRecord {
+  Tick tick;
+  uint64_t address;
+};
+static_assert(sizeof(FreeRecord) == 16);
+
+}  // namespace tapeline

@@ -1,0 +1,148 @@
+#include "core/lane.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/os.h"
+
+namespace tapeline {
+namespace {
+
+template <class Value>
+char* put(char* place, Value value) {
+  std::memcpy(place, &value, sizeof value);
+  return place + sizeof value;
+}
+
+}  // namespace
+
+Lane::Lane(std::shared_ptr<Tape> tape, uint32_t number, uint64_t generation)
+    : tape_(std::move(tape)),
+      generation_(generation),
+      spans_(*tape_, ChunkKind::kSpans, number),
+      slots_(*tape_, ChunkKind::kOpenSpans, number, Stream::FullChunks::kKeep),
+      notes_(*tape_, ChunkKind::kNotes, number),
+      points_(*tape_, ChunkKind::kPoints, number),
+      created_(now()),
+      samples(*tape_, ChunkKind::kSamples, number),
+      line_counts(*tape_, ChunkKind::kLineCounts, number, Stream::FullChunks::kKeep),
+      allocations(*tape_, ChunkKind::kAllocations, number),
+      frees(*tape_, ChunkKind::kFrees, number) {}
+
+void Lane::give_to_calling_thread() {
+  // What the last thread left open stays open in the file, but encloses nothing from now on.
+  top_ = nullptr;
+  owned_.clear();
+  model_call = 0;
+  thread_is_named = false;
+  const uint32_t tid = os::thread_id();
+  latest_ = std::max(latest_ + 1, now());
+  note(NoteKind::kThread, {tid, static_cast<int64_t>(latest_)}, {os::thread_name(tid)});
+}
+
+bool Lane::note(NoteKind kind, Numbers numbers, Texts texts) {
+  return write_note(kind, 0, numbers, texts);
+}
+
+Id Lane::define(uint64_t key, NoteKind kind, Numbers numbers, Texts texts) {
+  const Id id = tape_->next_id();
+  if (!write_note(kind, id, numbers, texts)) return 0;
+  remember(key, id);
+  return id;
+}
+
+Id Lane::define_label(uint64_t key, LabelKind kind, std::string_view name, std::string_view shapes,
+                      std::string_view dtypes, std::string_view args) {
+  if (std::max({name.size(), shapes.size(), dtypes.size(), args.size()}) > kLongestName) {
+    tape_->count(Loss::kTextCut);
+    name = name.substr(0, kLongestName);
+    // Half of a JSON value is no use.
+    if (std::max(shapes.size(), dtypes.size()) > kLongestName) shapes = dtypes = {};
+    if (args.size() > kLongestName) args = {};
+  }
+  return define(key, NoteKind::kLabel, {static_cast<int64_t>(kind)}, {name, shapes, dtypes, args});
+}
+
+bool Lane::write_note(NoteKind kind, Id id, Numbers numbers, Texts texts) {
+  const uint8_t number_count = numbers.size() + (id != 0);
+  uint32_t bytes = sizeof(NoteHeader) + number_count * sizeof(int64_t);
+  for (const std::string_view text : texts) bytes += sizeof(uint32_t) + text.size();
+  char* place = notes_.reserve(bytes);
+  if (!place) return false;
+  place = put(place, NoteHeader{bytes, kind, number_count, static_cast<uint8_t>(texts.size())});
+  if (id) place = put<int64_t>(place, id);
+  for (const int64_t number : numbers) place = put(place, number);
+  for (const std::string_view text : texts) {
+    place = std::copy(text.begin(), text.end(), put<uint32_t>(place, text.size()));
+  }
+  notes_.commit(bytes);
+  return true;
+}
+
+void Lane::write_anchor(Tick tick) {
+  // Often at first, so that a reader never extrapolates far; then about once a second.
+  constexpr Tick kShortest = 1 << 21, kLongest = Tick{1} << 31;
+  next_anchor_ = tick + std::clamp(tick - created_, kShortest, kLongest);
+  const Anchor anchor = take_anchor();
+  note(NoteKind::kAnchor, {static_cast<int64_t>(anchor.tick), anchor.monotonic_ns, anchor.wall_ns});
+  tape_->sync_if_due();
+}
+
+void Lane::point(Id label, Id stack, double value) {
+  if (!label) return;
+  latest_ = std::max(latest_, now());
+  points_.append(PointRecord{latest_, value, label, stack});
+  keep_time(latest_);
+}
+
+bool Lane::add_slot() {
+  if (all_slots_.size() == kMostOpenSpans) {
+    tape_->count(Loss::kTooManyOpenSpans);
+    return false;
+  }
+  free_ = slots_.append(OpenSpan{});
+  if (!free_) return false;
+  if (!published_latest_) published_latest_ = &slots_.chunk()->latest;
+  all_slots_.push_back(free_);
+  return true;
+}
+
+OpenSpan* Lane::top_of(const void* owner) const {
+  const auto found = owned_.find(owner);
+  return found == owned_.end() ? nullptr : found->second;
+}
+
+void Lane::push_aside(OpenSpan* span) {
+  span->below = span->detached ? nullptr : std::exchange(owned_[span->owner], span);
+}
+
+void Lane::unlink(OpenSpan* span) {
+  if (span->detached) return;
+  const auto owner = owned_.find(span->owner);
+  if (span->owner && owner == owned_.end()) return;
+  OpenSpan** link = span->owner ? &owner->second : &top_;
+  while (*link && *link != span) link = &(*link)->below;
+  if (*link) *link = span->below;
+  if (span->owner && !owner->second) owned_.erase(owner);
+}
+
+void Lane::end_from_elsewhere(OpenSpan* span, Tick tick) {
+  __atomic_store_n(&span->ended, tick, __ATOMIC_RELEASE);
+  has_foreign_ends_.store(true, std::memory_order_release);
+}
+
+void Lane::collect_foreign_ends() {
+  has_foreign_ends_.exchange(false, std::memory_order_acquire);
+  std::vector<std::pair<Tick, OpenSpan*>> ended;
+  for (OpenSpan* span : all_slots_) {
+    const Tick tick = __atomic_load_n(&span->ended, __ATOMIC_ACQUIRE);
+    if (tick && span->start) ended.emplace_back(std::max(tick, span->start), span);
+  }
+  std::sort(ended.begin(), ended.end());
+  for (const auto& [tick, span] : ended) {
+    finish(span, tick);
+    if (!span->start) span->ended = 0;
+  }
+}
+
+}  // namespace tapeline

@@ -1,0 +1,197 @@
+// Everything that one thread writes, and how its spans nest.
+//
+// Most spans form one stack. A span opened inside a generator or coroutine (its `owner`) stays open
+// while other code runs on the thread, so each owner has a stack of its own, which encloses new
+// spans only while that owner is running.
+#pragma once
+
+#include <atomic>
+#include <initializer_list>
+#include <memory>
+#include <string_view>
+#include <unordered_map>
+
+#include "core/clock.h"
+#include "core/format.h"
+#include "core/intern.h"
+#include "core/stream.h"
+#include "core/tape.h"
+
+namespace tapeline {
+
+struct Placement {
+  Id stack = 0;
+  uint32_t flags = 0;
+  OpenSpan* resumed = nullptr;  // the innermost open span of the innermost running owner
+  const void* owner = nullptr;
+  bool detached = false;  // asynchronous work: has no parent and no children
+};
+
+class Lane {
+ public:
+  using Numbers = std::initializer_list<int64_t>;
+  using Texts = std::initializer_list<std::string_view>;
+  static constexpr size_t kMostOpenSpans = 1 << 18;
+  static constexpr size_t kLongestName = 64 << 10;
+
+  Lane(std::shared_ptr<Tape> tape, uint32_t number, uint64_t generation);
+  void give_to_calling_thread();
+
+  bool note(NoteKind kind, Numbers numbers, Texts texts = {});
+  Id find(uint64_t key) const { return interned_.find(key); }
+  void remember(uint64_t key, Id id) { interned_.insert(key, id); }
+  // Writes a note whose first number is a new id, and returns the id: 0 if the tape has ended.
+  Id define(uint64_t key, NoteKind kind, Numbers numbers, Texts texts = {});
+  Id define_label(uint64_t key, LabelKind kind, std::string_view name, std::string_view shapes = {},
+                  std::string_view dtypes = {}, std::string_view args = {});
+
+  // Null when the span cannot be recorded.
+  OpenSpan* begin(Id label, const Placement& placement, const void* token = nullptr,
+                  uint32_t link = 0);
+  void end(OpenSpan* span, Tick tick);
+  // Ends the innermost span of the main stack that began with `token`, if there is one.
+  void end_matching(const void* token, Tick tick);
+  // The one method that another thread may call.
+  void end_from_elsewhere(OpenSpan* span, Tick tick);
+
+  void point(Id label, Id stack, double value);
+  // Keeps the tick rate known, and a network filesystem up to date.
+  void keep_time(Tick tick) {
+    if (tick > next_anchor_) [[unlikely]] {
+      write_anchor(tick);
+    }
+  }
+
+  OpenSpan* top() const { return top_; }
+  OpenSpan* enclosing(OpenSpan* resumed) const {
+    // The top of the main stack is further in only if it began during this run of the owner.
+    return resumed && resumed->start && (!top_ || top_->resumed != resumed) ? resumed : top_;
+  }
+  bool has_owners() const { return !owned_.empty(); }
+  OpenSpan* top_of(const void* owner) const;
+  Tape& tape() const { return *tape_; }
+  uint64_t generation() const { return generation_; }
+
+ private:
+  bool write_note(NoteKind kind, Id id, Numbers numbers, Texts texts);
+  void write_anchor(Tick tick);
+  bool add_slot();
+  void push_aside(OpenSpan* span);
+  void unlink(OpenSpan* span);
+  void finish(OpenSpan* span, Tick tick);
+  void retire(OpenSpan* span, Tick tick);
+  void collect_foreign_ends();
+
+  const std::shared_ptr<Tape> tape_;
+  const uint64_t generation_;
+  OpenSpan* top_ = nullptr;
+  OpenSpan* free_ = nullptr;
+  Tick latest_ = 0;
+  Tick* published_latest_ = nullptr;
+  Tick next_anchor_ = 0;
+  uint32_t begun_ = 0;
+  std::atomic<bool> has_foreign_ends_{false};
+  InternCache interned_;
+  Stream spans_, slots_, notes_, points_;
+  std::unordered_map<const void*, OpenSpan*> owned_;
+  std::vector<OpenSpan*> all_slots_;
+  const Tick created_;
+
+ public:
+  Stream samples, line_counts, allocations, frees;
+  // For the layers above, which keep no per-thread state of their own.
+  uint64_t model_call = 0;
+  bool thread_is_named = false;
+};
+
+inline OpenSpan* Lane::begin(Id label, const Placement& placement, const void* token,
+                             uint32_t link) {
+  if (has_foreign_ends_.load(std::memory_order_relaxed)) [[unlikely]] {
+    collect_foreign_ends();
+  }
+  if (!label || (!free_ && !add_slot())) [[unlikely]] {
+    return nullptr;
+  }
+  OpenSpan* parent = placement.detached ? nullptr : enclosing(placement.resumed);
+  OpenSpan* span = free_;
+  free_ = span->below;
+  span->parent_start = parent ? parent->start : 0;
+  span->covered = 0;
+  span->label = label;
+  span->stack = placement.stack;
+  span->link = link;
+  span->flags = placement.flags;
+  span->ordinal = ++begun_;
+  span->descendants = 0;
+  span->detached = placement.detached;
+  span->parent = parent;
+  span->resumed = placement.resumed;
+  span->owner = placement.owner;
+  span->token = token;
+  span->frame = nullptr;
+  if (placement.owner || placement.detached) [[unlikely]] {
+    push_aside(span);
+  } else {
+    span->below = top_;
+    top_ = span;
+  }
+
+  const Tick tick = now();
+  latest_ = tick > latest_ ? tick : latest_ + 1;
+  if (parent && parent->open_children++ == 0) parent->covered_since = latest_;
+  __atomic_store_n(&span->start, latest_, __ATOMIC_RELEASE);
+  __atomic_store_n(published_latest_, latest_, __ATOMIC_RELEASE);
+  return span;
+}
+
+inline void Lane::end(OpenSpan* span, Tick tick) {
+  if (has_foreign_ends_.load(std::memory_order_relaxed)) [[unlikely]] {
+    collect_foreign_ends();
+  }
+  latest_ = tick > latest_ ? tick : latest_;
+  finish(span, latest_);
+  keep_time(tick);
+}
+
+inline void Lane::end_matching(const void* token, Tick tick) {
+  OpenSpan* span = top_;
+  while (span && span->token != token) span = span->below;
+  if (span) end(span, tick);
+}
+
+inline void Lane::finish(OpenSpan* span, Tick tick) {
+  if (span == top_) [[likely]] {
+    top_ = span->below;
+  } else {
+    unlink(span);
+  }
+  Tick covered = span->covered;
+  if (span->open_children && tick > span->covered_since) covered += tick - span->covered_since;
+  uint64_t flags = span->flags;
+  if (begun_ - span->ordinal != span->descendants || span->detached) flags |= kOverlaps;
+  if (!spans_.append(SpanRecord{span->start, span->parent_start, tick - span->start,
+                                flags << kSpanFlagShift | covered, span->label, span->stack,
+                                span->link})) [[unlikely]] {
+    span->ended = tick;  // the disk is full, but the slot is on it already
+    return;
+  }
+  __atomic_store_n(&span->start, 0, __ATOMIC_RELEASE);
+  if (!span->open_children) retire(span, tick);
+}
+
+// A span that ends before its children keeps its slot, and keeps covering its parent, until they
+// have ended too.
+inline void Lane::retire(OpenSpan* span, Tick tick) {
+  do {
+    OpenSpan* parent = span->parent;
+    span->below = free_;
+    free_ = span;
+    if (!parent) return;
+    parent->descendants += span->descendants + 1;
+    if (--parent->open_children) return;
+    if (tick > parent->covered_since) parent->covered += tick - parent->covered_since;
+    span = parent;
+  } while (!span->start);
+}
+
+}  // namespace tapeline

@@ -1,0 +1,32 @@
+#include "core/stream.h"
+
+#include <algorithm>
+
+#include "core/os.h"
+
+namespace tapeline {
+
+Stream::~Stream() {
+  for (ChunkHeader* chunk : mapped_) os::unmap(chunk, chunk->bytes);
+}
+
+bool Stream::grow(size_t bytes) {
+  // Chunks grow with what was written, so a brief thread takes a page and a busy one few system
+  // calls, and the unused end of the last chunk stays a small share of the file.
+  constexpr size_t kSmall = 64 << 10, kLargest = 1 << 20;
+  const size_t wanted = std::clamp(total_bytes_ / 16, std::min(total_bytes_, kSmall), kLargest);
+  ChunkHeader* next = tape_.add_chunk(kind_, lane_, std::max(wanted, sizeof(ChunkHeader) + bytes));
+  if (!next) return false;
+  if (chunk_ && full_ == FullChunks::kUnmap) {
+    os::unmap(chunk_, chunk_->bytes);
+    mapped_.clear();
+  }
+  mapped_.push_back(next);
+  chunk_ = next;
+  used_ = 0;
+  capacity_ = next->bytes - sizeof(ChunkHeader);
+  total_bytes_ += next->bytes;
+  return true;
+}
+
+}  // namespace tapeline

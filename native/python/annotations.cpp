@@ -1,0 +1,267 @@
+#include "python/annotations.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "core/recorder.h"
+#include "python/lifetimes.h"
+#include "python/objects.h"
+#include "python/stacks.h"
+
+namespace tapeline {
+namespace {
+
+// Written in Python, and set by set_annotation_helpers.
+PyObject *encode_args, *decorate, *on_unmatched_pop;
+
+// Call this before current_lane(): it runs Python code, which may itself record or stop.
+bool args_json(PyObject* args, std::string& json) {
+  if (!args) return true;
+  const Owned text(PyObject_CallOneArg(encode_args, args));
+  if (text) json = utf8(text.get());
+  return text != nullptr;
+}
+
+Id label_of(Lane& lane, LabelKind kind, PyObject* name, const std::string& args) {
+  // The base type's hash, which a string keeps once it is known and a subclass cannot override.
+  const auto name_hash = static_cast<uint64_t>(PyUnicode_Type.tp_hash(name));
+  uint64_t key = key_of(Key::kAnnotation, static_cast<uint64_t>(kind), name_hash);
+  if (!args.empty()) key = mix(key, args);
+  const Id id = lane.find(key);
+  return id ? id : lane.define_label(key, kind, utf8(name), {}, {}, args);
+}
+
+bool open_span(LabelKind kind, PyObject* name, PyObject* args, SpanHandle& handle) {
+  handle = {};
+  if (!is_recording()) return true;
+  std::string json;
+  if (!args_json(args, json)) return false;
+  if (Lane* lane = current_lane()) {
+    contained(*lane, [&] {
+      const Event event = kind == LabelKind::kOperator ? Event::kOperator : Event::kRange;
+      const Placement placement = place(*lane, cpython::current_frame(), event);
+      handle = handle_of(*lane, lane->begin(label_of(*lane, kind, name, json), placement));
+    });
+  }
+  return true;
+}
+
+PyObject* add_point(LabelKind kind, PyObject* name, PyObject* args, double value) {
+  std::string json;
+  if (is_recording() && !args_json(args, json)) return nullptr;
+  if (Lane* lane = current_lane()) {
+    contained(*lane, [&] {
+      const Id stack = place(*lane, cpython::current_frame(), Event::kPoint).stack;
+      lane->point(label_of(*lane, kind, name, json), stack, value);
+    });
+  }
+  Py_RETURN_NONE;
+}
+
+// A call of the form function(name, **args).
+struct NamedCall {
+  PyObject* name = nullptr;
+  Owned args;
+
+  bool parse(const char* function, PyObject* const* values, Py_ssize_t count, PyObject* keywords) {
+    if (count == 1) name = values[0];
+    for (Py_ssize_t index = 0; keywords && index < PyTuple_GET_SIZE(keywords); ++index) {
+      PyObject* keyword = PyTuple_GET_ITEM(keywords, index);
+      if (!name && PyUnicode_CompareWithASCIIString(keyword, "name") == 0) {
+        name = values[count + index];
+        continue;
+      }
+      if (!args) args.reset(PyDict_New());
+      if (!args || PyDict_SetItem(args.get(), keyword, values[count + index]) < 0) return false;
+    }
+    if (count <= 1 && name && PyUnicode_Check(name)) return true;
+    PyErr_Format(PyExc_TypeError, "%s() takes a name, as a string, and then keywords: %s(\"load\", batch=3)",
+                 function, function);
+    return false;
+  }
+};
+
+struct Entry {
+  SpanHandle handle;
+  const void* owner;
+  const PyThreadState* thread;
+};
+
+Entry entry_here(const SpanHandle& handle) {
+  return {handle, owner_of_range(cpython::current_frame()), PyThreadState_Get()};
+}
+
+// Tasks on one thread interleave, so the entry to close is the newest of the same task and thread.
+SpanHandle take_entry(std::vector<Entry>& entries) {
+  const Entry here = entry_here({});
+  auto found = std::find_if(entries.rbegin(), entries.rend(), [&](const Entry& entry) {
+    return entry.owner == here.owner && entry.thread == here.thread;
+  });
+  if (found == entries.rend()) found = entries.rbegin();
+  const SpanHandle handle = found->handle;
+  entries.erase(std::next(found).base());
+  return handle;
+}
+
+struct Span {
+  PyObject_HEAD;
+  PyObject* name;
+  PyObject* args;
+  LabelKind kind;
+  int open;                      // how many `with` blocks are in it
+  Entry first;                   // the only one, usually
+  std::vector<Entry>* overflow;  // all of them, from the second until none is left
+};
+
+PyObject* span_enter(PyObject* self, PyObject*) {
+  auto& span = *reinterpret_cast<Span*>(self);
+  SpanHandle handle;
+  if (!open_span(span.kind, span.name, span.args, handle)) return nullptr;
+  const Entry entry{handle, handle.span ? handle.span->owner : nullptr, PyThreadState_Get()};
+  if (span.open++ == 0) {
+    span.first = entry;
+  } else {
+    if (!span.overflow) span.overflow = new std::vector<Entry>{span.first};
+    span.overflow->push_back(entry);
+  }
+  return Py_NewRef(self);
+}
+
+PyObject* span_exit(PyObject* self, PyObject* const*, Py_ssize_t) {
+  auto& span = *reinterpret_cast<Span*>(self);
+  if (span.open == 0) Py_RETURN_NONE;
+  end_span(span.overflow ? take_entry(*span.overflow) : span.first.handle);
+  if (--span.open == 0) delete std::exchange(span.overflow, nullptr);
+  Py_RETURN_NONE;
+}
+
+PyObject* span_call(PyObject* self, PyObject* args, PyObject*) {
+  const auto& span = *reinterpret_cast<Span*>(self);
+  PyObject* function;
+  if (!PyArg_ParseTuple(args, "O:span", &function)) return nullptr;
+  return PyObject_CallFunctionObjArgs(decorate, function, span.name, span.args, nullptr);
+}
+
+void span_dealloc(PyObject* self) {
+  auto& span = *reinterpret_cast<Span*>(self);
+  Py_DECREF(span.name);
+  Py_XDECREF(span.args);
+  delete span.overflow;
+  PyObject_Free(self);
+}
+
+template <class Function>
+PyCFunction as_method(Function* function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
+PyMethodDef span_methods[] = {{"__enter__", span_enter, METH_NOARGS, nullptr},
+                              {"__exit__", as_method(span_exit), METH_FASTCALL, nullptr},
+                              {}};
+
+PyTypeObject span_type = [] {
+  PyTypeObject type{PyVarObject_HEAD_INIT(nullptr, 0)};
+  type.tp_name = "tapeline.Span";
+  type.tp_basicsize = sizeof(Span);
+  type.tp_dealloc = span_dealloc;
+  type.tp_call = span_call;
+  type.tp_methods = span_methods;
+  return type;
+}();
+
+template <LabelKind kKind>
+PyObject* new_span(PyObject*, PyObject* const* values, Py_ssize_t count, PyObject* keywords) {
+  NamedCall call;
+  Span* span = call.parse("span", values, count, keywords) ? PyObject_New(Span, &span_type) : nullptr;
+  if (!span) return nullptr;
+  span->name = Py_NewRef(call.name);
+  span->args = call.args.release();
+  span->kind = kKind;
+  span->open = 0;
+  span->overflow = nullptr;
+  return reinterpret_cast<PyObject*>(span);
+}
+
+// Kept while recording is off too, so that a pop after a start still finds its push.
+thread_local std::vector<Entry> pushed;
+
+PyObject* push(PyObject*, PyObject* const* values, Py_ssize_t count, PyObject* keywords) {
+  NamedCall call;
+  SpanHandle handle;
+  if (!call.parse("push", values, count, keywords) ||
+      !open_span(LabelKind::kUser, call.name, call.args.get(), handle)) {
+    return nullptr;
+  }
+  pushed.push_back(entry_here(handle));
+  Py_RETURN_NONE;
+}
+
+PyObject* pop(PyObject*, PyObject*) {
+  if (pushed.empty()) return is_recording() ? PyObject_CallNoArgs(on_unmatched_pop) : Py_NewRef(Py_None);
+  end_span(take_entry(pushed));
+  Py_RETURN_NONE;
+}
+
+PyObject* mark(PyObject*, PyObject* const* values, Py_ssize_t count, PyObject* keywords) {
+  NamedCall call;
+  if (!call.parse("mark", values, count, keywords)) return nullptr;
+  return add_point(LabelKind::kMark, call.name, call.args.get(), 0);
+}
+
+PyObject* counter(PyObject*, PyObject* args, PyObject* keywords) {
+  static const char* names[] = {"name", "value", nullptr};
+  PyObject *name, *value;
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "UO:counter", const_cast<char**>(names), &name,
+                                   &value)) {
+    return nullptr;
+  }
+  if (!is_recording()) Py_RETURN_NONE;
+  // Reading a tensor that requires grad as a float makes torch print a warning.
+  const bool has_item = !PyFloat_Check(value) && !PyLong_Check(value) && PyObject_HasAttrString(value, "item");
+  const Owned item(has_item ? PyObject_CallMethod(value, "item", nullptr) : Py_NewRef(value));
+  const double number = item ? PyFloat_AsDouble(item.get()) : 0;
+  return PyErr_Occurred() ? nullptr : add_point(LabelKind::kCounter, name, nullptr, number);
+}
+
+PyObject* step(PyObject*, PyObject*) {
+  static PyObject* const name = PyUnicode_FromString("step");
+  return add_point(LabelKind::kStep, name, nullptr, 0);
+}
+
+PyObject* recording_is_on(PyObject*, PyObject*) { return PyBool_FromLong(is_recording()); }
+
+PyObject* set_annotation_helpers(PyObject*, PyObject* args) {
+  if (!PyArg_ParseTuple(args, "OOO", &encode_args, &decorate, &on_unmatched_pop)) return nullptr;
+  Py_INCREF(args);  // keeps all three alive
+  Py_RETURN_NONE;
+}
+
+constexpr int kNamed = METH_FASTCALL | METH_KEYWORDS;
+
+PyMethodDef functions[] = {
+    {"span", as_method(new_span<LabelKind::kUser>), kNamed,
+     "span(name, **args)\n--\n\nTime a `with` block, or each call of a decorated function."},
+    {"compile_span", as_method(new_span<LabelKind::kCompile>), kNamed, nullptr},
+    {"operator_span", as_method(new_span<LabelKind::kOperator>), kNamed, nullptr},
+    {"internal_span", as_method(new_span<LabelKind::kOther>), kNamed, nullptr},
+    {"push", as_method(push), kNamed,
+     "push(name, **args)\n--\n\nOpen a span that the matching pop() on this thread closes."},
+    {"pop", pop, METH_NOARGS, "pop()\n--\n\nClose the span that the latest push() opened."},
+    {"mark", as_method(mark), kNamed, "mark(name, **args)\n--\n\nRecord a moment."},
+    {"counter", as_method(counter), METH_VARARGS | METH_KEYWORDS,
+     "counter(name, value)\n--\n\nRecord a number."},
+    {"step", step, METH_NOARGS, "step()\n--\n\nEnd the current step and begin the next."},
+    {"is_recording", recording_is_on, METH_NOARGS,
+     "is_recording()\n--\n\nWhether this process is being recorded."},
+    {"set_annotation_helpers", set_annotation_helpers, METH_VARARGS, nullptr},
+    {}};
+
+}  // namespace
+
+bool add_annotations(PyObject* module) {
+  return PyType_Ready(&span_type) == 0 && PyModule_AddFunctions(module, functions) == 0;
+}
+
+bool is_span(PyObject* object) { return Py_IS_TYPE(object, &span_type); }
+
+}  // namespace tapeline

@@ -1,0 +1,188 @@
+#include "python/codes.h"
+
+#include <array>
+
+#include "python/lifetimes.h"
+#include "python/objects.h"
+
+namespace tapeline {
+namespace {
+
+constexpr size_t kLargestSource = 8 << 20;
+constexpr size_t kCodeHeadBytes = offsetof(PyCodeObject, co_code_adaptive);
+
+// Replaced, never freed or locked: threads read it without the GIL, and across forks.
+std::atomic<const CodeSettings*> settings{new CodeSettings};
+std::array<std::atomic<uint64_t>, 4096> missing_sources;
+
+std::atomic<uint64_t>* missing_source_slot(uint64_t key) {
+  for (size_t probe = 0; probe < 64; ++probe) {
+    auto& slot = missing_sources[(key + probe) % missing_sources.size()];
+    if (!slot || slot == key) return &slot;
+  }
+  return nullptr;
+}
+
+void store_source(Lane& lane, std::string_view file) {
+  const uint64_t key = key_of(Key::kSource, file);
+  if (!settings.load()->store_source || lane.find(key)) return;
+  lane.remember(key, 1);
+  if (const auto text = os::read_regular_file(std::string(file), kLargestSource)) {
+    lane.note(NoteKind::kSource, {}, {file, *text});
+  } else if (auto* slot = missing_source_slot(key)) {
+    *slot = key;
+  }
+}
+
+bool copy_code(PyCodeObject& copy, const PyCodeObject* code, ReadMemory read) {
+  auto* object = reinterpret_cast<PyObject*>(&copy);
+  return read(&copy, code, kCodeHeadBytes) && Py_TYPE(object) == &PyCode_Type && Py_REFCNT(object);
+}
+
+std::optional<std::string> copy_text(const PyObject* text, ReadMemory read) {
+  PyASCIIObject head;
+  if (!read(&head, text, sizeof head) || head.ob_base.ob_type != &PyUnicode_Type) {
+    return read == read_live_memory ? std::optional(utf8(const_cast<PyObject*>(text))) : std::nullopt;
+  }
+  if (!head.state.compact || head.length < 0) return std::nullopt;
+  const size_t length = std::min<size_t>(head.length, Lane::kLongestName);
+  const size_t offset = head.state.ascii ? sizeof head : sizeof(PyCompactUnicodeObject);
+  std::vector<Py_UCS4> data(length + 1);
+  const size_t width = std::min<size_t>(head.state.kind, sizeof(Py_UCS4));
+  if (!read(data.data(), reinterpret_cast<const char*>(text) + offset, length * width)) return {};
+  return utf8(width, data.data(), length);
+}
+
+#if PY_VERSION_HEX >= 0x030c0000
+int on_code_event(PyCodeEvent event, PyCodeObject* code) {
+  if (event == PY_CODE_EVENT_DESTROY) ++deaths_near(code);
+  return 0;
+}
+#else
+destructor destroy_code;
+void on_code_death(PyObject* code) {
+  ++deaths_near(code);
+  destroy_code(code);
+}
+#endif
+
+}  // namespace
+
+bool read_live_memory(void* into, const void* from, size_t bytes) {
+  std::memcpy(into, from, bytes);
+  return true;
+}
+
+void configure_codes(CodeSettings next) {
+  const CodeSettings& current = *settings;
+  if (next.prefixes != current.prefixes || next.store_source != current.store_source) {
+    settings = new CodeSettings(std::move(next));
+  }
+}
+
+void watch_code_deaths() {
+  static bool watching = false;
+  if (std::exchange(watching, true)) return;
+#if PY_VERSION_HEX >= 0x030c0000
+  if (PyCode_AddWatcher(on_code_event) < 0) PyErr_Clear();
+#else
+  // 3.11 has no watchers, and a weak reference could be made only with the GIL.
+  destroy_code = std::exchange(PyCode_Type.tp_dealloc, on_code_death);
+#endif
+}
+
+CodeOrigin origin_of(std::string_view file) {
+  size_t longest = 0;
+  CodeOrigin origin = CodeOrigin::kUser;
+  for (const std::string_view folder : {"/site-packages/", "/dist-packages/"}) {
+    if (const size_t at = file.rfind(folder); at != file.npos) {
+      longest = at + folder.size();
+      origin = CodeOrigin::kLibrary;
+    }
+  }
+  for (const auto& [prefix, prefix_origin] : settings.load()->prefixes) {
+    if (prefix.size() > longest && file.starts_with(prefix)) {
+      longest = prefix.size();
+      origin = prefix_origin;
+    }
+  }
+  return origin;
+}
+
+bool source_is_missing(std::string_view file) {
+  const auto* slot = missing_source_slot(key_of(Key::kSource, file));
+  return slot && *slot;
+}
+
+Code define_code(Lane& lane, std::string_view file, std::string_view function, int first_line,
+                 bool in_model) {
+  const CodeOrigin origin = origin_of(file);
+  if (origin == CodeOrigin::kUser || (origin == CodeOrigin::kLibrary && in_model)) {
+    store_source(lane, file);
+  }
+  const uint64_t key = key_of(Key::kCodeContent, file, function, uint64_t(first_line));
+  if (const Id id = lane.find(key)) return {id, origin};
+  return {lane.define(key, NoteKind::kCode, {first_line, static_cast<int64_t>(origin)},
+                      {file, function}),
+          origin};
+}
+
+std::optional<Code> define_code(Lane& lane, const PyCodeObject* code, bool in_model,
+                                ReadMemory read) {
+  const uint64_t key = key_of(Key::kCodeAddress, identity(code), uint64_t{in_model});
+  const uint64_t origin_key = key_of(Key::kOrigin, key);
+  const Id id = lane.find(key), origin = lane.find(origin_key);
+  if (id && origin) return Code{id, static_cast<CodeOrigin>(origin - 1)};
+
+  PyCodeObject copy;
+  if (!copy_code(copy, code, read)) return std::nullopt;
+  const auto file = copy_text(copy.co_filename, read), name = copy_text(copy.co_qualname, read);
+  if (!file || !name) return std::nullopt;
+  const Code defined = define_code(lane, *file, *name, copy.co_firstlineno, in_model);
+  if (defined.id) {
+    lane.remember(key, defined.id);
+    lane.remember(origin_key, static_cast<Id>(defined.origin) + 1);
+  }
+  return defined;
+}
+
+std::optional<int> line_of(Lane& lane, const PyCodeObject* code, const void* instruction,
+                           ReadMemory read) {
+  const uint64_t key = key_of(Key::kLine, identity(code), instruction);
+  if (const Id known = lane.find(key)) return known - 1;
+
+  constexpr ptrdiff_t kUnitBytes = 2, kLargestTable = 16 << 20;
+  PyCodeObject copy;
+  if (!copy_code(copy, code, read)) return std::nullopt;
+  const ptrdiff_t offset =
+      static_cast<const char*>(instruction) - reinterpret_cast<const char*>(code) - kCodeHeadBytes;
+  if (offset < -kUnitBytes || offset >= copy.ob_base.ob_size * kUnitBytes) return std::nullopt;
+
+  int line = 0;
+  if (offset >= copy._co_firsttraceable * kUnitBytes) {
+    PyVarObject head;
+    if (!read(&head, copy.co_linetable, sizeof head) || head.ob_base.ob_type != &PyBytes_Type ||
+        head.ob_size < 0 || head.ob_size > kLargestTable) {
+      return std::nullopt;
+    }
+    const size_t bytes = offsetof(PyBytesObject, ob_sval) + head.ob_size;
+    std::vector<uint64_t> table(bytes / 8 + 4);
+    if (!read(table.data(), copy.co_linetable, bytes)) return std::nullopt;
+    std::memcpy(table.data(), &head, sizeof head);
+    copy.co_linetable = reinterpret_cast<PyObject*>(table.data());
+    cpython::drop_line_caches(copy);
+    line = PyCode_Addr2Line(&copy, offset);
+    if (line <= 0) line = copy.co_firstlineno;
+  }
+  lane.remember(key, line + 1);
+  return line;
+}
+
+Id define_frame(Lane& lane, Id caller, Id code, int line, Id module) {
+  const uint64_t key =
+      key_of(Key::kFrame, uint64_t{caller} << 32 | code, uint64_t(line) << 32 | module);
+  const Id id = lane.find(key);
+  return id ? id : lane.define(key, NoteKind::kFrame, {caller, code, line, module});
+}
+
+}  // namespace tapeline

@@ -1,0 +1,128 @@
+// CPython's frame layout, which differs in each version. The layouts come from the interpreter's
+// own headers; a version that this file does not know gets no frames at all.
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <cstdint>
+
+#if PY_VERSION_HEX < 0x030f0000 && !defined(Py_GIL_DISABLED) && !defined(TAPELINE_NO_FRAMES)
+#define TAPELINE_KNOWS_FRAMES 1
+#define Py_BUILD_CORE 1
+#include <internal/pycore_frame.h>
+#if PY_VERSION_HEX >= 0x030e0000
+#include <internal/pycore_interpframe_structs.h>
+#endif
+#undef Py_BUILD_CORE
+#else
+#define TAPELINE_KNOWS_FRAMES 0
+#endif
+
+namespace tapeline::cpython {
+
+inline constexpr bool kKnowsFrames = TAPELINE_KNOWS_FRAMES;
+
+#if TAPELINE_KNOWS_FRAMES
+
+using Frame = _PyInterpreterFrame;
+
+#if PY_VERSION_HEX >= 0x030e0000
+inline PyObject* object_in(_PyStackRef reference) {
+  return reinterpret_cast<PyObject*>(reference.bits & ~uintptr_t{3});
+}
+#else
+inline PyObject* object_in(PyObject* reference) { return reference; }
+#endif
+
+inline PyCodeObject* code_of(const Frame& frame) {
+#if PY_VERSION_HEX >= 0x030d0000
+  return reinterpret_cast<PyCodeObject*>(object_in(frame.f_executable));
+#else
+  return frame.f_code;
+#endif
+}
+
+inline const void* instruction_of(const Frame& frame) {
+#if PY_VERSION_HEX >= 0x030d0000
+  return frame.instr_ptr;
+#else
+  return frame.prev_instr;
+#endif
+}
+
+// The interpreter puts a frame with no code of its own wherever C calls Python.
+inline bool is_placeholder(const Frame& frame) { return frame.owner > FRAME_OWNED_BY_FRAME_OBJECT; }
+inline bool is_resumable(const Frame& frame) { return frame.owner == FRAME_OWNED_BY_GENERATOR; }
+inline PyObject* local_of(const Frame& frame, int index) {
+  return object_in((&frame.localsplus[0])[index]);
+}
+
+inline Frame* const* current_frame_slot(const PyThreadState& thread) {
+#if PY_VERSION_HEX >= 0x030d0000
+  return &thread.current_frame;
+#else
+  return &thread.cframe->current_frame;
+#endif
+}
+
+inline PyCodeObject* code_of(PyFrameObject* frame) { return code_of(*frame->f_frame); }
+inline void mute_line_events(PyFrameObject* frame) { frame->f_trace_lines = 0; }
+
+// Tells one call from the next, though both have the same frame address: each call to a function
+// with `**kwargs` gets a new dict, which only that call can see.
+inline uint64_t identity_of_new_dict(PyObject* object, uint64_t previous) {
+  auto* dict = reinterpret_cast<PyDictObject*>(object);
+#if PY_VERSION_HEX >= 0x030e0000
+  // Dicts have no version any more, but bits 12 to 31 of this field are unused and start as 0.
+  constexpr uint64_t kFirst = 1 << 12, kUnused = 0xfffff000;
+  if (!(dict->_ma_watcher_tag & kUnused)) {
+    dict->_ma_watcher_tag |= previous == kUnused ? kFirst : previous + kFirst;
+  }
+  return dict->_ma_watcher_tag & kUnused;
+#else
+  (void)previous;
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+  return dict->ma_version_tag;
+#pragma GCC diagnostic pop
+#endif
+}
+
+// Makes a byte-for-byte copy of a code object fit for PyCode_Addr2Line.
+inline void drop_line_caches(PyCodeObject& copy) {
+#if PY_VERSION_HEX >= 0x030c0000
+  copy._co_monitoring = nullptr;
+#else
+  copy._co_linearray = nullptr;
+#endif
+}
+
+#else
+
+struct Frame {
+  Frame* previous;
+};
+inline PyCodeObject* code_of(const Frame&) { return nullptr; }
+inline const void* instruction_of(const Frame&) { return nullptr; }
+inline bool is_placeholder(const Frame&) { return true; }
+inline bool is_resumable(const Frame&) { return false; }
+inline PyObject* local_of(const Frame&, int) { return nullptr; }
+inline Frame* const* current_frame_slot(const PyThreadState&) {
+  static Frame* const none = nullptr;
+  return &none;
+}
+inline PyCodeObject* code_of(PyFrameObject*) { return nullptr; }
+inline void mute_line_events(PyFrameObject*) {}
+inline uint64_t identity_of_new_dict(PyObject*, uint64_t) { return 0; }
+inline void drop_line_caches(PyCodeObject&) {}
+
+#endif
+
+// A thread may read its own frames without the GIL: only it can change them.
+inline const Frame* current_frame() {
+  const PyThreadState* thread = PyGILState_GetThisThreadState();
+  return thread ? *current_frame_slot(*thread) : nullptr;
+}
+
+}  // namespace tapeline::cpython

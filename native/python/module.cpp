@@ -1,0 +1,120 @@
+// The `tapeline._native` extension. `src/tapeline/_native.pyi` describes its functions.
+#include "core/recorder.h"
+#include "python/annotations.h"
+#include "python/calls.h"
+#include "python/codes.h"
+#include "python/lines.h"
+#include "python/modules.h"
+#include "python/objects.h"
+#include "python/sampler.h"
+#include "python/stacks.h"
+#include "python/torch_host.h"
+
+namespace tapeline {
+namespace {
+
+PyObject* start(PyObject*, PyObject* args) {
+  const char *path, *leader;
+  int stacks;
+  if (!PyArg_ParseTuple(args, "yyp", &path, &leader, &stacks)) return nullptr;
+  watch_code_deaths();
+  stack_settings.enabled = stacks && cpython::kKnowsFrames;
+  if (const int error = start_recording(path, leader)) {
+    errno = error;
+    return PyErr_SetFromErrno(PyExc_OSError);
+  }
+  forget_modules();
+  Py_RETURN_NONE;
+}
+
+PyObject* stop(PyObject*, PyObject* at_exit) {
+  stop_sampler();
+  const int error = stop_recording(at_exit == Py_True ? FileState::kExited : FileState::kStopped);
+  BorrowedGil::wait_for_borrowers();
+  forget_modules();
+  return PyLong_FromLong(error);
+}
+
+PyObject* note(PyObject*, PyObject* args) {
+  int kind;
+  long long number;
+  PyObject *first, *second;
+  if (!PyArg_ParseTuple(args, "iLUU", &kind, &number, &first, &second)) return nullptr;
+  if (Lane* lane = current_lane()) {
+    const std::string texts[] = {utf8(first), utf8(second)};
+    switch (const auto note_kind = static_cast<NoteKind>(kind)) {
+      case NoteKind::kProcess:
+        lane->note(note_kind, {}, {texts[0]});
+        break;
+      case NoteKind::kThreadName:
+        lane->note(note_kind, {number}, {texts[0]});
+        break;
+      case NoteKind::kSource:
+        lane->note(note_kind, {}, {texts[0], texts[1]});
+        break;
+      default:
+        lane->note(NoteKind::kHealth, {number}, {texts[0], texts[1]});
+    }
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* set_code_origins(PyObject*, PyObject* args) {
+  PyObject *prefixes, *prefix, *origin;
+  int store_source;
+  if (!PyArg_ParseTuple(args, "O!p", &PyDict_Type, &prefixes, &store_source)) return nullptr;
+  CodeSettings settings{{}, store_source != 0};
+  for (Py_ssize_t at = 0; PyDict_Next(prefixes, &at, &prefix, &origin);) {
+    settings.prefixes.emplace_back(utf8(prefix), static_cast<CodeOrigin>(PyLong_AsLong(origin)));
+  }
+  configure_codes(std::move(settings));
+  Py_RETURN_NONE;
+}
+
+PyObject* is_source_missing(PyObject*, PyObject* file) {
+  return PyBool_FromLong(source_is_missing(utf8(file)));
+}
+
+PyObject* start_sampling(PyObject*, PyObject* args) {
+  int stacks, resident_size;
+  if (!PyArg_ParseTuple(args, "pp", &stacks, &resident_size)) return nullptr;
+  start_sampler(stacks, resident_size);
+  Py_RETURN_NONE;
+}
+
+PyObject* stop_sampling(PyObject*, PyObject*) {
+  stop_sampler();
+  Py_RETURN_NONE;
+}
+
+PyObject* can_sample(PyObject*, PyObject*) { return PyBool_FromLong(can_sample_stacks()); }
+
+PyMethodDef functions[] = {{"start", start, METH_VARARGS, nullptr},
+                           {"stop", stop, METH_O, nullptr},
+                           {"note", note, METH_VARARGS, nullptr},
+                           {"set_code_origins", set_code_origins, METH_VARARGS, nullptr},
+                           {"is_source_missing", is_source_missing, METH_O, nullptr},
+                           {"start_sampling", start_sampling, METH_VARARGS, nullptr},
+                           {"stop_sampling", stop_sampling, METH_NOARGS, nullptr},
+                           {"can_sample", can_sample, METH_NOARGS, nullptr},
+                           {}};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "tapeline._native", nullptr, -1, functions};
+
+}  // namespace
+}  // namespace tapeline
+
+PyMODINIT_FUNC PyInit__native() {
+  using namespace tapeline;
+  Owned module(PyModule_Create(&definition));
+  if (!module || !add_annotations(module.get())) return nullptr;
+  for (PyMethodDef* group : {torch_host_functions, call_functions, line_functions}) {
+    if (PyModule_AddFunctions(module.get(), group) < 0) return nullptr;
+  }
+  if (PyModule_AddIntConstant(module.get(), "KNOWS_FRAMES", cpython::kKnowsFrames) < 0 ||
+      PyModule_AddIntConstant(module.get(), "USES_CPU_COUNTER", kClockIsCpuCounter) < 0) {
+    return nullptr;
+  }
+  os::at_fork(nullptr, nullptr, BorrowedGil::forget_borrowers);
+  return module.release();
+}

@@ -1,0 +1,25 @@
+// Names `nn.Module` instances by their path within a model. Everything here needs the GIL, and
+// holds modules by weak reference only.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "core/lane.h"
+#include "python/cpython.h"
+
+namespace tapeline {
+
+// Called once for each module of a newly seen model, with the module's id.
+using OnModuleFound = void (*)(PyObject* module, Id id);
+
+// `holders` are the modules whose methods are running, outermost first, and end with the one to
+// name. `enclosing` is the id of the module whose call this call is inside.
+Id name_module(Lane& lane, std::span<PyObject* const> holders, Id enclosing, OnModuleFound found);
+
+// A submodule of a scripted module, which has no Python object.
+Id name_submodule(Lane& lane, Id within, std::string_view path);
+
+void forget_modules();
+
+}  // namespace tapeline

@@ -1,0 +1,61 @@
+// Small helpers over the C API. None of them runs Python code, so no signal handler, finalizer or
+// frame hook can run inside a torch callback that uses them.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "core/lane.h"
+#include "python/cpython.h"
+
+namespace tapeline {
+
+struct Decref {
+  void operator()(PyObject* object) const { Py_DECREF(object); }
+};
+using Owned = std::unique_ptr<PyObject, Decref>;
+
+// Lone surrogates, which file names can hold, are encoded like any other code point.
+std::string utf8(int kind, const void* data, size_t length);
+std::string utf8(PyObject* text);
+
+// A borrowed entry of the object's own __dict__, or null.
+PyObject* own_attribute(PyObject* object, const char* name);
+
+// Holds the GIL on a thread that may not have it, unless the recording is stopping. Keeps the
+// collector off and a pending exception aside meanwhile.
+class BorrowedGil {
+ public:
+  BorrowedGil();
+  ~BorrowedGil();
+  BorrowedGil(const BorrowedGil&) = delete;
+  BorrowedGil& operator=(const BorrowedGil&) = delete;
+  explicit operator bool() const { return held_; }
+
+  // A thread that is still waiting when the interpreter shuts down is killed inside torch, which
+  // aborts the process. So stopping lets the waiters through first.
+  static void wait_for_borrowers();
+  static void forget_borrowers();  // after a fork
+
+ private:
+  bool held_;
+  PyGILState_STATE state_{};
+  bool collector_was_on_ = false;
+  PyObject *type_ = nullptr, *value_ = nullptr, *traceback_ = nullptr;
+};
+
+void note_python_thread_name(Lane& lane);
+
+// Runs the body of a hook. A fault in it is counted, and never reaches the program.
+template <class Body>
+auto contained(Lane& lane, Body body) -> decltype(body()) {
+  try {
+    return body();
+  } catch (const std::exception&) {
+    lane.tape().count(Loss::kInternalError);
+    return decltype(body())();
+  }
+}
+
+}  // namespace tapeline

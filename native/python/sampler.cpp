@@ -1,0 +1,229 @@
+#include "python/sampler.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <random>
+#include <unordered_map>
+
+#include "core/recorder.h"
+#include "python/codes.h"
+#include "python/lifetimes.h"
+#include "python/objects.h"
+#include "python/stacks.h"
+
+namespace tapeline {
+namespace {
+
+using cpython::Frame;
+
+// A thread's frames lie next to each other, so a few whole pages are quicker to read than each
+// frame on its own, and closer to one moment.
+class Snapshot {
+ public:
+  void clear() { used_ = 0; }
+
+  template <class Value>
+  bool read(Value& value, const void* from) {
+    auto address = reinterpret_cast<uintptr_t>(from);
+    auto* into = reinterpret_cast<char*>(&value);
+    for (size_t left = sizeof value; left;) {
+      const size_t offset = address % kPageBytes, bytes = std::min(left, kPageBytes - offset);
+      const char* page = page_at(address - offset);
+      if (!page) return false;
+      into = std::copy_n(page + offset, bytes, into);
+      address += bytes;
+      left -= bytes;
+    }
+    return true;
+  }
+
+ private:
+  static constexpr size_t kPageBytes = 4096, kPages = 16;
+
+  const char* page_at(uintptr_t address) {
+    for (size_t index = 0; index < std::min(used_, kPages); ++index) {
+      if (addresses_[index] == address) return pages_[index];
+    }
+    const size_t index = used_++ % kPages;
+    const bool ok = os::read_memory(pages_[index], reinterpret_cast<void*>(address), kPageBytes);
+    addresses_[index] = ok ? address : 1;
+    return ok ? pages_[index] : nullptr;
+  }
+
+  size_t used_ = 0;
+  uintptr_t addresses_[kPages];
+  char pages_[kPages][kPageBytes];
+};
+
+class Sampler {
+ public:
+  Sampler(bool stacks, bool resident_size)
+      : stacks_(stacks), resident_size_(resident_size), interpreter_(PyInterpreterState_Get()) {
+    thread_.start([](void* self) -> void* { return static_cast<Sampler*>(self)->run(), nullptr; },
+                  this);
+  }
+
+  ~Sampler() {
+    {
+      const std::lock_guard lock(mutex_);
+      stopping_ = true;
+    }
+    wake_.notify_one();
+    thread_.join();
+  }
+
+ private:
+  struct Followed {
+    SampleRecord sample{};  // its weight is the time that has not been written yet
+    int64_t seen_ns = 0;
+    int64_t cpu_ns = -1;
+    uint64_t round = 0;
+  };
+
+  void run() {
+    const int64_t started = previous_round_ns_;
+    std::minstd_rand random;
+    std::unique_lock lock(mutex_);
+    while (Lane* lane = current_lane()) {
+      // Short runs need dense samples and long ones a small file. The jitter keeps the sampler
+      // from falling into step with a loop.
+      const int64_t mean_ns =
+          std::clamp<int64_t>((os::monotonic_ns() - started) / 5000, 4'000'000, 10'000'000);
+      const std::chrono::nanoseconds pause(mean_ns / 2 + random() % mean_ns);
+      const bool stopping = wake_.wait_for(lock, pause, [&] { return stopping_; });
+      contained(*lane, [&] {
+        if (resident_size_) record_resident_size(*lane);
+        if (stacks_ && !stopping) sample_threads(*lane);
+        lane->keep_time(now());
+      });
+      if (!stopping) continue;
+      for (auto& [tid, followed] : followed_) flush(*lane, followed);
+      return;
+    }
+  }
+
+  void record_resident_size(Lane& lane) {
+    const int64_t bytes = os::resident_bytes();
+    if (bytes < 0 || std::abs(bytes - resident_bytes_) < 256 << 10) return;
+    resident_bytes_ = bytes;
+    const uint64_t key = key_of(Key::kAnnotation);
+    const Id label = lane.find(key);
+    lane.point(label ? label : lane.define_label(key, LabelKind::kResident, "resident"), 0, bytes);
+  }
+
+  void sample_threads(Lane& lane) {
+    constexpr int kMostThreads = 1 << 16;  // a torn list could be a loop
+    ++round_;
+    const PyThreadState* address = PyInterpreterState_ThreadHead(interpreter_);
+    PyThreadState thread;
+    for (int count = 0; address && count < kMostThreads; ++count, address = thread.next) {
+      if (!os::read_memory(&thread, address, sizeof thread) || thread.interp != interpreter_) return;
+      if (thread.native_thread_id) sample_thread(lane, thread.native_thread_id, address);
+    }
+    for (auto& [tid, followed] : followed_) {
+      if (followed.round != round_) flush(lane, followed);
+    }
+    std::erase_if(followed_, [&](const auto& entry) { return entry.second.round != round_; });
+    previous_round_ns_ = os::monotonic_ns();
+  }
+
+  void sample_thread(Lane& lane, uint32_t tid, const PyThreadState* thread) {
+    constexpr uint64_t kLongestIdleSampleNs = 100'000'000;
+    const int64_t cpu_ns = os::thread_cpu_ns(tid), time_ns = os::monotonic_ns();
+    if (cpu_ns < 0) return;
+    Followed& followed = followed_[tid];
+    if (std::exchange(followed.round, round_) == round_) return;
+    if (!followed.seen_ns) followed.seen_ns = previous_round_ns_;
+
+    // A thread that was waiting and has used no CPU since is where it was.
+    const bool idle = cpu_ns == followed.cpu_ns && !followed.sample.running;
+    if (idle) {
+      followed.sample.tick = now();
+    } else {
+      flush(lane, followed);
+      std::optional<Id> stack;
+      for (int attempt = 0; !stack && attempt < 4; ++attempt) stack = read_stack(lane, thread);
+      // Its time goes to this thread's next sample.
+      if (!stack) return lane.tape().count(Loss::kTornSample);
+      const uint32_t cpu_us = followed.cpu_ns < 0 ? 0 : (cpu_ns - followed.cpu_ns) / 1000;
+      followed.sample = {read_tick_, 0, tid, *stack, os::thread_is_runnable(tid), cpu_us};
+      followed.cpu_ns = cpu_ns;
+    }
+    followed.sample.weight_ns += time_ns - std::exchange(followed.seen_ns, time_ns);
+    if (!idle || followed.sample.weight_ns > kLongestIdleSampleNs) flush(lane, followed);
+  }
+
+  static void flush(Lane& lane, Followed& followed) {
+    if (followed.sample.weight_ns && followed.sample.stack) lane.samples.append(followed.sample);
+    followed.sample.weight_ns = followed.sample.cpu_us = 0;
+  }
+
+  std::optional<Id> read_stack(Lane& lane, const PyThreadState* address) {
+    snapshot_.clear();
+    positions_.clear();
+    PyThreadState thread;
+    const Frame* next = nullptr;
+    if (!os::read_memory(&thread, address, sizeof thread) ||
+        !os::read_memory(&next, cpython::current_frame_slot(thread), sizeof next)) {
+      return std::nullopt;
+    }
+    read_tick_ = now();
+    Frame frame;
+    for (size_t steps = 0; next && steps < 2 * kDeepestStack; ++steps, next = frame.previous) {
+      if (!snapshot_.read(frame, next)) return std::nullopt;
+      if (cpython::is_placeholder(frame)) continue;
+      positions_.emplace_back(cpython::code_of(frame), cpython::instruction_of(frame));
+    }
+    if (next) lane.tape().count(Loss::kStackCut);
+
+    Id stack = 0;
+    bool in_model = false;
+    for (auto position = positions_.rbegin(); position != positions_.rend(); ++position) {
+      const auto [code, instruction] = *position;
+      in_model |= code == stack_settings.module_call;
+      const auto line = line_of(lane, code, instruction, os::read_memory);
+      const auto defined = line ? define_code(lane, code, in_model, os::read_memory) : std::nullopt;
+      if (!defined) return std::nullopt;
+      if (*line && defined->origin != CodeOrigin::kTapeline) {
+        stack = define_frame(lane, stack, defined->id, *line, 0);
+      }
+    }
+    return stack;
+  }
+
+  const bool stacks_, resident_size_;
+  PyInterpreterState* const interpreter_;
+  std::unordered_map<uint32_t, Followed> followed_;
+  std::vector<std::pair<const PyCodeObject*, const void*>> positions_;
+  Snapshot snapshot_;
+  Tick read_tick_ = 0;
+  uint64_t round_ = 0;
+  int64_t previous_round_ns_ = os::monotonic_ns();
+  int64_t resident_bytes_ = 0;
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  bool stopping_ = false;
+  os::QuietThread thread_;
+};
+
+Sampler* sampler = nullptr;
+
+}  // namespace
+
+bool can_sample_stacks() {
+  const char probe = 0;
+  char copy;
+  return cpython::kKnowsFrames && os::read_memory(&copy, &probe, 1);
+}
+
+void start_sampler(bool stacks, bool resident_size) {
+  static std::once_flag fork_handler;
+  // A fork that bypasses Python's hooks leaves the child an object with no thread behind it.
+  std::call_once(fork_handler, os::at_fork, nullptr, nullptr, [] { sampler = nullptr; });
+  if (!sampler && (stacks || resident_size)) sampler = new Sampler(stacks, resident_size);
+}
+
+void stop_sampler() { delete std::exchange(sampler, nullptr); }
+
+}  // namespace tapeline

@@ -1,0 +1,180 @@
+#include "python/stacks.h"
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "python/codes.h"
+#include "python/lifetimes.h"
+#include "python/objects.h"
+
+namespace tapeline {
+namespace {
+
+using cpython::Frame;
+
+constexpr int kSelf = 0, kKwargs = 2;  // locals of Module.__call__
+
+const Frame* next_real(const Frame* frame) {
+  while (frame && cpython::is_placeholder(*frame)) frame = frame->previous;
+  return frame;
+}
+
+bool is_module_call(const Frame& frame) {
+  return cpython::code_of(frame) == stack_settings.module_call.load(std::memory_order_relaxed);
+}
+
+// The module whose method the frame runs. `model.generate()` and `model.forward()` have no call
+// frame for the model, and are known only by this. Needs the GIL.
+PyObject* module_running(const Frame& frame) {
+  if (cpython::code_of(frame)->co_argcount == 0) return nullptr;
+  PyObject* first = cpython::local_of(frame, kSelf);
+  if (first && PyCell_Check(first)) first = PyCell_GET(first);
+  return first && PyType_IsSubtype(Py_TYPE(first), stack_settings.module_type) ? first : nullptr;
+}
+
+// The slow way to a stack's id: once for each new stack.
+class StackDefinition {
+ public:
+  StackDefinition(Lane& lane, const Frame* innermost, bool may_take_gil)
+      : lane_(lane), may_take_gil_(may_take_gil) {
+    const Frame* frame = next_real(innermost);
+    for (; frame && frames_.size() < kDeepestStack; frame = next_real(frame->previous)) {
+      frames_.push_back(frame);
+    }
+    if (frame) lane.tape().count(Loss::kStackCut);
+    std::reverse(frames_.begin(), frames_.end());
+    for (size_t depth = 0; depth < frames_.size(); ++depth) add(depth);
+  }
+
+  Id stack = 0;
+  Id module = 0;
+  bool is_whole = true;
+
+ private:
+  void add(size_t depth) {
+    const Frame& frame = *frames_[depth];
+    if (is_module_call(frame)) enter_module(depth);
+    const PyCodeObject* code = cpython::code_of(frame);
+    const int line = line_of(lane_, code, cpython::instruction_of(frame)).value_or(0);
+    const auto defined = line ? define_code(lane_, code, module != 0) : std::nullopt;
+    if (defined && defined->origin != CodeOrigin::kTapeline) {
+      stack = define_frame(lane_, stack, defined->id, line, module);
+    }
+  }
+
+  void enter_module(size_t depth) {
+    modules_key_ = mix(modules_key_, identity(cpython::local_of(*frames_[depth], kSelf)));
+    if (const Id known = lane_.find(modules_key_)) {
+      module = known;
+      return;
+    }
+    if (may_take_gil_ && !gil_) gil_.emplace();
+    if (!gil_ || !*gil_) {
+      is_whole = false;
+      return;
+    }
+    std::vector<PyObject*> holders;
+    for (size_t outer = 0; outer <= depth; ++outer) {
+      PyObject* holder = module_running(*frames_[outer]);
+      if (holder && (holders.empty() || holders.back() != holder)) holders.push_back(holder);
+    }
+    if (!holders.empty()) {
+      module = name_module(lane_, holders, module, stack_settings.on_module_found);
+    }
+    if (module) lane_.remember(modules_key_, module);
+  }
+
+  Lane& lane_;
+  const bool may_take_gil_;
+  std::optional<BorrowedGil> gil_;
+  std::vector<const Frame*> frames_;
+  uint64_t modules_key_ = key_of(Key::kModuleAddress);
+};
+
+bool enters_context(const Frame* frame) {
+  if (!frame) return false;
+  PyObject* name = cpython::code_of(*frame)->co_name;
+  if (!PyUnicode_IS_COMPACT_ASCII(name)) return false;
+  const std::string_view text(static_cast<char*>(PyUnicode_DATA(name)), PyUnicode_GET_LENGTH(name));
+  return text == "__enter__" || text == "__aenter__" || text == "enter_async_context";
+}
+
+}  // namespace
+
+Placement place(Lane& lane, const Frame* innermost, Event event) {
+  Placement placement;
+  if (!lane.thread_is_named && event != Event::kAllocation) [[unlikely]] {
+    note_python_thread_name(lane);
+  }
+  if (lane.has_owners()) [[unlikely]] {
+    placement.resumed = resumed_span(lane, innermost);
+  }
+  if (event == Event::kRange) placement.owner = owner_of_range(innermost);
+  if (!innermost || !stack_settings.enabled.load(std::memory_order_relaxed)) return placement;
+
+  // An instruction's address lies within its code object, so it stands for function and line.
+  uint64_t key = key_of(Key::kStack);
+  const PyCodeObject* module_call = stack_settings.module_call.load(std::memory_order_relaxed);
+  const Frame* outermost_call = nullptr;
+  size_t depth = 0;
+  for (const Frame* frame = innermost; frame && depth < kDeepestStack; frame = frame->previous) {
+    if (cpython::is_placeholder(*frame)) continue;
+    ++depth;
+    const PyCodeObject* code = cpython::code_of(*frame);
+    if (code == module_call) {
+      outermost_call = frame;
+      key = mix(key, identity(cpython::local_of(*frame, kSelf)));
+    } else {
+      key = mix(key, identity(cpython::instruction_of(*frame), code));
+    }
+  }
+  placement.stack = lane.find(key);
+  if (!placement.stack && depth) [[unlikely]] {
+    const StackDefinition definition(lane, innermost, event != Event::kAllocation);
+    placement.stack = definition.stack;
+    if (definition.stack && definition.is_whole) lane.remember(key, definition.stack);
+  }
+  if (outermost_call && event == Event::kOperator) {
+    PyObject* kwargs = cpython::local_of(*outermost_call, kKwargs);
+    const uint64_t call = kwargs ? cpython::identity_of_new_dict(kwargs, lane.model_call) : 0;
+    if (std::exchange(lane.model_call, call) != call) placement.flags = kStartsModelCall;
+  }
+  return placement;
+}
+
+OpenSpan* resumed_span(const Lane& lane, const Frame* frame) {
+  for (; frame; frame = frame->previous) {
+    if (!cpython::is_resumable(*frame)) continue;
+    if (OpenSpan* span = lane.top_of(frame)) return span;
+  }
+  return nullptr;
+}
+
+const void* owner_of_range(const Frame* frame) {
+  for (; frame; frame = frame->previous) {
+    // A generator that is a context manager opens the range on behalf of its `with` statement.
+    if (cpython::is_resumable(*frame) && !enters_context(frame) &&
+        !enters_context(next_real(frame->previous))) {
+      return frame;
+    }
+  }
+  return nullptr;
+}
+
+Id extend_stack(Lane& lane, Id stack, const ScriptPosition& position) {
+  const uint64_t key = key_of(Key::kModuleAddress, uint64_t{stack});
+  Id known = lane.find(key);
+  if (!known) {
+    known = StackDefinition(lane, cpython::current_frame(), true).module + 1;
+    lane.remember(key, known);
+  }
+  const Id module = name_submodule(lane, known - 1, position.module_path);
+  for (const ScriptFrame& frame : std::span(position.frames, position.count)) {
+    const Code code = define_code(lane, frame.file, frame.function, 0, true);
+    stack = define_frame(lane, stack, code.id, frame.line, module);
+  }
+  return stack;
+}
+
+}  // namespace tapeline

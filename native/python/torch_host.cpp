@@ -1,0 +1,197 @@
+#include "python/torch_host.h"
+
+#include <bit>
+
+#include "core/recorder.h"
+#include "python/lifetimes.h"
+#include "python/objects.h"
+#include "python/stacks.h"
+#include "torch/host.h"
+
+namespace tapeline {
+namespace {
+
+const Shim* shim = nullptr;
+PyObject* tensor_impl_getter = nullptr;  // the descriptor of Tensor._cdata
+bool records_memory = false;
+
+Id label_of(Lane& lane, const TorchEvent& event) {
+  if (const Id id = lane.find(event.key)) [[likely]] {
+    return id;
+  }
+  const Description text = shim->describe(event.token);
+  return lane.define_label(event.key, event.kind, text.name, text.shapes, text.dtypes, text.args);
+}
+
+inline OpenSpan* begin(Lane& lane, const TorchEvent& event, Event kind) {
+  const Id label = label_of(lane, event);
+  const bool with_stack = stack_settings.enabled.load(std::memory_order_relaxed);
+  const bool needs_frame =
+      with_stack || kind == Event::kRange || lane.has_owners() || !lane.thread_is_named;
+  const cpython::Frame* frame = needs_frame ? cpython::current_frame() : nullptr;
+  const OpenSpan* top = lane.top();
+  Placement placement;
+  if (python_is_still_at(top, frame)) {
+    placement.stack = top->stack;
+    placement.resumed = top->resumed;
+    if (with_stack && top->flags & kRunsScript && !(event.flags & kRunsScript)) [[unlikely]] {
+      placement.stack = extend_stack(lane, placement.stack, shim->script_position());
+    }
+  } else if (needs_frame) {
+    placement = place(lane, frame, event.flags & kRunsScript ? Event::kOperator : kind);
+  }
+  placement.flags |= event.flags;
+  placement.detached = event.asynchronous;
+  OpenSpan* span = lane.begin(label, placement, kind == Event::kRange ? nullptr : event.token, event.link);
+  // A user's range outlives the frame that opened it, and a later frame can have its address.
+  if (span && frame && event.kind != LabelKind::kUser) {
+    span->frame = frame;
+    span->instruction = cpython::instruction_of(*frame);
+  }
+  return span;
+}
+
+void begin_operator(const TorchEvent& event) {
+  if (Lane* lane = current_lane()) contained(*lane, [&] { begin(*lane, event, Event::kOperator); });
+}
+
+void end_operator(const void* token) {
+  const Tick tick = now();
+  if (Lane* lane = current_lane()) lane->end_matching(token, tick);
+}
+
+RangeHandle begin_range(const TorchEvent& event) {
+  Lane* lane = current_lane();
+  if (!lane) return {};
+  OpenSpan* span = contained(*lane, [&] { return begin(*lane, event, Event::kRange); });
+  return std::bit_cast<RangeHandle>(handle_of(*lane, span));
+}
+
+void end_range(const RangeHandle& handle) { end_span(std::bit_cast<SpanHandle>(handle)); }
+
+uint64_t number_of(const void* address) { return reinterpret_cast<uintptr_t>(address); }
+
+void allocated(const void* address, size_t bytes) {
+  Lane* lane = current_lane();
+  if (!lane) return;
+  contained(*lane, [&] {
+    const cpython::Frame* frame = cpython::current_frame();
+    const OpenSpan* span = lane->top();
+    Id stack = span ? span->stack : 0;
+    if (frame && !python_is_still_at(span, frame)) {
+      const Placement placement = place(*lane, frame, Event::kAllocation);
+      stack = placement.stack;
+      span = lane->enclosing(placement.resumed);
+    }
+    lane->allocations.append(
+        AllocationRecord{now(), number_of(address), bytes, span ? span->start : 0, stack});
+  });
+}
+
+void freed(const void* address) {
+  if (Lane* lane = current_lane()) lane->frees.append(FreeRecord{now(), number_of(address)});
+}
+
+// Several tensors can share one storage.
+bool is_news(Lane& lane, uint64_t key) {
+  if (lane.find(key)) return false;
+  lane.remember(key, 1);
+  return true;
+}
+
+void found(const void* address, size_t bytes) {
+  Lane* lane = current_lane();
+  if (lane && is_news(*lane, key_of(Key::kRole, address))) {
+    lane->allocations.append(AllocationRecord{0, number_of(address), bytes, 0, 0});
+  }
+}
+
+void has_role(const void* address, Role role, Id module) {
+  Lane* lane = current_lane();
+  const auto role_number = static_cast<uint32_t>(role);
+  if (lane && address &&
+      is_news(*lane, key_of(Key::kRole, address, uint64_t{module} << 32 | role_number))) {
+    lane->note(NoteKind::kRole, {static_cast<int64_t>(now()),
+                                 static_cast<int64_t>(number_of(address)), role_number, module});
+  }
+}
+
+constexpr Host kHost = {begin_operator, end_operator, begin_range, end_range,
+                        allocated,      freed,        found,       has_role};
+
+const void* impl_of(PyObject* tensor) {
+  struct Call {
+    PyObject* tensor;
+    Owned address;
+  } call{tensor, nullptr};
+  shim->without_overrides(
+      [](void* argument) {
+        auto& call = *static_cast<Call*>(argument);
+        call.address.reset(
+            Py_TYPE(tensor_impl_getter)->tp_descr_get(tensor_impl_getter, call.tensor, nullptr));
+      },
+      &call);
+  const void* impl = call.address ? PyLong_AsVoidPtr(call.address.get()) : nullptr;
+  PyErr_Clear();
+  return impl;
+}
+
+void note_parameters(PyObject* module, Id id) {
+  if (!records_memory) return;
+  for (const char* group : {"_parameters", "_buffers"}) {
+    PyObject *tensors = own_attribute(module, group), *name, *tensor;
+    if (!tensors || !PyDict_Check(tensors)) continue;
+    for (Py_ssize_t at = 0; PyDict_Next(tensors, &at, &name, &tensor);) {
+      if (const void* impl = impl_of(tensor)) {
+        has_role(shim->data_address(impl), Role::kParameter, id);
+      }
+    }
+  }
+}
+
+PyObject* attach_torch(PyObject*, PyObject* args) {
+  PyObject *path, *module_type, *module_call, *getter;
+  int shapes, memory;
+  if (!PyArg_ParseTuple(args, "O&O!OOpp", PyUnicode_FSConverter, &path, &PyType_Type, &module_type,
+                        &module_call, &getter, &shapes, &memory)) {
+    return nullptr;
+  }
+  const Owned owned_path(path);
+  if (!shim) {
+    std::string error;
+    shim = static_cast<Shim*>(os::load_symbol(PyBytes_AS_STRING(path), kShimEntryPoint, &error));
+    if (!shim) return PyErr_Format(PyExc_OSError, "%s", error.c_str());
+    // Kept for good, as torch itself is.
+    tensor_impl_getter = Py_NewRef(getter);
+    stack_settings.module_type = reinterpret_cast<PyTypeObject*>(Py_NewRef(module_type));
+    stack_settings.on_module_found = note_parameters;
+    if (PyCode_Check(module_call)) {
+      stack_settings.module_call = reinterpret_cast<PyCodeObject*>(Py_NewRef(module_call));
+    }
+  }
+  records_memory = memory;
+  shim->attach(&kHost, shapes, memory);
+  Py_RETURN_NONE;
+}
+
+PyObject* detach_torch(PyObject*, PyObject*) {
+  if (shim) shim->detach();
+  Py_RETURN_NONE;
+}
+
+PyObject* adopt_tensor(PyObject*, PyObject* args) {
+  PyObject* tensor;
+  int role;
+  if (!PyArg_ParseTuple(args, "Oi", &tensor, &role)) return nullptr;
+  if (const void* impl = shim ? impl_of(tensor) : nullptr) shim->adopt(impl, static_cast<Role>(role));
+  Py_RETURN_NONE;
+}
+
+}  // namespace
+
+PyMethodDef torch_host_functions[] = {{"attach_torch", attach_torch, METH_VARARGS, nullptr},
+                                      {"detach_torch", detach_torch, METH_NOARGS, nullptr},
+                                      {"adopt_tensor", adopt_tensor, METH_VARARGS, nullptr},
+                                      {}};
+
+}  // namespace tapeline

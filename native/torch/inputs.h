@@ -1,0 +1,117 @@
+// An operator's inputs, as a key on every call and as JSON the first time that the key is seen.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+#include <ATen/record_function.h>
+
+#include <cstdio>
+#include <string>
+
+#include "core/hash.h"
+
+namespace tapeline {
+
+// Feeds `sink` one call of tensor(), list() or other() per input.
+template <class Sink>
+void visit_inputs(c10::ArrayRef<const c10::IValue> inputs, Sink& sink) {
+  for (const c10::IValue& input : inputs) {
+    if (input.isTensor()) {
+      sink.tensor(*input.toTensor().unsafeGetTensorImpl());
+    } else if (input.isList() && !input.toListRef().empty() && input.toListRef()[0].isTensor()) {
+      sink.list(input.toListRef());
+    } else {
+      sink.other();
+    }
+  }
+}
+
+// Nested tensors and those with symbolic sizes throw, or call into Python, when asked for sizes.
+// The stored sizes can be read without a virtual call, but only by a subclass.
+struct StoredSizes : c10::TensorImpl {
+  static c10::IntArrayRef of(const c10::TensorImpl& tensor) {
+    if (tensor.has_symbolic_sizes_strides() || tensor.is_nested()) return {};
+    return (tensor.*&StoredSizes::sizes_and_strides_).sizes_arrayref();
+  }
+  static bool defined(const c10::TensorImpl& tensor) {
+    return &tensor != c10::UndefinedTensorImpl::singleton();
+  }
+};
+
+struct InputKey {
+  uint64_t key;
+
+  void tensor(const c10::TensorImpl& tensor) {
+    if (!StoredSizes::defined(tensor)) return other();
+    const c10::IntArrayRef sizes = StoredSizes::of(tensor);
+    key = mix(key, sizes.size() << 16 | static_cast<uint64_t>(tensor.dtype().toScalarType()) << 8);
+    for (const int64_t size : sizes) key = mix(key, static_cast<uint64_t>(size));
+  }
+  void list(c10::ArrayRef<c10::IValue> items) {
+    key = mix(key, uint64_t{items.size() << 8 | 2});
+    visit_inputs({items.data(), items.size()}, *this);
+  }
+  void other() { ++key; }
+};
+
+// Shapes as in torch's profiler: `[]` for what is not a tensor, and one level deeper for a list.
+struct InputJson {
+  std::string shapes = "[", dtypes = "[";
+
+  void tensor(const c10::TensorImpl& tensor) {
+    if (!StoredSizes::defined(tensor)) return other();
+    shapes += '[';
+    for (const int64_t size : StoredSizes::of(tensor)) shapes += std::to_string(size) + ',';
+    close(shapes) += ',';
+    dtypes += '"' + std::string(c10::toString(tensor.dtype().toScalarType())) + "\",";
+  }
+  void list(c10::ArrayRef<c10::IValue> items) {
+    shapes += '[';
+    dtypes += '[';
+    visit_inputs({items.data(), items.size()}, *this);
+    close(shapes) += ',';
+    close(dtypes) += ',';
+  }
+  void other() {
+    shapes += "[],";
+    dtypes += "null,";
+  }
+
+  static std::string& close(std::string& list) {
+    if (list.back() == ',') list.pop_back();
+    return list += ']';
+  }
+};
+
+inline std::string json_string(std::string_view text) {
+  std::string json = "\"";
+  for (const unsigned char byte : text) {
+    if (byte < 0x20 || byte == '"' || byte == '\\') {
+      char escape[8];
+      std::snprintf(escape, sizeof escape, "\\u%04x", byte);
+      json += escape;
+    } else {
+      json += byte;
+    }
+  }
+  return json + '"';
+}
+
+// The integers and flags among the inputs, by position; null for the rest.
+inline std::string settings_json(c10::ArrayRef<const c10::IValue> inputs) {
+  std::string json = "[";
+  for (const c10::IValue& input : inputs) {
+    if (input.isInt()) {
+      json += std::to_string(input.toInt());
+    } else if (input.isBool()) {
+      json += input.toBool() ? "true" : "false";
+    } else if (input.isList()) {
+      json += settings_json({input.toListRef().data(), input.toListRef().size()});
+    } else {
+      json += "null";
+    }
+    json += ',';
+  }
+  return InputJson::close(json);
+}
+
+}  // namespace tapeline

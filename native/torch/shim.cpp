@@ -1,0 +1,185 @@
+// The part of tapeline that is compiled against the user's torch: hands its events to the host.
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/record_function.h>
+#include <c10/core/GradMode.h>
+
+#include <cstring>
+
+#include "core/hash.h"
+#include "torch/allocator.h"
+#include "torch/host.h"
+#include "torch/inputs.h"
+#include "torch/script.h"
+
+namespace tapeline {
+namespace {
+
+using at::RecordFunction;
+using at::RecordScope;
+
+const Host* host = nullptr;
+at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
+std::atomic<bool> with_shapes{false}, with_memory{false};
+thread_local constinit int optimizer_steps_open = 0;
+
+struct Range : at::ObserverContext {
+  RangeHandle handle;
+  int* optimizer_steps = nullptr;
+};
+
+// A convolution's output, and so its FLOPs, depend on strides and padding as well as on shapes.
+bool needs_settings(const RecordFunction& function) {
+  return function.inputs().size() >= 7 && std::strstr(function.name(), "conv");
+}
+
+std::string_view range_argument(const RecordFunction& function) {
+  const auto inputs = function.inputs();
+  const bool has_one = function.scope() == RecordScope::USER_SCOPE && inputs.size() == 1;
+  return has_one && inputs[0].isString() ? std::string_view(inputs[0].toStringRef()) : "";
+}
+
+LabelKind kind_of(const RecordFunction& function) {
+  switch (function.scope()) {
+    case RecordScope::BACKWARD_FUNCTION:
+      return LabelKind::kBackward;
+    case RecordScope::USER_SCOPE:
+      return LabelKind::kUser;
+    case RecordScope::TORCHSCRIPT_FUNCTION:
+      return LabelKind::kScript;
+    default:
+      return LabelKind::kOperator;
+  }
+}
+
+Description describe(const void* token) {
+  const auto& function = *static_cast<const RecordFunction*>(token);
+  thread_local InputJson inputs;
+  thread_local std::string args;
+  args.clear();
+  if (const std::string_view argument = range_argument(function); !argument.empty()) {
+    args = "{\"args\":" + json_string(argument) + '}';
+  }
+  if (!with_shapes || function.scope() == RecordScope::USER_SCOPE) {
+    return {function.name(), {}, {}, args};
+  }
+  if (needs_settings(function)) args = "{\"inputs\":" + settings_json(function.inputs()) + '}';
+  inputs = {};
+  visit_inputs(function.inputs(), inputs);
+  return {function.name(), InputJson::close(inputs.shapes), InputJson::close(inputs.dtypes), args};
+}
+
+TorchEvent event_of(const RecordFunction& function) {
+  TorchEvent event{0, &function, kind_of(function), 0, 0, false};
+  event.key = mix(static_cast<uint64_t>(event.kind), std::string_view(function.name()));
+  if (event.kind == LabelKind::kUser) {
+    event.key = mix(event.key, range_argument(function));
+  } else if (with_shapes.load(std::memory_order_relaxed)) {
+    InputKey inputs{event.key};
+    visit_inputs(function.inputs(), inputs);
+    event.key = inputs.key;
+    if (needs_settings(function)) [[unlikely]] {
+      event.key = mix(event.key, settings_json(function.inputs()));
+    }
+  }
+  if (function.seqNr() >= 0) {
+    // Each thread numbers its own autograd nodes; the multiple keeps their series far apart.
+    const uint64_t forward = function.forwardThreadId();
+    event.link = function.seqNr() + (forward ? forward : function.threadId()) * 0x9e3779b1;
+    event.flags = kHasLink;
+  }
+  return event;
+}
+
+// What an optimizer updates in place is a parameter, whether or not a module holds it.
+void find_parameters(const RecordFunction& function) {
+  if (function.inputs().empty()) return;
+  const c10::IValue& first = function.inputs()[0];
+  for (const c10::IValue& item : first.isList() ? first.toListRef() : c10::ArrayRef(first)) {
+    if (!item.isTensor() || !item.toTensor().requires_grad() || c10::GradMode::is_enabled()) return;
+    host->has_role(WatchingAllocator::address_of(*item.toTensor().unsafeGetTensorImpl()),
+                   Role::kParameter, 0);
+  }
+}
+
+std::unique_ptr<at::ObserverContext> begin_range(const RecordFunction& function, TorchEvent event) {
+  auto range = std::make_unique<Range>();
+  event.asynchronous = function.isAsync();
+  if (event.kind == LabelKind::kScript) event.flags |= kRunsScript;
+  if (with_memory && std::string_view(function.name()).starts_with("Optimizer.step#")) {
+    range->optimizer_steps = &optimizer_steps_open;
+    ++optimizer_steps_open;
+  }
+  range->handle = host->begin_range(event);
+  return range;
+}
+
+std::unique_ptr<at::ObserverContext> on_begin(const RecordFunction& function) {
+  const TorchEvent event = event_of(function);
+  // Only what can end out of order or on another thread pays for a context on the heap.
+  if (event.kind > LabelKind::kBackward || function.isAsync()) [[unlikely]] {
+    return begin_range(function, event);
+  }
+  if (with_memory.load(std::memory_order_relaxed) && optimizer_steps_open) [[unlikely]] {
+    find_parameters(function);
+  }
+  host->begin_operator(event);
+  return nullptr;
+}
+
+void on_end(const RecordFunction& function, at::ObserverContext* context) {
+  if (!context) [[likely]] {
+    return host->end_operator(&function);
+  }
+  const auto& range = *static_cast<Range*>(context);
+  if (range.optimizer_steps == &optimizer_steps_open) --optimizer_steps_open;
+  host->end_range(range.handle);
+}
+
+void detach() {
+  if (callback == at::INVALID_CALLBACK_HANDLE) return;
+  at::removeCallback(std::exchange(callback, at::INVALID_CALLBACK_HANDLE));
+  if (with_memory) WatchingAllocator::instance().stop();
+}
+
+void attach(const Host* new_host, bool shapes, bool memory) {
+  detach();
+  host = new_host;
+  with_shapes = shapes;
+  with_memory = memory;
+  if (memory) WatchingAllocator::instance().start(host);
+  callback = at::addGlobalCallback(
+      at::RecordFunctionCallback(on_begin, on_end)
+          .needsInputs(shapes)
+          .scopes({RecordScope::FUNCTION, RecordScope::BACKWARD_FUNCTION,
+                   RecordScope::TORCHSCRIPT_FUNCTION, RecordScope::USER_SCOPE}));
+}
+
+void adopt(const void* tensor_impl, Role role) {
+  const auto& tensor = *static_cast<const c10::TensorImpl*>(tensor_impl);
+  WatchingAllocator::instance().adopt(tensor, role);
+  if (!tensor.autograd_meta()) return;
+  // A gradient that Python never looked at has no Python object to be found by.
+  const at::Tensor& gradient = tensor.autograd_meta()->grad();
+  if (gradient.defined()) {
+    WatchingAllocator::instance().adopt(*gradient.unsafeGetTensorImpl(), Role::kGradient);
+  }
+}
+
+const void* data_address(const void* tensor_impl) {
+  return WatchingAllocator::address_of(*static_cast<const c10::TensorImpl*>(tensor_impl));
+}
+
+void without_overrides(void (*function)(void*), void* argument) {
+  using Overrides = at::impl::PythonTorchFunctionTLS;
+  const auto previous = Overrides::get_disabled_state();
+  Overrides::set_disabled_state(at::impl::TorchFunctionDisabledState::ALL_DISABLED);
+  function(argument);
+  Overrides::set_disabled_state(previous);
+}
+
+}  // namespace
+
+extern "C" __attribute__((visibility("default"))) const Shim tapeline_shim = {
+    attach, detach, describe, script_position, adopt, data_address, without_overrides};
+
+}  // namespace tapeline

@@ -1,0 +1,52 @@
+"""A profiler for PyTorch programs. The names in `__all__` are the public API."""
+
+from typing import TYPE_CHECKING
+
+from tapeline._native import counter, is_recording, mark, pop, push, span, step
+from tapeline.errors import Error
+from tapeline.record import annotations as _annotations
+from tapeline.record import environment as _environment
+from tapeline.record.config import Config
+from tapeline.recording import Recording, profile, start, stop
+
+if TYPE_CHECKING:
+    from tapeline.reading import Trace, load
+    from tapeline.record.line_profile import LineProfile
+
+__all__ = [
+    "Config",
+    "Error",
+    "LineProfile",
+    "Recording",
+    "Trace",
+    "counter",
+    "is_recording",
+    "load",
+    "mark",
+    "pop",
+    "profile",
+    "push",
+    "span",
+    "start",
+    "step",
+    "stop",
+]
+
+# Reading needs DuckDB and NumPy, which a recorded program should not have to load.
+_LAZY = {"Trace": "reading", "load": "reading", "LineProfile": "record.line_profile"}
+
+
+def __getattr__(name: str) -> object:
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version(__name__)
+    if name in _LAZY:
+        from importlib import import_module
+
+        return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_annotations.install()
+_environment.start_if_asked()

@@ -1,0 +1,70 @@
+"""Spans for torch.compile, whose own ranges fire only under torch's profiler."""
+
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType, ModuleType
+from typing import Any
+
+from tapeline import _native
+from tapeline.record.patches import Patches
+
+_compiling = threading.local()
+
+
+def time_compiling(patches: Patches, dynamo: ModuleType) -> None:
+    def opening(run: Callable[..., None]) -> Callable[..., None]:
+        def wrapper(*args: Any) -> None:
+            _compiling.span = _span_for(args[0] if args else None).__enter__()
+            run(*args)
+
+        return wrapper
+
+    def closing(run: Callable[..., None]) -> Callable[..., None]:
+        def wrapper(*args: Any) -> None:
+            if span := vars(_compiling).pop("span", None):
+                span.__exit__(None, None, None)
+            run(*args)
+
+        return wrapper
+
+    # Not register_start_callback: torch._dynamo.reset() would drop it.
+    patches.wrap(dynamo.callback_handler, "run_start_callbacks", opening)
+    patches.wrap(dynamo.callback_handler, "run_end_callbacks", closing)
+
+
+def _span_for(args: Any) -> "_native.Span":
+    # "3/1" is the second compilation of the fourth frame.
+    compile_id = str(getattr(args, "compile_id", ""))
+    trigger = getattr(getattr(args, "callback_trigger", None), "name", "DYNAMO")
+    if trigger != "DYNAMO":
+        name = f"compile ({trigger.lower().replace('_', ' ')})"
+    else:
+        name = "compile" if compile_id.rpartition("/")[2] in ("", "0") else "recompile"
+    return _native.compile_span(name, id=compile_id)
+
+
+def time_compiled_regions(patches: Patches, output_code: ModuleType) -> None:
+    """Inductor's kernels are no operators. Other backends run operators, which are seen anyway."""
+
+    def timed(call: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(graph: Any, inputs: Any) -> Any:
+            with _native.operator_span(_region_name(sys._getframe(1))):
+                return call(graph, inputs)
+
+        return wrapper
+
+    patches.wrap(output_code.CompiledFxGraph, "__call__", timed)
+
+
+def _region_name(frame: FrameType | None) -> str:
+    rewritten = sys.modules["torch._dynamo.utils"].orig_code_map
+    while frame:
+        code = frame.f_code
+        if code in rewritten:
+            function = code.co_name.removeprefix("torch_dynamo_resume_in_")
+            return f"compiled {code.co_qualname if function == code.co_name else function}"
+        if code.co_name == "backward":
+            return "compiled backward"
+        frame = frame.f_back
+    return "compiled graph"

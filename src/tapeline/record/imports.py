@@ -1,0 +1,71 @@
+"""Runs a function once a module is imported, without importing it."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from tapeline.record import notes
+
+Callback = Callable[[ModuleType], None]
+
+_waiting: dict[str, list[Callback]] = {}
+
+
+def when_imported(name: str, callback: Callback) -> None:
+    if module := sys.modules.get(name):
+        _call(callback, module)
+        return
+    _waiting.setdefault(name, []).append(callback)
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+
+
+def cancel(name: str, callback: Callback) -> None:
+    with contextlib.suppress(KeyError, ValueError):
+        _waiting[name].remove(callback)
+
+
+def _call(callback: Callback, module: ModuleType) -> None:
+    with notes.contained(f"attach to {module.__name__}"):
+        callback(module)
+
+
+class _Finder:
+    # Stays in sys.meta_path for good: removing it would make a running import skip a finder.
+    _searching: set[str] = set()  # noqa: RUF012
+
+    @classmethod
+    def find_spec(
+        cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        # Other import hooks ask the remaining finders too, and so come back here.
+        if not _waiting.get(name) or name in cls._searching:
+            return None
+        cls._searching.add(name)
+        try:
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            specs = (finder.find_spec(name, path, target) for finder in finders)
+            spec = next(filter(None, specs), None)
+        finally:
+            cls._searching.discard(name)
+        if spec and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    def __init__(self, spec: ModuleSpec) -> None:
+        self._spec = spec
+        self._real: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._real
+        self._real.exec_module(module)
+        for callback in _waiting.pop(self._spec.name, []):
+            _call(callback, module)

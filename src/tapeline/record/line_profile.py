@@ -1,0 +1,136 @@
+"""Exact line counts for a section of a program, kept in memory, with no tape."""
+
+import copy
+
+import linecache
+import re
+import sys
+import threading
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, Self
+
+from tapeline import _native
+from tapeline.errors import RecordingError
+from tapeline.record import sources
+
+
+@dataclass
+class LineStats:
+    count: int = 0
+    duration_ns: int = 0
+
+
+@dataclass
+class FunctionStats:
+    """`counts` says what each line's count is of: "hits", or TorchScript's "instructions"."""
+
+    name: str
+    file: str
+    first_line: int
+    source: str
+    counts: str
+    lines: dict[int, LineStats] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        texts = dict(enumerate(self.source.splitlines(), self.first_line))
+        rows = [
+            f"{self.name} ({self.file}:{self.first_line})",
+            f"{'line':>6} {self.counts:>12} {'time':>13}",
+        ]
+        for number in sorted(texts.keys() | self.lines.keys()):
+            line = self.lines.get(number)
+            cost = f"{line.count:>12,} {line.duration_ns / 1e6:>10.3f} ms" if line else ""
+            rows.append(f"{number:>6} {cost:26}  {texts.get(number, '')}".rstrip())
+        return "\n".join(rows)
+
+
+class Stats(list[FunctionStats]):
+    """One entry for each function that ran. Prints as annotated source."""
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self))
+
+
+class LineProfile:
+    """Counts and times each line of your own Python and TorchScript functions."""
+
+    def __init__(self) -> None:
+        self._functions: dict[tuple[str, int, str, str], FunctionStats] = {}
+        self._enabled = False
+        self._script_profile: Any = None
+
+    def enable(self) -> None:
+        if self._enabled:
+            return
+        if not _native.KNOWS_FRAMES:
+            raise RecordingError("LineProfile needs Python 3.11 to 3.14, with the GIL.")
+        if not _native.is_recording():
+            sources.configure(store_source=False)
+        hook = _native.trace_lines(False)
+        if not hook:
+            raise RecordingError(
+                "Lines are being traced already, by a debugger, a coverage tool, lines=True or "
+                "another LineProfile. Stop that first."
+            )
+        self._enabled = True
+        threading.settrace(hook)
+        if torch := sys.modules.get("torch"):
+            self._script_profile = torch.classes.profiling._ScriptProfile()
+            self._script_profile.enable()
+
+    def disable(self) -> None:
+        if not self._enabled:
+            return
+        _, rows = _native.untrace_lines()
+        threading.settrace(None)
+        self._enabled = False
+        for code, line, hits, duration_ns in rows:
+            key = (code.co_filename, code.co_firstlineno, code.co_qualname, "hits")
+            if key not in self._functions:
+                self._add_function(key, _source_of(code))
+            self._add_line(key, line, hits, duration_ns)
+        if profile := self._script_profile:
+            profile.disable()
+            self._script_profile = None
+            for function in profile._dump_stats():
+                self._add_script_function(function)
+
+    def dump_stats(self) -> Stats:
+        """Everything counted so far, over all sections."""
+        if self._enabled:
+            raise RecordingError("dump_stats() was called inside a section. Call disable() first.")
+        return Stats(copy.deepcopy(self._functions[key]) for key in sorted(self._functions))
+
+    def __enter__(self) -> Self:
+        self.enable()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.disable()
+
+    def _add_function(self, key: tuple[str, int, str, str], source: str) -> None:
+        file, first_line, name, counts = key
+        self._functions[key] = FunctionStats(name, file, first_line, source, counts)
+
+    def _add_line(self, key: tuple[str, int, str, str], line: int, count: int, ns: int) -> None:
+        stats = self._functions[key].lines.setdefault(line, LineStats())
+        stats.count += count
+        stats.duration_ns += ns
+
+    def _add_script_function(self, function: Any) -> None:
+        source, first_line = function.source().text(), function.source().starting_lineno()
+        name = re.search(r"\bdef\s+(\w+)", source)
+        key = ("<TorchScript>", first_line, name[1] if name else "", "instructions")
+        if key not in self._functions:
+            self._add_function(key, source)
+        for line, stats in function.line_map().items():
+            self._add_line(key, line, stats.count(), stats.duration_ns())
+
+
+def _source_of(code: CodeType) -> str:
+    lines = linecache.getlines(code.co_filename)
+    if not lines and code.co_filename == "<string>":
+        lines = (sources.command_text() or "").splitlines(keepends=True)
+    last = max((end or 0 for _, end, _, _ in code.co_positions()), default=0)
+    return "".join(lines[code.co_firstlineno - 1 : last])

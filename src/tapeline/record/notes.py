@@ -1,0 +1,44 @@
+"""Facts that the Python side writes into the tape, and notices that it prints."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+
+from tapeline import _native
+from tapeline.layout import NoteKind
+
+
+def say(message: str) -> None:
+    # The program may have closed or removed its stderr, and stdout is never ours.
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(f"tapeline: {message}\n")
+        sys.stderr.flush()
+
+
+def describe_process(**facts: object) -> None:
+    _native.note(NoteKind.PROCESS, 0, json.dumps(facts), "")
+
+
+def name_thread(tid: int, name: str) -> None:
+    _native.note(NoteKind.THREAD_NAME, tid, name, "")
+
+
+def store_source(file: str, text: str) -> None:
+    _native.note(NoteKind.SOURCE, 0, file, text)
+
+
+def report(code: str, message: str, *, aloud: bool = False) -> None:
+    """Add a row to the `health` table."""
+    _native.note(NoteKind.HEALTH, 1, code, message)
+    if aloud:
+        say(message)
+
+
+@contextlib.contextmanager
+def contained(what: str) -> Iterator[None]:
+    """For code that runs inside the program's own imports and forks, which must not fail."""
+    try:
+        yield
+    except Exception as error:
+        report("internal_error", f"Could not {what}: {type(error).__name__}: {error}", aloud=True)

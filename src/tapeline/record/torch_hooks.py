@@ -1,0 +1,90 @@
+"""Connects a recording to torch, whenever the program imports it."""
+
+import contextlib
+import functools
+import gc
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tapeline import _native
+from tapeline.errors import RecordingError
+from tapeline.layout import Role
+from tapeline.record import compiler_spans, imports, loader_spans, notes, sources
+from tapeline.record.config import Config
+from tapeline.record.patches import Patches
+
+
+class TorchHooks:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._patches = Patches()
+        self._callbacks: dict[str, Callable[[ModuleType], None]] = {
+            "torch": self._attach,
+            "torch._dynamo": functools.partial(compiler_spans.time_compiling, self._patches),
+            "torch._inductor.output_code": functools.partial(
+                compiler_spans.time_compiled_regions, self._patches
+            ),
+        }
+
+    def install(self) -> None:
+        for name, callback in self._callbacks.items():
+            imports.when_imported(name, callback)
+
+    def remove(self) -> None:
+        for name, callback in self._callbacks.items():
+            imports.cancel(name, callback)
+        _native.detach_torch()
+        self._patches.undo()
+
+    def _attach(self, torch: ModuleType) -> None:
+        notes.describe_process(torch=str(torch.__version__))
+        sources.configure(self._config.source)
+        try:
+            _native.attach_torch(
+                _shim_for(os.path.dirname(torch.__file__ or "")),
+                torch.nn.Module,
+                getattr(getattr(torch.nn.Module, "_wrapped_call_impl", None), "__code__", None),
+                vars(torch._C.TensorBase)["_cdata"],
+                self._config.shapes,
+                self._config.memory,
+            )
+        except (RecordingError, OSError) as error:
+            notes.report("no_operators", f"Operators are not recorded. {error}", aloud=True)
+            return
+        loader_spans.link_batches(self._patches, torch)
+        if self._config.memory:
+            _adopt_tensors(torch)
+
+
+@functools.cache
+def _shim_for(torch_folder: str) -> str:
+    from tapeline.record import shim
+
+    return str(shim.ensure_built(Path(torch_folder)))
+
+
+def _with_subclasses(base: type) -> Iterator[type]:
+    yield base
+    for subclass in type.__subclasses__(base):
+        yield from _with_subclasses(subclass)
+
+
+def _adopt_tensors(torch: ModuleType) -> None:
+    """Count the tensors that are alive already, and arrange to see them freed."""
+    # By exact type: isinstance() would wake every lazy proxy on the heap.
+    optimizers = set(_with_subclasses(torch.optim.Optimizer))
+    parameters = set(_with_subclasses(torch.nn.Parameter))
+    wanted = optimizers.union(_with_subclasses(torch.Tensor))
+    wanted_ids = set(map(id, wanted))
+    found: Any
+    for found in [item for item in gc.get_objects() if id(type(item)) in wanted_ids]:
+        if type(found) not in optimizers:
+            _native.adopt_tensor(found, Role.PARAMETER if type(found) in parameters else Role.OTHER)
+            continue
+        with contextlib.suppress(AttributeError, KeyError):
+            for state in list(vars(found)["state"].values()):
+                for value in state.values():
+                    _native.adopt_tensor(value, Role.OPTIMIZER)
