@@ -124,7 +124,8 @@ enum class LabelKind : uint32_t {
   kMark,
   kCounter,
   kStep,
-  kResident,  // the process's resident size, in bytes
+  kResident,     // the process's resident size, in bytes
+  kBusyThreads,  // how many of its threads, Python's or not, were running or ready to
 };
 
 // kRuntime is Python's standard library and torch.

@@ -1,5 +1,6 @@
 #include "core/os.h"
 
+#include <dirent.h>
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -151,6 +152,18 @@ bool thread_is_runnable(uint32_t tid) {
   const std::string status = task_file(tid, "stat");
   const size_t name_end = status.rfind(") ");
   return name_end != std::string::npos && status[name_end + 2] == 'R';
+}
+
+int other_runnable_threads() {
+  DIR* threads = opendir("/proc/self/task");
+  if (!threads) return 0;
+  int count = 0;
+  while (const dirent* entry = readdir(threads)) {
+    const uint32_t tid = std::atoi(entry->d_name);
+    count += tid && tid != thread_id() && thread_is_runnable(tid);
+  }
+  closedir(threads);
+  return count;
 }
 
 void at_thread_exit(void (*function)(void*), void* value) {

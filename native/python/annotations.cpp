@@ -75,7 +75,8 @@ struct NamedCall {
       if (!args || PyDict_SetItem(args.get(), keyword, values[count + index]) < 0) return false;
     }
     if (count <= 1 && name && PyUnicode_Check(name)) return true;
-    PyErr_Format(PyExc_TypeError, "%s() takes a name, as a string, and then keywords: %s(\"load\", batch=3)",
+    PyErr_Format(PyExc_TypeError,
+                 "%s() takes a name, as a string, and then keywords: %s(\"load\", batch=3)",
                  function, function);
     return false;
   }
@@ -172,7 +173,8 @@ PyTypeObject span_type = [] {
 template <LabelKind kKind>
 PyObject* new_span(PyObject*, PyObject* const* values, Py_ssize_t count, PyObject* keywords) {
   NamedCall call;
-  Span* span = call.parse("span", values, count, keywords) ? PyObject_New(Span, &span_type) : nullptr;
+  Span* span =
+      call.parse("span", values, count, keywords) ? PyObject_New(Span, &span_type) : nullptr;
   if (!span) return nullptr;
   span->name = Py_NewRef(call.name);
   span->args = call.args.release();
@@ -197,7 +199,8 @@ PyObject* push(PyObject*, PyObject* const* values, Py_ssize_t count, PyObject* k
 }
 
 PyObject* pop(PyObject*, PyObject*) {
-  if (pushed.empty()) return is_recording() ? PyObject_CallNoArgs(on_unmatched_pop) : Py_NewRef(Py_None);
+  if (pushed.empty())
+    return is_recording() ? PyObject_CallNoArgs(on_unmatched_pop) : Py_NewRef(Py_None);
   end_span(take_entry(pushed));
   Py_RETURN_NONE;
 }
@@ -217,7 +220,8 @@ PyObject* counter(PyObject*, PyObject* args, PyObject* keywords) {
   }
   if (!is_recording()) Py_RETURN_NONE;
   // Reading a tensor that requires grad as a float makes torch print a warning.
-  const bool has_item = !PyFloat_Check(value) && !PyLong_Check(value) && PyObject_HasAttrString(value, "item");
+  const bool has_item =
+      !PyFloat_Check(value) && !PyLong_Check(value) && PyObject_HasAttrString(value, "item");
   const Owned item(has_item ? PyObject_CallMethod(value, "item", nullptr) : Py_NewRef(value));
   const double number = item ? PyFloat_AsDouble(item.get()) : 0;
   return PyErr_Occurred() ? nullptr : add_point(LabelKind::kCounter, name, nullptr, number);

@@ -42,7 +42,8 @@ bool copy_code(PyCodeObject& copy, const PyCodeObject* code, ReadMemory read) {
 std::optional<std::string> copy_text(const PyObject* text, ReadMemory read) {
   PyASCIIObject head;
   if (!read(&head, text, sizeof head) || head.ob_base.ob_type != &PyUnicode_Type) {
-    return read == read_live_memory ? std::optional(utf8(const_cast<PyObject*>(text))) : std::nullopt;
+    return read == read_live_memory ? std::optional(utf8(const_cast<PyObject*>(text)))
+                                    : std::nullopt;
   }
   if (!head.state.compact || head.length < 0) return std::nullopt;
   const size_t length = std::min<size_t>(head.length, Lane::kLongestName);

@@ -82,7 +82,8 @@ class ThreadCounters {
 
   static void finish_line(Running& running, Tick tick) {
     Line* line = std::exchange(running.line, nullptr);
-    if (line && --line->running == 0 && tick > line->since) line->record->ticks += tick - line->since;
+    if (line && --line->running == 0 && tick > line->since)
+      line->record->ticks += tick - line->since;
   }
 
   Function& function_of(PyCodeObject* code) {
@@ -178,7 +179,8 @@ PyObject* untrace_lines(PyObject*, PyObject*) {
   if (!rows) return nullptr;
   if (collected) {
     const Anchor first = calibration_anchor(), last = take_anchor();
-    const double ns_per_tick = double(last.monotonic_ns - first.monotonic_ns) / (last.tick - first.tick);
+    const double ns_per_tick =
+        double(last.monotonic_ns - first.monotonic_ns) / (last.tick - first.tick);
     for (const LineCountRecord& record : collected->records) {
       const Owned row(Py_BuildValue("OIKL", collected->codes[record.code].get(), record.line,
                                     static_cast<unsigned long long>(record.hits),

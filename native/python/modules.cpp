@@ -147,7 +147,8 @@ Id name_module(Lane& lane, std::span<PyObject* const> holders, Id enclosing, OnM
         found(member, define_module(lane, 0, model->name, path, class_of(member)));
       }
     }
-    return define_module(lane, 0, model->name, home_of(module, model.get())->path, class_of(module));
+    return define_module(lane, 0, model->name, home_of(module, model.get())->path,
+                         class_of(module));
   }
   return enclosing;
 }

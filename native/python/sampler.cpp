@@ -93,7 +93,10 @@ class Sampler {
       const bool stopping = wake_.wait_for(lock, pause, [&] { return stopping_; });
       contained(*lane, [&] {
         if (resident_size_) record_resident_size(*lane);
-        if (stacks_ && !stopping) sample_threads(*lane);
+        if (stacks_ && !stopping) {
+          sample_threads(*lane);
+          record_busy_threads(*lane);
+        }
         lane->keep_time(now());
       });
       if (!stopping) continue;
@@ -106,9 +109,23 @@ class Sampler {
     const int64_t bytes = os::resident_bytes();
     if (bytes < 0 || std::abs(bytes - resident_bytes_) < 256 << 10) return;
     resident_bytes_ = bytes;
-    const uint64_t key = key_of(Key::kAnnotation);
+    record_gauge(lane, LabelKind::kResident, bytes);
+  }
+
+  void record_busy_threads(Lane& lane) {
+    const int64_t before = os::monotonic_ns();
+    if (before < next_census_ns_) return;
+    const int64_t cpu_before = os::thread_cpu_ns(os::thread_id());
+    record_gauge(lane, LabelKind::kBusyThreads, os::other_runnable_threads());
+    // A file is read for each thread, so a process with hundreds is counted less often.
+    const int64_t cost = os::thread_cpu_ns(os::thread_id()) - cpu_before;
+    next_census_ns_ = before + std::max<int64_t>(100'000'000, 500 * cost);
+  }
+
+  static void record_gauge(Lane& lane, LabelKind kind, double value) {
+    const uint64_t key = key_of(Key::kAnnotation, static_cast<uint64_t>(kind));
     const Id label = lane.find(key);
-    lane.point(label ? label : lane.define_label(key, LabelKind::kResident, "resident"), 0, bytes);
+    lane.point(label ? label : lane.define_label(key, kind, ""), 0, value);
   }
 
   void sample_threads(Lane& lane) {
@@ -117,7 +134,8 @@ class Sampler {
     const PyThreadState* address = PyInterpreterState_ThreadHead(interpreter_);
     PyThreadState thread;
     for (int count = 0; address && count < kMostThreads; ++count, address = thread.next) {
-      if (!os::read_memory(&thread, address, sizeof thread) || thread.interp != interpreter_) return;
+      if (!os::read_memory(&thread, address, sizeof thread) || thread.interp != interpreter_)
+        return;
       if (thread.native_thread_id) sample_thread(lane, thread.native_thread_id, address);
     }
     for (auto& [tid, followed] : followed_) {
@@ -200,6 +218,7 @@ class Sampler {
   uint64_t round_ = 0;
   int64_t previous_round_ns_ = os::monotonic_ns();
   int64_t resident_bytes_ = 0;
+  int64_t next_census_ns_ = 0;
 
   std::mutex mutex_;
   std::condition_variable wake_;

@@ -42,7 +42,8 @@ inline OpenSpan* begin(Lane& lane, const TorchEvent& event, Event kind) {
   }
   placement.flags |= event.flags;
   placement.detached = event.asynchronous;
-  OpenSpan* span = lane.begin(label, placement, kind == Event::kRange ? nullptr : event.token, event.link);
+  OpenSpan* span =
+      lane.begin(label, placement, kind == Event::kRange ? nullptr : event.token, event.link);
   // A user's range outlives the frame that opened it, and a later frame can have its address.
   if (span && frame && event.kind != LabelKind::kUser) {
     span->frame = frame;
@@ -183,7 +184,8 @@ PyObject* adopt_tensor(PyObject*, PyObject* args) {
   PyObject* tensor;
   int role;
   if (!PyArg_ParseTuple(args, "Oi", &tensor, &role)) return nullptr;
-  if (const void* impl = shim ? impl_of(tensor) : nullptr) shim->adopt(impl, static_cast<Role>(role));
+  if (const void* impl = shim ? impl_of(tensor) : nullptr)
+    shim->adopt(impl, static_cast<Role>(role));
   Py_RETURN_NONE;
 }
 

@@ -36,7 +36,8 @@ inline ScriptPosition script_position() {
   for (const torch::jit::StackEntry& entry : entries) {
     const auto& source = entry.range.source();
     if (!source || !source->filename()) continue;
-    const size_t line = source->lineno_to_source_lineno(source->lineno_for_offset(entry.range.start()));
+    const size_t line =
+        source->lineno_to_source_lineno(source->lineno_for_offset(entry.range.start()));
     // StackEntry::filename holds the function's name.
     frames.push_back({*source->filename(), entry.filename, static_cast<int>(line)});
   }

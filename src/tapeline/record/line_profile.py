@@ -1,7 +1,6 @@
 """Exact line counts for a section of a program, kept in memory, with no tape."""
 
 import copy
-
 import linecache
 import re
 import sys

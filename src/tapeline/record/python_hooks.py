@@ -24,7 +24,9 @@ class PythonHooks:
             gc.callbacks.append(_native.on_collection)
         if _native.KNOWS_FRAMES:
             self._install_frame_readers()
-        elif asked := [name for name in ("stacks", "sample", "calls", "lines") if vars(config)[name]]:
+        elif asked := [
+            name for name in ("stacks", "sample", "calls", "lines") if vars(config)[name]
+        ]:
             notes.report(
                 "unknown_python",
                 f"tapeline cannot read the frames of Python {sys.version.split()[0]}, so these "

@@ -16,7 +16,16 @@ from tapeline.errors import RecordingError
 from tapeline.record import notes
 
 _SOURCE = Path(_native.__file__).with_name("shim_source")
-_FLAGS = "-std=c++20 -O2 -DNDEBUG -fPIC -shared -fvisibility=hidden -fno-plt -w".split()
+_FLAGS = [
+    "-std=c++20",
+    "-O2",
+    "-DNDEBUG",
+    "-fPIC",
+    "-shared",
+    "-fvisibility=hidden",
+    "-fno-plt",
+    "-w",
+]
 
 
 def find_torch() -> Path | None:

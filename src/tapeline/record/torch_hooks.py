@@ -68,7 +68,7 @@ def _shim_for(torch_folder: str) -> str:
 
 def _with_subclasses(base: type) -> Iterator[type]:
     yield base
-    for subclass in type.__subclasses__(base):
+    for subclass in base.__subclasses__():
         yield from _with_subclasses(subclass)
 
 

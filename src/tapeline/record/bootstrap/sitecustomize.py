@@ -30,7 +30,9 @@ except Exception as _error:
         del sys.modules[_name]
     try:
         _stem = os.uname()[1] + "-" + str(os.getpid())
-        with open(os.path.join(os.environ["TAPELINE_TRACE"], _stem + ".tapeline-skipped"), "w") as _f:
+        with open(
+            os.path.join(os.environ["TAPELINE_TRACE"], _stem + ".tapeline-skipped"), "w"
+        ) as _f:
             _f.write(sys.executable + " could not load tapeline (" + str(_error) + ")")
     except (KeyError, EnvironmentError):  # noqa: UP024
         pass

@@ -1,0 +1,62 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+NATIVE := $(wildcard native/*/*.cpp native/*/*.h)
+CXX_FILES := $(NATIVE) $(wildcard tests/native/*.cpp benchmarks/*.cpp)
+
+.PHONY: demo test lint format test-native test-pythons test-conda bench install
+
+demo: install
+	$(BIN)/tapeline run --force -o demo.tape examples/train_transformer.py
+
+test: install
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: install
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+# The core's own tests, under the sanitizers. TSan needs a fixed address space on recent kernels.
+test-native: build/core-address build/core-thread
+	build/core-address
+	setarch -R build/core-thread
+
+build/core-address: SANITIZERS = address,undefined
+build/core-thread: SANITIZERS = thread
+build/core-%: tests/native/core_test.cpp $(wildcard native/core/*)
+	mkdir -p build
+	$(CXX) -std=c++20 -O1 -g -Wall -Wextra -Werror -fsanitize=$(SANITIZERS) \
+		-fno-sanitize-recover=all -Inative $< native/core/*.cpp -o $@ -pthread -ldl
+
+# Each Python has its own frame layout. Both targets need micromamba.
+test-pythons:
+	tests/run_in_conda.sh python=3.12
+	tests/run_in_conda.sh python=3.13
+
+SPECS ?= python=3.14
+test-conda:
+	tests/run_in_conda.sh $(SPECS)
+
+bench: install
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+install: $(VENV)/.built
+
+$(VENV)/.tools: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --upgrade "pip>=25.1"
+	$(BIN)/pip install --quiet $(TORCH) --group dev
+	touch $@
+
+$(VENV)/.built: $(VENV)/.tools CMakeLists.txt $(NATIVE)
+	$(BIN)/pip install --quiet --no-build-isolation -C build-dir=build/{wheel_tag} --editable .
+	touch $@

@@ -1,0 +1,15 @@
+"""Runs every benchmark, or those named: `python benchmarks/run.py overhead scale`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+scripts = {
+    path.stem.removeprefix("bench_"): path for path in Path(__file__).parent.glob("bench_*.py")
+}
+for name in sys.argv[1:] or sorted(scripts):
+    if name not in scripts:
+        sys.exit(f"There is no benchmark {name}. Choose from {', '.join(sorted(scripts))}.")
+    print(name, flush=True)
+    # Each in a process of its own, so that none inherits another's heap or callbacks.
+    subprocess.run([sys.executable, scripts[name]], check=True)

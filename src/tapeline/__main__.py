@@ -1,0 +1,3 @@
+from tapeline.cli.main import main
+
+main()

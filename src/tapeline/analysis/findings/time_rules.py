@@ -1,0 +1,218 @@
+"""Why a step is slow. Each rule is one function, and yields nothing for a healthy program."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from tapeline.analysis.findings.evidence import Evidence, Finding, Ranked
+from tapeline.analysis.modules import parent_path, time_by_module
+from tapeline.analysis.scope import within
+from tapeline.trace.events import NONE
+from tapeline.trace.nesting import Intervals
+from tapeline.trace.steps import PARTS
+from tapeline.trace.structure import Phase
+from tapeline.units import duration, plural, share
+
+# Python's part of calling an operator through a module, which no rewrite of the line removes.
+_CALL_NS = 10_000
+_TINY_OPERATOR_NS = 10_000
+# Below this, sampled time is too uncertain to blame a line.
+_LEAST_SAMPLED_NS = 50_000_000
+
+
+def data_wait(evidence: Evidence) -> Iterator[Ranked]:
+    scope, wait = evidence.scope, evidence.data_ns
+    if wait < 0.2 * scope.step_ns or wait < 1_000_000:
+        return
+    place, _ = evidence.costliest(
+        f"""select stack as site, weight_ns as ns from _samples
+        where in_data and not in_work and process in (select unnest($processes))
+        union all
+        select site, work_ns from _spans join _threads using (thread) join _labels using (label)
+        where phase = {Phase.DATA:d} and kind = 'op' and process in (select unnest($processes))""",
+        processes=evidence.workers or [scope.process],
+    )
+    message = f"The loop waits {duration(wait)} {evidence.each_step} for its batch"
+    if evidence.workers:
+        message += ", and the DataLoader's workers spend their time mostly on this line. "
+        message += "Make it cheaper, or raise num_workers."
+    elif len(evidence.tables.batch_links[0]):
+        message += ", although the workers have it ready. Send fewer or smaller tensors per batch."
+    else:
+        message += (
+            ", which it makes itself, mostly on this line. Make it cheaper, or set num_workers."
+        )
+    yield wait / scope.step_ns, Finding("data_wait", *place, wait, None, message)
+
+
+def python_bound(evidence: Evidence) -> Iterator[Ranked]:
+    scope = evidence.scope
+    operators = {(row.file, row.line): row.operators or 0 for row in evidence.lines}
+    by_function = defaultdict(list)
+    for file, line, function, ns in evidence.tables.rows(f"""
+        select file, line, split_part(function, '.<locals>.<', 1), sum(weight_ns)
+        from _samples join _sites on site = stack
+        where thread = {scope.thread} and steady and running and file is not null
+            and not (in_work or in_data or in_import) group by all"""):
+        if (excess := ns / scope.count - operators.get((file, line), 0) * _CALL_NS) > 0:
+            by_function[file, function].append((excess, line))
+    for (file, function), lines in by_function.items():
+        cost = sum(ns for ns, _ in lines)
+        if cost >= 0.2 * evidence.busy_ns and cost * scope.count >= _LEAST_SAMPLED_NS:
+            yield evidence.compute_finding(
+                "python_bound",
+                (file, max(lines)[1]),
+                cost,
+                f"{function} runs Python for {duration(cost)} {evidence.each_step}, outside any "
+                "operator. Do this with tensor operations, or move it out of the loop.",
+            )
+
+
+def hot_module(evidence: Evidence) -> Iterator[Ranked]:
+    modules = time_by_module(evidence.tables, evidence.scope)
+    families = defaultdict(list)
+    for row in modules:
+        families[row.model, parent_path(row.module), row.depth, row.class_name].append(row)
+    named: list[str] = []
+    for row in modules:
+        family = families[row.model, parent_path(row.module), row.depth, row.class_name]
+        if len(family) < 3 or f"{row.model}:{row.module}".startswith(tuple(named)):
+            continue
+        usual = statistics.median(peer.total_ns for peer in family if peer is not row)
+        if row.total_ns < 3 * usual or row.total_ns - usual < 0.2 * evidence.busy_ns:
+            continue
+        named.append(f"{row.model}:{row.module}.")
+        place, _ = evidence.costliest(
+            f"""select site, ns from _costs join _threads using (thread) join _sites using (site)
+            where {within(evidence.scope)} and model = $model
+                and starts_with(module || '.', $module || '.')""",
+            model=row.model,
+            module=row.module,
+        )
+        yield evidence.compute_finding(
+            "hot_module",
+            place,
+            row.total_ns - usual,
+            f"{row.module} takes {duration(row.total_ns)} {evidence.each_step}, and a typical "
+            f"sibling {duration(usual)}. Check its size: `tapeline top --by shape` lists the shapes.",
+        )
+
+
+def tiny_ops(evidence: Evidence) -> Iterator[Ranked]:
+    by_function = defaultdict(list)
+    for row in evidence.lines:
+        in_operators = (row.forward_ns or 0) + (row.backward_ns or 0)
+        calls = row.operators or 0
+        if calls >= 200 and 0 < in_operators < calls * _TINY_OPERATOR_NS:
+            cost = in_operators + min(row.python_ns or 0, calls * _CALL_NS)
+            by_function[row.file, row.function].append((cost, row.line, calls))
+    for (file, function), lines in by_function.items():
+        cost, calls = sum(line[0] for line in lines), sum(line[2] for line in lines)
+        if cost >= 0.25 * evidence.busy_ns:
+            yield evidence.compute_finding(
+                "tiny_ops",
+                (file, max(lines)[1]),
+                cost,
+                f"{function} runs {calls:,} operators {evidence.each_step} at {duration(cost / calls)} "
+                f"each, {duration(cost)} that is mostly the cost of calling them. "
+                "Batch them into larger operations, or use torch.compile.",
+            )
+
+
+def gc_pause(evidence: Evidence) -> Iterator[Ranked]:
+    pauses = f"""select site, ns from _costs join _threads using (thread) join _sites using (site)
+        where {within(evidence.scope)} and spent_on = 'gc' and not in_import"""
+    ((total,),) = evidence.tables.rows(f"select coalesce(sum(ns), 0) from ({pauses})")
+    cost = total / evidence.scope.count
+    if cost >= 0.1 * evidence.busy_ns and total >= 20_000_000:
+        yield evidence.compute_finding(
+            "gc_pause",
+            evidence.costliest(pauses)[0],
+            cost,
+            f"Python's garbage collector takes {duration(cost)} {evidence.each_step}, mostly set off "
+            "here. Call gc.freeze() after set-up, collect less often, or make fewer objects.",
+        )
+
+
+def recompile(evidence: Evidence) -> Iterator[Ranked]:
+    scope = evidence.scope
+    again = f"""select site, dur_ns as ns from _spans join _threads using (thread)
+        join _labels using (label)
+        where process = {scope.process} and kind = 'compile' and _labels.name = 'recompile'"""
+    ((count, total),) = evidence.tables.rows(
+        f"select count(*), coalesce(sum(ns), 0) from ({again})"
+    )
+    steps = len(scope.loop.steps.start) if scope.loop else 1
+    if count and total >= 0.05 * scope.step_ns * steps:
+        message = (
+            f"torch.compile compiled again {plural(count, 'time')}, for {duration(total)} in all. "
+            "TORCH_LOGS=recompiles says what changed; for shapes, pass dynamic=True."
+        )
+        cost = total // steps
+        finding = Finding("recompile", *evidence.costliest(again)[0], cost, None, message)
+        yield cost / (cost + scope.step_ns), finding
+
+
+def slow_step(evidence: Evidence) -> Iterator[Ranked]:
+    scope = evidence.scope
+    if not scope.loop or scope.count < 5:
+        return
+    is_steady = ~scope.loop.is_warm_up
+    lengths = (scope.loop.steps.end - scope.loop.steps.start) * is_steady
+    usual = np.median(lengths[is_steady])
+    spread = np.median(np.abs(lengths[is_steady] - usual))
+    slow = np.flatnonzero(lengths > usual + max(usual, 8 * spread, 20_000_000))
+    excess = (lengths[slow] - usual).sum()
+    if excess < 0.05 * lengths.sum():
+        return
+    worst = int(lengths.argmax())
+    parts = evidence.tables.steps.parts(scope.loop)
+    extra = {part: parts[part][worst] - np.median(parts[part][is_steady]) for part in PARTS}
+    part = max(extra, key=extra.__getitem__)
+    place, _ = evidence.costliest(f"""
+        select site, if(step = {worst}, ns, -ns / {scope.count - 1}) as ns from (
+            select site, step, work_ns as ns from _spans join _labels using (label)
+            where thread = {scope.thread} and steady and kind in ('op', 'gc')
+            union all select stack, step, weight_ns from _samples
+            where thread = {scope.thread} and steady and not in_work)""")
+    others = f" ({plural(len(slow), 'step')} are slow)" if len(slow) > 1 else ""
+    where = "outside the phases" if part == "other" else f"in {part}"
+    message = (
+        f"Step {worst} took {duration(lengths[worst])}, and a usual one {duration(usual)}{others}. "
+        f"It spent {duration(extra[part])} more {where}, most on this line. "
+        "Do that work less often, or beside the loop."
+    )
+    yield (
+        excess / lengths.sum(),
+        Finding("slow_step", *place, int(excess / scope.count), None, message),
+    )
+
+
+def oversubscribed(evidence: Evidence) -> Iterator[Ranked]:
+    tables, scope = evidence.tables, evidence.scope
+    main = tables.events.processes[scope.process]
+    busy = 0.0
+    for process in tables.events.processes:
+        counts = tables.structure.points_of("busy", process.process)
+        values = counts.value[scope.times.index_of(counts.time_ns) != NONE]
+        if process.host == main.host and len(values):
+            # A process that lived for part of the time counts for that part.
+            lived = scope.times.within(
+                Intervals(np.array([process.start_ns]), np.array([process.end_ns]))
+            )
+            busy += values.mean() * lived[0] / (scope.step_ns * scope.count)
+    ((queued,),) = tables.rows(f"""
+        select coalesce(sum(if(running, weight_ns, 0) - cpu_ns), 0)
+        from _samples where thread = {scope.thread} and steady""")
+    cost = queued / scope.count
+    if main.cores and busy > main.cores + 0.5 and cost >= 0.2 * scope.step_ns:
+        place, _ = evidence.costliest(f"""select stack as site, weight_ns - cpu_ns as ns
+            from _samples where thread = {scope.thread} and steady and running""")
+        message = (
+            f"About {busy:.0f} threads are busy on {plural(main.cores, 'core')}, and the loop waits "
+            f"for a core {share(cost, scope.step_ns)} of the time. Lower torch.set_num_threads(), "
+            "OMP_NUM_THREADS or num_workers."
+        )
+        yield cost / scope.step_ns, Finding("oversubscribed", *place, round(cost), None, message)

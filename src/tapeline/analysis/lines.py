@@ -1,0 +1,152 @@
+"""Which lines and functions took the time."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from tapeline.analysis.scope import Scope, flop_rate, per_step, steady_step_count, within
+from tapeline.errors import ArgumentError
+from tapeline.trace.tables import Tables
+
+
+@dataclass(frozen=True)
+class CodeTime:
+    """For a function, `line` and `source` are those of its costliest line."""
+
+    file: str
+    line: int
+    function: str
+    source: str | None
+    self_ns: int
+    forward_ns: int | None
+    backward_ns: int | None
+    python_ns: int | None
+    wait_ns: int | None
+    compile_ns: int | None
+    operators: int | None
+    flops: int | None
+    self_per_step_ns: int | None
+    flops_per_s: float | None
+    total_ns: int | None
+    alloc_bytes: int | None
+
+
+@dataclass(frozen=True)
+class AnnotatedLine:
+    file: str
+    line: int
+    source: str | None
+    hits: int | None
+    time_ns: int | None
+    forward_ns: int | None
+    backward_ns: int | None
+    flops: int | None
+    alloc_bytes: int | None
+
+
+def source_line(tables: Tables, file: str, line: int) -> str | None:
+    lines = tables.events.sources.get(file, "").split("\n", line)
+    return lines[line - 1] if file in tables.events.sources and 0 < line <= len(lines) else None
+
+
+def time_by_line(
+    tables: Tables, scope: Scope | None = None, library: bool = False
+) -> list[CodeTime]:
+    """What each line is charged with: its operators, their backward pass, its Python and its waits.
+
+    Over the whole run, or for the average step of a scope.
+    """
+    return _time_by(tables, "line", scope, library)
+
+
+def time_by_function(tables: Tables, library: bool = False) -> list[CodeTime]:
+    return _time_by(tables, "function", None, library)
+
+
+def _time_by(tables: Tables, key: str, scope: Scope | None, library: bool) -> list[CodeTime]:
+    prefix = "library_" * library
+    places = f"""(select site, {prefix}file as file, {prefix}line as line,
+        {prefix}function as function from _sites where {prefix}file is not null)"""
+    spent = ", ".join(
+        f"sum(ns) filter (spent_on = '{what}')"
+        for what in ("forward", "backward", "python", "waiting", "compile")
+    )
+    rows = tables.rows(f"""
+        with charged as (
+            select *, sum(ns) over (partition by file, line) as line_ns
+            from _costs join _threads using (thread) join {places} using (site)
+            where {within(scope)}
+        )
+        select file, {key}, arg_max(line, line_ns), min(function), sum(ns) as self_ns, {spent},
+            sum(operators), sum(flops), sum(ns) filter (steady), sum(flop_ns)
+        from charged group by file, {key} order by self_ns desc, file, {key}""")
+    totals = _by_place(tables, f"""
+        select file, {key}, sum(ns) from _costs join _threads using (thread) join (
+            select distinct stack, file, {key} from _stack_lines where is_own or {library}
+        ) using (stack) where {within(scope)} group by all""")  # fmt: skip
+    allocated = {} if scope else _by_place(tables, f"""
+        select file, {key}, sum(bytes) from _allocated join {places} using (site) group by all""")  # fmt: skip
+
+    steps, divisor = (scope.count,) * 2 if scope else (steady_step_count(tables), 1)
+    found = []
+    for file, place, line, function, *sums, steady_ns, flop_ns in rows:
+        values: list[Any] = [per_step(value, divisor) for value in sums]
+        values += [per_step(steady_ns, steps), flop_rate(sums[-1], flop_ns)]
+        values += [per_step(totals.get((file, place)), divisor), allocated.get((file, place))]
+        found.append(CodeTime(file, line, function, source_line(tables, file, line), *values))
+    # A function that only calls others has no time of its own, but has a total.
+    if key == "function":
+        listed = {(row.file, row.function) for row in found}
+        for file, function, line in tables.rows(f"""
+            select file, function, min(line) from _stack_lines where is_own or {library}
+            group by all order by all"""):
+            if (file, function) not in listed:
+                values = [0, *[None] * 9, totals.get((file, function)), None]
+                found.append(
+                    CodeTime(file, line, function, source_line(tables, file, line), *values)
+                )
+    return found
+
+
+def _by_place(tables: Tables, query: str) -> dict[tuple[str, object], int]:
+    return {(file, place): value for file, place, value in tables.rows(query)}
+
+
+def annotated_lines(tables: Tables, file: str | None = None) -> list[AnnotatedLine]:
+    """The lines that have a cost, summed over processes: of all the user's files, or of one file.
+
+    The costliest file comes first. A library's file can be asked for if a model's code is in it.
+    """
+    table, chosen = "_lines", None
+    if file is not None:
+        table, chosen = _find_file(tables, file)
+    rows = tables.rows(
+        f"""
+        select file, line, sum(hits), sum(time_ns), sum(forward_ns), sum(backward_ns), sum(flops),
+            sum(alloc_bytes)
+        from {table} where $chosen::varchar is null or file = $chosen group by file, line
+        order by sum(sum(self_ns)) over (partition by file) desc nulls last, file, line""",
+        chosen=chosen,
+    )
+    return [AnnotatedLine(f, n, source_line(tables, f, n), *values) for f, n, *values in rows]
+
+
+def _find_file(tables: Tables, wanted: str) -> tuple[str, str]:
+    tables_by_file = {
+        file: table
+        for table in ("_library_lines", "_lines")
+        for (file,) in tables.rows(f"select distinct file from {table} order by file")
+    }
+    tail = os.sep + os.path.normpath(wanted).lstrip(os.sep)
+    for matches in (
+        [file for file in tables_by_file if file in (wanted, os.path.abspath(wanted))],
+        [file for file in tables_by_file if (os.sep + file).endswith(tail)],
+        [file for file in tables_by_file if (os.sep + file).lower().endswith(tail.lower())],
+    ):
+        if len(matches) == 1:
+            return tables_by_file[matches[0]], matches[0]
+        if matches:
+            raise ArgumentError(f"{wanted} could be {' or '.join(matches)}. Give more of the path.")
+    names = sorted({os.path.basename(file) for file in tables_by_file})
+    known = f"Choose from {', '.join(names[:12])}." if names else "It has no lines at all."
+    raise ArgumentError(f"The trace has no cost in a file {wanted}. {known}")

@@ -1,0 +1,220 @@
+"""What was alive when a process used the most memory, and at its end."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from tapeline.analysis.lines import source_line
+from tapeline.errors import ArgumentError
+from tapeline.layout import Role
+from tapeline.trace import nesting
+from tapeline.trace.events import NONE, Column
+from tapeline.trace.private_tables import allocation_sites
+from tapeline.trace.tables import Tables
+
+_CURVE_POINTS = 60
+
+
+@dataclass(frozen=True)
+class RoleBytes:
+    role: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class LineBytes:
+    file: str | None
+    line: int | None
+    source: str | None
+    bytes: int
+
+
+@dataclass(frozen=True)
+class ModuleBytes:
+    model: str | None
+    module: str | None
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Alive:
+    """Each of the three groupings adds up to `bytes`."""
+
+    device: str
+    time_ns: int
+    step: int | None
+    bytes: int
+    resident_bytes: int | None
+    by_role: list[RoleBytes]
+    by_line: list[LineBytes]
+    by_module: list[ModuleBytes]
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    """The highest values from this time to the next point's."""
+
+    time_ns: int
+    bytes: int
+    resident_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Memory:
+    process: int
+    process_name: str | None
+    complete: bool | None
+    peak: Alive
+    end: Alive
+    curve: list[CurvePoint]
+
+
+class Heap:
+    """One process's allocations on one device."""
+
+    def __init__(self, tables: Tables, process: int, rows: slice) -> None:
+        self.process, self.first_row = process, rows.start
+        self.device = tables.events.devices[tables.events.allocations.device[rows.start]]
+        self.made = tables.events.allocations.alloc_ns[rows]
+        self.bytes = tables.events.allocations.bytes[rows]
+        self.freed = tables.events.fates.free_ns[rows]
+        totals = self.totals()
+        self.peak_index = int(totals.argmax())
+        self.peak_bytes = int(totals[self.peak_index])
+        # What was there from the start all counts as made in one moment.
+        self.peak_ns = int(self.made[self.peak_index])
+
+    def totals(self, without: Column | None = None) -> Column:
+        """The bytes alive just after each allocation."""
+        changes = np.append(self.bytes, 0)
+        if without is not None:
+            changes[:-1][without] = 0
+        for first in range(0, len(self.made), 1 << 18):
+            block = slice(first, first + (1 << 18))
+            is_freed = self.freed[block] != NONE
+            if without is not None:
+                is_freed &= ~without[block]
+            next_made = np.searchsorted(self.made, self.freed[block][is_freed])
+            np.subtract.at(changes, next_made, self.bytes[block][is_freed])
+        return np.cumsum(changes, out=changes)[:-1]
+
+    def alive_at_peak(self) -> Column:
+        """Indices within this heap."""
+        freed = self.freed[: self.peak_index + 1]
+        return np.flatnonzero((freed == NONE) | (freed > self.peak_ns))
+
+
+def heaps(tables: Tables) -> list[Heap]:
+    """Highest peak first."""
+    allocations = tables.events.allocations
+    found = (
+        Heap(tables, process, slice(rows.start + part.start, rows.start + part.stop))
+        for process, rows in nesting.runs(allocations.process)
+        for _, part in nesting.runs(allocations.device[rows])
+    )
+    return sorted(found, key=lambda heap: -heap.peak_bytes)
+
+
+def memory_of(tables: Tables, process: int | None = None) -> Memory:
+    """Of the given process, or else of the one with the highest peak."""
+    candidates = heaps(tables)
+    if not candidates:
+        raise ArgumentError(
+            "The trace has no tensor allocations. Record a program that uses torch, "
+            "without --no-memory."
+        )
+    heap = next((heap for heap in candidates if process in (None, heap.process)), None)
+    if not heap:
+        numbers = ", ".join(map(str, sorted(heap.process for heap in candidates)))
+        raise ArgumentError(f"Process {process} has no allocations. Choose from {numbers}.")
+    info = tables.events.processes[heap.process]
+    end = _alive(tables, heap, info.end_ns, np.flatnonzero(heap.freed == NONE))
+    return Memory(
+        heap.process, info.name, info.complete, peak_of(tables, heap), end, _curve(tables, heap)
+    )
+
+
+def peak_of(tables: Tables, heap: Heap) -> Alive:
+    time_ns = max(heap.peak_ns, tables.events.processes[heap.process].start_ns)
+    return _alive(tables, heap, time_ns, heap.alive_at_peak())
+
+
+def bytes_by(keys: Column, sizes: Column) -> dict[int, int]:
+    distinct, inverse = np.unique(keys, return_inverse=True)
+    sums = np.zeros(len(distinct), np.int64)
+    np.add.at(sums, inverse, sizes)
+    return dict(zip(distinct.tolist(), sums.tolist(), strict=True))
+
+
+def _alive(tables: Tables, heap: Heap, time_ns: int, indices: Column) -> Alive:
+    events, sites = tables.events, tables.structure.sites
+    rows, sizes = indices + heap.first_row, heap.bytes[indices]
+    site = allocation_sites(tables, rows)
+    lines: Counter[tuple[str, int] | None] = Counter()
+    for index, size in bytes_by(site, sizes).items():
+        frame = events.frames[sites[index].own]
+        lines[(frame.file, frame.line) if sites[index].own else None] += size
+    holder = events.fates.module[rows]
+    module = np.where(holder, holder, tables.structure.by_site(lambda s: s.module, site, "i4"))
+    modules: Counter[tuple[str, str] | tuple[None, None]] = Counter()
+    for index, size in bytes_by(module, sizes).items():
+        modules[events.modules[index][:2] if index else (None, None)] += size
+    roles = Counter(bytes_by(tables.roles[rows], sizes))
+
+    loop = tables.steps.loops.get(heap.process)
+    step = int(loop.steps.index_of(np.array([time_ns]))[0]) if loop else NONE
+    # Pages become resident as they are written, so look until something of this is freed.
+    frees = heap.freed[indices]
+    large = frees[(frees != NONE) & (sizes * 10 >= sizes.max(initial=0))]
+    until = large.min(initial=events.processes[heap.process].end_ns)
+    return Alive(
+        heap.device,
+        time_ns,
+        None if step == NONE else step,
+        int(sizes.sum()),
+        _highest(*_resident(tables, heap.process), np.array([time_ns, until + 1]))[0],
+        [RoleBytes(Role(role).name.lower(), size) for role, size in roles.most_common()],
+        [
+            LineBytes(*place, source_line(tables, *place), size)
+            if place
+            else LineBytes(None, None, None, size)
+            for place, size in lines.most_common()
+        ],
+        [ModuleBytes(model, path, size) for (model, path), size in modules.most_common()],
+    )
+
+
+def _resident(tables: Tables, process: int) -> tuple[Column, Column]:
+    points = tables.structure.points_of("resident", process)
+    return points.time_ns, points.value
+
+
+def _highest(times: Column, values: Column, edges: Column) -> list[int | None]:
+    """Between each edge and the next, for a value that holds until its next change."""
+    firsts = np.searchsorted(times, edges, "right")
+    parts = (values[max(a - 1, 0) : b] for a, b in zip(firsts, firsts[1:], strict=False))
+    return [int(np.nan_to_num(part.max()).clip(0, 2**62)) if len(part) else None for part in parts]
+
+
+def _curve(tables: Tables, heap: Heap) -> list[CurvePoint]:
+    process = tables.events.processes[heap.process]
+    edges = np.linspace(process.start_ns, process.end_ns + 1, _CURVE_POINTS + 1).astype(np.int64)
+    totals, firsts = heap.totals(), np.searchsorted(heap.made, edges)
+    # At each edge, count exactly: the total after the last allocation ignores later frees.
+    at_edges = np.zeros(len(edges) + 1, np.int64)
+    is_freed = heap.freed != NONE
+    np.add.at(at_edges, np.searchsorted(edges, heap.made, "right"), heap.bytes)
+    np.subtract.at(
+        at_edges, np.searchsorted(edges, heap.freed[is_freed], "right"), heap.bytes[is_freed]
+    )
+    at_edges = np.cumsum(at_edges)
+    resident = _highest(*_resident(tables, heap.process), edges)
+    return [
+        CurvePoint(
+            int(edges[i]),
+            int(totals[firsts[i] : firsts[i + 1]].max(initial=at_edges[i])),
+            resident[i],
+        )
+        for i in range(_CURVE_POINTS)
+    ]

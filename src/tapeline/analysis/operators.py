@@ -1,0 +1,99 @@
+"""Which operators, and which threads, took the time."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from tapeline.analysis.scope import flop_rate, per_step, steady_step_count
+from tapeline.trace.tables import Tables
+
+
+@dataclass(frozen=True)
+class OperatorTime:
+    name: str
+    kind: str
+    calls: int
+    self_ns: int
+    total_ns: int
+    self_per_step_ns: int | None
+    flops: int | None
+    flops_per_s: float | None
+    alloc_bytes: int | None
+
+
+@dataclass(frozen=True)
+class ShapeTime(OperatorTime):
+    shapes: list[Any] | None
+    dtypes: list[Any] | None
+
+
+@dataclass(frozen=True)
+class ThreadTime:
+    process: int
+    process_name: str | None
+    rank: int | None
+    tid: int | None
+    thread: str | None
+    spans: int
+    busy_ns: int
+    operator_ns: int
+    python_ns: int | None
+    wait_ns: int | None
+
+
+def _by_label(tables: Tables, extra_keys: str) -> list[Any]:
+    steps = steady_step_count(tables)
+    rows = tables.rows(f"""
+        with times as (
+            select label, count(*) as calls, sum(self_ns) as self_ns,
+                sum(dur_ns) filter (not recursive) as total_ns,
+                sum(self_ns) filter (steady) as steady_ns,
+                count(*) filter (bears_flops) as flop_calls, sum(dur_ns) filter (bears_flops) as flop_ns
+            from _spans where not compiling group by label
+        ), allocated as (select label, sum(bytes) as bytes from _allocated group by label),
+        -- What was traced while compiling is left out, and its time is the compilation's.
+        traced as (select label, sum(work_ns - self_ns) as ns from _spans
+            where outermost and label in (select label from _labels where kind = 'compile') group by label)
+        select name, kind, sum(calls), sum(self_ns + coalesce(traced.ns, 0)) as self_time,
+            coalesce(sum(total_ns), 0), sum(steady_ns),
+            sum(flops::hugeint * nullif(flop_calls, 0)), sum(flop_ns), sum(bytes) {extra_keys}
+        from times join _labels using (label) left join allocated using (label)
+            left join traced using (label)
+        group by name, kind {extra_keys} order by self_time desc, name {extra_keys}""")
+    return [
+        (*head, per_step(steady_ns, steps), flops, flop_rate(flops, flop_ns), size, *extra)
+        for head, (steady_ns, flops, flop_ns, size, *extra) in ((row[:5], row[5:]) for row in rows)
+    ]
+
+
+def time_by_operator(tables: Tables) -> list[OperatorTime]:
+    """Spans by name, with the most time of their own first."""
+    return [OperatorTime(*row) for row in _by_label(tables, "")]
+
+
+def time_by_shape(tables: Tables) -> list[ShapeTime]:
+    """Spans by name and input shapes, with the most time of their own first."""
+    return [
+        ShapeTime(*row, json.loads(shapes or "null"), json.loads(dtypes or "null"))  # type: ignore[call-arg]
+        for *row, shapes, dtypes in _by_label(tables, ", shapes, dtypes")
+    ]
+
+
+def time_by_thread(tables: Tables) -> list[ThreadTime]:
+    """How long each thread was inside spans, running Python and waiting; busiest first."""
+    rows = tables.rows("""
+        with measured as (
+            select thread, count(*) as spans, sum(self_ns) as busy_ns,
+                sum(dur_ns) filter (outermost and kind = 'op') as operator_ns
+            from _spans join _labels using (label) group by thread
+        ), sampled as (
+            select thread, sum(if(running and not in_work, weight_ns, 0)) as python_ns,
+                sum(if(running or in_work, 0, weight_ns)) as wait_ns
+            from _samples group by thread
+        )
+        select process, processes.name, rank, tid, _threads.name, coalesce(spans, 0),
+            coalesce(busy_ns, 0) as busy, coalesce(operator_ns, 0), python_ns, wait_ns
+        from measured full join sampled using (thread)
+            join _threads using (thread) join processes using (process)
+        order by busy desc, python_ns desc nulls last, process, tid""")
+    return [ThreadTime(*row) for row in rows]

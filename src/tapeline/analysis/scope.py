@@ -1,0 +1,64 @@
+"""The part of a trace that per-step figures describe."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tapeline.trace.nesting import Intervals
+from tapeline.trace.steps import Loop
+from tapeline.trace.tables import Tables
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One process's steps past warm-up. A trace with no steps is taken as one long step."""
+
+    process: int
+    thread: int
+    times: Intervals
+    loop: Loop | None
+
+    @property
+    def count(self) -> int:
+        return len(self.times.start)
+
+    @property
+    def step_ns(self) -> int:
+        return max(1, int((self.times.end - self.times.start).mean()))
+
+
+def scopes(tables: Tables) -> list[Scope]:
+    """The main process's first: the lowest rank, or the one that worked the longest."""
+    processes = tables.events.processes
+    found = [
+        Scope(
+            loop.process, loop.thread, Intervals(*(t[~loop.is_warm_up] for t in loop.steps)), loop
+        )
+        for loop in tables.steps.loops.values()
+    ]
+    if found:
+        return sorted(found, key=lambda s: (processes[s.process].rank or 0, -s.step_ns * s.count))
+    threads = tables.rows("""
+        select thread, process from _threads left join _costs using (thread) group by all
+        order by sum(ns) filter (operators > 0) desc nulls last, sum(ns) desc nulls last, thread""")
+    thread, number = next((row for row in threads if not processes[row[1]].is_worker), (0, 0))
+    whole = Intervals(np.array([processes[number].start_ns]), np.array([processes[number].end_ns]))
+    return [Scope(number, thread, whole, None)]
+
+
+def steady_step_count(tables: Tables) -> int:
+    """Over all processes; 0 when the trace has no steps."""
+    return sum(int((~loop.is_warm_up).sum()) for loop in tables.steps.loops.values())
+
+
+def per_step(total: int | None, steps: int) -> int | None:
+    return round(total / steps) if total is not None and steps else None
+
+
+def flop_rate(flops: int | None, ns: int | None) -> float | None:
+    return flops / ns * 1e9 if flops and ns else None
+
+
+def within(scope: Scope | None) -> str:
+    """A condition on `_costs` joined with `_threads`."""
+    return f"(steady and process = {scope.process})" if scope else "true"

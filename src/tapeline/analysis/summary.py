@@ -1,0 +1,133 @@
+"""The one screen that answers first."""
+
+from dataclasses import dataclass
+
+from tapeline.analysis.findings import findings_of
+from tapeline.analysis.findings.evidence import Finding
+from tapeline.analysis.lines import CodeTime, time_by_line
+from tapeline.analysis.memory import Alive, heaps, peak_of
+from tapeline.analysis.modules import ModuleTime, time_by_module
+from tapeline.analysis.operators import OperatorTime, time_by_operator
+from tapeline.analysis.scope import Scope, scopes
+from tapeline.trace.steps import PARTS
+from tapeline.trace.tables import Tables
+
+_ROWS = 5
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """Of the main process's steps past warm-up. The parts add up to the mean."""
+
+    count: int
+    warm_up: int
+    found_by: str
+    mean_ns: int
+    median_ns: int
+    parts_ns: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Compiling:
+    compilations: int
+    recompilations: int
+    total_ns: int
+
+
+@dataclass(frozen=True)
+class Problem:
+    code: str
+    count: int
+    processes: list[int]
+    message: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Lines and modules are those of the main process's average step, when there are steps."""
+
+    name: str | None
+    process: int
+    rank: int | None
+    processes: int
+    dur_ns: int
+    spans: int
+    steps: StepTime | None
+    compiling: Compiling | None
+    lines: list[CodeTime]
+    modules: list[ModuleTime]
+    operators: list[OperatorTime]
+    peak: Alive | None
+    findings: list[Finding]
+    health: list[Problem]
+
+
+def summarize(tables: Tables) -> Summary:
+    events, scope = tables.events, scopes(tables)[0]
+    main = events.processes[scope.process]
+    per_step = scope if scope.loop else None
+    operators = time_by_operator(tables)
+    if scope.loop:
+        operators.sort(key=lambda row: -(row.self_per_step_ns or 0))
+    highest = heaps(tables)[:1]
+    return Summary(
+        name=main.name,
+        process=main.process,
+        rank=main.rank,
+        processes=len(events.processes),
+        dur_ns=max(process.end_ns for process in events.processes),
+        spans=len(events.spans),
+        steps=_step_time(tables, scope),
+        compiling=_compiling(tables, scope),
+        lines=time_by_line(tables, per_step)[:_ROWS],
+        modules=_telling_modules(time_by_module(tables, per_step)),
+        operators=[row for row in operators if row.kind not in ("gc", "other")][:_ROWS],
+        peak=peak_of(tables, highest[0]) if highest else None,
+        findings=findings_of(tables),
+        health=problems(tables),
+    )
+
+
+def problems(tables: Tables) -> list[Problem]:
+    rows = tables.rows("""
+        select code, sum(count), coalesce(list(process order by process) filter (process >= 0), []),
+            message
+        from health group by code, message order by code, message""")
+    return [Problem(*row) for row in rows]
+
+
+def _step_time(tables: Tables, scope: Scope) -> StepTime | None:
+    if not scope.loop:
+        return None
+    ((median, *means),) = tables.rows(f"""
+        select median(dur_ns), {", ".join(f"avg({part}_ns)" for part in PARTS)}
+        from steps where process = {scope.process} and not warm_up""")
+    parts = {part: round(mean) for part, mean in zip(PARTS, means, strict=True)}
+    warm_up = int(scope.loop.is_warm_up.sum())
+    return StepTime(
+        scope.count, warm_up, scope.loop.found_by, sum(parts.values()), round(median), parts
+    )
+
+
+def _compiling(tables: Tables, scope: Scope) -> Compiling | None:
+    ((count, again, total),) = tables.rows(f"""
+        select count(*), count(*) filter (_labels.name = 'recompile'), sum(dur_ns)
+        from _spans join _labels using (label) join _threads using (thread)
+        where kind = 'compile' and not compiling and process = {scope.process}""")
+    return Compiling(count, again, total) if count else None
+
+
+def _telling_modules(tree: list[ModuleTime]) -> list[ModuleTime]:
+    """The slowest, less those that are little more than one child, or a mere list of layers."""
+    telling = [
+        row
+        for row, first_child in zip(tree, [*tree[1:], None], strict=False)
+        if not first_child
+        or first_child.depth <= row.depth
+        or (first_child.total_ns < 0.9 * row.total_ns and row.class_name not in _CONTAINERS)
+    ]
+    slowest = sorted(telling, key=lambda row: -row.total_ns)[:_ROWS]
+    return [row for row in telling if row in slowest]
+
+
+_CONTAINERS = ("ModuleList", "ModuleDict", None)

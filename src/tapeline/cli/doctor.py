@@ -1,0 +1,81 @@
+import dataclasses
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+
+import typer
+from rich.text import Text
+
+from tapeline import _native
+from tapeline.cli.output import JsonOption, console, write_json
+from tapeline.errors import Error
+from tapeline.record import environment, shim
+from tapeline.record.config import Config
+from tapeline.render.text import printable
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    name: str
+    status: str  # ok; off, for what is merely absent; or failed
+    detail: str
+
+
+def doctor(as_json: JsonOption = False) -> None:
+    """What works on this machine, and how to fix the rest. Builds the torch shim."""
+    checks = list(_checks())
+    if as_json:
+        write_json([dataclasses.asdict(check) for check in checks])
+    for check in () if as_json else checks:
+        style = {"ok": "green", "off": "yellow", "failed": "bold red"}[check.status]
+        line = Text.assemble(
+            (f"{check.status:7}", style), f"{check.name:10}", printable(check.detail)
+        )
+        console().print(line, soft_wrap=True)
+    raise typer.Exit(any(check.status == "failed" for check in checks))
+
+
+def _checks() -> Iterator[Check]:
+    version = sys.version.split()[0]
+    if _native.KNOWS_FRAMES:
+        yield Check("python", "ok", f"{version}: lines and layers are recorded")
+    else:
+        yield Check("python", "failed", f"{version}: no lines or layers. Use 3.11 to 3.14.")
+    yield Check("clock", "ok", "the CPU's counter" if _native.USES_CPU_COUNTER else "monotonic")
+    if _native.can_sample():
+        yield Check("sampler", "ok", "Python time is sampled")
+    elif _native.KNOWS_FRAMES:
+        remedy = "In Docker, add --cap-add SYS_PTRACE."
+        yield Check("sampler", "failed", f"process_vm_readv is forbidden here. {remedy}")
+    torch = shim.find_torch()
+    if not torch:
+        yield Check("torch", "off", "not installed for this Python: only Python is recorded")
+        return
+    yield Check("torch", "ok", str(torch))
+    try:
+        yield Check("shim", "ok", str(shim.ensure_built(torch)))
+        yield _trial()
+    except Error as error:
+        yield Check("shim", "failed", str(error))
+
+
+def _trial() -> Check:
+    """In a process of its own, in case it crashes."""
+    from tapeline.reading import load
+
+    with tempfile.TemporaryDirectory() as tape:
+        done = subprocess.run(
+            [sys.executable, "-c", "import torch; torch.ones(2).sum()"],
+            env=environment.for_command(tape, Config(), os.environ),
+            capture_output=True,
+            text=True,
+        )
+        if (
+            done.returncode == 0
+            and load(tape).sql("from spans where name = 'aten::sum'").fetchall()
+        ):
+            return Check("trial", "ok", "recorded an operator and read it back")
+    reason = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+    return Check("trial", "failed", f"could not record an operator: {reason}")

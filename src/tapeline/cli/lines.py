@@ -1,0 +1,18 @@
+from typing import Annotated
+
+import typer
+
+from tapeline.cli.output import JsonOption, TraceArgument, opened, show
+
+
+def lines(
+    path: TraceArgument,
+    file: Annotated[
+        str | None, typer.Argument(help="One file, by the end of its path. It may be a library's.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Your source, with each line's cost in the margin."""
+    with opened(path) as trace:
+        answer = trace.lines(file)
+    show(answer, as_json)

@@ -1,0 +1,19 @@
+from typing import Annotated
+
+import typer
+
+from tapeline.cli.output import JsonOption, TraceArgument, opened, show
+
+
+def memory(
+    path: TraceArgument,
+    process: Annotated[
+        int | None, typer.Option(help="Its number; by default, the one with the highest peak.")
+    ] = None,
+    end: Annotated[bool, typer.Option("--end", help="Show the end instead of the peak.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """What was alive at the peak, by role, line and module."""
+    with opened(path) as trace:
+        answer = trace.memory(process=process, end=end)
+    show(answer, as_json)

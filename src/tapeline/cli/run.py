@@ -1,0 +1,121 @@
+import contextlib
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from tapeline.cli import child
+from tapeline.cli.output import console, opened
+from tapeline.errors import ArgumentError, Error, RecordingError
+from tapeline.record import environment, folder, notes, shim
+from tapeline.record.config import Config
+
+_USAGE = "Give a script, -m module, or -- and a command: tapeline run train.py"
+
+
+class RunCommand(TyperCommand):
+    """Everything from the script, `-m` or `--` onwards is the program's, options included."""
+
+    def parse_args(self, context: Any, args: list[str]) -> list[str]:
+        takes_value = {
+            name
+            for option in self.params
+            if not getattr(option, "is_flag", True)
+            for name in option.opts
+        }
+        at = 0
+        while at < len(args) and args[at].startswith("-") and not _starts_program(args[at]):
+            at += 2 if args[at] in takes_value else 1
+        context.meta["program"] = args[at:]
+        return super().parse_args(context, args[:at])
+
+    def collect_usage_pieces(self, context: Any) -> list[str]:
+        return ["[OPTIONS] (script.py | -m module | -- command) [ARGS]"]
+
+
+def _starts_program(argument: str) -> bool:
+    return argument in ("--", "-") or argument.startswith(("-m", "-c"))
+
+
+def _switch(help: str, *names: str) -> Any:
+    return typer.Option(*names, help=help, show_default=not names)
+
+
+def run(
+    context: typer.Context,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", help="The tape. By default, a new name.")
+    ] = None,
+    quiet: Annotated[bool, _switch("Print no summary.", "--quiet", "-q")] = False,
+    force: Annotated[bool, _switch("Replace an existing tape.", "--force")] = False,
+    append: Annotated[bool, _switch("Join an existing tape.", "--append")] = False,
+    shapes: Annotated[bool, _switch("Input shapes and dtypes, and so FLOPs.")] = Config.shapes,
+    stacks: Annotated[bool, _switch("Each operator's line and module.")] = Config.stacks,
+    memory: Annotated[bool, _switch("Tensor allocations and frees.")] = Config.memory,
+    sample: Annotated[bool, _switch("Python time, and garbage collections.")] = Config.sample,
+    source: Annotated[bool, _switch("A copy of your source in the tape.")] = Config.source,
+    calls: Annotated[bool, _switch("A span for every function call.")] = Config.calls,
+    lines: Annotated[bool, _switch("Exact hits and time of each line.")] = Config.lines,
+) -> None:
+    """Record a program, and every Python process that it starts. Then print the summary."""
+    config = Config.from_dict({name: context.params[name] for name in Config().to_dict()})
+    command, name = _command(context.meta["program"])
+    if output is None:
+        tape = folder.prepare_new(name)
+    else:
+        remedy = (
+            "Choose another path with -o, or pass --force to replace it or --append to join it."
+        )
+        tape = folder.prepare(output, force=force, append=append, remedy=remedy)
+    # A failure is reported by the process that imports torch, if any does.
+    with contextlib.suppress(RecordingError):
+        if torch := shim.find_torch():
+            shim.ensure_built(torch, quiet=quiet)
+    code = child.run_command(command, environment.for_command(tape, config, os.environ))
+    # Nothing that happens from here on may change the exit status.
+    with contextlib.suppress(KeyboardInterrupt, OSError, SystemExit):
+        _conclude(tape, output or os.path.basename(tape), quiet, is_named=output is not None)
+    child.end_like(code)
+
+
+def _command(program: list[str]) -> tuple[list[str], str]:
+    """What to run, and a name for its tape."""
+    first, rest = program[0] if program else "", program[1:]
+    if not first or (first in ("--", "-m", "-c") and not rest):
+        raise ArgumentError(f"There is nothing to run. {_USAGE}")
+    if first == "--":
+        if rest[0].endswith(".py") and not shutil.which(rest[0]):
+            return _command(rest)
+        if not shutil.which(rest[0]):
+            raise ArgumentError(f"Cannot run {rest[0]}: there is no such command on the PATH.")
+        return rest, Path(next((word for word in rest if word.endswith(".py")), rest[0])).stem
+    if first.startswith("-"):
+        return [sys.executable, *program], (first[2:] or rest[0]) if first[:2] == "-m" else "python"
+    if not os.path.exists(first):
+        hint = f"To run a command: tapeline run -- {first}" if shutil.which(first) else _USAGE
+        raise ArgumentError(f"There is no script {first}. {hint}")
+    return [sys.executable, *program], Path(first).stem or "python"
+
+
+def _conclude(tape: str, shown_path: str, quiet: bool, is_named: bool) -> None:
+    if os.path.isdir(tape) and not os.listdir(tape):
+        if not is_named:
+            os.rmdir(tape)
+        return notes.say(
+            "nothing was recorded: the command started no Python, or only with -I, -E or -S, "
+            "or with PYTHONPATH replaced."
+        )
+    if quiet:
+        return None if is_named else notes.say(f"recorded to {shown_path}")
+    try:
+        with opened(shown_path, warn=False) as trace:
+            answer = trace.summary()
+        console(stderr=True).print("", answer, crop=False)
+    except Error as error:
+        notes.say(str(error))
+    except Exception as error:
+        notes.say(f"recorded to {shown_path}, but could not summarize it: {error!r}")

@@ -1,0 +1,86 @@
+import decimal
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tapeline.cli.output import JsonOption, TraceArgument, console, opened
+from tapeline.errors import ArgumentError
+from tapeline.render.rows import query_result
+from tapeline.render.text import plain
+
+if TYPE_CHECKING:
+    import duckdb
+
+_MOST_ROWS = 1000
+
+
+def sql(
+    path: TraceArgument,
+    query: Annotated[str, typer.Argument(help="In DuckDB's SQL. Try: describe spans")],
+    as_json: JsonOption = False,
+) -> None:
+    """Ask anything of the trace's tables."""
+    import duckdb
+
+    from tapeline.trace.tables import query_error
+
+    if not query.strip(" \t\n;"):
+        raise ArgumentError('The query is empty. Try "select * from steps".')
+    with opened(path) as trace:
+        relation: duckdb.DuckDBPyRelation | None = trace.sql(query)
+    try:
+        (_print_json if as_json else _print_table)(relation)
+    except duckdb.Error as error:
+        raise query_error(error) from None
+
+
+def _print_table(relation: "duckdb.DuckDBPyRelation | None") -> None:
+    if relation is None:  # a statement, such as `copy`
+        return
+    rows, output = relation.fetchmany(_MOST_ROWS + 1), console()
+    if not output.is_terminal:
+        output.width = 1 << 20
+    output.print(
+        query_result(relation.columns, rows[:_MOST_ROWS]) if rows else "No rows.", crop=False
+    )
+    if len(rows) > _MOST_ROWS:
+        output.print(plain(f"These are the first {_MOST_ROWS:,} rows; --json prints all.", "dim"))
+
+
+def _print_json(relation: "duckdb.DuckDBPyRelation | None") -> None:
+    import orjson
+
+    separator = b"[\n"
+    while relation is not None and (rows := relation.fetchmany(10_000)):
+        names = _distinct(relation.columns)
+        holds_json = [str(kind) == "JSON" for kind in relation.types]
+        for row in rows:
+            values = (
+                orjson.Fragment(v) if is_json and v else v
+                for v, is_json in zip(row, holds_json, strict=True)
+            )
+            sys.stdout.buffer.write(separator + _encoded(dict(zip(names, values, strict=True))))
+            separator = b",\n"
+    sys.stdout.buffer.write(b"[]\n" if separator == b"[\n" else b"\n]\n")
+
+
+def _encoded(row: dict[str, object]) -> bytes:
+    import orjson
+
+    for name, value in row.items():
+        if isinstance(value, int) and abs(value) >= 2**63:
+            row[name] = orjson.Fragment(str(value))
+    return orjson.dumps(
+        row,
+        default=lambda value: float(value) if isinstance(value, decimal.Decimal) else str(value),
+        option=orjson.OPT_NON_STR_KEYS,
+    )
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """A join can give two columns one name, and an object would keep only the last."""
+    return [
+        f"{name}_{names[:at].count(name)}" if name in names[:at] else name
+        for at, name in enumerate(names)
+    ]

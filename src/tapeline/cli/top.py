@@ -1,0 +1,22 @@
+from typing import Annotated
+
+import typer
+
+from tapeline.cli.output import JsonOption, TraceArgument, opened, show
+
+
+def top(
+    path: TraceArgument,
+    by: Annotated[str, typer.Option(help="op, shape, module, line, function or thread.")] = "op",
+    limit: Annotated[
+        int, typer.Option("--limit", "-n", min=0, help="Rows to print; 0 for all. JSON has all.")
+    ] = 20,
+    library: Annotated[
+        bool, typer.Option("--library", help="Go into a model's lines even if it is a library's.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """A ranked table of where the time went."""
+    with opened(path) as trace:
+        answer = trace.top(by, limit=limit, library=library)
+    show(answer, as_json)

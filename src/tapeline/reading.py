@@ -1,0 +1,101 @@
+"""Reading a trace: `load`, and a method for each reading verb."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import duckdb
+from rich.console import RenderableType
+
+from tapeline.analysis import findings, lines, memory, modules, operators, summary
+from tapeline.errors import ArgumentError
+from tapeline.formats.export import export
+from tapeline.formats.opening import open_trace
+from tapeline.render import memory as draw_memory
+from tapeline.render import source as draw_source
+from tapeline.render import summary as draw_summary
+from tapeline.render import top as draw_top
+from tapeline.render.answer import Answer
+from tapeline.render.text import plain
+from tapeline.trace import public_tables
+from tapeline.trace.events import Events
+from tapeline.trace.tables import Tables
+
+# For each ranking: its analysis, its table, and what to do when it has no rows.
+_NO_SPANS = "The trace has no spans: the program ran no torch operator and no tapeline.span()."
+_NO_LINES = "The trace has no lines of your own code. Record without --no-stacks and --no-sample."
+_NO_MODULES = "No operator ran inside an nn.Module, or the trace was recorded with --no-stacks."
+_RANKINGS: dict[str, tuple[Callable[..., Sequence[Any]], Callable[..., RenderableType], str]] = {
+    "op": (operators.time_by_operator, draw_top.operators, _NO_SPANS),
+    "shape": (operators.time_by_shape, draw_top.shapes, _NO_SPANS),
+    "module": (modules.time_by_module, draw_top.modules, _NO_MODULES),
+    "line": (lines.time_by_line, draw_top.lines, _NO_LINES),
+    "function": (lines.time_by_function, draw_top.functions, _NO_LINES),
+    "thread": (operators.time_by_thread, draw_top.threads, _NO_SPANS),
+}
+
+
+class Trace:
+    """A recording, as tables. Get one from `load`, or as `recording.trace`."""
+
+    def __init__(self, events: Events, path: str) -> None:
+        self.path = path
+        builders = {**public_tables.BUILDERS, "findings": findings.findings_table}
+        self._tables = Tables(events, builders)
+
+    def sql(self, query: str) -> duckdb.DuckDBPyRelation:
+        """Ask anything of the tables, in DuckDB's SQL."""
+        return self._tables.sql(query)
+
+    def summary(self) -> Answer:
+        """Steps, where the time went, peak memory, health and findings."""
+        found = summary.summarize(self._tables)
+        return Answer(found, lambda: draw_summary.summary(found, self.path))
+
+    def top(self, by: str = "op", *, limit: int | None = 20, library: bool = False) -> Answer:
+        """Rank by op, shape, module, line, function or thread.
+
+        `limit` is how many rows are printed; `data` has them all. With `library`, lines and
+        functions are those of the model's own code, even where that is in a library.
+        """
+        if by.lower() not in _RANKINGS:
+            raise ArgumentError(f"Cannot rank by {by!r}. Choose from {', '.join(_RANKINGS)}.")
+        if library and by.lower() not in ("line", "function"):
+            raise ArgumentError(f"library applies to lines and functions, and not to {by!r}.")
+        analyse, draw, when_empty = _RANKINGS[by.lower()]
+        rows = analyse(self._tables, library=True) if library else analyse(self._tables)
+
+        def drawn() -> Iterator[RenderableType]:
+            yield draw(rows, slice(limit or None)) if rows else plain(when_empty)
+            if limit and len(rows) > limit:
+                yield plain(f"and {len(rows) - limit:,} more (a limit of 0 shows all)", "dim")
+
+        return Answer(rows, drawn)
+
+    def lines(self, file: "str | os.PathLike[str] | None" = None) -> Answer:
+        """Source with each line's cost: of your own files, or of the file whose path ends so."""
+        rows = lines.annotated_lines(self._tables, None if file is None else os.fspath(file))
+        sources = self._tables.events.sources
+        return Answer(rows, lambda: draw_source.annotated(rows, sources) if rows else [_NO_LINES])
+
+    def memory(self, *, process: int | None = None, end: bool = False) -> Answer:
+        """What was alive at the peak, or at the `end`, in the process with the highest peak."""
+        found = memory.memory_of(self._tables, process)
+        return Answer(found, lambda: draw_memory.memory(found, end))
+
+    def export(self, path: "str | os.PathLike[str]", *, force: bool = False) -> Path:
+        """Write a `.json` or `.json.gz` file for Perfetto. Only `force` replaces a file."""
+        export(self._tables, Path(path), force)
+        return Path(path)
+
+    def __repr__(self) -> str:
+        return f"<tapeline.Trace of {self.path}>"
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+
+def load(path: "str | os.PathLike[str]") -> Trace:
+    """Open a tape, or a folder of tapes. It may be of a program that died, or that still runs."""
+    return Trace(open_trace(Path(path)), os.fspath(path))

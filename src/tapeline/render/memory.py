@@ -1,0 +1,84 @@
+"""What was alive, and the curve over time."""
+
+from collections.abc import Iterator, Sequence
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from tapeline.analysis.memory import Alive, CurvePoint, LineBytes, Memory, ModuleBytes
+from tapeline.render.text import Column, Table, bar, file_names, heading
+from tapeline.render.top import source_column
+from tapeline.units import duration, share, size
+
+_ROWS = 8
+_LEVELS = " ▁▂▃▄▅▆▇█"
+
+
+def memory(found: Memory, at_end: bool) -> Iterator[RenderableType]:
+    who = f"process {found.process} ({found.process_name})"
+    if not at_end:
+        yield heading("Peak", f"of {who}: {describe(found.peak)}")
+        yield from _groups(found.peak)
+        yield Text()
+    if at_end or not found.complete:
+        yield heading("At the end", f"of {who}: {describe(found.end)}")
+        # A program that ran out of memory usually ends at its peak.
+        if at_end or found.end.bytes != found.peak.bytes:
+            yield from _groups(found.end)
+        yield Text()
+    yield from _curves(found.curve)
+
+
+def describe(alive: Alive) -> str:
+    when = f"at {duration(alive.time_ns)}" if alive.step is None else f"in step {alive.step}"
+    resident = f"; {size(alive.resident_bytes)} resident" if alive.resident_bytes else ""
+    where = "" if alive.device == "cpu" else f" on {alive.device}"
+    return f"{size(alive.bytes)} of tensors{where} {when}{resident}"
+
+
+def _groups(alive: Alive) -> Iterator[RenderableType]:
+    if not alive.bytes:
+        return
+    amounts: list[Column] = [  # type: ignore[type-arg]
+        Column("size", lambda row: size(row.bytes)),
+        Column("%", lambda row: share(row.bytes, alive.bytes)),
+    ]
+    bars: Column = Column("", lambda row: bar(row.bytes, alive.bytes), True, style="cyan")  # type: ignore[type-arg]
+    yield Text()
+    yield Table(alive.by_role, [Column("role", lambda row: row.role, is_text=True), *amounts, bars])
+
+    lines = alive.by_line[:_ROWS]
+    names = file_names(row.file for row in lines)
+    labels = {
+        row: f"{names[row.file]}:{row.line}" if row.file else "(no line known)" for row in lines
+    }
+    if rest := alive.by_line[_ROWS:]:
+        labels[LineBytes("", 0, None, sum(row.bytes for row in rest))] = f"({len(rest)} more)"
+    yield Text()
+    yield Table(list(labels), [Column("line", labels.__getitem__, True), *amounts, source_column()])
+
+    several = len({row.model for row in alive.by_module if row.model}) > 1
+    modules = {row: module_name(row.model, row.module, several) for row in alive.by_module[:_ROWS]}
+    if others := alive.by_module[_ROWS:]:
+        modules[ModuleBytes("", "", sum(row.bytes for row in others))] = f"({len(others)} more)"
+    if any(row.model for row in modules):
+        yield Text()
+        yield Table(list(modules), [Column("module", modules.__getitem__, is_text=True), *amounts])
+
+
+def module_name(model: str | None, path: str | None, with_model: bool) -> str:
+    if model is None:
+        return "(outside any module)"
+    return f"{model}.{path}" if path and with_model else path or model
+
+
+def _curves(curve: Sequence[CurvePoint]) -> Iterator[Text]:
+    start, end = curve[0].time_ns, 2 * curve[-1].time_ns - curve[-2].time_ns
+    yield heading("Over time", f"({duration(end - start)}; each line on its own scale)")
+    for title, values in (
+        ("tensors", [point.bytes for point in curve]),
+        ("resident", [point.resident_bytes or 0 for point in curve]),
+    ):
+        if highest := max(values):
+            levels = "".join(_LEVELS[-(-value * 8 // highest)] for value in values)
+            yield Text.assemble(f"{title:9}", (levels, "cyan"), f" {size(highest)}", no_wrap=True)

@@ -1,0 +1,75 @@
+"""Source files, with each line's cost in the margin."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from rich.console import RenderableType
+from rich.syntax import Syntax
+from rich.text import Text
+
+from tapeline.analysis.lines import AnnotatedLine
+from tapeline.render.text import plain, printable
+from tapeline.units import duration, flops, size
+
+_CONTEXT = 1
+_MARGINS: dict[str, Callable[[AnnotatedLine], str]] = {
+    "hits": lambda row: "" if row.hits is None else f"{row.hits:,}",
+    "time": lambda row: duration(row.time_ns),
+    "forward": lambda row: duration(row.forward_ns),
+    "backward": lambda row: duration(row.backward_ns),
+    "work": lambda row: flops(row.flops),
+    "allocated": lambda row: size(row.alloc_bytes),
+}
+
+
+def annotated(
+    rows: Sequence[AnnotatedLine], sources: Mapping[str, str]
+) -> Iterator[RenderableType]:
+    for number, (file, lines) in enumerate(itertools.groupby(rows, lambda row: row.file)):
+        if number:
+            yield Text()
+        yield plain(file + ("" if file in sources else " (its source is not in the trace)"), "bold")
+        yield from _file({row.line: row for row in lines}, sources.get(file))
+
+
+def _file(rows: dict[int, AnnotatedLine], source: str | None) -> Iterator[Text]:
+    texts = _highlighted(source) if source else []
+    margins = {
+        title: max(len(title), *(len(value(row)) for row in rows.values()))
+        for title, value in _MARGINS.items()
+        if any(map(value, rows.values()))
+    }
+    nearby = {n for line in rows for n in range(line - _CONTEXT, line + _CONTEXT + 1)}
+    shown = sorted(
+        {n for n in nearby if 0 < n <= len(texts) and texts[n - 1].plain.strip()} | {*rows}
+    )
+    digits = max(4, len(str(shown[-1])))
+    highest = max(map(_weight, rows.values()))
+    yield _line(
+        Text(" ".join([*(t.rjust(w) for t, w in margins.items()), "line".rjust(digits)]), "bold")
+    )
+    for previous, number in zip([None, *shown], shown, strict=False):
+        if previous and any(text.plain.strip() for text in texts[previous : number - 1]):
+            yield _line(Text("⋮".rjust(sum(margins.values()) + len(margins) + digits), "dim"))
+        row = rows.get(number)
+        margin = " ".join((_MARGINS[t](row) if row else "").rjust(w) for t, w in margins.items())
+        style = "bold red" if row and _weight(row) > highest / 4 else ""
+        text = texts[number - 1] if number <= len(texts) else Text()
+        yield _line(Text.assemble((margin, style), (f" {number:>{digits}} ", "dim"), text))
+
+
+def _weight(row: AnnotatedLine) -> int:
+    return max(row.time_ns or 0, (row.forward_ns or 0) + (row.backward_ns or 0))
+
+
+def _line(text: Text) -> Text:
+    text.rstrip()
+    text.no_wrap, text.overflow = True, "ellipsis"
+    return text
+
+
+def _highlighted(source: str) -> list[Text]:
+    safe = "\n".join(printable(line.expandtabs(4)) for line in source.split("\n"))
+    return list(
+        Syntax("", "python", theme="ansi_dark").highlight(safe).split("\n", allow_blank=True)
+    )

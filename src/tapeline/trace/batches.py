@@ -1,0 +1,40 @@
+"""Which worker made the batch that a loop waited for."""
+
+import json
+from collections import defaultdict
+
+import numpy as np
+
+from tapeline.layout import FETCH_SPAN, RECEIVE_SPAN
+from tapeline.trace.events import NONE, Column
+from tapeline.trace.structure import Structure
+
+
+def batch_links(structure: Structure) -> tuple[Column, Column]:
+    """Rows of workers' fetches, and of the loop's waits for them."""
+    events, spans = structure.events, structure.spans
+
+    def rows_named(name: str) -> list[tuple[int, str | None, dict[str, int]]]:
+        rows = np.flatnonzero(structure.by_label(lambda label: label[:2] == ("other", name)))
+        processes = structure.process_of_thread[spans.thread[rows]]
+        return [
+            (row, events.processes[process].host, json.loads(events.labels[label].args or "{}"))
+            for row, process, label in zip(rows.tolist(), processes, spans.label[rows], strict=True)
+        ]
+
+    fetches = defaultdict(list)
+    for row, host, args in rows_named(FETCH_SPAN):
+        pid = events.processes[events.threads[spans.thread[row]].process].pid
+        fetches[host, pid, args.get("batch")].append(row)
+    pairs = []
+    for row, host, args in rows_named(RECEIVE_SPAN):
+        # A persistent worker starts counting again in each epoch.
+        candidates = fetches[host, args.get("pid"), args.get("batch")]
+        earlier = [fetch for fetch in candidates if spans.start_ns[fetch] < spans.start_ns[row]]
+        wait = spans.parent[row]
+        while wait != NONE and not structure.opened_phase[wait]:
+            wait = spans.parent[wait]
+        if earlier and wait != NONE:
+            pairs.append((earlier[-1], wait))
+    made, awaited = np.array(pairs, np.int64).reshape(-1, 2).T
+    return made, awaited

@@ -1,0 +1,289 @@
+"""Reads the files of a tape into Events."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tapeline.errors import TraceError
+from tapeline.layout import SKIPPED_SUFFIX, Role
+from tapeline.trace import lifetimes, progress, tape_spans
+from tapeline.trace.events import (
+    NONE,
+    Allocations,
+    Column,
+    Events,
+    Fates,
+    Frame,
+    Health,
+    LineCounts,
+    Points,
+    Process,
+    Samples,
+    Spans,
+    Thread,
+)
+from tapeline.trace.tape_clock import Clock
+from tapeline.trace.tape_format import EmptyFileError, Kind, State, TapeFile
+from tapeline.trace.tape_health import health_of
+from tapeline.trace.tape_notes import Definitions
+
+
+class Tape(Events):
+    def __init__(self, paths: Sequence[Path]) -> None:
+        super().__init__()
+        files = sorted(self._open(paths), key=lambda file: (file.start.wall_ns, file.path))
+        if not files:
+            reason = self.health[0].message
+            raise TraceError(f"{paths[0].parent} holds no recording. {reason}")
+        self._readers = [
+            _ProcessReader(self, file, number, files[0].start.wall_ns)
+            for number, file in enumerate(files)
+        ]
+
+    def _open(self, paths: Sequence[Path]) -> Iterator[TapeFile]:
+        for number, path in enumerate(paths, 1):
+            progress.announce(f"opening file {number:,} of {len(paths):,}")
+            if path.name.lower().endswith(SKIPPED_SUFFIX):
+                reason = path.read_bytes()[:1000].decode(errors="replace")
+                message = f"{reason}. Install tapeline for that Python."
+                self.health.append(Health(None, "not_recorded", 1, message))
+                continue
+            try:
+                yield TapeFile(path)
+            except EmptyFileError as error:
+                message = f"{error} The disk was full, or the copy is cut short."
+                self.health.append(Health(None, "cut_short", 1, message))
+
+    @cached_property
+    def spans(self) -> Spans:
+        parts: list[Spans] = []
+        rows = 0
+        for reader in self._readers:
+            for part in reader.read_spans(rows):
+                parts.append(part)
+                rows += len(part)
+        return Spans.joined(parts)
+
+    @cached_property
+    def points(self) -> Points:
+        return Points.joined([part for reader in self._readers for part in reader.read_points()])
+
+    @cached_property
+    def samples(self) -> Samples:
+        return Samples.joined([part for reader in self._readers for part in reader.read_samples()])
+
+    @cached_property
+    def line_counts(self) -> LineCounts:
+        return LineCounts.joined([part for reader in self._readers for part in reader.line_counts])
+
+    @cached_property
+    def allocations(self) -> Allocations:
+        progress.announce("reading allocations")
+        return Allocations.joined([reader.read_allocations(self.spans) for reader in self._readers])
+
+    @cached_property
+    def fates(self) -> Fates:
+        progress.announce("matching frees to allocations")
+        return Fates.joined([reader.read_fates() for reader in self._readers])
+
+
+class _ProcessReader:
+    def __init__(self, events: Events, file: TapeFile, number: int, epoch_ns: int) -> None:
+        self._events, self._file, self._number = events, file, number
+        self._definitions = definitions = Definitions(events, file.notes)
+        file.notes.clear()
+        anchors = [file.calibration, *definitions.anchors, *([file.end] if file.end.tick else [])]
+        try:
+            self._clock = Clock(file.start, anchors)
+        except TraceError as error:
+            raise TraceError(f"Cannot read {file.path}: {error}.") from None
+        self._clock.offset_ns = min(file.start.wall_ns - epoch_ns, 1 << 60)
+        self._last_tick = max(*(a.tick for a in (file.start, *anchors)), *self._latest_ticks(), 0)
+        self._span_rows: dict[int, slice] = {}
+        events.processes.append(self._describe(epoch_ns))
+        events.health += [Health(number, *row) for row in health_of(file, definitions)]
+        # These add to the pools, which must be whole before anything is derived from them.
+        self._tenures = {lane: self._threads_of(lane) for lane in self._lanes_with_events()}
+        self._sampled_threads = {tid: self._thread(tid) for tid in self._sampled_tids()}
+        self.line_counts = list(self._read_line_counts())
+
+    def _describe(self, epoch_ns: int) -> Process:
+        def fact(name: str, kind: type) -> Any:
+            value: Any = self._definitions.process.get(name)
+            if isinstance(value, str):
+                value = value.encode(errors="backslashreplace").decode()
+            return (
+                value
+                if type(value) is kind and (kind is not int or value in range(2**31))
+                else None
+            )
+
+        file = self._file
+        return Process(
+            self._number,
+            pid=fact("pid", int),
+            rank=fact("rank", int),
+            host=fact("host", str),
+            name=fact("name", str),
+            source=file.path.name.encode(errors="backslashreplace").decode(),
+            epoch_ns=epoch_ns,
+            complete=file.state in (State.EXITED, State.STOPPED) and not file.is_cut_short,
+            start_ns=self._clock.offset_ns,
+            end_ns=self._clock.ns_at(self._last_tick),
+            cores=fact("cores", int),
+            is_worker=bool(fact("worker", bool)),
+            config=fact("config", dict),
+        )
+
+    def _latest_ticks(self) -> Iterator[int]:
+        file = self._file
+        yield from file.latest.values()
+        for slots in file.open_spans.values():
+            yield int(slots["ended"].max(initial=0))
+        for kind in (Kind.SPANS, Kind.POINTS, Kind.SAMPLES, Kind.ALLOCATIONS, Kind.FREES):
+            for lane in file.lanes(kind) if not file.end.tick else ():
+                last = file.records(kind, lane, slice(-2, None))
+                ticks = last["start"] + last["duration"] if kind == Kind.SPANS else last["tick"]
+                yield int(ticks.max(initial=0))
+
+    def _lanes_with_events(self) -> list[int]:
+        kinds = (Kind.OPEN_SPANS, Kind.SPANS, Kind.POINTS)
+        return sorted({lane for kind in kinds for lane in self._file.lanes(kind)})
+
+    def _sampled_tids(self) -> list[int]:
+        lanes = self._file.lanes(Kind.SAMPLES)
+        batches = (batch for lane in lanes for batch in self._file.batches(Kind.SAMPLES, lane))
+        return sorted({int(tid) for batch in batches for tid in np.unique(batch["tid"])})
+
+    def _thread(self, tid: int | None) -> int:
+        name = None if tid is None else self._definitions.thread_name(tid)
+        return self._events.threads.add(Thread(self._number, tid, name))
+
+    def _threads_of(self, lane: int) -> tuple[Column, Column]:
+        tenures: Sequence[tuple[int, int | None]] = sorted(self._definitions.tenures[lane])
+        tenures = tenures or [(0, None)]
+        handovers = np.array([since for since, _ in tenures[1:]], np.int64)
+        return handovers, np.array([self._thread(tid) for _, tid in tenures], np.int32)
+
+    def _threads_at(self, lane: int, ticks: Column) -> Column:
+        handovers, threads = self._tenures[lane]
+        if not len(handovers):
+            return np.full(len(ticks), threads[0])
+        return threads.take(np.searchsorted(handovers, ticks, "right"))
+
+    def read_spans(self, first_row: int) -> Iterator[Spans]:
+        for lane in self._tenures:
+            progress.announce(f"reading the spans of {self._file.path.name}")
+            spans, ticks = tape_spans.read_lane(
+                self._file, lane, self._definitions, self._clock, self._last_tick
+            )
+            spans.thread = self._threads_at(lane, ticks)
+            spans.parent[spans.parent != NONE] += first_row
+            self._span_rows[lane] = slice(first_row, first_row + len(spans))
+            first_row += len(spans)
+            yield spans
+
+    def read_points(self) -> Iterator[Points]:
+        for lane in self._file.lanes(Kind.POINTS):
+            records = self._file.records(Kind.POINTS, lane)
+            yield Points.of(
+                thread=self._threads_at(lane, records["tick"]),
+                time_ns=self._clock.ns(records["tick"]),
+                label=self._definitions.labels(records["label"]),
+                value=records["value"].copy(),
+            )
+
+    def read_samples(self) -> Iterator[Samples]:
+        tids, threads = list(self._sampled_threads), np.array([*self._sampled_threads.values(), 0])
+        for lane in self._file.lanes(Kind.SAMPLES):
+            records = self._file.records(Kind.SAMPLES, lane)
+            yield Samples.of(
+                thread=threads[np.searchsorted(tids, records["tid"])],
+                time_ns=self._clock.ns(records["tick"]),
+                weight_ns=records["weight_ns"].clip(0, 1 << 48),
+                cpu_ns=records["cpu_us"].astype(np.int64) * 1000,
+                running=records["running"] != 0,
+                stack=self._definitions.frames(records["stack"]),
+            )
+
+    def _read_line_counts(self) -> Iterator[LineCounts]:
+        codes = self._definitions.codes
+        for lane in self._file.lanes(Kind.LINE_COUNTS):
+            records = self._file.records(Kind.LINE_COUNTS, lane)
+            records = records[np.isin(records["code"], list(codes))]
+            frames = [
+                self._events.frames.add(Frame(0, *codes[code][:2], line % 2**31, codes[code][2]))
+                for code, line in records[["code", "line"]].tolist()
+            ]
+            yield LineCounts.of(
+                len(records),
+                process=self._number,
+                frame=frames,
+                hits=records["hits"].clip(0, 1 << 48),
+                time_ns=records["ticks"].clip(0, 1 << 56) * self._clock.ns_per_tick,
+            )
+
+    def read_allocations(self, spans: Spans) -> Allocations:
+        parts = []
+        for lane in self._file.lanes(Kind.ALLOCATIONS):
+            rows = self._span_rows.get(lane, slice(0, 0))
+            for records in self._file.batches(Kind.ALLOCATIONS, lane):
+                span_ns = self._clock.ns(records["span_start"])
+                # Of spans that began in the same nanosecond, the last is the innermost.
+                span = np.searchsorted(spans.start_ns[rows], span_ns, "right") - 1
+                is_found = (records["span_start"] != 0) & (span >= 0)
+                is_found[is_found] = spans.start_ns[rows][span[is_found]] == span_ns[is_found]
+                parts.append(
+                    Allocations.of(
+                        len(records),
+                        process=self._number,
+                        alloc_ns=self._alloc_ns(records["tick"]),
+                        bytes=records["bytes"] & ((1 << 56) - 1),
+                        span=np.where(is_found, span + rows.start, NONE),
+                        stack=self._definitions.frames(records["stack"]),
+                    )
+                )
+        allocations = Allocations.joined(parts)
+        _sort_by(allocations.alloc_ns, *vars(allocations).values())
+        return allocations
+
+    def _alloc_ns(self, ticks: Column) -> Column:
+        return np.where(ticks == 0, NONE, self._clock.ns(ticks))
+
+    def _times_and_addresses(self, kind: Kind) -> tuple[Column, Column]:
+        times, addresses = (np.empty(self._file.count(kind), np.int64) for _ in range(2))
+        first = 0
+        for lane in self._file.lanes(kind):
+            for records in self._file.batches(kind, lane):
+                rows = slice(first, first + len(records))
+                times[rows], addresses[rows] = self._alloc_ns(records["tick"]), records["address"]
+                first = rows.stop
+        _sort_by(times, times, addresses)
+        return times, addresses
+
+    def read_fates(self) -> Fates:
+        allocs = self._times_and_addresses(Kind.ALLOCATIONS)
+        free_ns, free_address = self._times_and_addresses(Kind.FREES)
+        free = lifetimes.match(*allocs, free_ns, free_address)
+        del free_address
+        fates = Fates.of(len(free), free_ns=np.append(free_ns, NONE)[free])
+
+        notes = np.array(self._definitions.roles, np.int64).reshape(-1, 4)
+        times = self._clock.ns(notes[:, 0])
+        rows = lifetimes.alive_at(*allocs, times, notes[:, 1])
+        for row, time, (_, _, role, module) in zip(rows, times, notes.tolist(), strict=True):
+            if row != NONE and not 0 <= fates.free_ns[row] < time and 0 < role <= Role.OPTIMIZER:
+                fates.role[row] = fates.role[row] or role
+                fates.module[row] = fates.module[row] or module
+        return fates
+
+
+def _sort_by(key: Column, *columns: Column) -> None:
+    """In place, and one column at a time."""
+    if (key[1:] < key[:-1]).any():
+        order = np.argsort(key, kind="stable")
+        for column in columns:
+            column[:] = column[order]

@@ -1,0 +1,218 @@
+"""One process's file, as chunks, records and notes. `native/core/format.h` defines the format."""
+
+import os
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from enum import IntEnum
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from tapeline.errors import TraceError
+from tapeline.layout import has_live_writer
+from tapeline.trace.events import Column
+
+VERSION = 1
+MAGIC = b"TAPELINE"
+FLAG_SHIFT = 56
+
+_HEADER = struct.Struct("<8sIIIi9q16Q")
+_CHUNK = struct.Struct("<4sIIIIIq32x")
+_NOTE = struct.Struct("<IHBB")
+
+
+class State(IntEnum):
+    RECORDING = 0
+    EXITED = 1
+    STOPPED = 2
+    FAILED = 3
+
+
+class Kind(IntEnum):
+    NOTES = 1
+    OPEN_SPANS = 2
+    SPANS = 3
+    POINTS = 4
+    SAMPLES = 5
+    LINE_COUNTS = 6
+    ALLOCATIONS = 7
+    FREES = 8
+
+
+def _record(layout: str) -> np.dtype[np.void]:
+    return np.dtype([(name, "<" + code) for name, code in (f.split(":") for f in layout.split())])
+
+
+RECORDS = {
+    Kind.OPEN_SPANS: _record(
+        "start:i8 parent_start:i8 covered:i8 covered_since:i8 ended:i8 "
+        "label:u4 stack:u4 link:u4 flags:u4 open_children:u4 private:V68"
+    ),
+    Kind.SPANS: _record(
+        "start:i8 parent_start:i8 duration:i8 flags_and_covered:u8 label:u4 stack:u4 link:u4"
+    ),
+    Kind.POINTS: _record("tick:i8 value:f8 label:u4 stack:u4"),
+    Kind.SAMPLES: _record("tick:i8 weight_ns:i8 tid:u4 stack:u4 running:u4 cpu_us:u4"),
+    Kind.LINE_COUNTS: _record("hits:i8 ticks:i8 code:u4 line:u4"),
+    Kind.ALLOCATIONS: _record("tick:i8 address:i8 bytes:i8 span_start:i8 stack:u4"),
+    Kind.FREES: _record("tick:i8 address:i8"),
+}
+
+
+class Anchor(NamedTuple):
+    tick: int
+    monotonic_ns: int
+    wall_ns: int
+
+
+class Note(NamedTuple):
+    lane: int
+    kind: int
+    numbers: tuple[int, ...]
+    texts: list[bytes]
+
+
+class _Extent(NamedTuple):
+    offset: int
+    used: int
+    latest: int
+
+
+_Extents = dict[tuple[int, int], list[_Extent]]  # by kind and lane
+
+
+class EmptyFileError(TraceError):
+    """The file ends within its header."""
+
+
+class TapeFile:
+    """The file as it was at one moment. Records are read when asked for; it may grow meanwhile."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lost_bytes = 0
+        self.is_cut_short = False
+        with self._open() as file:
+            self._read_header(file)
+            self.is_live = self.state == State.RECORDING and has_live_writer(path)
+            # In this order, so that a live span is found open or finished, and its label defined.
+            self._extents = self._scan(file)
+            self.latest = {
+                lane: max(extent.latest for extent in self._extents[Kind.OPEN_SPANS, lane])
+                for lane in self.lanes(Kind.OPEN_SPANS)
+            }
+            self.open_spans = {
+                lane: self._read(file, Kind.OPEN_SPANS, lane) for lane in self.latest
+            }
+            notes = self._extents
+            if self.state == State.RECORDING:
+                self._extents, notes = self._scan(file), self._scan(file)
+            self.notes = list(self._read_notes(file, notes))
+
+    def lanes(self, kind: Kind) -> list[int]:
+        return sorted(lane for found, lane in self._extents if found == kind)
+
+    def count(self, kind: Kind) -> int:
+        extents = (extent for lane in self.lanes(kind) for extent in self._extents[kind, lane])
+        return sum(extent.used for extent in extents) // RECORDS[kind].itemsize
+
+    def records(self, kind: Kind, lane: int, chunks: slice = slice(None), spare: int = 0) -> Column:
+        """A lane's records, and then `spare` more for the caller to fill."""
+        with self._open() as file:
+            if file.read(_HEADER.size)[24:72] != self._identity:
+                raise TraceError(f"{self.path} was replaced after it was loaded. Load it again.")
+            return self._read(file, kind, lane, chunks, spare)
+
+    def batches(self, kind: Kind, lane: int) -> Iterator[Column]:
+        for first in range(0, len(self._extents.get((kind, lane), ())), 16):
+            yield self.records(kind, lane, slice(first, first + 16))
+
+    def _open(self) -> BinaryIO:
+        try:
+            return self.path.open("rb", buffering=0)
+        except OSError as error:
+            raise TraceError(f"Cannot read {self.path}: {error.strerror}.") from None
+
+    def _read_header(self, file: BinaryIO) -> None:
+        head = file.read(_HEADER.size)
+        if not MAGIC.startswith(head[: len(MAGIC)]):
+            raise TraceError(f"{self.path} was not written by tapeline, or its start is damaged.")
+        version = int.from_bytes(head[8:12], "little")
+        if version > VERSION:
+            raise TraceError(
+                f"{self.path} has tape format {version}, and this tapeline reads up to {VERSION}. "
+                "Upgrade tapeline."
+            )
+        if len(head) < _HEADER.size:
+            raise EmptyFileError(f"{self.path} ends within its header.")
+        _, _, self._first_chunk, self.state, self.error, *rest = _HEADER.unpack(head)
+        self.calibration, self.start, self.end = (Anchor(*rest[at : at + 3]) for at in (0, 3, 6))
+        self.losses: list[int] = rest[9:]
+        self._identity = head[24:72]
+
+    def _scan(self, file: BinaryIO) -> _Extents:
+        extents: _Extents = defaultdict(list)
+        size, offset = os.fstat(file.fileno()).st_size, max(self._first_chunk, _HEADER.size)
+        self.lost_bytes, self.is_cut_short = 0, offset > size
+        while offset < size:
+            file.seek(offset)
+            head = file.read(_CHUNK.size)
+            if len(head) < _CHUNK.size:
+                self.is_cut_short = True
+                break
+            magic, kind, length, used, lane, _, latest = _CHUNK.unpack(head)
+            if magic != b"CHNK" or not _CHUNK.size + used <= length or length % 4096:
+                # Chunks start on page boundaries, so the next good one can be found again.
+                self.lost_bytes += min(4096, size - offset)
+                offset += 4096
+                continue
+            present = min(used, size - offset - _CHUNK.size)
+            # A chunk that the disk had no room for was never used, and nothing is lost with it.
+            self.is_cut_short |= offset + length > size and used > 0
+            extents[kind, lane].append(_Extent(offset + _CHUNK.size, present, latest))
+            offset += length
+        return dict(extents)
+
+    def _read(
+        self, file: BinaryIO, kind: Kind, lane: int, chunks: slice = slice(None), spare: int = 0
+    ) -> Column:
+        size = RECORDS[kind].itemsize
+        extents = self._extents.get((kind, lane), [])[chunks]
+        records = np.zeros(sum(extent.used // size for extent in extents) + spare, RECORDS[kind])
+        room = records.view(np.uint8).data
+        for extent in extents:
+            whole = extent.used - extent.used % size
+            file.seek(extent.offset)
+            if file.readinto(room[:whole]) != whole:  # type: ignore[attr-defined]
+                raise TraceError(f"{self.path} shrank after it was loaded. Load it again.")
+            room = room[whole:]
+        return records
+
+    def _read_notes(self, file: BinaryIO, extents: _Extents) -> Iterator[Note]:
+        for (kind, lane), chunks in extents.items():
+            for chunk in chunks if kind == Kind.NOTES else ():
+                file.seek(chunk.offset)
+                data, at = file.read(chunk.used), 0
+                while at < len(data):
+                    try:
+                        note, length = _parse_note(data, at, lane)
+                    except (struct.error, ValueError):
+                        self.lost_bytes += 0 if self.is_cut_short else len(data) - at
+                        break
+                    yield note
+                    at += length
+
+
+def _parse_note(data: bytes, start: int, lane: int) -> tuple[Note, int]:
+    length, kind, number_count, text_count = _NOTE.unpack_from(data, start)
+    numbers = struct.unpack_from(f"<{number_count}q", data, start + _NOTE.size)
+    at, texts = start + _NOTE.size + 8 * number_count, []
+    for _ in range(text_count):
+        end = at + 4 + int.from_bytes(data[at : at + 4], "little")
+        texts.append(data[at + 4 : end])
+        at = end
+    if at != start + length or at > len(data):
+        raise ValueError
+    return Note(lane, kind, numbers, texts), length

@@ -1,0 +1,48 @@
+"""What a file says about its own gaps."""
+
+import errno
+import os
+from collections.abc import Iterator
+
+from tapeline.trace.tape_format import Kind, State, TapeFile
+from tapeline.trace.tape_notes import Definitions
+
+_TORN_SAMPLE = 3
+_LOSSES = [
+    ("text_cut", "Names over 64 KiB were cut, and shapes or arguments over 64 KiB left out."),
+    ("too_many_open_spans", "Spans were dropped: a thread had 262,144 open at once."),
+    ("stack_cut", "Stacks deeper than 2,048 frames lost their outer frames."),
+    ("torn_sample", "Stacks changed while being sampled; their time went to the next sample."),
+    ("internal_error", "Events were dropped after a fault in tapeline, such as lack of memory."),
+]
+
+
+def health_of(file: TapeFile, definitions: Definitions) -> Iterator[tuple[str, int, str]]:
+    # A fork on its way to an exec leaves a file that was never closed, and has nothing to lose.
+    has_events = file.latest or file.count(Kind.SAMPLES)
+    if file.is_live and has_events:
+        yield "live", 1, "Still recording: this is what it had written so far."
+    elif file.state == State.RECORDING and has_events:
+        yield "died", 1, "Ended abruptly (killed, crashed or os._exit). Finished spans are kept."
+    elif file.state == State.FAILED:
+        is_full = file.error in (errno.ENOSPC, errno.EDQUOT)
+        yield (
+            "disk_full" if is_full else "write_failed",
+            1,
+            f"Recording stopped early: {os.strerror(file.error)}. The program ran on.",
+        )
+    if file.is_cut_short:
+        yield "cut_short", 1, f"{file.path.name} is cut short. Copy it again to see the rest."
+    if file.lost_bytes or definitions.damaged:
+        yield (
+            "damaged",
+            file.lost_bytes // 4096 + definitions.damaged or 1,
+            f"Parts of {file.path.name} are damaged, and were skipped.",
+        )
+    for index, ((code, message), count) in enumerate(zip(_LOSSES, file.losses, strict=False)):
+        # No time is lost with a torn sample, and a few move no figure.
+        harmless = max(5, file.count(Kind.SAMPLES) // 50) if index == _TORN_SAMPLE else 0
+        if count > harmless:
+            yield code, count % 2**63, message
+    for (code, message), count in definitions.health.items():
+        yield code, count, message

@@ -1,0 +1,154 @@
+"""What a file's notes define, merged into the trace's pools."""
+
+import contextlib
+import functools
+import io
+import json
+import re
+import tokenize
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from tapeline.layout import NoteKind, Origin
+from tapeline.trace.events import Column, Events, Frame, Label, Module
+from tapeline.trace.tape_format import Anchor, Note
+
+_LABEL_KINDS = [
+    "op",
+    "op",
+    "user",
+    "python",
+    "gc",
+    "compile",
+    "op",
+    "other",
+    "mark",
+    "counter",
+    "step",
+    "resident",
+    "busy",
+]
+_BACKWARD = 1
+_DTYPES = {
+    **{"Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32", "Long": "int64"},
+    **{"Half": "float16", "Float": "float32", "Double": "float64"},
+    **{"ComplexHalf": "complex32", "ComplexFloat": "complex64", "ComplexDouble": "complex128"},
+}
+
+
+class Definitions:
+    def __init__(self, events: Events, notes: list[Note]) -> None:
+        self.process: dict[str, Any] = {}
+        self.anchors: list[Anchor] = []
+        self.tenures: dict[int, list[tuple[int, int]]] = defaultdict(list)  # lane: (since, tid)
+        self.health: dict[tuple[str, str], int] = defaultdict(int)
+        self.roles: list[tuple[int, int, int, int]] = []  # tick, address, role, module
+        self.codes: dict[int, tuple[str, str, Origin]] = {}
+        self.damaged = 0
+        self._events = events
+        self._labels: dict[int, int] = {}
+        self._modules: dict[int, int] = {}
+        self._frames: dict[int, int] = {}
+        self._system_names: dict[int, str] = {}
+        self._python_names: dict[int, str] = {}
+        for note in notes:
+            try:
+                self._add(note)
+            except (ValueError, TypeError, IndexError, KeyError):
+                self.damaged += 1
+
+    def thread_name(self, tid: int) -> str | None:
+        return self._python_names.get(tid) or self._system_names.get(tid) or None
+
+    def labels(self, ids: Column) -> Column:
+        return _translate(ids, self._labels)
+
+    def frames(self, ids: Column) -> Column:
+        return _translate(ids, self._frames)
+
+    def _add(self, note: Note) -> None:
+        events, numbers = self._events, note.numbers
+        if note.kind == NoteKind.SOURCE:
+            events.sources.setdefault(_text(note.texts[0]), _source_text(note.texts[1]))
+            return
+        texts = [_text(text) for text in note.texts]
+        match note.kind:
+            case NoteKind.PROCESS:
+                self.process.update(json.loads(texts[0]))
+            case NoteKind.THREAD:
+                self.tenures[note.lane].append((numbers[1], numbers[0]))
+                self._system_names[numbers[0]] = texts[0]
+            case NoteKind.THREAD_NAME:
+                self._python_names[numbers[0]] = texts[0]
+            case NoteKind.ANCHOR:
+                self.anchors.append(Anchor(*numbers[:3]))
+            case NoteKind.HEALTH:
+                self.health[texts[0], texts[1]] += numbers[0]
+            case NoteKind.LABEL:
+                self._labels[numbers[0]] = events.labels.add(_label(numbers[1], *texts[:4]))
+            case NoteKind.CODE:
+                self.codes[numbers[0]] = (texts[0], texts[1], Origin(numbers[2]))
+            case NoteKind.MODULE:
+                self._modules[numbers[0]] = events.modules.add(self._module(numbers[1], *texts[:3]))
+            case NoteKind.FRAME:
+                identifier, caller, code, line, module = numbers[:5]
+                file, function, origin = self.codes[code]
+                caller, module = self._frames.get(caller, 0), self._modules.get(module, 0)
+                frame = Frame(caller, file, function, line % 2**31, origin, module)
+                self._frames[identifier] = events.frames.add(frame)
+            case NoteKind.ROLE:
+                tick, address, role, module = numbers[:4]
+                self.roles.append((tick, address, role, self._modules.get(module, 0)))
+
+    def _module(self, within: int, model: str, path: str, class_name: str) -> Module:
+        if within:
+            outer = self._events.modules[self._modules[within]]
+            model, path = outer.model, f"{outer.path}.{path}".lstrip(".")
+        return Module(model, path, class_name or None)
+
+
+def _label(kind: int, name: str, shapes: str, dtypes: str, args: str) -> Label:
+    for text in filter(None, (shapes, args)):
+        json.loads(text)  # a damaged note is counted here, and does not fail a later query
+    return Label(
+        _LABEL_KINDS[kind] if 0 <= kind < len(_LABEL_KINDS) else "other",
+        name,
+        shapes or None,
+        _python_dtypes(dtypes) if dtypes else None,
+        args or None,
+        is_autograd_node=kind == _BACKWARD,
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _python_dtypes(dtypes: str) -> str:
+    json.loads(dtypes)
+    return re.sub(r'(?<=")\w+(?=")', lambda name: _DTYPES.get(name[0], name[0].lower()), dtypes)
+
+
+def _text(data: bytes) -> str:
+    """SQL and JSON have no lone surrogates, so those are spelled as escapes."""
+    with contextlib.suppress(UnicodeDecodeError):
+        return data.decode(errors="surrogatepass").encode(errors="backslashreplace").decode()
+    return data.decode(errors="backslashreplace")
+
+
+def _source_text(data: bytes) -> str:
+    """Decoded as Python would: with its BOM, coding line and any line ending."""
+    try:
+        text = data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0])
+    except (SyntaxError, UnicodeError, LookupError):
+        text = _text(data)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _translate(ids: Column, known: dict[int, int]) -> Column:
+    """What is not defined becomes 0."""
+    if max(known, default=0) < 1 << 24 and min(known, default=0) >= 0:
+        table = np.zeros(max(known, default=0) + 2, np.int32)
+        table[list(known)] = list(known.values())
+        return table.take(ids, mode="clip")
+    distinct, inverse = np.unique(ids, return_inverse=True)
+    return np.array([known.get(int(one), 0) for one in distinct], np.int32)[inverse]

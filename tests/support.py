@@ -1,0 +1,82 @@
+"""Helpers that tests share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+MS = 1_000_000
+MIB = 1 << 20
+TAPELINE = str(Path(sys.executable).with_name("tapeline"))
+
+
+def execute(*command, env=None, status=0, **options):
+    """Run a command, and check its exit status unless `status` is None."""
+    done = subprocess.run(
+        [str(word) for word in command],
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        **options,
+    )
+    assert status in (None, done.returncode), done.stdout + done.stderr
+    return done
+
+
+def cli(*arguments, **options):
+    return execute(TAPELINE, *arguments, **options)
+
+
+def cli_json(*arguments):
+    return json.loads(cli(*arguments, "--json").stdout)
+
+
+def refusal(*arguments, **options):
+    """The one line with which the command turns down bad input."""
+    done = cli(*arguments, status=2, **options)
+    assert done.stdout == ""
+    assert len(done.stderr.splitlines()) == 1, done.stderr
+    return done.stderr
+
+
+def record(*arguments, **options):
+    """`tapeline run` into run.tape, and the trace."""
+    import tapeline
+
+    cli("run", "-q", "--force", "-o", "run.tape", *arguments, **options)
+    return tapeline.load("run.tape")
+
+
+def rows(trace, query):
+    return trace.sql(query).fetchall()
+
+
+def column(trace, query):
+    return [value for (value,) in rows(trace, query)]
+
+
+def value(trace, query):
+    (found,) = column(trace, query)
+    return found
+
+
+def line_of(file, marker):
+    """The number of the one line that ends in `# marker`."""
+    lines = Path(file).read_text().split("\n")
+    (number,) = [n for n, line in enumerate(lines, 1) if line.endswith(f"# {marker}")]
+    return number
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def perfetto(shared, file, *queries):
+    """Each query's rows from the real Perfetto, which must report no import error."""
+    done = execute(sys.executable, shared / "tools" / "perfetto-sql", file, *queries, "--errors")
+    return [json.loads(line) for line in done.stdout.splitlines()[: len(queries)]]
