@@ -84,9 +84,21 @@ class Trace:
         found = memory.memory_of(self._tables, process)
         return Answer(found, lambda: draw_memory.memory(found, end))
 
-    def export(self, path: "str | os.PathLike[str]", *, force: bool = False) -> Path:
-        """Write a `.json` or `.json.gz` file for Perfetto. Only `force` replaces a file."""
-        export(self._tables, Path(path), force)
+    def export(
+        self,
+        path: "str | os.PathLike[str]",
+        *,
+        force: bool = False,
+        steps: str | None = None,
+        time: str | None = None,
+        table: str | None = None,
+    ) -> Path:
+        """Write a `.json`, `.json.gz`, `.pftrace`, `.folded` or `.parquet` file.
+
+        `steps` ("10:20") or `time` ("1.5s:2s") limits it, and `table` chooses Parquet's table.
+        Only `force` replaces a file.
+        """
+        export(self._tables, Path(path), force, steps=steps, time=time, table=table)
         return Path(path)
 
     def __repr__(self) -> str:

@@ -1,4 +1,5 @@
 import decimal
+import itertools
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -38,7 +39,7 @@ def sql(
 def _print_table(relation: "duckdb.DuckDBPyRelation | None") -> None:
     if relation is None:  # a statement, such as `copy`
         return
-    rows, output = relation.fetchmany(_MOST_ROWS + 1), console()
+    rows, output = list(itertools.islice(relation.iter_rows(), _MOST_ROWS + 1)), console()
     if not output.is_terminal:
         output.width = 1 << 20
     output.print(
@@ -52,10 +53,10 @@ def _print_json(relation: "duckdb.DuckDBPyRelation | None") -> None:
     import orjson
 
     separator = b"[\n"
-    while relation is not None and (rows := relation.fetchmany(10_000)):
+    if relation is not None:
         names = _distinct(relation.columns)
         holds_json = [str(kind) == "JSON" for kind in relation.types]
-        for row in rows:
+        for row in relation.iter_rows():
             values = (
                 orjson.Fragment(v) if is_json and v else v
                 for v, is_json in zip(row, holds_json, strict=True)

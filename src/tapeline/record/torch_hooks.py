@@ -66,7 +66,7 @@ def _shim_for(torch_folder: str) -> str:
     return str(shim.ensure_built(Path(torch_folder)))
 
 
-def _with_subclasses(base: type) -> Iterator[type]:
+def _with_subclasses(base: Any) -> Iterator[type]:
     yield base
     for subclass in base.__subclasses__():
         yield from _with_subclasses(subclass)
