@@ -1,6 +1,5 @@
 """Interleaved timing, and the table that every benchmark prints."""
 
-import gc
 import subprocess
 import sys
 import time
@@ -14,7 +13,6 @@ def best_of(rounds: int, candidates: Mapping[str, Callable[[], float]]) -> dict[
     for number in range(rounds):
         turn = number % len(names)
         for name in names[turn:] + names[:turn]:
-            gc.collect()
             best[name] = min(best[name], candidates[name]())
     return best
 

@@ -17,12 +17,12 @@ char* put(char* place, Value value) {
 }  // namespace
 
 Lane::Lane(std::shared_ptr<Tape> tape, uint32_t number, uint64_t generation)
-    : tape_(std::move(tape)),
+    : spans_(*tape, ChunkKind::kSpans, number),
+      slots_(*tape, ChunkKind::kOpenSpans, number, Stream::FullChunks::kKeep),
+      notes_(*tape, ChunkKind::kNotes, number),
+      points_(*tape, ChunkKind::kPoints, number),
+      tape_(std::move(tape)),
       generation_(generation),
-      spans_(*tape_, ChunkKind::kSpans, number),
-      slots_(*tape_, ChunkKind::kOpenSpans, number, Stream::FullChunks::kKeep),
-      notes_(*tape_, ChunkKind::kNotes, number),
-      points_(*tape_, ChunkKind::kPoints, number),
       created_(now()),
       samples(*tape_, ChunkKind::kSamples, number),
       line_counts(*tape_, ChunkKind::kLineCounts, number, Stream::FullChunks::kKeep),
@@ -33,6 +33,7 @@ void Lane::give_to_calling_thread() {
   // What the last thread left open stays open in the file, but encloses nothing from now on.
   top_ = nullptr;
   owned_.clear();
+  has_owners_ = false;
   model_call = 0;
   thread_is_named = false;
   const uint32_t tid = os::thread_id();
@@ -114,6 +115,7 @@ OpenSpan* Lane::top_of(const void* owner) const {
 
 void Lane::push_aside(OpenSpan* span) {
   span->below = span->detached ? nullptr : std::exchange(owned_[span->owner], span);
+  has_owners_ = !owned_.empty();
 }
 
 void Lane::unlink(OpenSpan* span) {
@@ -124,6 +126,7 @@ void Lane::unlink(OpenSpan* span) {
   while (*link && *link != span) link = &(*link)->below;
   if (*link) *link = span->below;
   if (span->owner && !owner->second) owned_.erase(owner);
+  has_owners_ = !owned_.empty();
 }
 
 void Lane::end_from_elsewhere(OpenSpan* span, Tick tick) {

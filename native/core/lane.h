@@ -67,7 +67,7 @@ class Lane {
     // The top of the main stack is further in only if it began during this run of the owner.
     return resumed && resumed->start && (!top_ || top_->resumed != resumed) ? resumed : top_;
   }
-  bool has_owners() const { return !owned_.empty(); }
+  bool has_owners() const { return has_owners_; }
   OpenSpan* top_of(const void* owner) const;
   Tape& tape() const { return *tape_; }
   uint64_t generation() const { return generation_; }
@@ -82,29 +82,35 @@ class Lane {
   void retire(OpenSpan* span, Tick tick);
   void collect_foreign_ends();
 
-  const std::shared_ptr<Tape> tape_;
-  const uint64_t generation_;
-  OpenSpan* top_ = nullptr;
+  // What every event touches comes first: an operator pushes most of the lane out of the cache.
+  alignas(64) OpenSpan* top_ = nullptr;
   OpenSpan* free_ = nullptr;
   Tick latest_ = 0;
   Tick* published_latest_ = nullptr;
   Tick next_anchor_ = 0;
   uint32_t begun_ = 0;
   std::atomic<bool> has_foreign_ends_{false};
+  bool has_owners_ = false;
+
+ public:
+  // For the layers above, which keep no per-thread state of their own.
+  bool thread_is_named = false;
+  uint64_t model_call = 0;
+
+ private:
   InternCache interned_;
   Stream spans_, slots_, notes_, points_;
+  const std::shared_ptr<Tape> tape_;
+  const uint64_t generation_;
   std::unordered_map<const void*, OpenSpan*> owned_;
   std::vector<OpenSpan*> all_slots_;
   const Tick created_;
 
  public:
   Stream samples, line_counts, allocations, frees;
-  // For the layers above, which keep no per-thread state of their own.
-  uint64_t model_call = 0;
-  bool thread_is_named = false;
 };
 
-inline OpenSpan* Lane::begin(Id label, const Placement& placement, const void* token,
+[[gnu::always_inline]] inline OpenSpan* Lane::begin(Id label, const Placement& placement, const void* token,
                              uint32_t link) {
   if (has_foreign_ends_.load(std::memory_order_relaxed)) [[unlikely]] {
     collect_foreign_ends();

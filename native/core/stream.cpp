@@ -13,8 +13,8 @@ Stream::~Stream() {
 bool Stream::grow(size_t bytes) {
   // Chunks grow with what was written, so a brief thread takes a page and a busy one few system
   // calls, and the unused end of the last chunk stays a small share of the file.
-  constexpr size_t kSmall = 64 << 10, kLargest = 1 << 20;
-  const size_t wanted = std::clamp(total_bytes_ / 16, std::min(total_bytes_, kSmall), kLargest);
+  constexpr size_t kSmall = 256 << 10, kLargest = 1 << 20;
+  const size_t wanted = std::clamp(total_bytes_ / 16, std::min(3 * total_bytes_, kSmall), kLargest);
   ChunkHeader* next = tape_.add_chunk(kind_, lane_, std::max(wanted, sizeof(ChunkHeader) + bytes));
   if (!next) return false;
   if (chunk_ && full_ == FullChunks::kUnmap) {

@@ -38,6 +38,7 @@ class Stream {
     auto* place = reinterpret_cast<Record*>(reserve(sizeof record));
     if (place) [[likely]] {
       *place = record;
+      __builtin_prefetch(reinterpret_cast<char*>(place) + 128, /*for writing*/ 1);
       commit(sizeof record);
     }
     return place;

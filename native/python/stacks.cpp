@@ -92,6 +92,12 @@ class StackDefinition {
   uint64_t modules_key_ = key_of(Key::kModuleAddress);
 };
 
+[[gnu::noinline]] Id define_stack(Lane& lane, uint64_t key, const Frame* frame, bool may_take_gil) {
+  const StackDefinition definition(lane, frame, may_take_gil);
+  if (definition.stack && definition.is_whole) lane.remember(key, definition.stack);
+  return definition.stack;
+}
+
 bool enters_context(const Frame* frame) {
   if (!frame) return false;
   PyObject* name = cpython::code_of(*frame)->co_name;
@@ -131,9 +137,7 @@ Placement place(Lane& lane, const Frame* innermost, Event event) {
   }
   placement.stack = lane.find(key);
   if (!placement.stack && depth) [[unlikely]] {
-    const StackDefinition definition(lane, innermost, event != Event::kAllocation);
-    placement.stack = definition.stack;
-    if (definition.stack && definition.is_whole) lane.remember(key, definition.stack);
+    placement.stack = define_stack(lane, key, innermost, event != Event::kAllocation);
   }
   if (outermost_call && event == Event::kOperator) {
     PyObject* kwargs = cpython::local_of(*outermost_call, kKwargs);

@@ -15,16 +15,14 @@ const Shim* shim = nullptr;
 PyObject* tensor_impl_getter = nullptr;  // the descriptor of Tensor._cdata
 bool records_memory = false;
 
-Id label_of(Lane& lane, const TorchEvent& event) {
-  if (const Id id = lane.find(event.key)) [[likely]] {
-    return id;
-  }
+[[gnu::cold]] Id define_label(Lane& lane, const TorchEvent& event) {
   const Description text = shim->describe(event.token);
   return lane.define_label(event.key, event.kind, text.name, text.shapes, text.dtypes, text.args);
 }
 
-inline OpenSpan* begin(Lane& lane, const TorchEvent& event, Event kind) {
-  const Id label = label_of(lane, event);
+[[gnu::always_inline]] inline OpenSpan* begin(Lane& lane, const TorchEvent& event, Event kind) {
+  const Id known = lane.find(event.key);
+  const Id label = known ? known : define_label(lane, event);
   const bool with_stack = stack_settings.enabled.load(std::memory_order_relaxed);
   const bool needs_frame =
       with_stack || kind == Event::kRange || lane.has_owners() || !lane.thread_is_named;

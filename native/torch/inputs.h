@@ -13,7 +13,7 @@ namespace tapeline {
 
 // Feeds `sink` one call of tensor(), list() or other() per input.
 template <class Sink>
-void visit_inputs(c10::ArrayRef<const c10::IValue> inputs, Sink& sink) {
+[[gnu::always_inline]] inline void visit_inputs(c10::ArrayRef<const c10::IValue> inputs, Sink& sink) {
   for (const c10::IValue& input : inputs) {
     if (input.isTensor()) {
       sink.tensor(*input.toTensor().unsafeGetTensorImpl());
@@ -43,10 +43,12 @@ struct InputKey {
   void tensor(const c10::TensorImpl& tensor) {
     if (!StoredSizes::defined(tensor)) return other();
     const c10::IntArrayRef sizes = StoredSizes::of(tensor);
-    key = mix(key, sizes.size() << 16 | static_cast<uint64_t>(tensor.dtype().toScalarType()) << 8);
-    for (const int64_t size : sizes) key = mix(key, static_cast<uint64_t>(size));
+    // A chain of its own for each tensor, so that the processor can work on several at once.
+    uint64_t shape = sizes.size() << 16 | static_cast<uint64_t>(tensor.dtype().toScalarType()) << 8;
+    for (const int64_t size : sizes) shape = mix(shape, static_cast<uint64_t>(size));
+    key = mix(key, shape);
   }
-  void list(c10::ArrayRef<c10::IValue> items) {
+  [[gnu::noinline]] void list(c10::ArrayRef<c10::IValue> items) {
     key = mix(key, uint64_t{items.size() << 8 | 2});
     visit_inputs({items.data(), items.size()}, *this);
   }
@@ -64,7 +66,7 @@ struct InputJson {
     close(shapes) += ',';
     dtypes += '"' + std::string(c10::toString(tensor.dtype().toScalarType())) + "\",";
   }
-  void list(c10::ArrayRef<c10::IValue> items) {
+  [[gnu::noinline]] void list(c10::ArrayRef<c10::IValue> items) {
     shapes += '[';
     dtypes += '[';
     visit_inputs({items.data(), items.size()}, *this);

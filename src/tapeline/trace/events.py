@@ -172,6 +172,7 @@ class Flows(Columns):
     source: Int32s
     target: Int32s
     kind: Uint8s  # indexes FLOW_KINDS
+    queued_ns: Int64s  # when a launch's call began; 0 where that is not known
 
     def of_kind(self, kind: str) -> tuple[Column, Column]:
         chosen = self.kind == FLOW_KINDS.index(kind)

@@ -46,18 +46,21 @@ class Tables:
     def batch_links(self) -> tuple[Column, Column]:
         return batch_links(self.structure)
 
+    @property
+    def public_names(self) -> list[str]:
+        return [name for name in self._builders if not name.startswith("_")]
+
     def sql(self, query: str) -> duckdb.DuckDBPyRelation:
         """Run a user's query."""
         words = set(re.findall(r"\w+", query.lower()))
-        public = [name for name in self._builders if not name.startswith("_")]
         lists_tables = words & {"show", "information_schema", "duckdb_views", "duckdb_columns"}
-        for name in public:
+        for name in self.public_names:
             if lists_tables or name in words:
                 self._build(name)
         try:
             return self._connection.sql(query)
         except duckdb.Error as error:
-            raise query_error(error, public) from None
+            raise query_error(error, self.public_names) from None
 
     def rows(self, query: str, **parameters: object) -> list[Any]:
         self._build_those_in(query)
