@@ -45,4 +45,4 @@ def check(
 ) -> None:
     is_met = (at_most is None or value <= at_most) and (at_least is None or value >= at_least)
     target = f"at most {at_most:g}" if at_least is None else f"at least {at_least:g}"
-    show(what, f"{value:.3g}{unit}  ({target}{unit}: {'met' if is_met else 'MISSED'})")
+    show(what, f"{value:.4g}{unit}  ({target}{unit}: {'met' if is_met else 'MISSED'})")

@@ -12,16 +12,17 @@ namespace {
 
 struct Model {
   std::string name;
+  bool root_is_alive = true;
 };
 
 struct Home {
-  std::weak_ptr<const Model> model;
+  std::shared_ptr<Model> model;  // outlives its root: a backward pass can run the layers again
   std::string path;
 };
 
 struct Watched {
   Owned weak_reference;
-  std::shared_ptr<const Model> model;  // if this module is a root
+  std::shared_ptr<Model> model;  // if this module is a root
   std::vector<Home> homes;             // one for each model that holds it, newest last
 };
 
@@ -30,7 +31,8 @@ auto& watched = *new std::unordered_map<PyObject*, Watched>;
 PyObject* on_module_death(PyObject* address, PyObject*) {
   auto* module = static_cast<PyObject*>(PyLong_AsVoidPtr(address));
   ++deaths_near(module);
-  watched.erase(module);
+  const auto entry = watched.extract(module);
+  if (entry && entry.mapped().model) entry.mapped().model->root_is_alive = false;
   Py_RETURN_NONE;
 }
 
@@ -45,9 +47,20 @@ Watched& watch(PyObject* module) {
   return entry;
 }
 
-std::string_view class_of(PyObject* module) { return Py_TYPE(module)->tp_name; }
+std::string class_of(PyObject* module) {
+  // Scripted modules all share one Python class, and keep the original's name in C++.
+  PyObject* scripted = own_attribute(module, "_c");
+  if (scripted && std::string_view(Py_TYPE(scripted)->tp_name).ends_with("ScriptModule")) {
+    const Owned type(PyObject_CallMethod(scripted, "_type", nullptr));
+    const Owned name(type ? PyObject_CallMethod(type.get(), "name", nullptr) : nullptr);
+    if (name) return utf8(name.get());
+    PyErr_Clear();
+  }
+  return Py_TYPE(module)->tp_name;
+}
 
 PyObject* children_of(PyObject* module) {
+  if (PyObject* traced = own_attribute(module, "_actual_script_module")) module = traced;
   PyObject* children = own_attribute(module, "_modules");
   if (children && !PyDict_Check(children)) children = own_attribute(children, "_python_modules");
   return children && PyDict_Check(children) ? children : nullptr;
@@ -67,13 +80,9 @@ PyObject* unwrapped(PyObject* module) {
   return module;
 }
 
-// Like a loss or an activation, which programs often make anew for each call.
-bool is_stateless(PyObject* module) {
-  for (const char* name : {"_modules", "_parameters"}) {
-    PyObject* members = own_attribute(module, name);
-    if (!members || !PyDict_Check(members) || PyDict_GET_SIZE(members)) return false;
-  }
-  return true;
+bool is_empty(PyObject* module, const char* group) {
+  PyObject* members = own_attribute(module, group);
+  return members && PyDict_Check(members) && !PyDict_GET_SIZE(members);
 }
 
 using Tree = std::vector<std::pair<PyObject*, std::string>>;
@@ -103,17 +112,26 @@ const Home* home_of(PyObject* module, const Model* in_model = nullptr) {
   if (entry == watched.end()) return nullptr;
   const std::vector<Home>& homes = entry->second.homes;
   const auto found = std::find_if(homes.rbegin(), homes.rend(), [&](const Home& home) {
-    return in_model ? home.model.lock().get() == in_model : !home.model.expired();
+    return !in_model || home.model.get() == in_model;
   });
   return found == homes.rend() ? nullptr : &*found;
 }
 
+// What a forward method builds on the spot, such as a slice of its layers, has none.
+bool has_new_parameters(const Tree& tree) {
+  return std::ranges::any_of(tree, [](const auto& member) {
+    return !is_empty(member.first, "_parameters") && !home_of(member.first);
+  });
+}
+
 auto& models_of_class = *new std::unordered_map<std::string, int>;
 
-std::shared_ptr<const Model> new_model(PyObject* root) {
-  const std::string scripted = utf8(own_attribute(root, "_name"));
-  std::string name = scripted.empty() ? std::string(class_of(root)) : scripted;
-  const int number = is_stateless(root) ? 1 : ++models_of_class[name];
+std::shared_ptr<Model> new_model(PyObject* root) {
+  PyObject* traced = own_attribute(root, "_actual_script_module");
+  std::string name = class_of(traced ? traced : root);
+  // Programs make a loss or an activation anew for each call, and those are all one model.
+  const bool is_stateless = is_empty(root, "_modules") && is_empty(root, "_parameters");
+  const int number = is_stateless ? 1 : ++models_of_class[name];
   if (number > 1) name += '#' + std::to_string(number);
   return watch(root).model = std::make_shared<Model>(std::move(name));
 }
@@ -133,16 +151,16 @@ Id name_module(Lane& lane, std::span<PyObject* const> holders, Id enclosing, OnM
   for (PyObject* holder : holders) {
     holder = unwrapped(holder);
     const Home* home = home_of(holder);
-    auto model = home ? home->model.lock() : nullptr;
+    auto model = home ? home->model : nullptr;
     if (!model || !home_of(module, model.get())) {
       const Tree tree = tree_of(holder, home ? home->path : "");
       if (std::ranges::find(tree, module, &Tree::value_type::first) == tree.end()) continue;
-      if (!model && enclosing && is_stateless(holder)) return enclosing;
+      if (!model && enclosing && !has_new_parameters(tree)) return enclosing;
       if (!model) model = new_model(holder);
       for (const auto& [member, path] : tree) {
         if (home_of(member, model.get())) continue;
         std::vector<Home>& homes = watch(member).homes;
-        std::erase_if(homes, [](const Home& old) { return old.model.expired(); });
+        std::erase_if(homes, [](const Home& old) { return !old.model->root_is_alive; });
         homes.push_back({model, path});
         found(member, define_module(lane, 0, model->name, path, class_of(member)));
       }

@@ -17,7 +17,7 @@ using OnModuleFound = void (*)(PyObject* module, Id id);
 // name. `enclosing` is the id of the module whose call this call is inside.
 Id name_module(Lane& lane, std::span<PyObject* const> holders, Id enclosing, OnModuleFound found);
 
-// A submodule of a scripted module, which has no Python object.
+// A submodule that the TorchScript interpreter runs. The reader works out its whole path.
 Id name_submodule(Lane& lane, Id within, std::string_view path);
 
 void forget_modules();

@@ -11,14 +11,20 @@
 
 namespace tapeline {
 
+using Inputs = c10::ArrayRef<const c10::IValue>;
+
+inline Inputs items_of(const c10::IValue& list) {
+  return Inputs(list.toListRef().data(), list.toListRef().size());
+}
+
 // Feeds `sink` one call of tensor(), list() or other() per input.
 template <class Sink>
-[[gnu::always_inline]] inline void visit_inputs(c10::ArrayRef<const c10::IValue> inputs, Sink& sink) {
+[[gnu::always_inline]] inline void visit_inputs(Inputs inputs, Sink& sink) {
   for (const c10::IValue& input : inputs) {
     if (input.isTensor()) {
       sink.tensor(*input.toTensor().unsafeGetTensorImpl());
     } else if (input.isList() && !input.toListRef().empty() && input.toListRef()[0].isTensor()) {
-      sink.list(input.toListRef());
+      sink.list(items_of(input));
     } else {
       sink.other();
     }
@@ -48,9 +54,9 @@ struct InputKey {
     for (const int64_t size : sizes) shape = mix(shape, static_cast<uint64_t>(size));
     key = mix(key, shape);
   }
-  [[gnu::noinline]] void list(c10::ArrayRef<c10::IValue> items) {
+  [[gnu::noinline]] void list(Inputs items) {
     key = mix(key, uint64_t{items.size() << 8 | 2});
-    visit_inputs({items.data(), items.size()}, *this);
+    visit_inputs(items, *this);
   }
   void other() { ++key; }
 };
@@ -66,10 +72,10 @@ struct InputJson {
     close(shapes) += ',';
     dtypes += '"' + std::string(c10::toString(tensor.dtype().toScalarType())) + "\",";
   }
-  [[gnu::noinline]] void list(c10::ArrayRef<c10::IValue> items) {
+  [[gnu::noinline]] void list(Inputs items) {
     shapes += '[';
     dtypes += '[';
-    visit_inputs({items.data(), items.size()}, *this);
+    visit_inputs(items, *this);
     close(shapes) += ',';
     close(dtypes) += ',';
   }
@@ -99,7 +105,7 @@ inline std::string json_string(std::string_view text) {
 }
 
 // The integers and flags among the inputs, by position; null for the rest.
-inline std::string settings_json(c10::ArrayRef<const c10::IValue> inputs) {
+inline std::string settings_json(Inputs inputs) {
   std::string json = "[";
   for (const c10::IValue& input : inputs) {
     if (input.isInt()) {
@@ -107,7 +113,7 @@ inline std::string settings_json(c10::ArrayRef<const c10::IValue> inputs) {
     } else if (input.isBool()) {
       json += input.toBool() ? "true" : "false";
     } else if (input.isList()) {
-      json += settings_json({input.toListRef().data(), input.toListRef().size()});
+      json += settings_json(items_of(input));
     } else {
       json += "null";
     }

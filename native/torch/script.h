@@ -11,7 +11,7 @@
 
 namespace tapeline {
 
-// Turns "TOP(Net)::forward.blocks(ModuleList)::forward.SELF(Net)::helper" into "blocks".
+// Turns "TOP(Net)::forward.0(Block)::forward.SELF(Block)::helper" into "0(Block)".
 inline void append_module_path(std::string_view hierarchy, std::string& path) {
   while (!hierarchy.empty()) {
     const size_t open = hierarchy.find('('), close = hierarchy.find(')');
@@ -19,7 +19,7 @@ inline void append_module_path(std::string_view hierarchy, std::string& path) {
     const std::string_view name = hierarchy.substr(0, open);
     if (name != "TOP" && name != "SELF" && !name.ends_with("UNKNOWN") &&
         !name.starts_with("UNKNOWN") && !name.starts_with("CALL_FUNCTION")) {
-      (path.empty() ? path : path += '.') += name;
+      (path.empty() ? path : path += '.') += hierarchy.substr(0, close + 1);
     }
     const size_t dot = hierarchy.find('.', close);
     hierarchy.remove_prefix(dot == hierarchy.npos ? hierarchy.size() : dot + 1);

@@ -89,7 +89,7 @@ class LineProfile:
             if key not in self._functions:
                 self._add_function(key, _source_of(code))
             self._add_line(key, line, hits, duration_ns)
-        if profile := self._script_profile:
+        if (profile := self._script_profile) is not None:
             profile.disable()
             self._script_profile = None
             for function in profile._dump_stats():

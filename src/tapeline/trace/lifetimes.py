@@ -4,11 +4,11 @@ import numpy as np
 
 from tapeline.trace.events import NONE, Column
 
-_BLOCK = 1 << 16
+
 
 
 def match(
-    alloc_time: Column, alloc_address: Column, free_time: Column, free_address: Column
+    alloc_time: Column, alloc_address: Column, free_time: Column, free_address: Column, block: int = 1 << 16
 ) -> Column:
     """For each allocation, the index of its free. Both sides come in order of time.
 
@@ -18,7 +18,7 @@ def match(
     alive = np.zeros(0, np.int64)
     first = first_free = 0
     while first < len(alloc_time):
-        last = min(first + max(_BLOCK, len(alive)), len(alloc_time))
+        last = min(first + max(block, len(alive)), len(alloc_time))
         last_free = len(free_time)
         if last < len(alloc_time):
             last_free = int(np.searchsorted(free_time, alloc_time[last]))

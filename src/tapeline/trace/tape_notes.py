@@ -31,6 +31,7 @@ _LABEL_KINDS = [
     "busy",
 ]
 _BACKWARD = 1
+_CONTAINERS = ("ModuleList", "ModuleDict", "Sequential")
 _DTYPES = {
     **{"Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32", "Long": "int64"},
     **{"Half": "float16", "Float": "float32", "Double": "float64"},
@@ -103,10 +104,24 @@ class Definitions:
                 self.roles.append((tick, address, role, self._modules.get(module, 0)))
 
     def _module(self, within: int, model: str, path: str, class_name: str) -> Module:
-        if within:
-            outer = self._events.modules[self._modules[within]]
-            model, path = outer.model, f"{outer.path}.{path}".lstrip(".")
-        return Module(model, path, class_name or None)
+        if not within:
+            return Module(model, path, class_name or None)
+        modules = self._events.modules
+        module = modules[self._modules[within]]
+        for name, child_class in re.findall(r"([^.()]+)\(([^()]*)\)", path):
+            # TorchScript names a list's item without the list: "0" for "blocks.0".
+            prefix = module.path and module.path + "."
+            inside = [m for m in modules if m.model == module.model and m.path.startswith(prefix)]
+            lists = [f"{m.path}.{name}" for m in inside if m.class_name in _CONTAINERS]
+            children = [m for m in inside if m.path == prefix + name] or [
+                m for m in inside if m.path in lists and m.class_name == child_class
+            ]
+            depth = min((child.path.count(".") for child in children), default=0)
+            nearest = [child for child in children if child.path.count(".") == depth]
+            if len(nearest) != 1:
+                break
+            module = nearest[0]
+        return module
 
 
 def _label(kind: int, name: str, shapes: str, dtypes: str, args: str) -> Label:

@@ -1,0 +1,18 @@
+"""The program that each format's tape was recorded from. The tests know its line numbers."""
+
+import time
+
+import torch
+
+import tapeline
+
+model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
+optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+for step in range(3):
+    batch = torch.ones(2, 4)
+    model(batch).sum().backward()
+    optimizer.step()
+    with tapeline.span("pause", step=step):
+        time.sleep(0.05)
+    tapeline.counter("step", step)
+tapeline.mark("done")

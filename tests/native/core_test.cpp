@@ -1,0 +1,213 @@
+// The core on its own, for the sanitizers: `make test-native`.
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+#include <map>
+#include <thread>
+
+#include "core/hash.h"
+#include "core/recorder.h"
+
+using namespace tapeline;
+
+#define CHECK(condition)                                                    \
+  if (!(condition)) {                                                       \
+    std::fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition); \
+    std::exit(1);                                                           \
+  }
+
+namespace {
+
+std::string folder;
+
+std::string start() {
+  static int files = 0;
+  const std::string path = folder + "/" + std::to_string(files++);
+  CHECK(start_recording(path, "") == 0);
+  return path;
+}
+
+template <class Record>
+std::vector<Record> read(const std::string& path, ChunkKind kind) {
+  const std::string file = *os::read_regular_file(path, 1 << 30);
+  FileHeader header;
+  std::memcpy(&header, file.data(), sizeof header);
+  std::vector<Record> records;
+  ChunkHeader chunk;
+  for (size_t offset = header.header_bytes; offset < file.size(); offset += chunk.bytes) {
+    std::memcpy(&chunk, &file[offset], sizeof chunk);
+    CHECK(chunk.magic == kChunkMagic);
+    for (size_t at = 0; chunk.kind == kind && at < chunk.used; at += sizeof(Record)) {
+      std::memcpy(&records.emplace_back(), &file[offset + sizeof chunk + at], sizeof(Record));
+    }
+  }
+  return records;
+}
+
+std::vector<SpanRecord> finished(const std::string& path) {
+  return read<SpanRecord>(path, ChunkKind::kSpans);
+}
+
+size_t still_open(const std::string& path) {
+  size_t count = 0;
+  for (const OpenSpan& slot : read<OpenSpan>(path, ChunkKind::kOpenSpans)) {
+    count += slot.start && !slot.ended;
+  }
+  return count;
+}
+
+SpanHandle begin(Id label, const Placement& placement = {}) {
+  Lane* lane = current_lane();
+  return lane ? handle_of(*lane, lane->begin(label, placement)) : SpanHandle{};
+}
+
+Tick covered(const SpanRecord& span) { return span.flags_and_covered << 8 >> 8; }
+bool overlaps(const SpanRecord& span) { return span.flags_and_covered >> kSpanFlagShift & kOverlaps; }
+
+void children_cover_their_parent() {
+  const std::string path = start();
+  const SpanHandle outer = begin(1);
+  end_span(begin(2));
+  end_span(begin(3));
+  end_span(outer);
+  stop_recording(FileState::kStopped);
+  const auto spans = finished(path);
+  CHECK(spans.size() == 3 && spans[2].label == 1 && spans[2].parent_start == 0);
+  CHECK(spans[0].parent_start == spans[2].start && spans[1].parent_start == spans[2].start);
+  CHECK(covered(spans[2]) == spans[0].duration + spans[1].duration);
+  CHECK(!overlaps(spans[2]) && still_open(path) == 0);
+}
+
+void spans_can_end_out_of_order() {
+  const std::string path = start();
+  const SpanHandle root = begin(1), first = begin(2), second = begin(3);
+  end_span(first);
+  end_span(second);
+  end_span(root);
+  stop_recording(FileState::kStopped);
+  const auto spans = finished(path);
+  CHECK(overlaps(spans[0]) && !overlaps(spans[1]) && !overlaps(spans[2]));
+  CHECK(covered(spans[2]) == spans[1].start + spans[1].duration - spans[0].start);
+}
+
+void threads_lose_nothing() {
+  constexpr int kThreads = 4, kSpans = 20'000;
+  const std::string path = start();
+  std::vector<std::thread> threads;
+  for (Id label = 1; label <= kThreads; ++label) {
+    threads.emplace_back([label] {
+      for (int count = 0; count < kSpans; ++count) end_span(begin(label));
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  stop_recording(FileState::kStopped);
+  std::map<Id, int> counts;
+  for (const SpanRecord& span : finished(path)) ++counts[span.label];
+  for (Id label = 1; label <= kThreads; ++label) CHECK(counts[label] == kSpans);
+}
+
+void spans_end_on_other_threads_while_theirs_goes_on() {
+  const std::string path = start();
+  for (int count = 0; count < 200; ++count) {
+    std::thread other(end_span, begin(1, {.detached = count % 2 == 0}));
+    for (int busy = 0; busy < 20; ++busy) end_span(begin(2));
+    other.join();
+  }
+  end_span(begin(2));
+  stop_recording(FileState::kStopped);
+  CHECK(finished(path).size() == 200 * 21 + 1 && still_open(path) == 0);
+}
+
+void recordings_come_and_go_under_busy_threads() {
+  std::atomic<bool> done{false};
+  std::mutex mutex;
+  SpanHandle handed_over;
+  const auto work = [&] {
+    while (!done) {
+      SpanHandle mine = begin(1);
+      {
+        const std::lock_guard lock(mutex);
+        std::swap(mine, handed_over);
+      }
+      end_span(mine);
+    }
+  };
+  std::thread first(work), second(work);
+  size_t spans = 0;
+  for (int cycle = 0; cycle < 100; ++cycle) {
+    const std::string path = start();
+    usleep(2000);
+    CHECK(stop_recording(FileState::kStopped) == 0);
+    spans += finished(path).size();
+  }
+  done = true;
+  first.join();
+  second.join();
+  CHECK(spans > 0);
+}
+
+void a_killed_child_keeps_its_spans_and_leaves_its_parents_alone() {
+  const std::string parent = start(), child = folder + "/child";
+  const SpanHandle outer = begin(1);
+  if (fork() == 0) {
+    end_span(outer);
+    CHECK(!is_recording() && start_recording(child, parent) == 0);
+    begin(2);
+    for (int count = 0; count < 5000; ++count) end_span(begin(3));
+    raise(SIGKILL);
+  }
+  int status;
+  wait(&status);
+  stop_recording(FileState::kStopped);
+  CHECK(WIFSIGNALED(status) && finished(child).size() == 5000 && still_open(child) == 1);
+  CHECK(finished(parent).empty() && still_open(parent) == 1);
+}
+
+void a_file_that_cannot_grow_ends_the_recording() {
+  rlimit before;
+  getrlimit(RLIMIT_FSIZE, &before);
+  const rlimit small{100 << 10, before.rlim_max};
+  const std::string path = start();
+  setrlimit(RLIMIT_FSIZE, &small);
+  for (int count = 0; count < 10'000; ++count) end_span(begin(1));
+  setrlimit(RLIMIT_FSIZE, &before);
+  CHECK(!is_recording() && stop_recording(FileState::kStopped) == EFBIG);
+  CHECK(!finished(path).empty() && still_open(path) == 0);
+}
+
+void the_cache_forgets_but_never_lies() {
+  InternCache cache;
+  constexpr Id kCount = 400'000;
+  for (Id id = 1; id <= kCount; ++id) cache.insert(mix(0, std::to_string(id)), id);
+  Id remembered = 0;
+  for (Id id = 1; id <= kCount; ++id) {
+    const Id found = cache.find(mix(0, std::to_string(id)));
+    CHECK(found == id || found == 0);
+    remembered += found != 0;
+  }
+  CHECK(remembered > 0 && remembered < kCount / 2);
+}
+
+}  // namespace
+
+int main() {
+  folder = std::filesystem::temp_directory_path() / "tapeline-core-XXXXXX";
+  CHECK(mkdtemp(folder.data()));
+  const auto tests = {children_cover_their_parent,
+                      spans_can_end_out_of_order,
+                      threads_lose_nothing,
+                      spans_end_on_other_threads_while_theirs_goes_on,
+                      recordings_come_and_go_under_busy_threads,
+                      a_killed_child_keeps_its_spans_and_leaves_its_parents_alone,
+                      a_file_that_cannot_grow_ends_the_recording,
+                      the_cache_forgets_but_never_lies};
+  for (const auto test : tests) test();
+  std::filesystem::remove_all(folder);
+  std::printf("%zu passed, 0 failed\n", tests.size());
+}

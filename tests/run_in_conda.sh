@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Runs the tests in a conda-forge environment: tests/run_in_conda.sh python=3.13 pytorch=2.9
+# Without a pytorch spec, it gets the newest. TESTS chooses other tests than the recorder's own.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+prefix=${XDG_CACHE_HOME:-$HOME/.cache}/tapeline-environments/$(echo "$*" | tr -c 'a-z0-9.\n' -)
+if [ ! -e "$prefix/.ready" ]; then
+  micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "$@" pytorch-cpu "pip>=25.1"
+  touch "$prefix/.ready"
+fi
+"$prefix/bin/python" -m pip install --quiet --group test .
+# shellcheck disable=SC2086
+"$prefix/bin/python" -m pytest -q -m "not slow" ${TESTS:-tests/test_annotations.py \
+  tests/test_attribution.py tests/test_python_time.py tests/test_recording.py tests/test_run.py}

@@ -1,0 +1,236 @@
+"""The sampler, the collector, and the exact modes. None of this needs torch, but one test."""
+
+import asyncio
+import ctypes
+import gc
+import sys
+import threading
+import time
+
+import pytest
+from support import MS, cli, column, line_of, record, rows, value
+
+import tapeline
+
+
+def here(marker):
+    return line_of(__file__, marker)
+
+
+def spin(seconds):
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline:
+        pass
+
+
+def test_running_is_told_from_waiting_on_every_thread():
+    def sleeper():
+        time.sleep(0.8)  # sleeps
+
+    with tapeline.profile() as recording:
+        thread = threading.Thread(target=sleeper)
+        thread.start()
+        spin(0.5)  # spins
+        thread.join()  # joins
+    trace = recording.trace
+    seconds = "select sum(weight_ns) / 1e9 from samples where state = '{}' and function like '%{}'"
+    assert value(trace, seconds.format("running", "spin")) == pytest.approx(0.5, abs=0.08)
+    assert value(trace, seconds.format("waiting", "sleeper")) == pytest.approx(0.8, abs=0.08)
+    time_of = dict(rows(trace, f"select line, time_ns / 1e9 from lines where file = '{__file__}'"))
+    assert time_of[here("spins")] == pytest.approx(0.5, abs=0.08)
+    assert time_of[here("joins")] == pytest.approx(0.3, abs=0.08)
+
+
+def test_samples_are_not_drawn_toward_operators(torch):
+    x = torch.ones(64)
+
+    def python():
+        total = 0
+        for number in range(4000):
+            total += number * number
+
+    def operators():
+        for _ in range(40):
+            x.exp()
+
+    true_python = 0.0
+    with tapeline.profile() as recording:
+        start = time.perf_counter()
+        while (before := time.perf_counter()) < start + 5:
+            python()
+            true_python += time.perf_counter() - before
+            operators()
+    sampled = "select sum(weight_ns) filter (function like '%.python') / sum(weight_ns) from samples"
+    assert 0.5 < true_python / 5 < 0.9
+    assert value(recording.trace, sampled) == pytest.approx(true_python / 5, abs=0.05)
+
+
+def test_sampling_interrupts_no_system_call():
+    with tapeline.profile() as recording:
+        assert ctypes.CDLL(None).usleep(200_000) == 0
+    assert value(recording.trace, "select sum(weight_ns) from samples") > 150 * MS
+
+
+def test_sampling_survives_code_and_threads_that_come_and_go():
+    def churn(number):
+        exec(compile(f"def f{number}(n): return n and f{number}(n - 1)\nf{number}(200)", f"made{number}", "exec"), {})
+
+    with tapeline.profile() as recording:
+        for number in range(2000):
+            thread = threading.Thread(target=churn, args=(number,))
+            thread.start()
+            thread.join()
+    found = rows(recording.trace, "select file, function from samples where file like 'made%'")
+    assert all(function in ("<module>", "f" + file[4:]) for file, function in found)
+    assert value(recording.trace, "select count(*) from samples") > 10
+
+
+def test_a_garbage_collection_is_a_span():
+    with tapeline.profile() as recording:
+        gc.collect()  # collects
+    assert ("gc generation 2", here("collects")) in rows(
+        recording.trace, "select name, line from spans where kind = 'gc' and finished"
+    )
+
+
+def fib(n):
+    return n if n < 2 else fib(n - 1) + fib(n - 2)  # fib
+
+
+def test_calls_counts_python_and_c_functions_on_old_and_new_threads():
+    go = threading.Event()
+
+    def work():
+        go.wait()
+        fib(5)
+
+    async def task():
+        await asyncio.sleep(0)
+        fib(1)
+
+    early = threading.Thread(target=work, name="early")
+    early.start()
+    with tapeline.profile(calls=True) as recording:
+        late = threading.Thread(target=work, name="late")
+        late.start()
+        go.set()
+        early.join()
+        late.join()
+        fib(10)
+        asyncio.run(task())
+        with tapeline.span("mine"), pytest.raises(ValueError, match="not in list"):
+            [].index(time.sleep(0.01))
+    assert (sys.getprofile(), threading.getprofile()) == (None, None)
+    trace = recording.trace
+    counts = "select thread, count(*) from spans where name = 'fib' and finished group by 1 order by 1"
+    assert rows(trace, counts) == [("MainThread", 177 + 1), ("early", 15), ("late", 15)]
+    inside = "select name from spans where parent_id = (select id from spans where name = 'mine')"
+    assert {"time.sleep", "list.index"} <= set(column(trace, inside))
+    assert value(trace, "select count(*) from spans where not finished") == 0
+    assert value(trace, "select dur_ns from spans where name = 'time.sleep'") >= 10 * MS
+    row = next(row for row in trace.top().data if row["name"] == "fib")
+    assert row["total_ns"] == pytest.approx(row["self_ns"], rel=0.5)
+
+
+def counted(limit):
+    def odd_numbers():
+        for number in range(limit):
+            if number % 2:
+                yield number
+
+    total = 0
+    for number in odd_numbers():
+        try:
+            total += 1 // (number % 3)
+        except ZeroDivisionError:
+            continue
+    time.sleep(0.02)  # counted sleep
+    return total + fib(6)
+
+
+def test_hits_equal_line_profilers():
+    import line_profiler
+
+    theirs = line_profiler.LineProfiler(counted, fib)
+    theirs.runcall(counted, 50)
+    expected = {line: hits for found in theirs.get_stats().timings.values() for line, hits, _ in found}
+    with tapeline.profile(lines=True) as recording:
+        counted(50)
+    assert sys.gettrace() is None
+    trace = recording.trace
+    found = dict(rows(trace, "select line, hits from lines where function in ('counted', 'fib')"))
+    assert found == expected
+    assert value(trace, "select hits from lines where function like '%odd%' order by line limit 1") == 51
+    assert value(trace, f"select time_ns from lines where line = {here('counted sleep')}") >= 20 * MS
+    # Recursion counts its time once.
+    times = dict(rows(trace, "select line, time_ns from lines"))
+    assert times[here("fib")] < times[here("counted sleep") + 1]
+
+
+def test_line_counts_survive_a_kill_and_follow_a_fork(script):
+    program = script("""
+        import os
+        child = os.fork()
+        for _ in range(100):
+            pass  # body
+        if child:
+            os.wait()
+        os.kill(os.getpid(), 9)
+    """)
+    trace = record("--lines", program, status=-9)
+    assert column(trace, f"select hits from lines where line = {line_of(program, 'body')}") == [100, 100]
+    assert "hits" in cli("lines", "run.tape").stdout
+
+
+def test_another_tracer_is_left_in_place():
+    def theirs(*_):
+        return None
+
+    sys.settrace(theirs)
+    try:
+        with tapeline.profile(lines=True) as recording:
+            pass
+        with pytest.raises(tapeline.Error, match="traced already"):
+            tapeline.LineProfile().enable()
+        assert sys.gettrace() is theirs
+    finally:
+        sys.settrace(None)
+    assert column(recording.trace, "select code from health") == ["hook_taken"]
+
+
+def test_line_profile_accumulates_over_sections():
+    profile = tapeline.LineProfile()
+    profile.enable()
+    fib(5)
+    with pytest.raises(tapeline.Error, match="inside a section"):
+        profile.dump_stats()
+    profile.disable()
+    fib(10)
+    with profile:
+        counted(0)
+    assert (sys.gettrace(), threading.gettrace()) == (None, None)
+    stats = {function.name: function for function in profile.dump_stats()}
+    assert stats["fib"].lines[here("fib")].count == 15 + 25
+    assert stats["fib"].source.startswith("def fib(n):\n")
+    assert stats["counted"].lines[here("counted sleep")].duration_ns >= 20 * MS
+    assert "time.sleep(0.02)" in str(profile.dump_stats())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_line_profile_counts_torchscript_instructions(torch):
+    @torch.jit.script
+    def scripted(n: int):
+        total = 0
+        for number in range(n):
+            total += number  # scripted body
+        return total
+
+    def instructions(n):
+        with tapeline.LineProfile() as profile:
+            scripted(n)
+        (function,) = [found for found in profile.dump_stats() if found.counts == "instructions"]
+        assert (function.name, "instructions" in str(function)) == ("scripted", True)
+        assert f"{function.lines[here('scripted body')].count:,}" in str(function).split("\n")[5]
+        return function.lines[here("scripted body")].count
+
+    assert instructions(200) == 2 * instructions(100) > 0

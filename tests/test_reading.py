@@ -1,0 +1,215 @@
+"""The tables and verbs as a contract, and tapes that are not as they were written."""
+
+import contextlib
+import gzip
+import json
+import random
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from support import cli, cli_json, column, execute, refusal, rows, value
+
+import tapeline
+from tapeline.trace import progress
+
+# Written by `tapeline run --lines` from program.py in the same folder.
+FORMAT_1 = Path(__file__).with_name("data") / "format-1.tape"
+DOCS = Path(__file__).parents[1] / "docs"
+RANKINGS = ["op", "shape", "module", "line", "function", "thread"]
+
+
+@pytest.fixture
+def copied():
+    """The one file of a copy of the tape."""
+    (file,) = Path(shutil.copytree(FORMAT_1, "copy.tape")).iterdir()
+    return file
+
+
+def test_a_tape_of_format_1_opens_whole():
+    trace = tapeline.load(FORMAT_1)
+    assert rows(trace, "select name, complete from processes") == [("program.py", True)]
+    assert rows(trace, "select step, module, line, flops from spans where name = 'aten::addmm'") == [
+        (step, "0", 13, 2 * 2 * 4 * 8) for step in range(3)
+    ]
+    assert column(trace, "select args->>'step' from spans where name = 'pause'") == ["0", "1", "2"]
+    assert column(trace, "select value from counters") == [0, 1, 2]
+    assert column(trace, "select name from marks") == ["done"]
+    assert value(trace, "select count(*) from flows where kind = 'backward'") == 12
+    assert value(trace, "select sum(bytes) from allocations where role = 'parameter'") == 160
+    assert value(trace, "select hits from lines where line = 13") == 3
+    assert value(trace, "select sum(weight_ns) from samples where line = 16") > 1e8
+    assert rows(trace, "from health") == []
+    assert "time.sleep(0.05)" in str(trace.lines())
+
+
+def documented(page):
+    """For each heading that is a name in code, the first two cells of its table's rows."""
+    sections = re.findall(r"^#+ `([^`]+)`\n(.*?)(?=^#|\Z)", (DOCS / page).read_text(), re.M | re.S)
+    return {name: re.findall(r"^\| (`.*?`) \| (.*?) \|", text, re.M) for name, text in sections}
+
+
+def test_the_tables_are_as_the_manual_says():
+    trace = tapeline.load(FORMAT_1)
+    expected = {
+        table: {name: kind for names, kind in cells for name in re.findall(r"\w+", names)}
+        for table, cells in documented("tables.md").items()
+    }
+    tables = [name for name in column(trace, "show tables") if not name.startswith("_")]
+    found = {table: {n: t for n, t, *_ in rows(trace, f"describe {table}")} for table in tables}
+    assert found == expected
+
+
+def test_the_json_of_each_verb_is_as_the_manual_says():
+    trace = tapeline.load(FORMAT_1)
+    summary, memory = trace.summary().data, trace.memory().data
+    found = {f"top --by {by}": trace.top(by).data[0] for by in RANKINGS} | {
+        "summary": summary,
+        "summary.steps": summary["steps"],
+        "lines": trace.lines().data[0],
+        "memory": memory,
+        "memory.peak": memory["peak"],
+        **{f"memory.peak.by_{k}": memory["peak"][f"by_{k}"][0] for k in ("role", "line", "module")},
+        "memory.curve": memory["curve"][0],
+    }
+    manual = dict(re.findall(r"^\| `([^`]+)` \| .*? \| (.*) \|$", (DOCS / "json.md").read_text(), re.M))
+    for name, example in found.items():
+        assert list(example) == re.findall(r"`(\w+)`", manual[name]), name
+
+
+@pytest.mark.parametrize("verb", ["summary", "lines", "memory", *(f"top --by {by}" for by in RANKINGS)])
+def test_each_verb_fits_80_columns(verb, copied):
+    shown = cli(*verb.split(), "copy.tape").stdout.splitlines()
+    assert len(shown) > 1
+    assert max(map(len, shown)) <= 80
+
+
+def test_json_equals_the_python_result():
+    assert cli_json("summary", FORMAT_1) == tapeline.load(FORMAT_1).summary().data
+
+
+def test_sql_prints_rows():
+    query = "select name, shapes, 0.5 as half, null as nothing from spans where name = 'aten::relu' limit 1"
+    assert cli_json("sql", FORMAT_1, query) == [
+        {"name": "aten::relu", "shapes": [[2, 8]], "half": 0.5, "nothing": None}
+    ]
+    assert cli("sql", FORMAT_1, query).stdout.split("\n")[1].split() == ["aten::relu", "[[2,8]]", "0.5", "NULL"]
+    assert cli_json("sql", FORMAT_1, "from health") == []
+
+
+@pytest.mark.parametrize(
+    ("query", "message"),
+    [
+        ("selec 1", "selec"),
+        ("select nme from spans", "nme"),
+        ("from span", "The tables are processes, spans"),
+        ("select name::int from spans", "onver"),
+        (" ", "empty"),
+    ],
+)
+def test_wrong_sql_gets_one_line(query, message):
+    assert message in refusal("sql", FORMAT_1, query)
+
+
+def test_wrong_sql_raises_our_error():
+    with pytest.raises(tapeline.Error, match="nme"):
+        tapeline.load(FORMAT_1).sql("select nme from spans")
+
+
+def test_wrong_arguments_get_one_line():
+    assert "Choose from op, shape" in refusal("top", FORMAT_1, "--by", "colour")
+    assert "Choose from program.py" in refusal("lines", FORMAT_1, "other.py")
+
+
+def test_what_is_no_trace_gets_one_line(copied):
+    Path("empty").mkdir()
+    Path("notes.txt").write_text("hello")
+    assert "does not exist" in refusal("summary", "missing.tape")
+    assert "holds no" in refusal("summary", "empty")
+    assert "not a trace" in refusal("summary", "notes.txt")
+    assert "Unpack" in refusal("summary", shutil.make_archive("packed", "gztar", ".", "copy.tape"))
+    data = copied.read_bytes()
+    copied.write_bytes(data[:8] + b"\2" + data[9:])
+    assert "format 2" in refusal("summary", "copy.tape")
+    copied.unlink()
+    Path(f"{copied}.gz").write_bytes(gzip.compress(data))
+    assert "gunzip" in refusal("summary", "copy.tape")
+
+
+def test_a_renamed_tape_its_file_and_a_folder_of_tapes_all_open(copied):
+    count = "select count(*) from spans"
+    expected = value(tapeline.load(FORMAT_1), count)
+    upper = copied.rename(copied.with_name(copied.name.upper()))
+    assert [value(tapeline.load(path), count) for path in ("copy.tape", upper)] == [expected] * 2
+    shutil.copytree("copy.tape", "second.TAPE")
+    assert value(tapeline.load("."), count) == 2 * expected
+
+
+def test_a_tape_that_is_cut_short_gives_what_it_holds_and_says_so(copied):
+    data = copied.read_bytes()
+    for length in (len(data) - 5000, data.rindex(b"CHNK")):
+        copied.write_bytes(data[:length])
+        trace = tapeline.load("copy.tape")
+        assert column(trace, "select code from health") == ["cut_short"]
+        assert value(trace, "select count(*) from spans") > 0
+    assert "cut_short" in cli("top", "copy.tape").stderr
+
+
+def test_an_unknown_kind_of_chunk_is_skipped(copied):
+    chunk = b"CHNK" + b"".join(number.to_bytes(4, "little") for number in (99, 4096, 100))
+    copied.write_bytes(copied.read_bytes() + chunk.ljust(4096, b"\0"))
+    assert tapeline.load("copy.tape").top().data == tapeline.load(FORMAT_1).top().data
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("seed", range(12))
+def test_damage_gives_a_result_or_our_error(copied, seed):
+    chance, data = random.Random(seed), bytearray(copied.read_bytes())
+    written = [at for at, byte in enumerate(data) if byte]
+    for at in chance.sample(written, 40):
+        data[at + chance.randrange(4)] = chance.randrange(256)
+    copied.write_bytes(data)
+    with contextlib.suppress(tapeline.Error):
+        trace = tapeline.load("copy.tape")
+        assert "ran for" in str(trace.summary())
+        assert json.dumps([trace.lines().data, trace.memory().data])
+
+
+def test_an_empty_recording_answers_every_verb():
+    with tapeline.profile(sample=False, memory=False) as recording:
+        pass
+    trace = recording.trace
+    assert [trace.top(by).data for by in RANKINGS] == [[]] * len(RANKINGS)
+    assert "no spans" in str(trace.top())
+    assert "0 spans" in str(trace.summary())
+    assert "no lines" in str(trace.lines())
+
+
+def test_markup_in_a_name_stays_text_in_a_notebook():
+    with tapeline.profile() as recording, tapeline.span("<img src=x>[bold]"):
+        pass
+    page = recording.trace._repr_html_()
+    assert "&lt;img src=x&gt;[bold]" in page
+    assert "<img" not in page
+
+
+def test_tables_are_built_when_asked_for_and_say_so():
+    said = []
+    token = progress.listener.set(said.append)
+    try:
+        trace = tapeline.load(FORMAT_1)
+        trace.sql("select name from spans")
+        assert any("spans" in activity for activity in said)
+        assert not any("allocations" in activity for activity in said)
+        trace.sql("from allocations")
+        assert any("allocations" in activity for activity in said)
+    finally:
+        progress.listener.reset(token)
+
+
+def test_reading_needs_no_torch():
+    program = f"""import sys; sys.modules["torch"] = None
+import tapeline; print(tapeline.load({str(FORMAT_1)!r}).summary())"""
+    assert "aten::addmm" in execute(sys.executable, "-c", program).stdout
