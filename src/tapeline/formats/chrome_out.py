@@ -1,5 +1,6 @@
 """Writes Chrome's trace-event JSON, which Perfetto and chrome://tracing open."""
 
+import itertools
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -66,7 +67,8 @@ _OTHERS = f"""
 def write(tables: Tables, file: BinaryIO) -> None:
     epoch_ns = tables.events.processes[0].epoch_ns
     file.write(
-        b'{"displayTimeUnit":"ms","baseTimeNanoseconds":%b,"traceEvents":[' % orjson.dumps(epoch_ns)
+        b'{"tapeline":{"format":1},"displayTimeUnit":"ms","baseTimeNanoseconds":%b,"traceEvents":['
+        % orjson.dumps(epoch_ns)
     )
     separator = b"\n"
     for batch in _batches(tables):
@@ -78,8 +80,8 @@ def write(tables: Tables, file: BinaryIO) -> None:
 def _batches(tables: Tables) -> Iterator[str]:
     written = 0
     for query in (_OTHERS, _SPANS):
-        relation = tables.relation(query)
-        while rows := relation.fetchmany(20_000):
+        found = tables.relation(query).iter_rows()
+        while rows := list(itertools.islice(found, 20_000)):
             written += len(rows)
             progress.announce(f"exporting: {written:,} events so far")
             yield ",\n".join([text for (text,) in rows])

@@ -10,7 +10,17 @@ from tapeline.formats import chrome_out
 from tapeline.trace.tables import Tables
 
 
-def export(tables: Tables, path: Path, force: bool) -> None:
+def export(
+    tables: Tables,
+    path: Path,
+    force: bool,
+    *,
+    steps: str | None = None,
+    time: str | None = None,
+    table: str | None = None,
+) -> None:
+    if steps or time or table:
+        raise ArgumentError("Only whole traces can be exported.")
     name = path.name.lower()
     if not name.endswith((".json", ".json.gz")):
         raise ArgumentError(f"Cannot tell a format from {path}. End its name in .json or .json.gz.")
