@@ -1,3 +1,4 @@
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -7,18 +8,45 @@ from tapeline.cli.output import JsonOption, TraceArgument, console, opened, writ
 from tapeline.render.text import plain
 from tapeline.units import size
 
+_NEXT = {
+    ".folded": "Weights are nanoseconds. Open it at https://speedscope.app",
+    ".parquet": "Read it with DuckDB, pandas or Polars.",
+}
+
 
 def export(
     path: TraceArgument,
-    output: Annotated[Path, typer.Option("--output", "-o", help="A .json or .json.gz file.")],
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", help="A .json, .json.gz, .pftrace, .folded or .parquet file."
+        ),
+    ],
+    steps: Annotated[
+        str | None, typer.Option(metavar="A:B", help="Only these steps, as a Python slice: 10:20.")
+    ] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="A:B", help="Only this time from the start: 1.5s:2s.")
+    ] = None,
+    table: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The table for Parquet, if not spans.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a timeline for Perfetto or chrome://tracing."""
-    with opened(path) as trace:
-        written = trace.export(output, force=force).stat().st_size
+    """Write a timeline for Perfetto, stacks for a flame graph, or a table."""
+    from tapeline.formats.export import suffix_of
+    from tapeline.formats.timeline import ExportWarning
+
+    suffix = suffix_of(output)  # before a long load
+    with opened(path) as trace, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ExportWarning)
+        trace.export(output, force=force, steps=steps, time=time, table=table)
+    for warning in caught:
+        console(stderr=True).print(plain(f"tapeline: {warning.message}"), soft_wrap=True)
+    written = output.stat().st_size
     if as_json:
         write_json({"path": str(output), "bytes": written})
     else:
-        message = f"Wrote {output} ({size(written)}). Open it at https://ui.perfetto.dev"
-        console().print(plain(message), soft_wrap=True)
+        advice = _NEXT.get(suffix, "Open it at https://ui.perfetto.dev")
+        console().print(plain(f"Wrote {output} ({size(written)}). {advice}"), soft_wrap=True)

@@ -1,87 +1,180 @@
-"""Writes Chrome's trace-event JSON, which Perfetto and chrome://tracing open."""
+"""Writes Chrome's trace-event JSON, one event to a line."""
 
-import itertools
+import functools
+import math
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any
 
+import numpy as np
 import orjson
 
-from tapeline.trace import progress
-from tapeline.trace.tables import Tables
+from tapeline.formats.timeline import BATCH, Json, Timeline, category_of, drawable
+from tapeline.trace.events import FLOW_KINDS, NONE, Column
+
+_MOST_BYTES = 8 << 20  # joined at once, however long the names are
+_FRACTIONS_THEN_DUR = np.array([b'.%03d,"dur":' % ns for ns in range(1000)], object)
+_FRACTIONS_THEN_END = np.array([b".%03d}" % ns for ns in range(1000)], object)
 
 
-def _microseconds(ns: str) -> str:
-    return f"({ns}) // 1000, '.', lpad((({ns}) % 1000)::varchar, 3, '0')"
+def chunks(timeline: Timeline) -> Iterator[bytes]:
+    header: dict[str, object] = {"tapeline": {"format": 1}, "displayTimeUnit": "ms"}
+    epochs = [p.epoch_ns for p in timeline.events.processes if p.epoch_ns is not None]
+    if epochs:
+        header["baseTimeNanoseconds"] = epochs[0]
+    yield orjson.dumps(header)[:-1] + b',"traceEvents":['
+    # Every event brings the comma before it. The first is always a name, and goes without.
+    yield b"".join(_names(timeline))[1:]
+    writer = _SpanWriter(timeline)
+    for thread, nested, overlapping in timeline.threads():
+        for rows in timeline.batches(nested):
+            yield from writer.complete(thread, rows)
+        for rows in timeline.batches(overlapping):
+            yield from writer.pairs(thread, rows)
+    # Flows come after spans, since at equal times Perfetto keeps the file's order.
+    yield from _flows(timeline)
+    yield from _points(timeline)
+    yield b"\n]}\n"
 
 
-# Real pids can collide across hosts and runs, and only then are processes renumbered.
-_TRACKS = """
-    pids as (
-        select process, if((select count(distinct pid) = count(*) from processes), pid, process + 1) as pid
-        from processes
-    ), tracks as (
-        select thread, concat('"pid":', pid, ',"tid":', coalesce(tid, 0)) as track
-        from _threads join pids using (process)
-    )"""
+class _SpanWriter:
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._head = functools.lru_cache(1 << 15)(self._encode_head)
 
-_SPANS = f"""
-    with {_TRACKS}, heads as (
-        select label, concat('{{"name":', to_json(name), ',"cat":', to_json(coalesce(category, kind)), ',') as head,
-            concat(',"shapes":' || shapes, ',"dtypes":' || dtypes, ',"args":' || args) as details, flops
-        from _labels
-    ), places as (
-        select site, concat(',"file":' || to_json(file), ',"line":' || line,
-            ',"model":' || to_json(model), ',"module":' || to_json(module)) as place
-        from _sites
-    ), parts as (
-        select *, concat(',"args":{{', substr(concat(details, place,
-            if(bears_flops, ',"flops":' || flops, ''), ',"step":' || nullif(step, -1),
-            if(finished, '', ',"finished":false')), 2), '}}}}') as tail
-        from _spans join heads using (label) join tracks using (thread) join places using (site)
+    def complete(self, thread: int, rows: Column) -> Iterator[bytes]:
+        """An X event for each span, joined from six columns of text with no loop over spans."""
+        spans, place = self._timeline.spans, _place(self._timeline, thread)
+        step = self._timeline.step[rows]
+        keys, key = np.unique(self._timeline.looks(rows) * 2 + (step != NONE), return_inverse=True)
+        heads = [self._head("X", one >> 1, thread, bool(one & 1)) for one in keys.tolist()]
+        steps, step = np.unique(step, return_inverse=True)
+        middles = [_step(one) + b'},%b,"ts":' % place for one in steps.tolist()]
+        start_us, start_ns = np.divmod(spans.start_ns[rows], 1000)
+        dur_us, dur_ns = np.divmod(spans.dur_ns[rows], 1000)
+
+        pieces = [b""] * (6 * len(rows))
+        pieces[0::6] = np.array(heads, object)[key].tolist()
+        pieces[1::6] = np.array(middles, object)[step].tolist()
+        pieces[2::6] = _digits(start_us)
+        pieces[3::6] = _FRACTIONS_THEN_DUR[start_ns].tolist()
+        pieces[4::6] = _digits(dur_us)
+        pieces[5::6] = _FRACTIONS_THEN_END[dur_ns].tolist()
+        at_once = 6 * min(1024, max(1, _MOST_BYTES // max(map(len, heads))))
+        for first in range(0, len(pieces), at_once):
+            yield b"".join(pieces[first : first + at_once])
+
+    def pairs(self, thread: int, rows: Column) -> Iterator[bytes]:
+        """X events on one thread must nest, so a span that overlaps others is an async pair."""
+        timeline, spans = self._timeline, self._timeline.spans
+        columns = rows, timeline.looks(rows), timeline.step[rows], spans.start_ns[rows]
+        for row, look, step, start, end in _zipped(*columns, spans.end_ns(rows)):
+            middle = b'},%b,"id2":{"local":"0x%x"},"ts":' % (_place(timeline, thread), row)
+            yield self._head("b", look, thread, step != NONE) + _step(step)
+            yield b"%b%b}" % (middle, _microseconds(start))
+            yield b"%b%b%b}" % (self._head("e", look, thread, False), middle, _microseconds(end))
+
+    def _encode_head(self, phase: str, look: int, thread: int, has_step: bool) -> bytes:
+        """An event up to the value of its step, or else up to the end of its args."""
+        label, details = self._timeline.describe(look, thread)
+        args = {name: _value(value) for name, value in details.items() if phase != "e"}
+        if has_step:
+            args["step"] = orjson.Fragment(b"")
+        return _event(ph=phase, name=label.name, cat=category_of(label), args=args)[:-2]
+
+
+def _names(timeline: Timeline) -> Iterator[bytes]:
+    """An id that had to be changed is kept in the args."""
+    for process, pid in zip(timeline.events.processes, timeline.pids, strict=True):
+        args = _known(name=process.name, rank=process.rank, host=process.host)
+        if pid != process.pid:
+            args["pid"] = _value(process.pid)
+        yield _event(ph="M", name="process_name", pid=pid, args=args)
+        if process.rank is not None:
+            labels = {"labels": f"rank {process.rank}"}
+            yield _event(ph="M", name="process_labels", pid=pid, args=labels)
+    for index, track in timeline.tracks.items():
+        args = _known(name=track.name)
+        if track.tid != timeline.events.threads[index].tid:
+            args["tid"] = _value(timeline.events.threads[index].tid)
+        if args:
+            yield _event(ph="M", name="thread_name", pid=track.pid, tid=track.tid, args=args)
+
+
+def _flows(timeline: Timeline) -> Iterator[bytes]:
+    """Each end is a thread and a time, and stands for the innermost span there."""
+    spans, flows = timeline.spans, timeline.flows()
+    leaves, begins = spans.start_ns[flows.source], spans.start_ns[flows.target]
+    # An arrow cannot point back in time, as to a loop that was waiting before its batch was begun.
+    # It then arrives later in its target, provided that the target is still the innermost span.
+    following = np.minimum(flows.target + 1, len(spans) - 1)
+    is_alone = (spans.parent[following] != flows.target) | (spans.start_ns[following] > leaves)
+    arrives = (leaves <= begins) | (is_alone & (leaves < spans.end_ns(flows.target)))
+    flows = drawable(
+        flows,
+        arrives & ~timeline.is_async[flows.source] & ~timeline.is_async[flows.target],
+        "JSON has no arrow back in time, or to a span that overlaps others. Try .pftrace.",
     )
-    -- Slices on one thread must nest, so those that overlap others go on tracks of their own.
-    select if(is_async,
-        concat(head, track, ',"ph":"b","id2":{{"local":"', id, '"}},"ts":', {_microseconds("start_ns")}, tail, ',', chr(10),
-            head, track, ',"ph":"e","id2":{{"local":"', id, '"}},"ts":', {_microseconds("start_ns + dur_ns")}, '}}'),
-        concat(head, track, ',"ph":"X","ts":', {_microseconds("start_ns")}, ',"dur":', {_microseconds("dur_ns")}, tail))
-    from parts"""
-
-_OTHERS = f"""
-    with {_TRACKS}
-    select concat('{{"ph":"M","name":"process_name","pid":', pids.pid, ',"args":{{"name":',
-        to_json(concat(name, ' (rank ' || rank || ')')), '}}}}')
-    from processes join pids using (process)
-    union all
-    select concat('{{"ph":"M","name":"thread_name",', track, ',"args":{{"name":', to_json(name), '}}}}')
-    from _threads join tracks using (thread) where name is not null and name != 'tapeline'
-    union all
-    select concat('{{"ph":"i","s":"t","cat":"mark","name":', to_json(name), ',"pid":', pid,
-        ',"tid":', coalesce(tid, 0), ',"ts":', {_microseconds("time_ns")}, ',"args":' || args::varchar, '}}')
-    from marks join pids using (process)
-    union all
-    select concat('{{"ph":"C","name":', to_json(name), ',"pid":', pid, ',"tid":', coalesce(tid, 0),
-        ',"ts":', {_microseconds("time_ns")}, ',"args":{{"value":', value, '}}}}')
-    from counters join pids using (process) where isfinite(value)"""
-
-
-def write(tables: Tables, file: BinaryIO) -> None:
-    epoch_ns = tables.events.processes[0].epoch_ns
-    file.write(
-        b'{"tapeline":{"format":1},"displayTimeUnit":"ms","baseTimeNanoseconds":%b,"traceEvents":['
-        % orjson.dumps(epoch_ns)
+    places = {thread: _place(timeline, thread) for thread in timeline.tracks}
+    kinds = [b'"name":"%b","cat":"%b"' % (kind.encode(), kind.encode()) for kind in FLOW_KINDS]
+    pair = (
+        b',\n{"ph":"s",%b,"id":%d,%b,"ts":%d.%03d},\n{"ph":"f","bp":"e",%b,"id":%d,%b,"ts":%d.%03d}'
     )
-    separator = b"\n"
-    for batch in _batches(tables):
-        file.write(separator + batch.encode())
-        separator = b",\n"
-    file.write(b"\n]}\n")
+    for first in range(0, len(flows), BATCH):
+        batch = flows.take(slice(first, first + BATCH))
+        start = spans.start_ns[batch.source]
+        end = np.maximum(start, spans.start_ns[batch.target])
+        shared = [kinds[k] for k in batch.kind.tolist()], range(first + 1, first + 1 + len(batch))
+        columns: list[Any] = []
+        for rows, times in ((batch.source, start), (batch.target, end)):
+            columns += [*shared, [places[thread] for thread in spans.thread[rows].tolist()]]
+            columns += [part.tolist() for part in np.divmod(times, 1000)]
+        yield b"".join([pair % values for values in zip(*columns, strict=True)])
 
 
-def _batches(tables: Tables) -> Iterator[str]:
-    written = 0
-    for query in (_OTHERS, _SPANS):
-        found = tables.relation(query).iter_rows()
-        while rows := list(itertools.islice(found, 20_000)):
-            written += len(rows)
-            progress.announce(f"exporting: {written:,} events so far")
-            yield ",\n".join([text for (text,) in rows])
+def _points(timeline: Timeline) -> Iterator[bytes]:
+    for thread, time_ns, label, value in timeline.points():
+        pid, tid, _ = timeline.tracks[thread]
+        ts = orjson.Fragment(_microseconds(time_ns))
+        if label.kind == "mark":
+            args = _known(args=label.args and orjson.Fragment(label.args))
+            yield _event(
+                ph="i", s="t", name=label.name, cat="mark", pid=pid, tid=tid, ts=ts, **args
+            )
+        else:
+            # JSON has no NaN or infinity, but Perfetto reads them from text.
+            args = {"value": value if math.isfinite(value) else str(value)}
+            yield _event(ph="C", name=label.name, pid=pid, tid=tid, ts=ts, args=args)
+
+
+def _event(**fields: object) -> bytes:
+    return b",\n" + orjson.dumps(fields)
+
+
+def _known(**fields: object) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _value(value: str | int | None) -> object:
+    is_too_long = isinstance(value, int) and abs(value) >= 2**63  # for orjson
+    return orjson.Fragment(str(value)) if is_too_long or isinstance(value, Json) else value
+
+
+def _place(timeline: Timeline, thread: int) -> bytes:
+    return b'"pid":%d,"tid":%d' % timeline.tracks[thread][:2]
+
+
+def _step(step: int) -> bytes:
+    return b"" if step == NONE else b"%d" % step
+
+
+def _microseconds(ns: int) -> bytes:
+    return b"%d.%03d" % divmod(ns, 1000)
+
+
+def _digits(numbers: Column) -> list[bytes]:
+    """Several times faster than formatting each number in Python."""
+    return orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].split(b",")
+
+
+def _zipped(*columns: Column) -> Iterator[tuple[int, ...]]:
+    return zip(*(column.tolist() for column in columns), strict=True)
