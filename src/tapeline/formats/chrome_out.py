@@ -2,14 +2,24 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import orjson
 
-from tapeline.formats.timeline import BATCH, Json, Timeline, category_of, drawable
+from tapeline.formats.timeline import (
+    BATCH,
+    ExportWarning,
+    Json,
+    Timeline,
+    category_of,
+    for_perfetto,
+    zipped,
+)
 from tapeline.trace.events import FLOW_KINDS, NONE, Column
+from tapeline.units import plural
 
 _MOST_BYTES = 8 << 20  # joined at once, however long the names are
 _FRACTIONS_THEN_DUR = np.array([b'.%03d,"dur":' % ns for ns in range(1000)], object)
@@ -67,7 +77,7 @@ class _SpanWriter:
         """X events on one thread must nest, so a span that overlaps others is an async pair."""
         timeline, spans = self._timeline, self._timeline.spans
         columns = rows, timeline.looks(rows), timeline.step[rows], spans.start_ns[rows]
-        for row, look, step, start, end in _zipped(*columns, spans.end_ns(rows)):
+        for row, look, step, start, end in zipped(*columns, spans.end_ns(rows)):
             middle = b'},%b,"id2":{"local":"0x%x"},"ts":' % (_place(timeline, thread), row)
             yield self._head("b", look, thread, step != NONE) + _step(step)
             yield b"%b%b}" % (middle, _microseconds(start))
@@ -103,31 +113,32 @@ def _names(timeline: Timeline) -> Iterator[bytes]:
 def _flows(timeline: Timeline) -> Iterator[bytes]:
     """Each end is a thread and a time, and stands for the innermost span there."""
     spans, flows = timeline.spans, timeline.flows()
-    leaves, begins = spans.start_ns[flows.source], spans.start_ns[flows.target]
-    # An arrow cannot point back in time, as to a loop that was waiting before its batch was begun.
-    # It then arrives later in its target, provided that the target is still the innermost span.
-    following = np.minimum(flows.target + 1, len(spans) - 1)
-    is_alone = (spans.parent[following] != flows.target) | (spans.start_ns[following] > leaves)
-    arrives = (leaves <= begins) | (is_alone & (leaves < spans.end_ns(flows.target)))
-    flows = drawable(
-        flows,
-        arrives & ~timeline.is_async[flows.source] & ~timeline.is_async[flows.target],
-        "JSON has no arrow back in time, or to a span that overlaps others. Try .pftrace.",
-    )
+    is_lost = timeline.is_async[flows.source] | timeline.is_async[flows.target]
+    if is_lost.any():
+        message = (
+            f"Left out {plural(int(is_lost.sum()), 'flow')}: JSON has no arrow to or from a span "
+            "that overlaps others. Export .pftrace to see every flow."
+        )
+        warnings.warn(message, ExportWarning, stacklevel=1)
+        flows = flows.take(~is_lost)
+    # Perfetto rejects a flow that ends before it starts, as for a loop that was waiting before its
+    # batch was begun. That is turned round, under a kind that claims no direction.
+    back = spans.start_ns[flows.target] < spans.start_ns[flows.source]
+    flows.source[back], flows.target[back] = flows.target[back], flows.source[back]
+    flows.kind[back] += len(FLOW_KINDS)
+    kinds = [f'"name":"{kind}","cat":"{kind}"'.encode() for kind in FLOW_KINDS]
+    kinds += [f'"name":"{kind}, reversed","cat":"other"'.encode() for kind in FLOW_KINDS]
     places = {thread: _place(timeline, thread) for thread in timeline.tracks}
-    kinds = [b'"name":"%b","cat":"%b"' % (kind.encode(), kind.encode()) for kind in FLOW_KINDS]
     pair = (
         b',\n{"ph":"s",%b,"id":%d,%b,"ts":%d.%03d},\n{"ph":"f","bp":"e",%b,"id":%d,%b,"ts":%d.%03d}'
     )
     for first in range(0, len(flows), BATCH):
         batch = flows.take(slice(first, first + BATCH))
-        start = spans.start_ns[batch.source]
-        end = np.maximum(start, spans.start_ns[batch.target])
         shared = [kinds[k] for k in batch.kind.tolist()], range(first + 1, first + 1 + len(batch))
         columns: list[Any] = []
-        for rows, times in ((batch.source, start), (batch.target, end)):
+        for rows in (batch.source, batch.target):
             columns += [*shared, [places[thread] for thread in spans.thread[rows].tolist()]]
-            columns += [part.tolist() for part in np.divmod(times, 1000)]
+            columns += [part.tolist() for part in np.divmod(spans.start_ns[rows], 1000)]
         yield b"".join([pair % values for values in zip(*columns, strict=True)])
 
 
@@ -147,7 +158,7 @@ def _points(timeline: Timeline) -> Iterator[bytes]:
 
 
 def _event(**fields: object) -> bytes:
-    return b",\n" + orjson.dumps(fields)
+    return b",\n" + for_perfetto(orjson.dumps(fields))
 
 
 def _known(**fields: object) -> dict[str, object]:
@@ -174,7 +185,3 @@ def _microseconds(ns: int) -> bytes:
 def _digits(numbers: Column) -> list[bytes]:
     """Several times faster than formatting each number in Python."""
     return orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].split(b",")
-
-
-def _zipped(*columns: Column) -> Iterator[tuple[int, ...]]:
-    return zip(*(column.tolist() for column in columns), strict=True)

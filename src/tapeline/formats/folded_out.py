@@ -10,7 +10,7 @@ import numpy as np
 
 from tapeline.errors import TraceError
 from tapeline.formats.selection import Selection
-from tapeline.formats.timeline import BATCH, process_title, thread_title
+from tapeline.formats.timeline import BATCH, process_title, thread_title, zipped
 from tapeline.layout import Origin
 from tapeline.trace import nesting, progress
 from tapeline.trace.events import NONE, Column, Pool
@@ -100,7 +100,7 @@ def _span_weights(tables: Tables, selection: Selection, tree: _Tree) -> Counter[
             rows = np.flatnonzero(counts[first : min(first + BATCH, run.stop)]) + first
             parent = parents[rows]
             columns = rows, parent, nesting.at(stacks, parent), stacks[rows], spans.label[rows]
-            for row, up, above, stack, label in zip(*(c.tolist() for c in columns), strict=True):
+            for row, up, above, stack, label in zipped(*columns):
                 nodes[row] = node_of(root if up == NONE else nodes[up], above, stack, label)
     totals = np.zeros(max(nodes, default=0) + 1, np.int64)
     np.add.at(totals, np.asarray(nodes)[counts], self_ns[counts])

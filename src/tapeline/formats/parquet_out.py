@@ -19,7 +19,7 @@ _EXTENTS = {
 
 
 def write(tables: Tables, selection: Selection, table: str, path: Path) -> None:
-    names = [name for name in tables._builders if not name.startswith("_")]
+    names = tables.public_names
     # Only a name from this list goes into a query.
     if (name := str(table).lower()) not in names:
         raise ArgumentError(f"There is no table {table!r}. Choose from {', '.join(names)}.")
@@ -30,8 +30,11 @@ def write(tables: Tables, selection: Selection, table: str, path: Path) -> None:
     relation = tables.relation(query)
     progress.announce(f"exporting the table {name}")
     try:
-        # Absolute, so that DuckDB takes no part of it for a URL or a home folder.
-        relation.write_parquet(str(path.absolute()), compression="zstd")
+        # By descriptor, since DuckDB reads meaning into paths, and takes only those in UTF-8.
+        with path.open("wb") as file:
+            relation.write_parquet(
+                f"/dev/fd/{file.fileno()}", compression="zstd", use_tmp_file=False
+            )
     except duckdb.IOException as error:
         raise OSError(None, str(error).splitlines()[0].rpartition(": ")[2]) from None
 

@@ -11,9 +11,18 @@ from typing import Any
 import numpy as np
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TracePacket, TrackEvent
 
-from tapeline.formats.timeline import Json, Timeline, category_of, drawable, process_title
+from tapeline.formats.timeline import (
+    Json,
+    Timeline,
+    category_of,
+    for_perfetto,
+    process_title,
+    zipped,
+)
 from tapeline.trace import nesting
-from tapeline.trace.events import NONE, Column, Label
+from tapeline.trace.events import NONE, Column, Flows, Label
+
+_Timed = tuple[int | None, bytes]  # a packet, and the time to put in it
 
 _SEQUENCE = 1
 _PACKETS_AT_ONCE = 4096  # Perfetto asks that a compressed packet stay under 512 KiB
@@ -45,9 +54,9 @@ class _Writer:
         self._undefined: list[bytes] = []
         self._begin = functools.lru_cache(1 << 15)(self._encode_begin)
         self._step = functools.lru_cache(1 << 10)(self._encode_step)
-        self._ends = _FlowEnds(timeline)
+        self._ends = _FlowEnds(timeline.flows())
 
-    def packets(self) -> Iterator[tuple[int | None, bytes]]:
+    def packets(self) -> Iterator[_Timed]:
         timeline = self._timeline
         yield None, _packet(sequence_flags=TracePacket.SEQ_INCREMENTAL_STATE_CLEARED)
         processes = [next(self._uuids) for _ in timeline.pids]
@@ -63,58 +72,46 @@ class _Writer:
             yield from self._overlapping(thread, threads[thread], overlapping)
         yield from self._points(processes, threads)
 
-    def _nested(self, thread: int, uuid: int, rows: Column) -> Iterator[tuple[int | None, bytes]]:
+    def _nested(self, thread: int, uuid: int, rows: Column) -> Iterator[_Timed]:
         """Perfetto keeps the file's order at equal times, so that order states the nesting."""
-        spans = self._timeline.spans
         on_track, end = _event(track_uuid=uuid), _end(uuid)
-        opened: list[tuple[int, int, bytes]] = []
-        for batch in self._timeline.batches(rows):
-            parents = spans.parent[batch].tolist()
-            for parent, (row, start_ns, end_ns, begin, last) in zip(
-                parents, self._spans(thread, batch), strict=True
-            ):
-                while opened and opened[-1][0] <= start_ns:
-                    # A span of no length may lie at the very end of its parent.
-                    if end_ns == opened[-1][0] and parent >= opened[-1][1]:
-                        break
-                    time_ns, _, body = opened.pop()
-                    yield time_ns, body
-                yield start_ns, begin + on_track
-                opened.append((end_ns, row, end + last))
-        for time_ns, _, body in reversed(opened):
-            yield time_ns, body
+        opened: list[tuple[int, int]] = []
+        for row, parent, start_ns, end_ns, begin in self._spans(thread, rows):
+            while opened and opened[-1][0] <= start_ns:
+                # A span of no length may lie at the very end of its parent.
+                if end_ns == opened[-1][0] and parent >= opened[-1][1]:
+                    break
+                yield opened.pop()[0], end
+            yield start_ns, begin + on_track
+            opened.append((end_ns, row))
+        for end_ns, _ in reversed(opened):
+            yield end_ns, end
 
-    def _overlapping(
-        self, thread: int, parent: int, rows: Column
-    ) -> Iterator[tuple[int | None, bytes]]:
+    def _overlapping(self, thread: int, parent: int, rows: Column) -> Iterator[_Timed]:
         """Each goes on a track beneath its thread that is free at the time."""
         free_from: list[tuple[int, int]] = []
-        for batch in self._timeline.batches(rows):
-            for _, start_ns, end_ns, begin, last in self._spans(thread, batch):
-                if free_from and free_from[0][0] <= start_ns:
-                    uuid = heapq.heappop(free_from)[1]
-                else:
-                    uuid = next(self._uuids)
-                    yield _track(uuid, parent_uuid=parent, name="overlapping spans")
-                heapq.heappush(free_from, (end_ns, uuid))
-                yield start_ns, begin + _event(track_uuid=uuid)
-                yield end_ns, _end(uuid) + last
+        for _, _, start_ns, end_ns, begin in self._spans(thread, rows):
+            if free_from and free_from[0][0] <= start_ns:
+                uuid = heapq.heappop(free_from)[1]
+            else:
+                uuid = next(self._uuids)
+                yield _track(uuid, parent_uuid=parent, name="overlapping spans")
+            heapq.heappush(free_from, (end_ns, uuid))
+            yield start_ns, begin + _event(track_uuid=uuid)
+            yield end_ns, _end(uuid)
 
-    def _spans(self, thread: int, rows: Column) -> Iterator[tuple[int, int, int, bytes, bytes]]:
-        """The row, start and end of each, its begin event, and what its end event must add."""
+    def _spans(self, thread: int, rows: Column) -> Iterator[tuple[int, int, int, int, bytes]]:
+        """The row, parent, start and end of each, and its begin event but for the track."""
         timeline, spans = self._timeline, self._timeline.spans
-        at_begin, at_end = self._ends.among(rows)
-        columns = rows, spans.start_ns[rows], spans.end_ns(rows)
-        for row, start_ns, end_ns, look, step in zip(
-            *(c.tolist() for c in (*columns, timeline.looks(rows), timeline.step[rows])),
-            strict=True,
-        ):
-            begin = self._begin(look, thread) + self._step(step) + at_begin.get(row, b"")
-            yield row, start_ns, end_ns, begin + self._new_definitions(), at_end.get(row, b"")
+        for batch in timeline.batches(rows):
+            flows = self._ends.among(batch)
+            times = spans.start_ns[batch], spans.end_ns(batch)
+            columns = batch, spans.parent[batch], timeline.looks(batch), timeline.step[batch]
+            for row, parent, look, step, start_ns, end_ns in zipped(*columns, *times):
+                begin = self._begin(look, thread) + self._step(step) + flows.get(row, b"")
+                yield row, parent, start_ns, end_ns, begin + self._new_definitions()
 
-    def _points(
-        self, processes: list[int], threads: dict[int, int]
-    ) -> Iterator[tuple[int | None, bytes]]:
+    def _points(self, processes: list[int], threads: dict[int, int]) -> Iterator[_Timed]:
         counters: dict[tuple[int, str], int] = {}
         for thread, time_ns, label, value in self._timeline.points():
             if label.kind == "mark":
@@ -149,7 +146,7 @@ class _Writer:
     def _annotation(self, name: str, value: str | int) -> dict[str, Any]:
         annotation: dict[str, Any] = {"name_iid": self._intern("debug_annotation_names", name)}
         if name == "args":
-            annotation["legacy_json_value"] = value
+            annotation["legacy_json_value"] = for_perfetto(str(value).encode())
         elif isinstance(value, str):
             annotation["string_value_iid"] = self._intern("debug_annotation_string_values", value)
         elif isinstance(value, bool):
@@ -175,38 +172,20 @@ class _Writer:
 
 
 class _FlowEnds:
-    def __init__(self, timeline: Timeline) -> None:
-        self._spans, flows = timeline.spans, timeline.flows()
-        is_forward = self._is_after_source(
-            flows.source, flows.target, self._spans.end_ns(flows.target)
-        )
-        flows = drawable(flows, is_forward, "Perfetto has no arrow back in time.")
-        # Where the target was waiting before its source began, the arrow goes to its end.
-        starts = self._spans.start_ns[flows.target]
-        self._is_late = ~self._is_after_source(flows.source, flows.target, starts)
-        self._sorted = []
-        for ends in (flows.source, flows.target):
-            order = np.argsort(ends, kind="stable")
-            self._sorted.append((ends[order], order))
+    """Perfetto joins the two spans that have a flow's id, from the earlier to the later."""
 
-    def _is_after_source(self, source: Column, target: Column, time_ns: Column) -> Column:
-        leaves = self._spans.start_ns[source]
-        return np.where(time_ns == leaves, target > source, time_ns > leaves)
+    def __init__(self, flows: Flows) -> None:
+        rows = np.concatenate([flows.source, flows.target])
+        order = np.argsort(rows, kind="stable")
+        self._rows, self._ids = rows[order], np.tile(np.arange(1, len(flows) + 1), 2)[order]
 
-    def among(self, rows: Column) -> tuple[dict[int, bytes], dict[int, bytes]]:
-        """By row, what begin events and end events must add."""
-        at_begin: dict[int, bytes] = {}
-        at_end: dict[int, bytes] = {}
-        for field, (ends, flows) in zip(
-            ("flow_ids", "terminating_flow_ids"), self._sorted, strict=True
-        ):
-            within = slice(*np.searchsorted(ends, [rows[0], rows[-1] + 1]))
-            is_late = self._is_late[flows[within]] & (field != "flow_ids")
-            for found, chosen in ((at_begin, ~is_late), (at_end, is_late)):
-                ids, owners = (flows[within][chosen] + 1).tolist(), ends[within][chosen]
-                for row, same in nesting.runs(owners):
-                    found[row] = found.get(row, b"") + _event(**{field: ids[same]})
-        return at_begin, at_end
+    def among(self, rows: Column) -> dict[int, bytes]:
+        """By row, what the begin event must add."""
+        within = slice(*np.searchsorted(self._rows, [rows[0], rows[-1] + 1]))
+        owners, ids = self._rows[within], self._ids[within]
+        is_here = np.isin(owners, rows)
+        found = ids[is_here].tolist()
+        return {row: _event(flow_ids=found[same]) for row, same in nesting.runs(owners[is_here])}
 
 
 def _part(**fields: object) -> bytes:

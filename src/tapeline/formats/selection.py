@@ -137,7 +137,7 @@ def _parse_time(text: str) -> tuple[int, int]:
             return default
         if not (found := _MOMENT.fullmatch(part)):
             raise problem
-        return int(min(Decimal(found[1]) * _UNITS[found[2]], FOREVER - 1)) if found[1] else 0
+        return min(int(Decimal(found[1]) * _UNITS[found[2]]), FOREVER - 1) if found[1] else 0
 
     if not isinstance(text, str) or text.count(":") != 1:
         raise problem

@@ -1,7 +1,7 @@
 """What both timeline formats draw: tracks, spans with their details, flows, marks and counters."""
 
 import itertools
-import warnings
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,9 +12,9 @@ from tapeline.formats.selection import Selection
 from tapeline.trace import nesting, progress
 from tapeline.trace.events import FLOW_KINDS, Column, Flows, Label, Process, SpanFlag, Thread
 from tapeline.trace.tables import Tables
-from tapeline.units import plural
 
-BATCH = 1 << 14
+BATCH = 1 << 16
+_ESCAPE = re.compile(rb'\\(?:(\\(?="))|.)')
 
 
 class ExportWarning(UserWarning):
@@ -133,6 +133,10 @@ class Timeline:
             yield from zip(*columns, strict=True)
 
 
+def zipped(*columns: Column) -> Iterator[tuple[int, ...]]:
+    return zip(*(column.tolist() for column in columns), strict=True)
+
+
 def category_of(label: Label) -> str:
     return label.category or label.kind
 
@@ -148,11 +152,11 @@ def thread_title(thread: Thread) -> str | None:
     return thread.device if thread.stream is None else f"{thread.device} stream {thread.stream}"
 
 
-def drawable(flows: Flows, is_drawable: Column, reason: str) -> Flows:
-    """The flows that a format can draw. The user is told of the rest."""
-    if lost := len(flows) - int(np.count_nonzero(is_drawable)):
-        warnings.warn(f"Left out {plural(lost, 'flow')}: {reason}", ExportWarning, stacklevel=2)
-    return flows.take(is_drawable)
+def for_perfetto(json: bytes) -> bytes:
+    """The same JSON. Perfetto 52 rejects a whole file if a string in it ends in two backslashes."""
+    if b'\\\\"' not in json:
+        return json
+    return _ESCAPE.sub(lambda found: rb"\u005c" if found[1] else found[0], json)
 
 
 def _distinct_ids(real: Sequence[int | None], reserved: int = 0) -> list[int]:
