@@ -29,8 +29,8 @@ def main(folder: Path) -> None:
     tape, theirs = folder / "run.tape", folder / "torch.json"
     with tapeline.profile(tape):
         train(STEPS)
-    loaded = tapeline.load(tape)
-    ((spans,),) = loaded.sql("select count(*) from spans").fetchall()
+    queried = tapeline.load(tape)
+    ((spans,),) = queried.sql("select count(*) from spans").fetchall()
 
     def with_torch() -> float:
         # A profile can be exported only once.
@@ -50,7 +50,8 @@ def main(folder: Path) -> None:
         ROUNDS,
         {
             "torch": with_torch,
-            "loaded": lambda: with_tapeline(".json", loaded),
+            "loaded": lambda: with_tapeline(".json", tapeline.load(tape)),
+            "queried": lambda: with_tapeline(".json", queried),
             **{suffix: lambda suffix=suffix: with_tapeline(suffix) for suffix in suffixes},
         },
     )
@@ -60,8 +61,13 @@ def main(folder: Path) -> None:
     for suffix in suffixes:
         measured = f"{best[suffix] * 1e9:,.0f} ns, {sizes[suffix] / spans:.3g} bytes"
         show(f"load the tape and export {suffix}, per span", measured)
-    for what, name in (("from a loaded trace", "loaded"), ("with loading the tape", ".json")):
-        check(f"JSON against torch, {what}", best["torch"] / best[name], "x", at_least=3)
+    # torch builds its events when it stops, which is not timed; tapeline does so on first use.
+    for what, name in (
+        ("a trace that was queried before", "queried"),
+        ("a trace just loaded", "loaded"),
+        ("loading the tape too", ".json"),
+    ):
+        check(f"JSON against torch: {what}", best["torch"] / best[name], "x", at_least=3)
     check(".pftrace size against JSON", sizes[".pftrace"] / sizes[".json"], "x", at_most=0.2)
 
 

@@ -9,6 +9,7 @@ import pytest
 from support import perfetto, record, rows
 from test_export_traces import gpu_trace, made, span
 
+from tapeline.cli.export import export as export_command
 from tapeline.formats import timeline
 from tapeline.formats.timeline import ExportWarning
 from tapeline.layout import Origin
@@ -212,7 +213,7 @@ def test_details_marks_and_counters(shared, name, prefix):
     assert set(counters) == {("loss", 0, "0.25"), ("loss", 1, "Inf"), ("loss", 2, None)}
 
 
-def test_flows_go_any_way_and_those_that_json_cannot_draw_are_counted(shared):
+def test_flows_go_any_way_and_those_that_json_cannot_draw_are_counted(shared, monkeypatch, capsys):
     spans = [
         span("source", 100, 110),
         span("waiting", 50, 150, thread=1),
@@ -226,6 +227,9 @@ def test_flows_go_any_way_and_those_that_json_cannot_draw_are_counted(shared):
     assert ask(shared, trace.export("out.pftrace"), FLOWS) == [flows_of(trace)]
     with pytest.warns(ExportWarning, match="Left out 1 flow:"):
         trace.export("out.json")
+    monkeypatch.setattr("tapeline.reading.load", lambda _: trace)
+    export_command("made", Path("out.json"), force=True)
+    assert capsys.readouterr().err.startswith("tapeline: Left out 1 flow:")
     lost = Counter([("second", 210, "task", 300)])
     assert ask(shared, "out.json", FLOWS) == [flows_of(trace) - lost]
 

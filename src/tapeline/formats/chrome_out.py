@@ -96,6 +96,8 @@ def _names(timeline: Timeline) -> Iterator[bytes]:
     """An id that had to be changed is kept in the args."""
     for process, pid in zip(timeline.events.processes, timeline.pids, strict=True):
         args = _known(name=process.name, rank=process.rank, host=process.host)
+        if process.is_worker:
+            args["worker"] = True
         if pid != process.pid:
             args["pid"] = _value(process.pid)
         yield _event(ph="M", name="process_name", pid=pid, args=args)

@@ -25,7 +25,7 @@ from tapeline.trace.events import NONE, Column, Flows, Label
 _Timed = tuple[int | None, bytes]  # a packet, and the time to put in it
 
 _SEQUENCE = 1
-_PACKETS_AT_ONCE = 4096  # Perfetto asks that a compressed packet stay under 512 KiB
+_PACKETS_AT_ONCE = 4096  # a reader unpacks each compressed packet whole
 
 
 def chunks(timeline: Timeline) -> Iterator[bytes]:

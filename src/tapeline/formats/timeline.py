@@ -92,7 +92,7 @@ class Timeline:
         index, stack = divmod(look >> 2, len(events.frames))
         label, site = events.labels[index], structure.sites[stack]
         details: dict[str, str | int | None] = {
-            "kind": None if category_of(label) == label.kind else label.kind,
+            "kind": label.kind if label.category else None,
             "shapes": label.shapes and Json(label.shapes),
             "dtypes": label.dtypes and Json(label.dtypes),
             "args": label.args and Json(label.args),
