@@ -1,0 +1,119 @@
+"""What a template means: its kind, shapes and arguments."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from tapeline.formats.chrome_in import limits
+from tapeline.formats.chrome_in.event import REJECTED, encode, lenient, text_of, whole
+from tapeline.formats.chrome_in.losses import Losses
+from tapeline.formats.chrome_in.outline import outline_of
+from tapeline.formats.chrome_in.records import Template
+from tapeline.formats.chrome_in.vocabulary import (
+    DTYPES,
+    KINDS,
+    LEGACY_DEVICE,
+    LEGACY_HOST,
+    TORCH_KINDS,
+    VIZTRACER_CALLS,
+)
+from tapeline.trace.events import Label
+from tapeline.trace.structure import EVALUATE_NODE
+
+UNNAMED = "(unnamed)"
+_NODE = re.compile(
+    r"[\w:]+Backward\d*|torch::autograd::(?:AccumulateGrad|Copy\w+|GraphRoot|CppNode.*)"
+)
+# Older files do not tell record_function's ranges from operators.
+_RANGES = ("ProfilerStep#", "Optimizer.", "enumerate(DataLoader)#", "DistributedDataParallel.")
+_DESCRIBED = ("Input Dims", "Input dims", "Input type", "Call stack")
+
+
+def args_of(template: Template, losses: Losses) -> dict[str, Any]:
+    text = template.args
+    if len(text) > 2 * limits.NESTING and text.count(b"[") + text.count(b"{") > limits.NESTING:
+        outline_of(text)  # refuses what is too deep
+    try:
+        return msgspec.json.decode(text)
+    except REJECTED:
+        pass
+    try:
+        return lenient(text, losses)
+    except ValueError:
+        losses.add("damaged")
+        return {}
+
+
+def json_of(value: Any) -> str | None:
+    return None if value is None or value == {} else encode(value).decode()
+
+
+def own_label(template: Template, args: dict[str, Any]) -> Label:
+    """Of an event that tapeline exported."""
+    kind = args.get("kind", template.cat)
+    return Label(
+        kind if kind in KINDS else "other",
+        template.name or "",
+        json_of(_list(args.get("shapes"))),
+        json_of(_list(args.get("dtypes"))),
+        json_of(args.get("args")),
+        template.cat if "kind" in args or kind not in KINDS else None,
+        is_autograd_node=args.get("node") is True,
+    )
+
+
+def foreign_label(template: Template, args: dict[str, Any], kind: str | None = None) -> Label:
+    name, category = template.name or UNNAMED, template.cat
+    kind = kind or _kind(template)
+    if kind not in ("op", "user") or not (category in TORCH_KINDS or template.pid == LEGACY_HOST):
+        return Label(kind, name, args=json_of(args), category=category)
+
+    is_node = kind == "op" and not name.startswith(EVALUATE_NODE)
+    is_node &= bool(whole(args.get("Fwd thread id")) or _NODE.fullmatch(name))
+    if not is_node and (name.startswith(_RANGES) or (category == "Operator" and "::" not in name)):
+        kind = "user"
+    shapes = _list(args.get("Input Dims", args.get("Input dims")))
+    dtypes = _list(args.get("Input type"))
+    rest = {key: value for key, value in args.items() if key not in _DESCRIBED}
+    if "convolution" in name and (inputs := _list(args.get("Concrete Inputs"))):
+        rest["inputs"] = [_setting(value) for value in inputs]
+    return Label(
+        kind,
+        name,
+        json_of(shapes or None),
+        json_of([_dtype(dtype) for dtype in dtypes] if dtypes else None),
+        json_of(rest),
+        category,
+        is_node,
+    )
+
+
+def _kind(template: Template) -> str:
+    if template.pid == LEGACY_DEVICE:
+        return "kernel"
+    if template.pid == LEGACY_HOST or template.cat == "Op":
+        return "op"
+    if template.cat in VIZTRACER_CALLS:
+        return "python"
+    return TORCH_KINDS.get(template.cat, "user")
+
+
+def _list(value: Any) -> list[Any] | None:
+    return value if isinstance(value, list) else None
+
+
+def _dtype(value: Any) -> str | None:
+    """None for what is not a tensor."""
+    name = text_of(value) or ""
+    return DTYPES.get(name) or (name[5:].lower() if name.startswith("c10::") else None)
+
+
+def _setting(value: Any) -> Any:
+    """torch writes `[1, 1]` and `False` inside strings."""
+    try:
+        setting = msgspec.json.decode((text_of(value) or "").lower()[:200])
+    except REJECTED:
+        return None
+    items = setting if isinstance(setting, list) else [setting]
+    return setting if all(isinstance(item, int) for item in items) else None

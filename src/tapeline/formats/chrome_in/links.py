@@ -1,0 +1,112 @@
+"""Links between spans: from correlation ids, and from flow events."""
+
+import numpy as np
+
+from tapeline.formats.chrome_in.forest import Finder
+from tapeline.formats.chrome_in.records import Records, Template, numbered, numbering
+from tapeline.formats.chrome_in.slices import combined
+from tapeline.formats.chrome_in.tracks import Tracks
+from tapeline.formats.chrome_in.vocabulary import DEVICE_WORK, FLOW_KINDS_BY_CATEGORY
+from tapeline.trace import nesting
+from tapeline.trace.events import FLOW_KINDS, NONE, Column, Events, Flows, SpanFlag, Spans
+from tapeline.trace.nesting import at
+
+_LAUNCH, _BACKWARD = FLOW_KINDS.index("launch"), FLOW_KINDS.index("backward")
+
+
+def correlated(number: Column, is_call: Column, is_work: Column) -> tuple[Column, Column]:
+    """Rows of runtime calls, and of the device work that has the same correlation id."""
+    calls, work = np.flatnonzero(is_call & (number > 0)), np.flatnonzero(is_work & (number > 0))
+    if not len(calls):
+        return calls, calls
+    calls = calls[np.argsort(number[calls], kind="stable")]
+    call = calls.take(np.searchsorted(number[calls], number[work]), mode="clip")
+    is_found = number[call] == number[work]
+    return call[is_found], work[is_found]
+
+
+class Linker:
+    def __init__(self, events: Events, records: Records, tracks: Tracks, spans: Spans) -> None:
+        self._records, self._tracks, self._spans = records, tracks, spans
+        labels = events.labels
+        self._is_work = np.array([label.kind in DEVICE_WORK for label in labels])[spans.label]
+        self._is_op = np.array([label.kind == "op" for label in labels])[spans.label]
+        self._is_node = np.array([label.is_autograd_node for label in labels])[spans.label]
+
+    def flows(self, calls: Column, work: Column) -> Flows:
+        """`calls` and `work` are the rows that correlation ids have paired already."""
+        spans, records = self._spans, self._records
+        # Launch arrows only repeat the correlation ids, and half of them have no start.
+        stated = self._stated(with_launches=not len(work))
+        flows = Flows.joined([Flows.of(len(work), source=calls, target=work, kind=_LAUNCH), stated])
+        is_launch = flows.kind == _LAUNCH
+        if not records.is_own:
+            flows.queued_ns[is_launch] = spans.start_ns[flows.source[is_launch]]
+            if is_launch.any():
+                operator = nesting.nearest(self._is_op, spans.parent)[flows.source]
+                flows.source = np.where(is_launch & (operator != NONE), operator, flows.source)
+            is_orphan = self._is_work.copy()
+            is_orphan[flows.target[is_launch]] = False
+            records.losses.add("no_launch", is_orphan.sum())
+        # An arrow is surer than a sequence number, which each thread counts for itself.
+        spans.flags[flows.target[flows.kind == _BACKWARD]] &= ~np.uint8(SpanFlag.HAS_LINK)
+        return flows
+
+    def _kind(self, template: Template) -> int:
+        own = template.cat if self._records.is_own and template.cat in FLOW_KINDS else None
+        return FLOW_KINDS.index(own or FLOW_KINDS_BY_CATEGORY.get(template.cat, "other"))
+
+    def _stated(self, with_launches: bool) -> Flows:
+        records = self._records
+        is_used = records.by_template(
+            lambda t: t.ph in ("s", "t", "f") and (with_launches or self._kind(t) != _LAUNCH)
+        )
+        rows = records.rows.take(is_used[records.rows.template])
+        if not len(rows):
+            return Flows.of()
+        used = [records.templates[index] for index in np.flatnonzero(is_used).tolist()]
+        template = (np.cumsum(is_used) - 1)[rows.template]
+
+        def column(values: list[int]) -> Column:
+            return np.array(values)[template]
+
+        stage = column(["stf".index(t.ph) for t in used])
+        kind = column([self._kind(t) for t in used])
+        thread = column([self._tracks.thread_of(t) for t in used])
+        finder = Finder(self._spans)
+        span = finder.enclosing(thread, rows.time_ns)
+        binds_next = np.flatnonzero(column([t.ph == "f" and t.bp != "e" for t in used]))
+        following = finder.next_after(thread[binds_next], rows.time_ns[binds_next])
+        span[binds_next] = np.where(following == NONE, span[binds_next], following)
+        ends_backward = (kind == _BACKWARD) & (stage > 0)
+        span[ends_backward] = self._starting_with(span[ends_backward], self._is_node)
+
+        key = combined(numbered((t.cat for t in used), numbering())[template], rows.number)
+        first, second = _arrows(key, stage, rows.time_ns)
+        is_bound = (span[first] != NONE) & (span[second] != NONE)
+        first, second = first[is_bound], second[is_bound]
+        records.losses.add("unmatched_flow", len(rows) - len(np.union1d(first, second)))
+        source, target, kind = span[first], span[second], kind[first]
+        # Such names as `async` are not torch's alone.
+        kind[(kind == _LAUNCH) & ~self._is_work[target]] = FLOW_KINDS.index("other")
+        order = np.lexsort((source, target))
+        return Flows.of(len(order), source=source[order], target=target[order], kind=kind[order])
+
+    def _starting_with(self, rows: Column, is_wanted: Column) -> Column:
+        """With a coarse clock, a span's child may start at the same time and be found instead."""
+        if not len(rows):
+            return rows
+        wanted = at(nesting.nearest(is_wanted, self._spans.parent), rows, NONE)
+        start_ns = self._spans.start_ns
+        return np.where((wanted != NONE) & (at(start_ns, wanted) == at(start_ns, rows)), wanted, rows)
+
+
+def _arrows(key: Column, stage: Column, time_ns: Column) -> tuple[Column, Column]:
+    """Each flow event, and the next of its flow."""
+    _, flow = np.unique(key, return_inverse=True)
+    # Two clocks can put an end before its start. Only an id that is used again needs the times.
+    leads = (stage == 0) & (np.bincount(flow, stage == 0)[flow] == 1)
+    order = np.lexsort((stage, time_ns, ~leads, flow))
+    first, second = order[:-1], order[1:]
+    is_arrow = (flow[first] == flow[second]) & (stage[first] < 2) & (stage[second] > 0)
+    return first[is_arrow], second[is_arrow]

@@ -1,0 +1,194 @@
+"""A file's events as columns. All that repeats between events is kept once, as a template."""
+
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec import Raw
+
+from tapeline.formats.chrome_in import times
+from tapeline.formats.chrome_in.document import Document
+from tapeline.formats.chrome_in.event import REJECTED, Event, Id, encode, whole
+from tapeline.formats.chrome_in.losses import Losses
+from tapeline.formats.chrome_in.vocabulary import MEMORY_EVENT, TORCH_KINDS
+from tapeline.trace.events import NONE, Column, Columns, Int32s, Int64s
+
+# These differ on every event of torch's. Kept as arguments, they would make a label per span.
+_SERIAL_ARGS = frozenset(
+    {
+        *("External id", "external id", "external ts", "Ev Idx", "Profiler Event Index"),
+        *("Record function id", "Python id", "Python parent id", "memory bandwidth (GB/s)"),
+        *("Total Reserved", "correlation", "Sequence number"),
+    }
+)
+_WITH_ID = frozenset("stfbeSF")
+_KNOWN = _WITH_ID | frozenset("XBEMCiInR")
+_UNKNOWN = Raw(b"-1")
+_integers = msgspec.json.Decoder(list[int]).decode
+
+
+class Template(NamedTuple):
+    ph: str
+    cat: str | None
+    name: str | None
+    pid: Id
+    tid: Id
+    bp: str | None
+    args: bytes
+
+
+@dataclass
+class Rows(Columns):
+    """In the file's order."""
+
+    template: Int32s
+    time_ns: Int64s
+    dur_ns: Int64s
+    # An operator's sequence number, the correlation of a launch and its work, the step of one
+    # of tapeline's spans, or the hashed id of a flow or async event.
+    number: Int64s
+
+
+@dataclass
+class MemoryRows(Columns):
+    template: Int32s
+    time_ns: Int64s
+    bytes: Int64s  # negative for a free
+    address: Int64s
+    total: Int64s  # allocated on that device afterwards
+
+
+def numbering() -> defaultdict[Any, int]:
+    """A dict that gives each new key the next number, without running any Python."""
+    return defaultdict(itertools.count().__next__)
+
+
+def numbered(keys: Iterable[Hashable], numbers: defaultdict[Any, int], count: int = -1) -> Column:
+    return np.fromiter(map(numbers.__getitem__, keys), np.int32, count)
+
+
+class Records:
+    """The loops over events here are `map`s, which cost a fraction of what Python's own do."""
+
+    def __init__(self, document: Document, losses: Losses) -> None:
+        self.header, self.losses = document.header, losses
+        self.is_own = isinstance(self.header.get("tapeline"), dict)
+        self._numbers = numbering()
+        self._memory: list[MemoryRows] = []
+        rows = Rows.joined([self._columns(events) for events in document.batches() if events])
+        self.memory = MemoryRows.joined(self._memory)
+        self.templates = [Template(*head, args) for head, args in self._numbers]
+        del self._numbers, self._memory
+
+        is_known = self.by_template(lambda t: t.ph in _KNOWN)[rows.template]
+        is_blank = self.by_template(lambda t: not t.ph)[rows.template]
+        is_timed = is_known & self.by_template(lambda t: t.ph != "M")[rows.template]
+        # TensorFlow ends its list with `{}`, in which there is nothing to lose.
+        is_empty = self.by_template(lambda t: not any(t[:-1]) and t.args == b"{}")[rows.template]
+        losses.add("not_an_event", (is_blank & ~(is_empty & (rows.time_ns == times.MISSING))).sum())
+        losses.add("unsupported_event", (~is_known & ~is_blank).sum())
+        losses.add("no_timestamp", (is_timed & (rows.time_ns == times.MISSING)).sum())
+        self.rows = rows.take(is_timed & (rows.time_ns != times.MISSING))
+        self.memory = self.memory.take(self.memory.time_ns != times.MISSING)
+
+    def by_template(self, value: Callable[[Template], Any], dtype: str = "?") -> Column:
+        return np.array([value(template) for template in self.templates], dtype)
+
+    def where(self, is_chosen: Callable[[Template], Any]) -> Rows:
+        return self.rows.take(self.by_template(is_chosen)[self.rows.template])
+
+    def _columns(self, events: list[Event]) -> Rows:
+        count = len(events)
+        rows = Rows.of(count, dur_ns=times.MISSING, number=NONE)
+        rows.time_ns = times.timestamps([event.ts for event in events])
+        heads = numbering()
+        head = numbered(map(_HEAD, events), heads, count)
+        # Events of one phase and category have the same fields, and are handled together.
+        sorts = numbering()
+        sort = numbered(
+            ((ph, cat, name == MEMORY_EVENT) for ph, cat, name, *_ in heads), sorts, len(heads)
+        )[head]
+        texts = np.full(count, b"{}", object)
+        memory = []
+        for (ph, cat, is_memory), number in sorts.items():
+            chosen = np.flatnonzero(sort == number)
+            group = [events[row] for row in chosen.tolist()]
+            if ph in _WITH_ID:
+                rows.number[chosen] = _hashed_ids(group)
+            if ph == "X":
+                rows.dur_ns[chosen] = times.durations([event.dur for event in group])
+            args = [event.args for event in group]
+            if ph == "C":
+                _name_series(group)
+            if not any(args):
+                continue
+            if is_memory and ph in ("i", "I") and not self.is_own:
+                values = [_pop_integers(args, key) for key in ("Bytes", "Addr", "Total Allocated")]
+                memory.append((chosen, values))
+                _pop_serials(args)
+            elif self.is_own and ph in ("X", "B"):
+                rows.number[chosen] = _pop_integers(args, "step")
+            elif cat in TORCH_KINDS and ph == "X":
+                rows.number[chosen] = _pop_serials(args)
+            texts[chosen] = list(map(encode, args))
+        local = numbering()
+        template = numbered(zip(head.tolist(), texts.tolist(), strict=True), local, count)
+        known = list(heads)
+        rows.template = numbered(((known[h], text) for h, text in local), self._numbers)[template]
+        for chosen, values in memory:
+            self._memory.append(MemoryRows(rows.template[chosen], rows.time_ns[chosen], *values))
+        return rows
+
+
+_HEAD = attrgetter(*Template._fields[:-1])
+
+
+def _hashed_ids(events: Sequence[Event]) -> list[int]:
+    return [
+        hash(str(event.id))
+        if not event.id2
+        else hash(str(event.id2.anywhere))
+        if event.id2.local is None
+        else hash(f"{event.pid} {event.id2.local}")
+        for event in events
+    ]
+
+
+def _name_series(counters: Sequence[Event]) -> None:
+    """Counters with one name and different ids are different counters."""
+    for event in counters:
+        if event.id is not None:
+            event.args = {f"{key}[{event.id}]": value for key, value in event.args.items()}
+
+
+def _pop_serials(args: list[dict[str, Raw]]) -> Column | int:
+    """Returns the serial numbers that link events, where there are any."""
+    present = set(_SERIAL_ARGS.intersection(set().union(*args)))
+    numbers: Column | int = NONE
+    if link := next((key for key in ("correlation", "Sequence number") if key in present), None):
+        numbers = _pop_integers(args, link)
+    for key in present - {link}:
+        deque(map(dict.pop, args, itertools.repeat(key), itertools.repeat(None)), maxlen=0)
+    return numbers
+
+
+def _pop_integers(args: list[dict[str, Raw]], key: str) -> Column:
+    texts = list(map(dict.pop, args, itertools.repeat(key), itertools.repeat(_UNKNOWN)))
+    try:
+        return np.array(_integers(b"[%b]" % b",".join(texts)), np.int64)
+    except (*REJECTED, OverflowError):
+        return np.array([_integer(text) for text in texts], np.int64)
+
+
+def _integer(text: Raw) -> int:
+    try:
+        value = msgspec.json.decode(text, type=int, strict=False)
+    except REJECTED:
+        return NONE
+    # An address may use all 64 bits.
+    return NONE if whole(value, 2**64) is None else (value + 2**63) % 2**64 - 2**63
