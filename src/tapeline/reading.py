@@ -8,10 +8,11 @@ from typing import Any
 import duckdb
 from rich.console import RenderableType
 
-from tapeline.analysis import findings, lines, memory, modules, operators, summary
+from tapeline.analysis import device, findings, lines, memory, modules, operators, summary
 from tapeline.errors import ArgumentError
 from tapeline.formats.export import export
 from tapeline.formats.opening import open_trace
+from tapeline.render import device as draw_device
 from tapeline.render import memory as draw_memory
 from tapeline.render import source as draw_source
 from tapeline.render import summary as draw_summary
@@ -26,12 +27,14 @@ from tapeline.trace.tables import Tables
 _NO_SPANS = "The trace has no spans: the program ran no torch operator and no tapeline.span()."
 _NO_LINES = "The trace has no lines of your own code. Record without --no-stacks and --no-sample."
 _NO_MODULES = "No operator ran inside an nn.Module, or the trace was recorded with --no-stacks."
+_NO_KERNELS = "The trace has no device work: no kernels, copies or fills."
 _RANKINGS: dict[str, tuple[Callable[..., Sequence[Any]], Callable[..., RenderableType], str]] = {
     "op": (operators.time_by_operator, draw_top.operators, _NO_SPANS),
     "shape": (operators.time_by_shape, draw_top.shapes, _NO_SPANS),
     "module": (modules.time_by_module, draw_top.modules, _NO_MODULES),
     "line": (lines.time_by_line, draw_top.lines, _NO_LINES),
     "function": (lines.time_by_function, draw_top.functions, _NO_LINES),
+    "kernel": (device.time_by_kernel, draw_device.kernels, _NO_KERNELS),
     "thread": (operators.time_by_thread, draw_top.threads, _NO_SPANS),
 }
 
@@ -41,7 +44,11 @@ class Trace:
 
     def __init__(self, events: Events, path: str) -> None:
         self.path = path
-        builders = {**public_tables.BUILDERS, "findings": findings.findings_table}
+        builders = {
+            **public_tables.BUILDERS,
+            "device_time": device.device_time_table,
+            "findings": findings.findings_table,
+        }
         self._tables = Tables(events, builders)
 
     def sql(self, query: str) -> duckdb.DuckDBPyRelation:
@@ -54,7 +61,7 @@ class Trace:
         return Answer(found, lambda: draw_summary.summary(found, self.path))
 
     def top(self, by: str = "op", *, limit: int | None = 20, library: bool = False) -> Answer:
-        """Rank by op, shape, module, line, function or thread.
+        """Rank by op, shape, module, line, function, kernel or thread.
 
         `limit` is how many rows are printed; `data` has them all. With `library`, lines and
         functions are those of the model's own code, even where that is in a library.
@@ -109,5 +116,8 @@ class Trace:
 
 
 def load(path: "str | os.PathLike[str]") -> Trace:
-    """Open a tape, or a folder of tapes. It may be of a program that died, or that still runs."""
+    """Open a tape, a Chrome JSON file, or a folder of either.
+
+    It may be of a program that died, or that still runs.
+    """
     return Trace(open_trace(Path(path)), os.fspath(path))

@@ -7,7 +7,9 @@ from tapeline.cli.output import JsonOption, TraceArgument, opened, show
 
 def top(
     path: TraceArgument,
-    by: Annotated[str, typer.Option(help="op, shape, module, line, function or thread.")] = "op",
+    by: Annotated[
+        str, typer.Option(help="op, shape, module, line, function, kernel or thread.")
+    ] = "op",
     limit: Annotated[
         int, typer.Option("--limit", "-n", min=0, help="Rows to print; 0 for all. JSON has all.")
     ] = 20,

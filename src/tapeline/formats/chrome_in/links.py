@@ -31,6 +31,7 @@ class Linker:
         labels = events.labels
         self._is_work = np.array([label.kind in DEVICE_WORK for label in labels])[spans.label]
         self._is_op = np.array([label.kind == "op" for label in labels])[spans.label]
+        self._is_call = np.array([label.kind == "runtime" for label in labels])[spans.label]
         self._is_node = np.array([label.is_autograd_node for label in labels])[spans.label]
 
     def flows(self, calls: Column, work: Column) -> Flows:
@@ -85,7 +86,10 @@ class Linker:
         first, second = _arrows(key, stage, rows.time_ns)
         is_bound = (span[first] != NONE) & (span[second] != NONE)
         first, second = first[is_bound], second[is_bound]
-        records.losses.add("unmatched_flow", len(rows) - len(np.union1d(first, second)))
+        # torch puts an arrow's end on every runtime call, also those that launch nothing.
+        is_lost = ~((kind == _LAUNCH) & (stage == 2) & at(self._is_call, span))
+        is_lost[first] = is_lost[second] = False
+        records.losses.add("unmatched_flow", is_lost.sum())
         source, target, kind = span[first], span[second], kind[first]
         # Such names as `async` are not torch's alone.
         kind[(kind == _LAUNCH) & ~self._is_work[target]] = FLOW_KINDS.index("other")
@@ -98,7 +102,9 @@ class Linker:
             return rows
         wanted = at(nesting.nearest(is_wanted, self._spans.parent), rows, NONE)
         start_ns = self._spans.start_ns
-        return np.where((wanted != NONE) & (at(start_ns, wanted) == at(start_ns, rows)), wanted, rows)
+        return np.where(
+            (wanted != NONE) & (at(start_ns, wanted) == at(start_ns, rows)), wanted, rows
+        )
 
 
 def _arrows(key: Column, stage: Column, time_ns: Column) -> tuple[Column, Column]:

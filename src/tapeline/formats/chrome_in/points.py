@@ -24,7 +24,11 @@ def points_of(events: Events, records: Records, tracks: Tracks) -> Points:
     firsts = [0]
     for index, count in zip(templates.tolist(), uses.tolist(), strict=True):
         one = records.templates[index]
-        name, args, thread = one.name or UNNAMED, args_of(one, records.losses), tracks.thread_of(one)
+        name, args, thread = (
+            one.name or UNNAMED,
+            args_of(one, records.losses),
+            tracks.thread_of(one),
+        )
         if one.ph != "C":
             found.append((thread, events.labels.add(Label("mark", name, args=json_of(args))), 0))
         for series, value in (args or {"": None}).items() if one.ph == "C" else ():

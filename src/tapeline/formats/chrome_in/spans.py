@@ -21,7 +21,9 @@ def spans_of(
     # Only an end event's arguments, which are rare, tell two slices of one template apart.
     has_args = np.append(records.by_template(lambda template: template.args != b"{}"), False)
     closer = np.where(has_args[slices.closer], slices.closer, NONE)
-    sorts, sort = np.unique(slices.template.astype(np.int64) << 32 | closer + 1, return_inverse=True)
+    sorts, sort = np.unique(
+        slices.template.astype(np.int64) << 32 | closer + 1, return_inverse=True
+    )
     templates = [records.templates[index] for index in (sorts >> 32).tolist()]
     described, own_threads = [], []
     for template, end in zip(templates, (sorts & 0xFFFFFFFF).tolist(), strict=True):
@@ -75,8 +77,9 @@ def spans_of(
         forest.nest(spans, spans.thread, holds_at_end)
     # A device's rows overlap by design: waits and annotations are drawn over its work.
     is_odd = np.array([t.cat not in DEVICE_NOTES for t in templates], bool)[sort]
-    is_odd &= ~is_async & ~is_kind(*DEVICE_WORK)
-    records.losses.add("overlapping_spans", (spans.has(SpanFlag.OVERLAPS) & is_odd[order]).sum())
+    # Likewise, a range begins inside one traced Python call and ends inside another.
+    is_odd &= ~is_async & ~is_kind("python", *DEVICE_WORK)
+    records.losses.add("overlapping_spans", _overlaps_among(spans, is_odd[order]))
     if not records.is_own:
         stacks.add_traced_stacks(events, spans)
     row_of = np.empty(len(order), np.int32)
@@ -92,6 +95,15 @@ def _sorted(place: Column, start_ns: Column, dur_ns: Column, tie: Column) -> Col
     rows = order[slots]
     order[slots] = rows[np.lexsort((tie[rows], -dur_ns[rows], start_ns[rows], place[rows]))]
     return order
+
+
+def _overlaps_among(spans: Spans, is_chosen: Column) -> int:
+    if not (spans.has(SpanFlag.OVERLAPS) & is_chosen).any():
+        return 0
+    chosen = spans.take(is_chosen)
+    chosen.flags[:] = 0
+    forest.nest(chosen, chosen.thread, np.zeros(len(chosen), bool))
+    return int(chosen.has(SpanFlag.OVERLAPS).sum())
 
 
 def _nest_by_id(spans: Spans, identifier: Column, holds_at_end: Column) -> None:

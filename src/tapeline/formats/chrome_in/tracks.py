@@ -60,6 +60,8 @@ class Tracks:
                 elif kind in DEVICE_WORK or template.cat in DEVICE_NOTES or pid == LEGACY_DEVICE:
                     is_mtia = template.cat == "mtia_ccp_events"
                     self._device_types[pid, tid] = "mtia" if is_mtia else self._gpu_type()
+        for pid in {pid for pid, _ in self._device_types if len(hosts) > 1}:
+            del hosts[pid]
         self._is_tensorflow = any(TENSORFLOW_ROW.fullmatch(self._name(pid) or "") for pid in used)
         is_torch = bool(hosts or self._device_types) or "schemaVersion" in records.header
         if records.is_own:
@@ -110,8 +112,9 @@ class Tracks:
 
     def tensorflow_kind(self, template: Template) -> str | None:
         if self._is_tensorflow and (row := TENSORFLOW_STREAM.search(self._title(template.pid))):
-            # stream:all repeats the single streams.
-            return "memcpy" if row[3] else "other" if row[2] == "all" else "kernel"
+            if row[2] in ("all", None):  # stream:all and memcpy repeat the single streams
+                return "other"
+            return "memcpy" if (template.name or "").startswith("MEMCPY") else "kernel"
         return None
 
     def _title(self, pid: Id) -> str:

@@ -30,7 +30,7 @@ FLOW_KINDS_BY_CATEGORY: dict[str | None, str] = {
 
 # TensorFlow 1 gives each device, and each stream of a GPU, a pid with such a name.
 TENSORFLOW_ROW = re.compile(r"/\S*[cg]pu:\d+\S* (?:Compute|Tensors)|Allocators", re.IGNORECASE)
-TENSORFLOW_STREAM = re.compile(r"gpu:(\d{1,9})/(?:stream:(\d{1,9}|all)|(memcpy)) ", re.IGNORECASE)
+TENSORFLOW_STREAM = re.compile(r"gpu:(\d{1,9})/(?:stream:(\d{1,9}|all)|memcpy) ", re.IGNORECASE)
 
 # c10::DeviceType, as memory events number it.
 DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "hip", 9: "xla", 12: "xpu", 13: "mps", 14: "meta"}
