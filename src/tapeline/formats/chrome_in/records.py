@@ -28,6 +28,7 @@ _SERIAL_ARGS = frozenset(
 )
 _WITH_ID = frozenset("stfbeSF")
 _KNOWN = _WITH_ID | frozenset("XBEMCiInR")
+_SORT = attrgetter("ph", "cat")
 _UNKNOWN = Raw(b"-1")
 _integers = msgspec.json.Decoder(list[int]).decode
 
@@ -49,8 +50,8 @@ class Rows(Columns):
     template: Int32s
     time_ns: Int64s
     dur_ns: Int64s
-    # An operator's sequence number, the correlation of a launch and its work, the step of one
-    # of tapeline's spans, or the hashed id of a flow or async event.
+    # An operator's sequence number, the correlation of a launch and its work, or the hashed
+    # id of a flow or async event.
     number: Int64s
 
 
@@ -73,17 +74,14 @@ def numbered(keys: Iterable[Hashable], numbers: defaultdict[Any, int], count: in
 
 
 class Records:
-    """The loops over events here are `map`s, which cost a fraction of what Python's own do."""
+    """`rows` has the events that have a time. Metadata is only among the templates."""
 
     def __init__(self, document: Document, losses: Losses) -> None:
         self.header, self.losses = document.header, losses
         self.is_own = isinstance(self.header.get("tapeline"), dict)
-        self._numbers = numbering()
-        self._memory: list[MemoryRows] = []
-        rows = Rows.joined([self._columns(events) for events in document.batches() if events])
-        self.memory = MemoryRows.joined(self._memory)
-        self.templates = [Template(*head, args) for head, args in self._numbers]
-        del self._numbers, self._memory
+        reducer = _Reducer(self.is_own)
+        rows = Rows.joined([reducer.rows(batch) for batch in document.batches() if batch])
+        self.templates, self.memory = reducer.templates(), MemoryRows.joined(reducer.memory)
 
         is_known = self.by_template(lambda t: t.ph in _KNOWN)[rows.template]
         is_blank = self.by_template(lambda t: not t.ph)[rows.template]
@@ -102,50 +100,67 @@ class Records:
     def where(self, is_chosen: Callable[[Template], Any]) -> Rows:
         return self.rows.take(self.by_template(is_chosen)[self.rows.template])
 
-    def _columns(self, events: list[Event]) -> Rows:
-        count = len(events)
-        rows = Rows.of(count, dur_ns=times.MISSING, number=NONE)
-        rows.time_ns = times.timestamps([event.ts for event in events])
-        heads = numbering()
-        head = numbered(map(_HEAD, events), heads, count)
+
+class _Reducer:
+    """The loops over events here are `map`s, which cost a fraction of what Python's own do."""
+
+    def __init__(self, is_own: bool) -> None:
+        self.memory: list[MemoryRows] = []
+        self._is_own = is_own
+        self._templates = numbering()
+
+    def templates(self) -> list[Template]:
+        return list(map(Template._make, self._templates))
+
+    def rows(self, batch: list[Event]) -> Rows:
+        rows = Rows.of(len(batch), dur_ns=times.MISSING, number=NONE)
+        rows.time_ns = times.timestamps([event.ts for event in batch])
         # Events of one phase and category have the same fields, and are handled together.
         sorts = numbering()
-        sort = numbered(
-            ((ph, cat, name == MEMORY_EVENT) for ph, cat, name, *_ in heads), sorts, len(heads)
-        )[head]
-        texts = np.full(count, b"{}", object)
-        memory = []
-        for (ph, cat, is_memory), number in sorts.items():
+        sort = numbered(map(_SORT, batch), sorts, len(batch))
+        for (ph, cat), number in sorts.items():
             chosen = np.flatnonzero(sort == number)
-            group = [events[row] for row in chosen.tolist()]
-            if ph in _WITH_ID:
-                rows.number[chosen] = _hashed_ids(group)
-            if ph == "X":
-                rows.dur_ns[chosen] = times.durations([event.dur for event in group])
-            args = [event.args for event in group]
+            if ph in ("i", "I") and not self._is_own:
+                is_memory = np.array([batch[row].name == MEMORY_EVENT for row in chosen.tolist()])
+                if is_memory.any():
+                    self._add_memory(batch, rows, chosen[is_memory])
+                chosen = chosen[~is_memory]
+            events = [batch[row] for row in chosen.tolist()]
             if ph == "C":
-                _name_series(group)
-            if not any(args):
-                continue
-            if is_memory and ph in ("i", "I") and not self.is_own:
-                values = [_pop_integers(args, key) for key in ("Bytes", "Addr", "Total Allocated")]
-                memory.append((chosen, values))
-                _pop_serials(args)
-            elif self.is_own and ph in ("X", "B"):
-                rows.number[chosen] = _pop_integers(args, "step")
+                _name_series(events)
+            args = [event.args for event in events]
+            if ph == "X":
+                rows.dur_ns[chosen] = times.durations([event.dur for event in events])
+            if self._is_own and ph in ("X", "B", "b"):
+                _drop(args, "step")
             elif cat in TORCH_KINDS and ph == "X":
                 rows.number[chosen] = _pop_serials(args)
-            texts[chosen] = list(map(encode, args))
-        local = numbering()
-        template = numbered(zip(head.tolist(), texts.tolist(), strict=True), local, count)
-        known = list(heads)
-        rows.template = numbered(((known[h], text) for h, text in local), self._numbers)[template]
-        for chosen, values in memory:
-            self._memory.append(MemoryRows(rows.template[chosen], rows.time_ns[chosen], *values))
+            if ph in _WITH_ID:
+                rows.number[chosen] = _hashed_ids(events)
+            rows.template[chosen] = self._numbers(ph, cat, events, args)
         return rows
 
+    def _add_memory(self, batch: list[Event], rows: Rows, chosen: Column) -> None:
+        events = [batch[row] for row in chosen.tolist()]
+        args = [event.args for event in events]
+        values = [_pop_integers(args, key) for key in ("Bytes", "Addr", "Total Allocated")]
+        _pop_serials(args)
+        rows.template[chosen] = self._numbers("i", events[0].cat, events, args)
+        self.memory.append(MemoryRows(rows.template[chosen], rows.time_ns[chosen], *values))
 
-_HEAD = attrgetter(*Template._fields[:-1])
+    def _numbers(
+        self, ph: str, cat: str | None, events: list[Event], args: list[dict[str, Raw]]
+    ) -> Column:
+        keys = zip(
+            itertools.repeat(ph),
+            itertools.repeat(cat),
+            [event.name for event in events],
+            [event.pid for event in events],
+            [event.tid for event in events],
+            [event.bp for event in events] if ph == "f" else itertools.repeat(None),
+            map(encode, args) if any(args) else itertools.repeat(b"{}"),
+        )
+        return numbered(keys, self._templates, len(events))
 
 
 def _hashed_ids(events: Sequence[Event]) -> list[int]:
@@ -173,8 +188,12 @@ def _pop_serials(args: list[dict[str, Raw]]) -> Column | int:
     if link := next((key for key in ("correlation", "Sequence number") if key in present), None):
         numbers = _pop_integers(args, link)
     for key in present - {link}:
-        deque(map(dict.pop, args, itertools.repeat(key), itertools.repeat(None)), maxlen=0)
+        _drop(args, key)
     return numbers
+
+
+def _drop(args: list[dict[str, Raw]], key: str) -> None:
+    deque(map(dict.pop, args, itertools.repeat(key), itertools.repeat(None)), maxlen=0)
 
 
 def _pop_integers(args: list[dict[str, Raw]], key: str) -> Column:
