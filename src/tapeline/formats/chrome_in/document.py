@@ -41,6 +41,8 @@ class Document:
     def _find_events(self) -> None:
         while not self._text and self._read_more():
             self._text = self._text.lstrip()
+        if not self._text and +self._losses:
+            raise limits.NotATrace("is a damaged or cut-off gzip file. Copy it again.")
         if not self._text:
             raise limits.NotATrace(f"is empty. {_EXPECTED}")
         if self._text.startswith(b"["):
