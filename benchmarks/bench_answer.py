@@ -14,7 +14,9 @@ ROUNDS = 2
 work = tiny_operators(500_000)
 
 
-def stop_and_table(profiler: Any, table: Callable[[Any], str] | None, repeats: int = 1) -> tuple[float, float]:
+def stop_and_table(
+    profiler: Any, table: Callable[[Any], str] | None, repeats: int = 1
+) -> tuple[float, float]:
     with profiler:
         for _ in range(repeats):
             work()
@@ -27,7 +29,9 @@ def stop_and_table(profiler: Any, table: Callable[[Any], str] | None, repeats: i
 ours, theirs = [], []
 for _ in range(ROUNDS):
     ours.append(stop_and_table(tapeline.profile(), lambda done: str(done.trace.top())))
-    theirs.append(stop_and_table(torch.profiler.profile(), lambda done: done.key_averages().table()))
+    theirs.append(
+        stop_and_table(torch.profiler.profile(), lambda done: done.key_averages().table())
+    )
 (our_stop, our_table), (their_stop, their_table) = (map(min, *runs) for runs in (ours, theirs))
 long_stop, _ = stop_and_table(tapeline.profile(), None, repeats=10)
 

@@ -30,7 +30,10 @@ def recorded() -> float:
 
 step()
 recorded()
-pairs = [(seconds(step), recorded()) if n % 2 else (recorded(), seconds(step))[::-1] for n in range(PAIRS)]
+pairs = [
+    (seconds(step), recorded()) if n % 2 else (recorded(), seconds(step))[::-1]
+    for n in range(PAIRS)
+]
 low, middle, high = statistics.quantiles(ours / bare for bare, ours in pairs)
 show("median step without a profiler", f"{statistics.median(bare for bare, _ in pairs):.2f} s")
 show("middle half of the paired ratios", f"{low:.3f}x to {high:.3f}x")

@@ -46,7 +46,9 @@ def operators_and_bytes(work: Callable[[], None], repeats: int, **options: bool)
     with tapeline.profile(**options) as recording:
         for _ in range(repeats):
             work()
-    ((operators,),) = recording.trace.sql("select count(*) from spans where kind != 'gc'").fetchall()
+    ((operators,),) = recording.trace.sql(
+        "select count(*) from spans where kind != 'gc'"
+    ).fetchall()
     return operators, sum(file.stat().st_size for file in Path(recording.path).iterdir())
 
 
@@ -54,7 +56,8 @@ def compare(title: str, work: Callable[[], None], all_off_target: float) -> None
     work()
     operators, _ = operators_and_bytes(work, 1, **EVERYTHING_OFF)
     best = best_of(
-        ROUNDS, {name: functools.partial(timed_under, make, work) for name, make in PROFILERS.items()}
+        ROUNDS,
+        {name: functools.partial(timed_under, make, work) for name, make in PROFILERS.items()},
     )
     added = {name: (time - best["bare"]) / operators * 1e9 for name, time in best.items()}
     print(f" {title}: {best['bare'] / operators * 1e9:,.0f} ns per operator, bare")

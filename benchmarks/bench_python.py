@@ -60,9 +60,13 @@ def under(profiler: Callable[[], Any], work: Callable[[], object]) -> float:
         return seconds(work)
 
 
-def added_ns(work: Callable[[], object], events: int, unit: str, **profilers: Any) -> dict[str, float]:
+def added_ns(
+    work: Callable[[], object], events: int, unit: str, **profilers: Any
+) -> dict[str, float]:
     profilers["bare"] = contextlib.nullcontext
-    best = best_of(ROUNDS, {name: functools.partial(under, p, work) for name, p in profilers.items()})
+    best = best_of(
+        ROUNDS, {name: functools.partial(under, p, work) for name, p in profilers.items()}
+    )
     added = {name: (best[name] - best["bare"]) / events * 1e9 for name in best if name != "bare"}
     show(f"ns added per {unit}", ", ".join(f"{name} {ns:.0f}" for name, ns in added.items()))
     return added
@@ -100,4 +104,6 @@ lines = added_ns(
     tapeline=lambda: tapeline.profile(lines=True),
     line_profiler=lambda: line_profiler.LineProfiler(tight_loop),
 )
-check("--lines, against line_profiler", lines["tapeline"] / lines["line_profiler"], "x", at_most=0.5)
+check(
+    "--lines, against line_profiler", lines["tapeline"] / lines["line_profiler"], "x", at_most=0.5
+)

@@ -43,7 +43,9 @@ with tempfile.TemporaryDirectory() as folder:
     in_new_process("import torch, tapeline; tapeline.start()")  # builds the shim
     for size, tape in tapes.items():
         _, peak = in_new_process(PROGRAM.format(start=f"tapeline.start({tape!r})", count=size))
-        check(f"extra resident memory at {size:,} operators", (peak - bare) / MIB, " MiB", at_most=64)
+        check(
+            f"extra resident memory at {size:,} operators", (peak - bare) / MIB, " MiB", at_most=64
+        )
     peak = scaling("summary", "str(trace.summary())", tapes)
     check("summary of 10 million spans, memory", peak / MIB / 1024, " GiB", at_most=2)
     scaling("memory peak", "str(trace.memory())", tapes)

@@ -106,7 +106,9 @@ def test_interleaved_tasks_keep_their_own_children():
         asyncio.run(both())
     expected = {"loop": None, "a": "loop", "b": "loop", "a child": "a", "b child": "b"}
     assert parents(recording.trace) == expected
-    times = {n: (d, s) for n, d, s in rows(recording.trace, "select name, dur_ns, self_ns from spans")}
+    times = {
+        n: (d, s) for n, d, s in rows(recording.trace, "select name, dur_ns, self_ns from spans")
+    }
     assert min(times["a child"][0], times["b child"][0]) >= 20 * MS
     # The two tasks overlap, and the time that they cover is taken from the loop once.
     assert 0 < times["loop"][1] <= times["loop"][0] - times["b"][0] + 1000
@@ -125,7 +127,11 @@ def test_a_suspended_generator_does_not_enclose_its_consumer():
         next(items)
         with span("consumer"):
             list(items)
-    assert parents(recording.trace) == {"producer": None, "consumer": None, "second item": "producer"}
+    assert parents(recording.trace) == {
+        "producer": None,
+        "consumer": None,
+        "second item": "producer",
+    }
 
 
 def test_a_context_manager_made_from_a_generator_encloses_its_block():
@@ -195,7 +201,9 @@ def test_decorated_functions_keep_their_kind_and_are_timed_until_done():
     assert inspect.isgeneratorfunction(generator)
     assert inspect.iscoroutinefunction(coroutine)
     assert inspect.isasyncgenfunction(async_generator)
-    timed = column(recording.trace, f"select name from {USER_SPANS} where finished and dur_ns >= 1e7")
+    timed = column(
+        recording.trace, f"select name from {USER_SPANS} where finished and dur_ns >= 1e7"
+    )
     assert sorted(timed) == ["async generator", "coroutine", "function", "generator"]
 
 
@@ -272,7 +280,10 @@ def test_any_name_survives(names):
 def test_a_lone_surrogate_is_spelled_out_and_a_huge_name_is_cut():
     with tapeline.profile(sample=False) as recording, span("bad \udc80"), span("x" * 10_000_000):
         pass
-    assert column(recording.trace, "select name from spans order by id") == ["bad \\udc80", "x" * 65536]
+    assert column(recording.trace, "select name from spans order by id") == [
+        "bad \\udc80",
+        "x" * 65536,
+    ]
     assert column(recording.trace, "select code from health") == ["text_cut"]
 
 

@@ -121,7 +121,9 @@ def test_dead_modules_and_code_do_not_lend_their_names():
             exec(compile("\n" * number + "X.cos()", f"cell{number:02}", "exec"))
         Outer()(X)
     trace = recording.trace
-    activations = "select model from spans where parent_id is null and name ~ 'aten::(relu|tanh|elu)'"
+    activations = (
+        "select model from spans where parent_id is null and name ~ 'aten::(relu|tanh|elu)'"
+    )
     assert column(trace, activations + " order by id") == [kind.__name__ for kind in kinds]
     assert places(trace, "aten::cos", "file, line") == [(f"cell{n:02}", n + 1) for n in range(30)]
     assert places(trace, "aten::sigmoid") == [("Outer", "")]
@@ -165,7 +167,11 @@ def test_a_custom_function_and_double_backward():
         slope.sum().backward()
     trace = recording.trace
     assert places(trace, "aten::pow", "line") == [(here("cube"),)]
-    assert places(trace, "CubeBackward", "line") == places(trace, "aten::neg", "line")[:1] == [(here("apply"),)]
+    assert (
+        places(trace, "CubeBackward", "line")
+        == places(trace, "aten::neg", "line")[:1]
+        == [(here("apply"),)]
+    )
     assert places(trace, "CosBackward0", "line") == [(here("sin"),)]
 
 
@@ -223,7 +229,9 @@ def test_annotations_break_no_graph_and_compiling_is_kept_apart():
     assert column(trace, ran) == ["Annotated"]
     assert next(row["calls"] for row in trace.top().data if row["name"] == "aten::cos") == 5
     assert column(trace, "select step from steps where not warm_up") == [1, 2, 4]
-    assert value(trace, "select line from findings where code = 'recompile'") == here("compiled call")
+    assert value(trace, "select line from findings where code = 'recompile'") == here(
+        "compiled call"
+    )
 
 
 @pytest.mark.slow

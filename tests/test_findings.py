@@ -173,7 +173,11 @@ def test_the_four_faults_of_slow_train_are_named_and_go_away(shared):
     program = shared / "workloads" / "slow_train.py"
     trace = record(program, env={"STEPS": "10"})
     found = findings_in(trace)
-    for code, fault in (("data_wait", "data"), ("memory_peak", "temporary"), ("memory_growth", "leak")):
+    for code, fault in (
+        ("data_wait", "data"),
+        ("memory_peak", "temporary"),
+        ("memory_growth", "leak"),
+    ):
         assert found[code].line == line_of(program, f"FAULT {fault}")
     assert found["memory_growth"].cost_bytes == 1.5 * MIB
     assert found["hot_module"].message.startswith("blocks.1 ")

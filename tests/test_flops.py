@@ -18,7 +18,9 @@ def ones(*shape):
 
 def math_attention():
     with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
-        return functional.scaled_dot_product_attention(ones(2, 3, 5, 8), ones(2, 3, 7, 8), ones(2, 3, 7, 4))
+        return functional.scaled_dot_product_attention(
+            ones(2, 3, 5, 8), ones(2, 3, 7, 8), ones(2, 3, 7, 4)
+        )
 
 
 CASES = {

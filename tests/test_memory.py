@@ -133,5 +133,7 @@ def test_frees_match_as_in_a_plain_replay(events, block):
             alive[address] = allocs.index((time, address))
         elif address in alive:
             expected[alive.pop(address)] = frees.index((time, address))
-    columns = [column for side in (allocs, frees) for column in np.array(side, int).reshape(-1, 2).T]
+    columns = [
+        column for side in (allocs, frees) for column in np.array(side, int).reshape(-1, 2).T
+    ]
     assert lifetimes.match(*columns, block=block).tolist() == expected

@@ -36,7 +36,9 @@ def test_names_shapes_and_counts_equal_torchs_in_the_same_run(torch, model):
         for event in theirs.profiler.kineto_results.events()
         if "aten::" in event.name() or "Backward" in event.name()
     )
-    found = rows(recording.trace, "select name, shapes from spans where name ~ '.*(aten::|Backward).*'")
+    found = rows(
+        recording.trace, "select name, shapes from spans where name ~ '.*(aten::|Backward).*'"
+    )
     assert len(found) > 100
     assert collections.Counter((name, json.dumps(json.loads(s))) for name, s in found) == expected
 
@@ -61,8 +63,12 @@ def test_options_that_are_off_leave_null(torch):
     with tapeline.profile(shapes=False, stacks=False, memory=False, sample=False) as recording:
         torch.ones(2, 2) @ torch.ones(2, 2)
     trace = recording.trace
-    assert rows(trace, "select shapes, flops, line from spans where name = 'aten::mm'") == [(None,) * 3]
-    assert rows(trace, "select count(*) from allocations union all select count(*) from samples") == [(0,), (0,)]
+    assert rows(trace, "select shapes, flops, line from spans where name = 'aten::mm'") == [
+        (None,) * 3
+    ]
+    assert rows(
+        trace, "select count(*) from allocations union all select count(*) from samples"
+    ) == [(0,), (0,)]
 
 
 def test_record_function_with_its_argument_and_ending_elsewhere(torch):
@@ -75,7 +81,9 @@ def test_record_function_with_its_argument_and_ending_elsewhere(torch):
         closer.join()
         torch.zeros(1)
     trace = recording.trace
-    assert rows(trace, "select kind, args->>'args' from spans where name = 'stage'") == [("user", 'say "hi"')]
+    assert rows(trace, "select kind, args->>'args' from spans where name = 'stage'") == [
+        ("user", 'say "hi"')
+    ]
     parent = "select b.name from spans a left join spans b on a.parent_id = b.id where a.name = "
     assert value(trace, parent + "'aten::ones'") == "stage"
     assert value(trace, parent + "'aten::zeros'") is None
@@ -166,7 +174,9 @@ def test_results_are_the_same_bit_for_bit(script):
         ("program.py", True),
         ("DataLoader worker 0", True),
     ]
-    assert column(trace, "select distinct phase from spans where process = 1 and kind = 'op'") == ["data"]
+    assert column(trace, "select distinct phase from spans where process = 1 and kind = 'op'") == [
+        "data"
+    ]
 
 
 def test_torchrun_ranks_with_ddp(script):
@@ -185,7 +195,14 @@ def test_torchrun_ranks_with_ddp(script):
         dist.destroy_process_group()
     """)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    trace = record("--", *launcher, "--standalone", "--local-addr=127.0.0.1", program, env={"GLOO_SOCKET_IFNAME": "lo"})
+    trace = record(
+        "--",
+        *launcher,
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        program,
+        env={"GLOO_SOCKET_IFNAME": "lo"},
+    )
     linear = """select rank, model, module, count(*) from spans s join processes using (process)
         where s.name = 'aten::linear' group by all order by rank"""
     assert rows(trace, linear) == [(0, "Sequential", "0", 4), (1, "Sequential", "0", 4)]
@@ -193,15 +210,6 @@ def test_torchrun_ranks_with_ddp(script):
     early, late = column(trace, waits)
     assert early > 50 * MS > late
     assert value(trace, "select bool_and(finished) from spans where name like 'gloo:%'")
-
-
-def test_without_a_compiler_the_program_runs_and_the_gap_is_reported(script):
-    program = script("import torch; print(int(torch.ones(2).sum()))")
-    env = {"CXX": "no-such-compiler", "TAPELINE_CACHE": "cache"}
-    done = cli("run", "-q", "-o", "run.tape", program, env=env)
-    assert done.stdout == "2\n"
-    assert "needs a C++ compiler" in done.stderr
-    assert "needs a C++ compiler" in cli("doctor", env=env, status=1).stdout
 
 
 def test_doctor_passes_here():

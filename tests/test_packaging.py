@@ -54,7 +54,9 @@ def test_installing_from(way, repository, script):
 
 def test_a_python_with_unknown_frames_refuses_only_what_needs_them(repository, script):
     install("-C", "cmake.define.CMAKE_CXX_FLAGS=-DTAPELINE_NO_FRAMES", repository)
-    done = execute("env/bin/tapeline", "run", "--calls", script("import torch; torch.ones(2).exp()"))
+    done = execute(
+        "env/bin/tapeline", "run", "--calls", script("import torch; torch.ones(2).exp()")
+    )
     assert "these options are off: stacks, sample, calls" in done.stderr
     assert "aten::exp" in done.stderr
     assert "program.py:1" not in done.stderr

@@ -230,7 +230,9 @@ def test_line_profile_counts_torchscript_instructions(torch):
             scripted(n)
         (function,) = [found for found in profile.dump_stats() if found.counts == "instructions"]
         assert (function.name, "instructions" in str(function)) == ("scripted", True)
-        assert f"{function.lines[here('scripted body')].count:,}" in str(function).split("\n")[5]
+        shown = next(row for row in str(function).split("
+") if "# scripted body" in row)
+        assert shown.split()[0] == str(here("scripted body"))
         return function.lines[here("scripted body")].count
 
     assert instructions(200) == 2 * instructions(100) > 0

@@ -15,7 +15,7 @@ from support import cli, cli_json, column, execute, refusal, rows, value
 import tapeline
 from tapeline.trace import progress
 
-# Written by `tapeline run --lines` from program.py in the same folder.
+# Written by program.py in the same folder. The folder names in its stacks are made up.
 FORMAT_1 = Path(__file__).with_name("data") / "format-1.tape"
 DOCS = Path(__file__).parents[1] / "docs"
 RANKINGS = ["op", "shape", "module", "line", "function", "thread"]
@@ -31,9 +31,9 @@ def copied():
 def test_a_tape_of_format_1_opens_whole():
     trace = tapeline.load(FORMAT_1)
     assert rows(trace, "select name, complete from processes") == [("program.py", True)]
-    assert rows(trace, "select step, module, line, flops from spans where name = 'aten::addmm'") == [
-        (step, "0", 13, 2 * 2 * 4 * 8) for step in range(3)
-    ]
+    assert rows(
+        trace, "select step, module, line, flops from spans where name = 'aten::addmm'"
+    ) == [(step, "0", 13, 2 * 2 * 4 * 8) for step in range(3)]
     assert column(trace, "select args->>'step' from spans where name = 'pause'") == ["0", "1", "2"]
     assert column(trace, "select value from counters") == [0, 1, 2]
     assert column(trace, "select name from marks") == ["done"]
@@ -74,12 +74,16 @@ def test_the_json_of_each_verb_is_as_the_manual_says():
         **{f"memory.peak.by_{k}": memory["peak"][f"by_{k}"][0] for k in ("role", "line", "module")},
         "memory.curve": memory["curve"][0],
     }
-    manual = dict(re.findall(r"^\| `([^`]+)` \| .*? \| (.*) \|$", (DOCS / "json.md").read_text(), re.M))
+    manual = dict(
+        re.findall(r"^\| `([^`]+)` \| .*? \| (.*) \|$", (DOCS / "json.md").read_text(), re.M)
+    )
     for name, example in found.items():
         assert list(example) == re.findall(r"`(\w+)`", manual[name]), name
 
 
-@pytest.mark.parametrize("verb", ["summary", "lines", "memory", *(f"top --by {by}" for by in RANKINGS)])
+@pytest.mark.parametrize(
+    "verb", ["summary", "lines", "memory", *(f"top --by {by}" for by in RANKINGS)]
+)
 def test_each_verb_fits_80_columns(verb, copied):
     shown = cli(*verb.split(), "copy.tape").stdout.splitlines()
     assert len(shown) > 1
@@ -95,7 +99,12 @@ def test_sql_prints_rows():
     assert cli_json("sql", FORMAT_1, query) == [
         {"name": "aten::relu", "shapes": [[2, 8]], "half": 0.5, "nothing": None}
     ]
-    assert cli("sql", FORMAT_1, query).stdout.split("\n")[1].split() == ["aten::relu", "[[2,8]]", "0.5", "NULL"]
+    assert cli("sql", FORMAT_1, query).stdout.split("\n")[1].split() == [
+        "aten::relu",
+        "[[2,8]]",
+        "0.5",
+        "NULL",
+    ]
     assert cli_json("sql", FORMAT_1, "from health") == []
 
 

@@ -23,8 +23,24 @@ def record_one(path, name, **options):
 
 def test_public_names():
     assert sorted(tapeline.__all__) == sorted(
-        "Config Error LineProfile Recording Trace counter is_recording load mark pop profile push "
-        "span start step stop".split()
+        [
+            "Config",
+            "Error",
+            "LineProfile",
+            "Recording",
+            "Trace",
+            "counter",
+            "is_recording",
+            "load",
+            "mark",
+            "pop",
+            "profile",
+            "push",
+            "span",
+            "start",
+            "step",
+            "stop",
+        ]
     )
     assert all(getattr(tapeline, name) for name in tapeline.__all__)
 

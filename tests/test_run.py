@@ -73,8 +73,14 @@ DOOMED = """
 )
 def test_any_ending_keeps_every_finished_span(script, ending, status, complete):
     trace = record(script(f"{DOOMED}    {ending}"), status=status)
-    counts = "select name, finished, count(*) from spans where kind = 'user' group by all order by 1"
-    assert rows(trace, counts) == [("finished", True, 3000), ("open", False, 1), ("open within", False, 1)]
+    counts = (
+        "select name, finished, count(*) from spans where kind = 'user' group by all order by 1"
+    )
+    assert rows(trace, counts) == [
+        ("finished", True, 3000),
+        ("open", False, 1),
+        ("open within", False, 1),
+    ]
     last = value(trace, "select time_ns from marks")
     assert value(trace, "select min(start_ns + dur_ns) from spans where not finished") >= last
     assert value(trace, "select complete from processes") is complete
@@ -184,7 +190,9 @@ def test_a_python_that_cannot_load_tapeline_runs_on_and_is_reported(script):
     child = "PYTHONPATH=$PYTHONPATH:broken other/bin/python -c 'print(1)'"
     done = cli("run", "-o", "run.tape", "--", "sh", "-c", f"{child}; {sys.executable} -c pass")
     assert done.stdout == "1\n"
-    assert "built for another Python" in value(tapeline.load("run.tape"), "select message from health")
+    assert "built for another Python" in value(
+        tapeline.load("run.tape"), "select message from health"
+    )
 
 
 BUSY = """
@@ -200,7 +208,10 @@ def test_a_full_disk_stops_the_recording_and_not_the_program(script):
     mount = ["unshare", "-rm", "sh", "-c"]
     Path("small").mkdir()
     full = "mount -t tmpfs -o size=600k none small"
-    if not shutil.which("unshare") or subprocess.run([*mount, full], capture_output=True).returncode:
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*mount, full], capture_output=True).returncode
+    ):
         pytest.skip("cannot mount a small filesystem")
     run = f"{TAPELINE} run -q -o small/run.tape {script(BUSY)}"
     done = execute(*mount, f"{full} && {run} && cp -r small/run.tape .")
@@ -218,7 +229,9 @@ def test_a_file_size_limit_stops_the_recording_and_not_the_program(script):
 
 
 def test_a_deleted_tape_stops_the_recording_and_not_the_program(script):
-    done = cli("run", "-o", "run.tape", script(f"    import shutil; shutil.rmtree('run.tape'){BUSY}"))
+    done = cli(
+        "run", "-o", "run.tape", script(f"    import shutil; shutil.rmtree('run.tape'){BUSY}")
+    )
     assert done.stdout == "done False\n"
     assert "stopped early" in done.stderr
     assert "Traceback" not in done.stderr

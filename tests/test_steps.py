@@ -142,4 +142,6 @@ def test_each_wait_is_linked_to_the_worker_that_made_its_batch(script, start_met
     )
     assert made == column(trace, "select (args->>'index')::int from marks") == [0, 1, 2, *range(6)]
     if start_method == "fork":
-        assert value(trace, "select line from findings where code = 'data_wait'") == line_of(program, "slow")
+        assert value(trace, "select line from findings where code = 'data_wait'") == line_of(
+            program, "slow"
+        )

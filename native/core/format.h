@@ -62,9 +62,10 @@ struct FileHeader {
   Anchor calibration;  // some time before `start`, so that two anchors always give a rate
   Anchor start;
   Anchor end;  // zero while recording
+  uint64_t file_bytes;  // tells a whole copy from one that was cut between two chunks
   uint64_t losses[16];
 };
-static_assert(sizeof(FileHeader) == 224);
+static_assert(sizeof(FileHeader) == 232);
 
 enum class ChunkKind : uint32_t {
   kNotes = 1,

@@ -67,7 +67,7 @@ ChunkHeader* Tape::add_chunk(ChunkKind kind, uint32_t lane, size_t bytes) {
     if (!error && file.identity() != identity_) error = ENOENT;
     if (!error) error = file.extend(size_, chunk.bytes, bytes_of(chunk), &mapping);
     if (!error) {
-      size_ += chunk.bytes;
+      header_->file_bytes = size_ += chunk.bytes;
       return static_cast<ChunkHeader*>(mapping);
     }
   }

@@ -13,6 +13,7 @@ namespace {
 
 // Written in Python, and set by set_annotation_helpers.
 PyObject *encode_args, *decorate, *on_unmatched_pop;
+PyObject* forward_to;  // set by forward_spans
 
 // Call this before current_lane(): it runs Python code, which may itself record or stop.
 bool args_json(PyObject* args, std::string& json) {
@@ -31,19 +32,49 @@ Id label_of(Lane& lane, LabelKind kind, PyObject* name, const std::string& args)
   return id ? id : lane.define_label(key, kind, utf8(name), {}, {}, args);
 }
 
-bool open_span(LabelKind kind, PyObject* name, PyObject* args, SpanHandle& handle) {
-  handle = {};
+struct Entry {
+  SpanHandle handle;
+  const void* owner;
+  const PyThreadState* thread;
+  PyObject* forwarded;  // an entered context manager, or null
+};
+
+// A failure here must not reach the program.
+PyObject* or_cleared(PyObject* result) {
+  if (!result) PyErr_Clear();
+  return result;
+}
+
+bool open_span(LabelKind kind, PyObject* name, PyObject* args, Entry& entry) {
+  entry = {{}, nullptr, PyThreadState_Get(), nullptr};
   if (!is_recording()) return true;
   std::string json;
   if (!args_json(args, json)) return false;
-  if (Lane* lane = current_lane()) {
-    contained(*lane, [&] {
-      const Event event = kind == LabelKind::kOperator ? Event::kOperator : Event::kRange;
-      const Placement placement = place(*lane, cpython::current_frame(), event);
-      handle = handle_of(*lane, lane->begin(label_of(*lane, kind, name, json), placement));
-    });
+  Lane* lane = current_lane();
+  if (!lane) return true;
+  const Id label = contained(*lane, [&] {
+    const Event event = kind == LabelKind::kOperator ? Event::kOperator : Event::kRange;
+    const Placement placement = place(*lane, cpython::current_frame(), event);
+    const Id id = label_of(*lane, kind, name, json);
+    entry.handle = handle_of(*lane, lane->begin(id, placement));
+    entry.owner = placement.owner;
+    return id;
+  });
+  if (forward_to) [[unlikely]] {
+    const Owned manager(or_cleared(PyObject_CallFunction(forward_to, "I", label)));
+    if (manager && Owned(or_cleared(PyObject_CallMethod(manager.get(), "__enter__", nullptr)))) {
+      entry.forwarded = Py_NewRef(manager.get());
+    }
   }
   return true;
+}
+
+void close_span(const Entry entry) {
+  if (const Owned manager{entry.forwarded}) [[unlikely]] {
+    Py_XDECREF(or_cleared(
+        PyObject_CallMethod(manager.get(), "__exit__", "OOO", Py_None, Py_None, Py_None)));
+  }
+  end_span(entry.handle);
 }
 
 PyObject* add_point(LabelKind kind, PyObject* name, PyObject* args, double value) {
@@ -82,26 +113,16 @@ struct NamedCall {
   }
 };
 
-struct Entry {
-  SpanHandle handle;
-  const void* owner;
-  const PyThreadState* thread;
-};
-
-Entry entry_here(const SpanHandle& handle) {
-  return {handle, owner_of_range(cpython::current_frame()), PyThreadState_Get()};
-}
-
 // Tasks on one thread interleave, so the entry to close is the newest of the same task and thread.
-SpanHandle take_entry(std::vector<Entry>& entries) {
-  const Entry here = entry_here({});
+Entry take_entry(std::vector<Entry>& entries) {
+  const void* owner = owner_of_range(cpython::current_frame());
   auto found = std::find_if(entries.rbegin(), entries.rend(), [&](const Entry& entry) {
-    return entry.owner == here.owner && entry.thread == here.thread;
+    return entry.owner == owner && entry.thread == PyThreadState_Get();
   });
   if (found == entries.rend()) found = entries.rbegin();
-  const SpanHandle handle = found->handle;
+  const Entry entry = *found;
   entries.erase(std::next(found).base());
-  return handle;
+  return entry;
 }
 
 struct Span {
@@ -116,9 +137,8 @@ struct Span {
 
 PyObject* span_enter(PyObject* self, PyObject*) {
   auto& span = *reinterpret_cast<Span*>(self);
-  SpanHandle handle;
-  if (!open_span(span.kind, span.name, span.args, handle)) return nullptr;
-  const Entry entry{handle, handle.span ? handle.span->owner : nullptr, PyThreadState_Get()};
+  Entry entry;
+  if (!open_span(span.kind, span.name, span.args, entry)) return nullptr;
   if (span.open++ == 0) {
     span.first = entry;
   } else {
@@ -131,8 +151,9 @@ PyObject* span_enter(PyObject* self, PyObject*) {
 PyObject* span_exit(PyObject* self, PyObject* const*, Py_ssize_t) {
   auto& span = *reinterpret_cast<Span*>(self);
   if (span.open == 0) Py_RETURN_NONE;
-  end_span(span.overflow ? take_entry(*span.overflow) : span.first.handle);
+  const Entry entry = span.overflow ? take_entry(*span.overflow) : span.first;
   if (--span.open == 0) delete std::exchange(span.overflow, nullptr);
+  close_span(entry);
   Py_RETURN_NONE;
 }
 
@@ -189,19 +210,20 @@ thread_local std::vector<Entry> pushed;
 
 PyObject* push(PyObject*, PyObject* const* values, Py_ssize_t count, PyObject* keywords) {
   NamedCall call;
-  SpanHandle handle;
+  Entry entry;
   if (!call.parse("push", values, count, keywords) ||
-      !open_span(LabelKind::kUser, call.name, call.args.get(), handle)) {
+      !open_span(LabelKind::kUser, call.name, call.args.get(), entry)) {
     return nullptr;
   }
-  pushed.push_back(entry_here(handle));
+  if (!entry.handle.span) entry.owner = owner_of_range(cpython::current_frame());
+  pushed.push_back(entry);
   Py_RETURN_NONE;
 }
 
 PyObject* pop(PyObject*, PyObject*) {
   if (pushed.empty())
     return is_recording() ? PyObject_CallNoArgs(on_unmatched_pop) : Py_NewRef(Py_None);
-  end_span(take_entry(pushed));
+  close_span(take_entry(pushed));
   Py_RETURN_NONE;
 }
 
@@ -240,6 +262,11 @@ PyObject* set_annotation_helpers(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
+PyObject* forward_spans(PyObject*, PyObject* to) {
+  Py_XSETREF(forward_to, to == Py_None ? nullptr : Py_NewRef(to));
+  Py_RETURN_NONE;
+}
+
 constexpr int kNamed = METH_FASTCALL | METH_KEYWORDS;
 
 PyMethodDef functions[] = {
@@ -257,6 +284,7 @@ PyMethodDef functions[] = {
     {"step", step, METH_NOARGS, "step()\n--\n\nEnd the current step and begin the next."},
     {"is_recording", recording_is_on, METH_NOARGS,
      "is_recording()\n--\n\nWhether this process is being recorded."},
+    {"forward_spans", forward_spans, METH_O, nullptr},
     {"set_annotation_helpers", set_annotation_helpers, METH_VARARGS, nullptr},
     {}};
 

@@ -28,6 +28,9 @@ def set_annotation_helpers(
     on_unmatched_pop: Callable[[], None],
     /,
 ) -> None: ...
+def forward_spans(to: Callable[[int], Any] | None, /) -> None:
+    """Each span also enters the context manager that `to` makes from its label's id."""
+
 def start(path: bytes, leader: bytes, stacks: bool, /) -> None: ...
 def stop(at_exit: bool, /) -> int:
     """Return 0, or the errno that had ended the recording early."""

@@ -6,6 +6,9 @@ from enum import IntEnum
 PROCESS_SUFFIX = ".tapeline"
 # Left by a Python that could not load the recorder. Holds the reason, as text.
 SKIPPED_SUFFIX = ".tapeline-skipped"
+# Beside a process's file: torch's own JSON, in which tapeline's spans are named by label id.
+KINETO_SUFFIX = ".tapeline-kineto"
+FORWARDED_SPAN = "tapeline label "
 
 # Names of tapeline's own spans around a DataLoader's batches.
 FETCH_SPAN = "DataLoader fetch"
@@ -47,7 +50,9 @@ class Role(IntEnum):
 
 
 def is_tape_file(name: str) -> bool:
-    return name.lower().endswith((PROCESS_SUFFIX, SKIPPED_SUFFIX)) and not name.startswith("._")
+    return name.lower().endswith(
+        (PROCESS_SUFFIX, SKIPPED_SUFFIX, KINETO_SUFFIX)
+    ) and not name.startswith("._")
 
 
 def has_live_writer(path: "str | os.PathLike[str]") -> bool:

@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from tapeline.errors import ArgumentError, RecordingError
-from tapeline.record import folder, session
+from tapeline.record import folder, session, torch_hooks
 from tapeline.record.config import Config
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ class Recording:
 
     def __enter__(self) -> Self:
         session.check_can_begin()
+        torch_hooks.check_engine(self.config)
         path = _temporary_tape() if self._path is None else self._path
         self._path = folder.prepare(path, force=self._force, append=self._append)
         session.begin(session.Session(self._path, self.config, owner=self))

@@ -8,9 +8,9 @@ import tapeline
 
 model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
 optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+tapeline.start("format-1.tape", lines=True)
 for step in range(3):
-    batch = torch.ones(2, 4)
-    model(batch).sum().backward()
+    model(torch.ones(2, 4)).sum().backward()
     optimizer.step()
     with tapeline.span("pause", step=step):
         time.sleep(0.05)

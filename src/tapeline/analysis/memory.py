@@ -122,7 +122,7 @@ def memory_of(tables: Tables, process: int | None = None) -> Memory:
     if not candidates:
         raise ArgumentError(
             "The trace has no tensor allocations. Record a program that uses torch, "
-            "without --no-memory."
+            "without --no-memory; in torch.profiler, set profile_memory=True."
         )
     heap = next((heap for heap in candidates if process in (None, heap.process)), None)
     if not heap:

@@ -7,6 +7,9 @@ from typing import Any
 from tapeline.analysis.scope import flop_rate, per_step, steady_step_count
 from tapeline.trace.tables import Tables
 
+# torch's profiler puts one span of this category around its whole recording.
+_IS_WORK = "category is distinct from 'Trace'"
+
 
 @dataclass(frozen=True)
 class OperatorTime:
@@ -45,20 +48,19 @@ def _by_label(tables: Tables, extra_keys: str) -> list[Any]:
     steps = steady_step_count(tables)
     rows = tables.rows(f"""
         with times as (
-            select label, count(*) as calls, sum(self_ns) as self_ns,
+            select label, count(*) as calls, sum(self_ns) as self_ns, sum(work_ns) as work_ns,
                 sum(dur_ns) filter (not recursive) as total_ns,
                 sum(self_ns) filter (steady) as steady_ns,
-                count(*) filter (bears_flops) as flop_calls, sum(dur_ns) filter (bears_flops) as flop_ns
+                count(*) filter (bears_flops) as flop_calls,
+                sum(dur_ns) filter (bears_flops) as flop_ns
             from _spans where not compiling group by label
-        ), allocated as (select label, sum(bytes) as bytes from _allocated group by label),
+        ), allocated as (select label, sum(bytes) as bytes from _allocated group by label)
         -- What was traced while compiling is left out, and its time is the compilation's.
-        traced as (select label, sum(work_ns - self_ns) as ns from _spans
-            where outermost and label in (select label from _labels where kind = 'compile') group by label)
-        select name, kind, sum(calls), sum(self_ns + coalesce(traced.ns, 0)) as self_time,
+        select name, kind, sum(calls), sum(if(kind = 'compile', work_ns, self_ns)) as self_time,
             coalesce(sum(total_ns), 0), sum(steady_ns),
             sum(flops::hugeint * nullif(flop_calls, 0)), sum(flop_ns), sum(bytes) {extra_keys}
         from times join _labels using (label) left join allocated using (label)
-            left join traced using (label)
+        where {_IS_WORK}
         group by name, kind {extra_keys} order by self_time desc, name {extra_keys}""")
     return [
         (*head, per_step(steady_ns, steps), flops, flop_rate(flops, flop_ns), size, *extra)
@@ -81,11 +83,11 @@ def time_by_shape(tables: Tables) -> list[ShapeTime]:
 
 def time_by_thread(tables: Tables) -> list[ThreadTime]:
     """How long each thread was inside spans, running Python and waiting; busiest first."""
-    rows = tables.rows("""
+    rows = tables.rows(f"""
         with measured as (
             select thread, count(*) as spans, sum(self_ns) as busy_ns,
                 sum(dur_ns) filter (outermost and kind = 'op') as operator_ns
-            from _spans join _labels using (label) group by thread
+            from _spans join _labels using (label) where {_IS_WORK} group by thread
         ), sampled as (
             select thread, sum(if(running and not in_work, weight_ns, 0)) as python_ns,
                 sum(if(running or in_work, 0, weight_ns)) as wait_ns

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tapeline.analysis.device import DeviceUse, device_use
 from tapeline.analysis.findings import findings_of
 from tapeline.analysis.findings.evidence import Finding
 from tapeline.analysis.lines import CodeTime, time_by_line
@@ -9,6 +10,7 @@ from tapeline.analysis.memory import Alive, heaps, peak_of
 from tapeline.analysis.modules import ModuleTime, time_by_module
 from tapeline.analysis.operators import OperatorTime, time_by_operator
 from tapeline.analysis.scope import Scope, scopes
+from tapeline.layout import FETCH_SPAN, RECEIVE_SPAN
 from tapeline.trace.steps import PARTS
 from tapeline.trace.tables import Tables
 
@@ -54,6 +56,7 @@ class Summary:
     spans: int
     steps: StepTime | None
     compiling: Compiling | None
+    devices: list[DeviceUse]
     lines: list[CodeTime]
     modules: list[ModuleTime]
     operators: list[OperatorTime]
@@ -79,12 +82,23 @@ def summarize(tables: Tables) -> Summary:
         spans=len(events.spans),
         steps=_step_time(tables, scope),
         compiling=_compiling(tables, scope),
+        devices=device_use(tables, main.process),
         lines=time_by_line(tables, per_step)[:_ROWS],
         modules=_telling_modules(time_by_module(tables, per_step)),
-        operators=[row for row in operators if row.kind not in ("gc", "other")][:_ROWS],
+        operators=[row for row in operators if _is_worth_naming(row)][:_ROWS],
         peak=peak_of(tables, highest[0]) if highest else None,
         findings=findings_of(tables),
         health=problems(tables),
+    )
+
+
+def _is_worth_naming(row: OperatorTime) -> bool:
+    """Steps, waits for data and device work each have a part of the summary already."""
+    is_told = row.name.startswith(("ProfilerStep#", "enumerate(DataLoader)#", "Optimizer."))
+    return (
+        row.kind not in ("gc", "compile", "kernel", "memcpy", "memset")
+        and not is_told
+        and row.name not in (FETCH_SPAN, RECEIVE_SPAN)
     )
 
 

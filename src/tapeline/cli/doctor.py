@@ -58,7 +58,7 @@ def _checks() -> Iterator[Check]:
         yield Check("shim", "ok", str(shim.ensure_built(torch)))
         yield _trial()
     except Error as error:
-        yield Check("shim", "failed", str(error))
+        yield Check("shim", "failed", f"{error} Until then, torch's own profiler is used.")
 
 
 def _trial() -> Check:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tapeline.render.answer import Answer
 
 TraceArgument = Annotated[
-    str, typer.Argument(metavar="TRACE", help="A tape, or a folder of tapes.")
+    str, typer.Argument(metavar="TRACE", help="A tape, a Chrome JSON file, or a folder of either.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -60,10 +60,14 @@ def run(
     source: Annotated[bool, _switch("A copy of your source in the tape.")] = Config.source,
     calls: Annotated[bool, _switch("A span for every function call.")] = Config.calls,
     lines: Annotated[bool, _switch("Exact hits and time of each line.")] = Config.lines,
+    engine: Annotated[
+        str, typer.Option(help="native, kineto (torch's own profiler), or auto: native if it can.")
+    ] = Config.engine,
 ) -> None:
     """Record a program, and every Python process that it starts. Then print the summary."""
     config = Config.from_dict({name: context.params[name] for name in Config().to_dict()})
     command, name = _command(context.meta["program"])
+    _build_shim(config, quiet)
     if output is None:
         tape = folder.prepare_new(name)
     else:
@@ -71,15 +75,22 @@ def run(
             "Choose another path with -o, or pass --force to replace it or --append to join it."
         )
         tape = folder.prepare(output, force=force, append=append, remedy=remedy)
-    # A failure is reported by the process that imports torch, if any does.
-    with contextlib.suppress(RecordingError):
-        if torch := shim.find_torch():
-            shim.ensure_built(torch, quiet=quiet)
     code = child.run_command(command, environment.for_command(tape, config, os.environ))
     # Nothing that happens from here on may change the exit status.
     with contextlib.suppress(KeyboardInterrupt, OSError, SystemExit):
         _conclude(tape, output or os.path.basename(tape), quiet, is_named=output is not None)
     child.end_like(code)
+
+
+def _build_shim(config: Config, quiet: bool) -> None:
+    """Now, and not while the program waits in `import torch`."""
+    try:
+        if config.engine != "kineto" and (torch := shim.find_torch()):
+            shim.ensure_built(torch, quiet=quiet)
+    except RecordingError:
+        # With auto, the process that imports torch says that it falls back, if any does.
+        if config.engine == "native":
+            raise
 
 
 def _command(program: list[str]) -> tuple[list[str], str]:

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from tapeline.errors import ArgumentError
 
+_ENGINES = ("auto", "native", "kineto")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
@@ -25,10 +27,16 @@ class Config:
     """A span for every Python and C function call."""
     lines: bool = False
     """The exact hits and time of each line of your own code."""
+    engine: str = "auto"
+    """What records operators: native, kineto (torch's profiler), or auto: native if it can."""
 
     def __post_init__(self) -> None:
+        if self.engine not in _ENGINES:
+            raise ArgumentError(
+                f"There is no engine {self.engine!r}. Choose from {', '.join(_ENGINES)}."
+            )
         for name, value in self.to_dict().items():
-            if not isinstance(value, bool):
+            if isinstance(getattr(Config, name), bool) and not isinstance(value, bool):
                 raise ArgumentError(f"The option {name} must be True or False, not {value!r}.")
 
     def to_dict(self) -> dict[str, Any]:

@@ -27,7 +27,7 @@ class Session:
     def open(self) -> None:
         sources.configure(self.config.source)
         self._file = process.open_file(self.tape, self.config, leader="")
-        self._torch.install()
+        self._torch.install(self._file)
         self.python.install()
 
     def open_in_child(self) -> None:
@@ -35,6 +35,7 @@ class Session:
         self._leader = self._leader or (self._file if self.owner else "")
         self.python.remove()
         self._file = process.open_file(self.tape, self.config, self._leader)
+        self._torch.continue_in_child(self._file)
         self.python.install()
 
     def close(self, *, at_exit: bool) -> None:

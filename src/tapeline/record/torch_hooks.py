@@ -14,6 +14,7 @@ from tapeline.errors import RecordingError
 from tapeline.layout import Role
 from tapeline.record import compiler_spans, imports, loader_spans, notes, sources
 from tapeline.record.config import Config
+from tapeline.record.kineto import KinetoEngine
 from tapeline.record.patches import Patches
 
 
@@ -21,6 +22,8 @@ class TorchHooks:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._patches = Patches()
+        self._file = ""
+        self._kineto: KinetoEngine | None = None
         self._callbacks: dict[str, Callable[[ModuleType], None]] = {
             "torch": self._attach,
             "torch._dynamo": functools.partial(compiler_spans.time_compiling, self._patches),
@@ -29,34 +32,62 @@ class TorchHooks:
             ),
         }
 
-    def install(self) -> None:
+    def install(self, file: str) -> None:
+        self._file = file
         for name, callback in self._callbacks.items():
             imports.when_imported(name, callback)
+
+    def continue_in_child(self, file: str) -> None:
+        self._file = file
+        if self._kineto:
+            self._kineto.abandon_in_child()
 
     def remove(self) -> None:
         for name, callback in self._callbacks.items():
             imports.cancel(name, callback)
         _native.detach_torch()
         self._patches.undo()
+        if self._kineto:
+            self._kineto.finish()
 
     def _attach(self, torch: ModuleType) -> None:
         notes.describe_process(torch=str(torch.__version__))
         sources.configure(self._config.source)
-        try:
-            _native.attach_torch(
-                _shim_for(os.path.dirname(torch.__file__ or "")),
-                torch.nn.Module,
-                getattr(getattr(torch.nn.Module, "_wrapped_call_impl", None), "__code__", None),
-                vars(torch._C.TensorBase)["_cdata"],
-                self._config.shapes,
-                self._config.memory,
-            )
-        except (RecordingError, OSError) as error:
-            notes.report("no_operators", f"Operators are not recorded. {error}", aloud=True)
-            return
+        if self._config.engine != "kineto":
+            try:
+                return self._attach_shim(torch)
+            except (RecordingError, OSError) as error:
+                if self._config.engine == "native":
+                    return notes.report(
+                        "no_operators", f"Operators are not recorded. {error}", aloud=True
+                    )
+                message = (
+                    f"Using torch's own profiler, which is slower and saves at the end. {error}"
+                )
+                notes.report("kineto_fallback", message, aloud=True)
+        self._kineto = KinetoEngine(torch, self._config, self._patches, self._file)
+
+    def _attach_shim(self, torch: ModuleType) -> None:
+        _native.attach_torch(
+            _shim_for(os.path.dirname(torch.__file__ or "")),
+            torch.nn.Module,
+            getattr(getattr(torch.nn.Module, "_wrapped_call_impl", None), "__code__", None),
+            vars(torch._C.TensorBase)["_cdata"],
+            self._config.shapes,
+            self._config.memory,
+        )
         loader_spans.link_batches(self._patches, torch)
         if self._config.memory:
             _adopt_tensors(torch)
+
+
+def check_engine(config: Config) -> None:
+    """Asking for the native engine where it cannot work is an error, and an early one."""
+    if config.engine == "native":
+        from tapeline.record import shim
+
+        if torch := shim.find_torch():
+            _shim_for(str(torch))
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from tapeline.analysis.findings.evidence import Finding
 from tapeline.analysis.summary import Problem, StepTime, Summary
-from tapeline.render import memory, top
+from tapeline.render import device, memory, top
 from tapeline.render.text import Column, Table, bar, file_names, heading, plain, printable
 from tapeline.units import duration, flops, place, plural, share, size
 
@@ -29,6 +29,9 @@ def summary(found: Summary, path: str) -> Iterator[RenderableType]:
         again = f", {compiling.recompilations:,} of them again" * bool(compiling.recompilations)
         count = plural(compiling.compilations, "compilation")
         yield heading("Compiling", f"took {duration(compiling.total_ns)}: {count}{again}")
+    if found.devices:
+        yield Text()
+        yield from device.devices(found.devices)
     for table in _tables(found):
         yield Text()
         yield table

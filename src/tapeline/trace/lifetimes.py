@@ -5,10 +5,12 @@ import numpy as np
 from tapeline.trace.events import NONE, Column
 
 
-
-
 def match(
-    alloc_time: Column, alloc_address: Column, free_time: Column, free_address: Column, block: int = 1 << 16
+    alloc_time: Column,
+    alloc_address: Column,
+    free_time: Column,
+    free_address: Column,
+    block: int = 1 << 16,
 ) -> Column:
     """For each allocation, the index of its free. Both sides come in order of time.
 

@@ -209,7 +209,20 @@ def _costs(tables: Tables) -> str:
         union all
         select thread, stack, stack, steady, if(running, 'python', 'waiting'),
             sum(weight_ns)::bigint, null, null, null
-        from _samples where matters and not in_work group by all""")
+        from _samples where matters and not in_work group by all
+        {_traced_python(tables)}""")
+
+
+def _traced_python(tables: Tables) -> str:
+    """An imported file has no samples, but may have a span for each function call."""
+    events = tables.events
+    if not events.is_imported or all(label.kind != "python" for label in events.labels):
+        return ""
+    in_work = tables.from_columns(in_work=tables.structure.in_work)
+    return f"""union all
+        select thread, site, stack, steady, 'python', sum(self_ns)::bigint, null, null, null
+        from _spans positional join {in_work} join _labels using (label)
+        where kind = 'python' and not in_work group by all"""
 
 
 def _stack_lines(tables: Tables) -> str:
@@ -247,6 +260,7 @@ def _lines(library: bool) -> Builder:
     )
 
     def build(tables: Tables) -> str:
+        has_devices = any(thread.device for thread in tables.events.threads)
         return "from " + tables.stored(f"""
             with parts as (
                 select process, {place}, ns as self_ns, spent_on, operators, flops, flop_ns, steady
@@ -259,6 +273,11 @@ def _lines(library: bool) -> Builder:
                     from _stack_lines where is_own or {library} group by all
                 ) using (stack)
                 union all by name
+                select process, {place}, dur_ns as device_ns
+                from _spans join _threads using (thread) join _sites using (site)
+                    join _labels using (label)
+                where {has_devices} and kind in ('kernel', 'memcpy', 'memset')
+                union all by name
                 select process, {place}, bytes from _allocated join _sites using (site)
                 union all by name
                 select process, file, line, function, sum(hits) as hits, sum(time_ns) as exact_ns
@@ -269,7 +288,7 @@ def _lines(library: bool) -> Builder:
                 coalesce(max(exact_ns), sum(sampled_ns))::bigint as time_ns,
                 sum(self_ns) filter (spent_on = 'forward')::bigint as forward_ns,
                 sum(self_ns) filter (spent_on = 'backward')::bigint as backward_ns,
-                null::bigint as device_ns,
+                sum(device_ns)::bigint as device_ns,
                 sum(bytes)::bigint as alloc_bytes,
                 try_cast(sum(flops) as bigint) as flops,
                 sum(self_ns)::bigint as self_ns,

@@ -106,6 +106,10 @@ class Structure:
         return work_ns
 
     @cached_property
+    def in_work(self) -> Column:
+        return nesting.is_inside(self.is_outermost, self.spans.parent)
+
+    @cached_property
     def opened_phase(self) -> Column:
         return self.by_label(phase_opened_by, "u1")
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tapeline.errors import TraceError
-from tapeline.layout import SKIPPED_SUFFIX, Role
+from tapeline.layout import KINETO_SUFFIX, SKIPPED_SUFFIX, Role
 from tapeline.trace import lifetimes, progress, tape_spans
 from tapeline.trace.events import (
     NONE,
@@ -36,16 +36,30 @@ class Tape(Events):
         super().__init__()
         files = sorted(self._open(paths), key=lambda file: (file.start.wall_ns, file.path))
         if not files:
-            reason = self.health[0].message
+            reason = self.health[0].message if self.health else ""
             raise TraceError(f"{paths[0].parent} holds no recording. {reason}")
         self._readers = [
             _ProcessReader(self, file, number, files[0].start.wall_ns)
             for number, file in enumerate(files)
         ]
 
+    @property
+    def kineto_profiles(self) -> dict[int, Path]:
+        """Where each process that used the Kineto engine was to save its operators."""
+        return {
+            number: reader.path.with_suffix(KINETO_SUFFIX)
+            for number, reader in enumerate(self._readers)
+            if reader.definitions.process.get("engine") == "kineto"
+        }
+
+    def label_with_id(self, process: int, recorded_id: int) -> int:
+        return int(self._readers[process].definitions.labels(np.array([recorded_id % 2**32]))[0])
+
     def _open(self, paths: Sequence[Path]) -> Iterator[TapeFile]:
         for number, path in enumerate(paths, 1):
             progress.announce(f"opening file {number:,} of {len(paths):,}")
+            if path.name.lower().endswith(KINETO_SUFFIX):
+                continue
             if path.name.lower().endswith(SKIPPED_SUFFIX):
                 reason = path.read_bytes()[:1000].decode(errors="replace")
                 message = f"{reason}. Install tapeline for that Python."
@@ -93,7 +107,8 @@ class Tape(Events):
 class _ProcessReader:
     def __init__(self, events: Events, file: TapeFile, number: int, epoch_ns: int) -> None:
         self._events, self._file, self._number = events, file, number
-        self._definitions = definitions = Definitions(events, file.notes)
+        self.definitions = definitions = Definitions(events, file.notes)
+        self.path = file.path
         file.notes.clear()
         anchors = [file.calibration, *definitions.anchors, *([file.end] if file.end.tick else [])]
         try:
@@ -112,7 +127,7 @@ class _ProcessReader:
 
     def _describe(self, epoch_ns: int) -> Process:
         def fact(name: str, kind: type) -> Any:
-            value: Any = self._definitions.process.get(name)
+            value: Any = self.definitions.process.get(name)
             if isinstance(value, str):
                 value = value.encode(errors="backslashreplace").decode()
             return (
@@ -159,11 +174,11 @@ class _ProcessReader:
         return sorted({int(tid) for batch in batches for tid in np.unique(batch["tid"])})
 
     def _thread(self, tid: int | None) -> int:
-        name = None if tid is None else self._definitions.thread_name(tid)
+        name = None if tid is None else self.definitions.thread_name(tid)
         return self._events.threads.add(Thread(self._number, tid, name))
 
     def _threads_of(self, lane: int) -> tuple[Column, Column]:
-        tenures: Sequence[tuple[int, int | None]] = sorted(self._definitions.tenures[lane])
+        tenures: Sequence[tuple[int, int | None]] = sorted(self.definitions.tenures[lane])
         tenures = tenures or [(0, None)]
         handovers = np.array([since for since, _ in tenures[1:]], np.int64)
         return handovers, np.array([self._thread(tid) for _, tid in tenures], np.int32)
@@ -178,7 +193,7 @@ class _ProcessReader:
         for lane in self._tenures:
             progress.announce(f"reading the spans of {self._file.path.name}")
             spans, ticks = tape_spans.read_lane(
-                self._file, lane, self._definitions, self._clock, self._last_tick
+                self._file, lane, self.definitions, self._clock, self._last_tick
             )
             spans.thread = self._threads_at(lane, ticks)
             spans.parent[spans.parent != NONE] += first_row
@@ -192,7 +207,7 @@ class _ProcessReader:
             yield Points.of(
                 thread=self._threads_at(lane, records["tick"]),
                 time_ns=self._clock.ns(records["tick"]),
-                label=self._definitions.labels(records["label"]),
+                label=self.definitions.labels(records["label"]),
                 value=records["value"].copy(),
             )
 
@@ -206,11 +221,11 @@ class _ProcessReader:
                 weight_ns=records["weight_ns"].clip(0, 1 << 48),
                 cpu_ns=records["cpu_us"].astype(np.int64) * 1000,
                 running=records["running"] != 0,
-                stack=self._definitions.frames(records["stack"]),
+                stack=self.definitions.frames(records["stack"]),
             )
 
     def _read_line_counts(self) -> Iterator[LineCounts]:
-        codes = self._definitions.codes
+        codes = self.definitions.codes
         for lane in self._file.lanes(Kind.LINE_COUNTS):
             records = self._file.records(Kind.LINE_COUNTS, lane)
             records = records[np.isin(records["code"], list(codes))]
@@ -243,7 +258,7 @@ class _ProcessReader:
                         alloc_ns=self._alloc_ns(records["tick"]),
                         bytes=records["bytes"] & ((1 << 56) - 1),
                         span=np.where(is_found, span + rows.start, NONE),
-                        stack=self._definitions.frames(records["stack"]),
+                        stack=self.definitions.frames(records["stack"]),
                     )
                 )
         allocations = Allocations.joined(parts)
@@ -271,7 +286,7 @@ class _ProcessReader:
         del free_address
         fates = Fates.of(len(free), free_ns=np.append(free_ns, NONE)[free])
 
-        notes = np.array(self._definitions.roles, np.int64).reshape(-1, 4)
+        notes = np.array(self.definitions.roles, np.int64).reshape(-1, 4)
         times = self._clock.ns(notes[:, 0])
         rows = lifetimes.alive_at(*allocs, times, notes[:, 1])
         for row, time, (_, _, role, module) in zip(rows, times, notes.tolist(), strict=True):

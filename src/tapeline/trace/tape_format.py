@@ -18,7 +18,7 @@ VERSION = 1
 MAGIC = b"TAPELINE"
 FLAG_SHIFT = 56
 
-_HEADER = struct.Struct("<8sIIIi9q16Q")
+_HEADER = struct.Struct("<8sIIIi10q16Q")
 _CHUNK = struct.Struct("<4sIIIIIq32x")
 _NOTE = struct.Struct("<IHBB")
 
@@ -149,18 +149,18 @@ class TapeFile:
             raise EmptyFileError(f"{self.path} ends within its header.")
         _, _, self._first_chunk, self.state, self.error, *rest = _HEADER.unpack(head)
         self.calibration, self.start, self.end = (Anchor(*rest[at : at + 3]) for at in (0, 3, 6))
-        self.losses: list[int] = rest[9:]
+        self._least_bytes: int = rest[9]
+        self.losses: list[int] = rest[10:]
         self._identity = head[24:72]
 
     def _scan(self, file: BinaryIO) -> _Extents:
         extents: _Extents = defaultdict(list)
         size, offset = os.fstat(file.fileno()).st_size, max(self._first_chunk, _HEADER.size)
-        self.lost_bytes, self.is_cut_short = 0, offset > size
+        self.lost_bytes, self.is_cut_short = 0, max(offset, self._least_bytes) > size
         while offset < size:
             file.seek(offset)
             head = file.read(_CHUNK.size)
             if len(head) < _CHUNK.size:
-                self.is_cut_short = True
                 break
             magic, kind, length, used, lane, _, latest = _CHUNK.unpack(head)
             if magic != b"CHNK" or not _CHUNK.size + used <= length or length % 4096:
@@ -169,8 +169,6 @@ class TapeFile:
                 offset += 4096
                 continue
             present = min(used, size - offset - _CHUNK.size)
-            # A chunk that the disk had no room for was never used, and nothing is lost with it.
-            self.is_cut_short |= offset + length > size and used > 0
             extents[kind, lane].append(_Extent(offset + _CHUNK.size, present, latest))
             offset += length
         return dict(extents)

@@ -10,7 +10,7 @@ from tapeline.formats.chrome_in.vocabulary import DEVICE_NOTES, DEVICE_WORK, KIN
 from tapeline.trace.events import NONE, Column, Events, SpanFlag, Spans
 
 # Of spans with the same start and end, which holds which.
-_OUTSIDE_IN = {kind: 2 for kind in KINDS} | {"python": 0, "user": 1, "runtime": 3}
+_OUTSIDE_IN = dict.fromkeys(KINDS, 2) | {"python": 0, "user": 1, "runtime": 3}
 _OUTSIDE_IN |= dict.fromkeys(DEVICE_WORK, 4)
 
 
