@@ -245,8 +245,8 @@ def test_one_span_object_can_be_entered_again_and_by_several_threads():
             thread.join()
     found = rows(
         recording.trace,
-        f"select thread, count(*), count(parent_id) from {USER_SPANS} where finished and dur_ns >= 1e7"
-        " group by 1 order by 1",
+        f"select thread, count(*), count(parent_id) from {USER_SPANS} "
+        "where finished and dur_ns >= 1e7 group by 1 order by 1",
     )
     assert found == [(f"worker {n}", 2, 1) for n in range(3)]
 

@@ -247,7 +247,10 @@ def test_inductors_regions_appear_by_name(script):
             squash(torch.ones(8, requires_grad=True)).backward()
     """)
     trace = record(program, env={"TORCHINDUCTOR_COMPILE_THREADS": "1"})
-    regions = "select name, phase, function, count(*) from spans where name like 'compiled %' group by all order by 1"
+    regions = (
+        "select name, phase, function, count(*) from spans where name "
+        "like 'compiled %' group by all order by 1"
+    )
     assert rows(trace, regions) == [
         ("compiled backward", "backward", "squash", 3),
         ("compiled squash", "forward", "squash", 3),

@@ -43,7 +43,7 @@ def test_the_peak_equals_a_count_by_hand(script):
 TRAINING = """
     import torch, tapeline
     from torch import nn
-    model = nn.Sequential(nn.Linear(100, 200, bias=False), nn.Tanh(), nn.Linear(200, 100, bias=False))
+    model = nn.Sequential(nn.Linear(100, 200, False), nn.Tanh(), nn.Linear(200, 100, False))
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     batch = torch.ones(50, 100)
 

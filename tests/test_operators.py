@@ -183,7 +183,8 @@ def test_torchrun_ranks_with_ddp(script):
     program = script("""
         import threading, torch, torch.distributed as dist
         dist.init_process_group("gloo")
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(4, 4)))
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4))
+        model = torch.nn.parallel.DistributedDataParallel(model)
         optimizer = torch.optim.SGD(model.parameters())
         for step in range(4):
             loss = model(torch.ones(2, 4)).sum()
@@ -206,7 +207,10 @@ def test_torchrun_ranks_with_ddp(script):
     linear = """select rank, model, module, count(*) from spans s join processes using (process)
         where s.name = 'aten::linear' group by all order by rank"""
     assert rows(trace, linear) == [(0, "Sequential", "0", 4), (1, "Sequential", "0", 4)]
-    waits = "select median(comm_ns) from steps join processes using (process) group by rank order by rank"
+    waits = (
+        "select median(comm_ns) from steps join processes using "
+        "(process) group by rank order by rank"
+    )
     early, late = column(trace, waits)
     assert early > 50 * MS > late
     assert value(trace, "select bool_and(finished) from spans where name like 'gloo:%'")

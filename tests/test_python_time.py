@@ -60,7 +60,9 @@ def test_samples_are_not_drawn_toward_operators(torch):
             python()
             true_python += time.perf_counter() - before
             operators()
-    sampled = "select sum(weight_ns) filter (function like '%.python') / sum(weight_ns) from samples"
+    sampled = (
+        "select sum(weight_ns) filter (function like '%.python') / sum(weight_ns) from samples"
+    )
     assert 0.5 < true_python / 5 < 0.9
     assert value(recording.trace, sampled) == pytest.approx(true_python / 5, abs=0.05)
 
@@ -73,7 +75,14 @@ def test_sampling_interrupts_no_system_call():
 
 def test_sampling_survives_code_and_threads_that_come_and_go():
     def churn(number):
-        exec(compile(f"def f{number}(n): return n and f{number}(n - 1)\nf{number}(200)", f"made{number}", "exec"), {})
+        exec(
+            compile(
+                f"def f{number}(n): return n and f{number}(n - 1)\nf{number}(200)",
+                f"made{number}",
+                "exec",
+            ),
+            {},
+        )
 
     with tapeline.profile() as recording:
         for number in range(2000):
@@ -122,7 +131,9 @@ def test_calls_counts_python_and_c_functions_on_old_and_new_threads():
             [].index(time.sleep(0.01))
     assert (sys.getprofile(), threading.getprofile()) == (None, None)
     trace = recording.trace
-    counts = "select thread, count(*) from spans where name = 'fib' and finished group by 1 order by 1"
+    counts = (
+        "select thread, count(*) from spans where name = 'fib' and finished group by 1 order by 1"
+    )
     assert rows(trace, counts) == [("MainThread", 177 + 1), ("early", 15), ("late", 15)]
     inside = "select name from spans where parent_id = (select id from spans where name = 'mine')"
     assert {"time.sleep", "list.index"} <= set(column(trace, inside))
@@ -153,15 +164,22 @@ def test_hits_equal_line_profilers():
 
     theirs = line_profiler.LineProfiler(counted, fib)
     theirs.runcall(counted, 50)
-    expected = {line: hits for found in theirs.get_stats().timings.values() for line, hits, _ in found}
+    expected = {
+        line: hits for found in theirs.get_stats().timings.values() for line, hits, _ in found
+    }
     with tapeline.profile(lines=True) as recording:
         counted(50)
     assert sys.gettrace() is None
     trace = recording.trace
     found = dict(rows(trace, "select line, hits from lines where function in ('counted', 'fib')"))
     assert found == expected
-    assert value(trace, "select hits from lines where function like '%odd%' order by line limit 1") == 51
-    assert value(trace, f"select time_ns from lines where line = {here('counted sleep')}") >= 20 * MS
+    assert (
+        value(trace, "select hits from lines where function like '%odd%' order by line limit 1")
+        == 51
+    )
+    assert (
+        value(trace, f"select time_ns from lines where line = {here('counted sleep')}") >= 20 * MS
+    )
     # Recursion counts its time once.
     times = dict(rows(trace, "select line, time_ns from lines"))
     assert times[here("fib")] < times[here("counted sleep") + 1]
@@ -178,7 +196,10 @@ def test_line_counts_survive_a_kill_and_follow_a_fork(script):
         os.kill(os.getpid(), 9)
     """)
     trace = record("--lines", program, status=-9)
-    assert column(trace, f"select hits from lines where line = {line_of(program, 'body')}") == [100, 100]
+    assert column(trace, f"select hits from lines where line = {line_of(program, 'body')}") == [
+        100,
+        100,
+    ]
     assert "hits" in cli("lines", "run.tape").stdout
 
 
@@ -230,8 +251,7 @@ def test_line_profile_counts_torchscript_instructions(torch):
             scripted(n)
         (function,) = [found for found in profile.dump_stats() if found.counts == "instructions"]
         assert (function.name, "instructions" in str(function)) == ("scripted", True)
-        shown = next(row for row in str(function).split("
-") if "# scripted body" in row)
+        shown = next(row for row in str(function).split("\n") if "# scripted body" in row)
         assert shown.split()[0] == str(here("scripted body"))
         return function.lines[here("scripted body")].count
 

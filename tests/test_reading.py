@@ -95,7 +95,10 @@ def test_json_equals_the_python_result():
 
 
 def test_sql_prints_rows():
-    query = "select name, shapes, 0.5 as half, null as nothing from spans where name = 'aten::relu' limit 1"
+    query = (
+        "select name, shapes, 0.5 as half, null as nothing from "
+        "spans where name = 'aten::relu' limit 1"
+    )
     assert cli_json("sql", FORMAT_1, query) == [
         {"name": "aten::relu", "shapes": [[2, 8]], "half": 0.5, "nothing": None}
     ]

@@ -61,7 +61,7 @@ struct FileHeader {
   int32_t error;       // errno, when kFailed
   Anchor calibration;  // some time before `start`, so that two anchors always give a rate
   Anchor start;
-  Anchor end;  // zero while recording
+  Anchor end;           // zero while recording
   uint64_t file_bytes;  // tells a whole copy from one that was cut between two chunks
   uint64_t losses[16];
 };

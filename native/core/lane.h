@@ -110,8 +110,8 @@ class Lane {
   Stream samples, line_counts, allocations, frees;
 };
 
-[[gnu::always_inline]] inline OpenSpan* Lane::begin(Id label, const Placement& placement, const void* token,
-                             uint32_t link) {
+[[gnu::always_inline]] inline OpenSpan* Lane::begin(Id label, const Placement& placement,
+                                                    const void* token, uint32_t link) {
   if (has_foreign_ends_.load(std::memory_order_relaxed)) [[unlikely]] {
     collect_foreign_ends();
   }

@@ -23,7 +23,7 @@ struct Home {
 struct Watched {
   Owned weak_reference;
   std::shared_ptr<Model> model;  // if this module is a root
-  std::vector<Home> homes;             // one for each model that holds it, newest last
+  std::vector<Home> homes;       // one for each model that holds it, newest last
 };
 
 auto& watched = *new std::unordered_map<PyObject*, Watched>;

@@ -160,7 +160,7 @@ class Sampler {
     } else {
       flush(lane, followed);
       std::optional<Id> stack;
-      for (int attempt = 0; !stack && attempt < 4; ++attempt) stack = read_stack(lane, thread);
+      for (int attempt = 0; !stack && attempt < 8; ++attempt) stack = read_stack(lane, thread);
       // Its time goes to this thread's next sample.
       if (!stack) return lane.tape().count(Loss::kTornSample);
       const uint32_t cpu_us = followed.cpu_ns < 0 ? 0 : (cpu_ns - followed.cpu_ns) / 1000;
@@ -193,6 +193,8 @@ class Sampler {
       positions_.emplace_back(cpython::code_of(frame), cpython::instruction_of(frame));
     }
     if (next) lane.tape().count(Loss::kStackCut);
+    // A generator with no caller has yielded since the thread's state was read.
+    if (!next && !positions_.empty() && cpython::is_resumable(frame)) return std::nullopt;
 
     Id stack = 0;
     bool in_model = false;

@@ -95,6 +95,7 @@ def _temporary_tape() -> str:
 
     def remove() -> None:
         if os.getpid() == pid:
+            session.end_if_into(path)
             shutil.rmtree(path, ignore_errors=True)
 
     atexit.register(remove)

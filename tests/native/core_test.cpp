@@ -16,10 +16,10 @@
 
 using namespace tapeline;
 
-#define CHECK(condition)                                                    \
-  if (!(condition)) {                                                       \
+#define CHECK(condition)                                                         \
+  if (!(condition)) {                                                            \
     std::fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition); \
-    std::exit(1);                                                           \
+    std::exit(1);                                                                \
   }
 
 namespace {
@@ -68,7 +68,9 @@ SpanHandle begin(Id label, const Placement& placement = {}) {
 }
 
 Tick covered(const SpanRecord& span) { return span.flags_and_covered << 8 >> 8; }
-bool overlaps(const SpanRecord& span) { return span.flags_and_covered >> kSpanFlagShift & kOverlaps; }
+bool overlaps(const SpanRecord& span) {
+  return span.flags_and_covered >> kSpanFlagShift & kOverlaps;
+}
 
 void children_cover_their_parent() {
   const std::string path = start();

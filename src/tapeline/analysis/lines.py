@@ -65,51 +65,61 @@ def time_by_function(tables: Tables, library: bool = False) -> list[CodeTime]:
 
 def _time_by(tables: Tables, key: str, scope: Scope | None, library: bool) -> list[CodeTime]:
     prefix = "library_" * library
-    places = f"""(select site, {prefix}file as file, {prefix}line as line,
-        {prefix}function as function from _sites where {prefix}file is not null)"""
+    places = f"""(
+        select site, {prefix}file as file, {prefix}line as line,
+            {_enclosing(f"{prefix}function")} as function
+        from _sites where {prefix}file is not null)"""
     spent = ", ".join(
         f"sum(ns) filter (spent_on = '{what}')"
         for what in ("forward", "backward", "python", "waiting", "compile")
     )
+    # Per-step figures have no use for allocations, which would have to be read for them.
+    allocated = "(select 0 as site, null::bigint as bytes)" if scope else "_allocated"
     rows = tables.rows(f"""
-        with charged as (
-            select *, sum(ns) over (partition by file, line) as line_ns
-            from _costs join _threads using (thread) join {places} using (site)
-            where {within(scope)}
+        with costs as (from _costs join _threads using (thread) where {within(scope)}),
+        own as (
+            select file, {key} as place, arg_max(line, line_ns) as hottest,
+                sum(ns) as self_ns, [{spent}, sum(operators), sum(flops)] as details,
+                sum(ns) filter (steady) as steady_ns, sum(flop_ns) as flop_ns
+            from (
+                select *, sum(ns) over (partition by file, line) as line_ns
+                from costs join {places} using (site)
+            ) group by file, {key}
+        ), with_callees as (
+            select file, place, min(first_line) as first_line, min(name) as name,
+                sum(ns) as total_ns
+            from costs join (
+                select site, file, {key} as place, min(line) as first_line, min(function) as name
+                from (
+                    select stack as site, file, line, {_enclosing("function")} as function
+                    from _stack_lines where is_own or {library}
+                ) group by all
+            ) using (site) group by all
+        ), allocated as (
+            select file, {key} as place, sum(bytes) as bytes
+            from {allocated} join {places} using (site) group by all
         )
-        select file, {key}, arg_max(line, line_ns), min(function), sum(ns) as self_ns, {spent},
-            sum(operators), sum(flops), sum(ns) filter (steady), sum(flop_ns)
-        from charged group by file, {key} order by self_ns desc, file, {key}""")
-    totals = _by_place(tables, f"""
-        select file, {key}, sum(ns) from _costs join _threads using (thread) join (
-            select distinct stack, file, {key} from _stack_lines where is_own or {library}
-        ) using (stack) where {within(scope)} group by all""")  # fmt: skip
-    allocated = {} if scope else _by_place(tables, f"""
-        select file, {key}, sum(bytes) from _allocated join {places} using (site) group by all""")  # fmt: skip
+        select file, coalesce(hottest, first_line) as line, name, coalesce(self_ns, 0) as self_time,
+            details, steady_ns, flop_ns, total_ns, bytes
+        from with_callees left join own using (file, place) left join allocated using (file, place)
+        -- A function that only calls others is still worth its total.
+        where self_ns is not null or {key == "function"}
+        order by self_time desc, total_ns desc, file, line""")
 
     steps, divisor = (scope.count,) * 2 if scope else (steady_step_count(tables), 1)
     found = []
-    for file, place, line, function, *sums, steady_ns, flop_ns in rows:
+    for file, line, function, self_ns, details, steady_ns, flop_ns, total_ns, size in rows:
+        sums = [self_ns, *(details or [None] * 7)]
         values: list[Any] = [per_step(value, divisor) for value in sums]
         values += [per_step(steady_ns, steps), flop_rate(sums[-1], flop_ns)]
-        values += [per_step(totals.get((file, place)), divisor), allocated.get((file, place))]
+        values += [per_step(total_ns, divisor), size]
         found.append(CodeTime(file, line, function, source_line(tables, file, line), *values))
-    # A function that only calls others has no time of its own, but has a total.
-    if key == "function":
-        listed = {(row.file, row.function) for row in found}
-        for file, function, line in tables.rows(f"""
-            select file, function, min(line) from _stack_lines where is_own or {library}
-            group by all order by all"""):
-            if (file, function) not in listed:
-                values = [0, *[None] * 9, totals.get((file, function)), None]
-                found.append(
-                    CodeTime(file, line, function, source_line(tables, file, line), *values)
-                )
     return found
 
 
-def _by_place(tables: Tables, query: str) -> dict[tuple[str, object], int]:
-    return {(file, place): value for file, place, value in tables.rows(query)}
+def _enclosing(function: str) -> str:
+    """A comprehension counts as part of the function that it is written in."""
+    return rf"regexp_replace({function}, '(\.<locals>)?\.<(genexpr|(list|set|dict)comp)>.*', '')"
 
 
 def annotated_lines(tables: Tables, file: str | None = None) -> list[AnnotatedLine]:

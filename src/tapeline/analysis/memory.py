@@ -1,5 +1,6 @@
 """What was alive when a process used the most memory, and at its end."""
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 
@@ -193,7 +194,7 @@ def _resident(tables: Tables, process: int) -> tuple[Column, Column]:
 def _highest(times: Column, values: Column, edges: Column) -> list[int | None]:
     """Between each edge and the next, for a value that holds until its next change."""
     firsts = np.searchsorted(times, edges, "right")
-    parts = (values[max(a - 1, 0) : b] for a, b in zip(firsts, firsts[1:], strict=False))
+    parts = (values[max(a - 1, 0) : b] for a, b in itertools.pairwise(firsts))
     return [int(np.nan_to_num(part.max()).clip(0, 2**62)) if len(part) else None for part in parts]
 
 

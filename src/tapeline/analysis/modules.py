@@ -35,7 +35,8 @@ def time_by_module(tables: Tables, scope: Scope | None = None) -> list[ModuleTim
     """
     rows = tables.rows(f"""
         select model, module, sum(ns) filter (spent_on != 'backward'),
-            sum(ns) filter (spent_on = 'backward'), sum(ns) filter (steady), sum(flops), sum(flop_ns), 0
+            sum(ns) filter (spent_on = 'backward'), sum(ns) filter (steady),
+            sum(flops), sum(flop_ns), 0
         from _costs join _threads using (thread) join _sites using (site)
         where model is not null and spent_on in ('forward', 'backward', 'operators')
             and {within(scope)} group by all""")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tapeline.analysis.scope import flop_rate, per_step, steady_step_count
+from tapeline.layout import FETCH_SPAN, RECEIVE_SPAN
 from tapeline.trace.tables import Tables
 
 # torch's profiler puts one span of this category around its whole recording.
@@ -60,7 +61,7 @@ def _by_label(tables: Tables, extra_keys: str) -> list[Any]:
             coalesce(sum(total_ns), 0), sum(steady_ns),
             sum(flops::hugeint * nullif(flop_calls, 0)), sum(flop_ns), sum(bytes) {extra_keys}
         from times join _labels using (label) left join allocated using (label)
-        where {_IS_WORK}
+        where {_IS_WORK} and not (kind = 'other' and name in ('{FETCH_SPAN}', '{RECEIVE_SPAN}'))
         group by name, kind {extra_keys} order by self_time desc, name {extra_keys}""")
     return [
         (*head, per_step(steady_ns, steps), flops, flop_rate(flops, flop_ns), size, *extra)

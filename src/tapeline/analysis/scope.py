@@ -52,7 +52,7 @@ def steady_step_count(tables: Tables) -> int:
 
 
 def per_step(total: int | None, steps: int) -> int | None:
-    return round(total / steps) if total is not None and steps else None
+    return (2 * total + steps) // (2 * steps) if total is not None and steps else None
 
 
 def flop_rate(flops: int | None, ns: int | None) -> float | None:

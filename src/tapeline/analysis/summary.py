@@ -10,7 +10,6 @@ from tapeline.analysis.memory import Alive, heaps, peak_of
 from tapeline.analysis.modules import ModuleTime, time_by_module
 from tapeline.analysis.operators import OperatorTime, time_by_operator
 from tapeline.analysis.scope import Scope, scopes
-from tapeline.layout import FETCH_SPAN, RECEIVE_SPAN
 from tapeline.trace.steps import PARTS
 from tapeline.trace.tables import Tables
 
@@ -95,11 +94,7 @@ def summarize(tables: Tables) -> Summary:
 def _is_worth_naming(row: OperatorTime) -> bool:
     """Steps, waits for data and device work each have a part of the summary already."""
     is_told = row.name.startswith(("ProfilerStep#", "enumerate(DataLoader)#", "Optimizer."))
-    return (
-        row.kind not in ("gc", "compile", "kernel", "memcpy", "memset")
-        and not is_told
-        and row.name not in (FETCH_SPAN, RECEIVE_SPAN)
-    )
+    return not is_told and row.kind not in ("gc", "compile", "kernel", "memcpy", "memset")
 
 
 def problems(tables: Tables) -> list[Problem]:

@@ -23,7 +23,7 @@ class _Witness:
     """A process in the same group that only collects signals.
 
     Ctrl-C, `timeout` and job schedulers signal the whole group, and so reach the program by
-    themselves. `kill PID` reaches only us. If the witness has a signal too, it was of the first kind.
+    themselves. `kill PID` reaches only us. The witness gets only the first kind.
     """
 
     def __init__(self) -> None:

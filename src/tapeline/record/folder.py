@@ -13,7 +13,7 @@ def prepare(
     *,
     force: bool = False,
     append: bool = False,
-    remedy: str = "Choose another path, or pass force=True to replace it or append=True to join it.",
+    remedy: str = "Choose another path, or pass force=True to replace it, append=True to join it.",
 ) -> str:
     """Return the absolute path of a tape that is ready for new files."""
     path = os.fspath(path)

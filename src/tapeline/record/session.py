@@ -97,6 +97,11 @@ def end() -> object:
         return owner
 
 
+def end_if_into(tape: str) -> None:
+    if _current and _current.tape == tape:
+        end()
+
+
 def is_open(owner: object) -> bool:
     return _current is not None and _current.owner is owner
 

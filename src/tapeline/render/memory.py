@@ -15,13 +15,13 @@ _LEVELS = " ▁▂▃▄▅▆▇█"
 
 
 def memory(found: Memory, at_end: bool) -> Iterator[RenderableType]:
-    who = f"process {found.process} ({found.process_name})"
+    yield heading("Memory", f"of process {found.process} ({found.process_name})")
     if not at_end:
-        yield heading("Peak", f"of {who}: {describe(found.peak)}")
+        yield heading("At the peak:", describe(found.peak))
         yield from _groups(found.peak)
         yield Text()
     if at_end or not found.complete:
-        yield heading("At the end", f"of {who}: {describe(found.end)}")
+        yield heading("At the end:", describe(found.end))
         # A program that ran out of memory usually ends at its peak.
         if at_end or found.end.bytes != found.peak.bytes:
             yield from _groups(found.end)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from rich.console import RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.syntax import Syntax
 from rich.text import Text
 
@@ -17,8 +17,8 @@ _MARGINS: dict[str, Callable[[AnnotatedLine], str]] = {
     "time": lambda row: duration(row.time_ns),
     "forward": lambda row: duration(row.forward_ns),
     "backward": lambda row: duration(row.backward_ns),
-    "work": lambda row: flops(row.flops),
-    "allocated": lambda row: size(row.alloc_bytes),
+    "FLOPs": lambda row: flops(row.flops).removesuffix("FLOP").rstrip(),
+    "alloc": lambda row: size(row.alloc_bytes),
 }
 
 
@@ -32,7 +32,7 @@ def annotated(
         yield from _file({row.line: row for row in lines}, sources.get(file))
 
 
-def _file(rows: dict[int, AnnotatedLine], source: str | None) -> Iterator[Text]:
+def _file(rows: dict[int, AnnotatedLine], source: str | None) -> Iterator[RenderableType]:
     texts = _highlighted(source) if source else []
     margins = {
         title: max(len(title), *(len(value(row)) for row in rows.values()))
@@ -55,7 +55,25 @@ def _file(rows: dict[int, AnnotatedLine], source: str | None) -> Iterator[Text]:
         margin = " ".join((_MARGINS[t](row) if row else "").rjust(w) for t, w in margins.items())
         style = "bold red" if row and _weight(row) > highest / 4 else ""
         text = texts[number - 1] if number <= len(texts) else Text()
-        yield _line(Text.assemble((margin, style), (f" {number:>{digits}} ", "dim"), text))
+        head = Text.assemble((margin, style), (f" {number:>{digits}} ", "dim"))
+        if row and _weight(row) > highest / 100:
+            yield _Wrapped(head, text)
+        else:
+            yield _line(head + text)
+
+
+class _Wrapped:
+    """A line that matters is shown whole, continuing under its own start."""
+
+    def __init__(self, head: Text, text: Text) -> None:
+        self._head, self._text = head, text
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        indent = len(self._text.plain) - len(self._text.plain.lstrip())
+        head = self._head + Text(" " * indent)
+        parts = self._text[indent:].wrap(console, max(options.max_width - len(head), 20))
+        for number, part in enumerate(parts):
+            yield _line((Text(" " * len(head)) if number else head) + part)
 
 
 def _weight(row: AnnotatedLine) -> int:

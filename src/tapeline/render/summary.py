@@ -4,13 +4,21 @@ import shlex
 from collections.abc import Iterator
 
 from rich.console import RenderableType
-from rich.padding import Padding
 from rich.text import Text
 
 from tapeline.analysis.findings.evidence import Finding
 from tapeline.analysis.summary import Problem, StepTime, Summary
 from tapeline.render import device, memory, top
-from tapeline.render.text import Column, Table, bar, file_names, heading, plain, printable
+from tapeline.render.text import (
+    Column,
+    Paragraph,
+    Table,
+    bar,
+    file_names,
+    heading,
+    plain,
+    printable,
+)
 from tapeline.units import duration, flops, place, plural, share, size
 
 _FINDINGS = 5
@@ -39,11 +47,11 @@ def summary(found: Summary, path: str) -> Iterator[RenderableType]:
         roles = [row for row in found.peak.by_role if row.bytes * 20 >= found.peak.bytes]
         yield Text()
         yield heading("Peak memory", memory.describe(found.peak))
-        yield _indented(", ".join(f"{row.role} {size(row.bytes)}" for row in roles))
+        yield Paragraph(", ".join(f"{row.role} {size(row.bytes)}" for row in roles))
     if found.health:
         yield Text()
         yield heading("Health")
-        yield from (_indented(describe_problem(problem)) for problem in found.health)
+        yield from (Paragraph(describe_problem(problem)) for problem in found.health)
     if found.findings:
         yield Text()
         yield heading("Findings")
@@ -69,16 +77,13 @@ def describe_problem(problem: Problem) -> str:
     return f"{problem.code}{f' ({details})' * bool(details)}: {problem.message}"
 
 
-def _indented(text: str, by: int = 2) -> Padding:
-    return Padding(plain(text), (0, 0, 0, by), expand=False)
-
-
 def _steps(steps: StepTime, rank: int | None) -> Iterator[RenderableType]:
     whose = "" if rank is None else f" on rank {rank}"
     warm_up = f" after {steps.warm_up} of warm-up" * bool(steps.warm_up)
     yield heading(
         "A step",
-        f"takes {duration(steps.mean_ns)}{whose} (mean of {steps.count:,}{warm_up}; by {steps.found_by})",
+        f"takes {duration(steps.mean_ns)}{whose} "
+        f"(mean of {steps.count:,}{warm_up}; by {steps.found_by})",
     )
     yield Table(
         [part for part in steps.parts_ns.items() if part[1]],
@@ -144,4 +149,4 @@ def _finding(number: int, finding: Finding, has_steps: bool) -> Iterator[Rendera
         printable(f" at {place(finding.file, finding.line)}" * bool(finding.file)),
         f": {cost}{' per step' * bool(is_per_step)}" * bool(cost),
     )
-    yield _indented(finding.message, 3)
+    yield Paragraph(finding.message, 3)

@@ -1,6 +1,7 @@
 """Plain columns and bars for a terminal. Text from a trace is never taken as markup or control."""
 
 import os
+import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -28,6 +29,16 @@ def plain(text: str, style: str = "") -> Text:
 
 def heading(title: str, rest: str = "") -> Text:
     return Text.assemble((title, "bold"), " " * bool(rest), printable(rest))
+
+
+class Paragraph:
+    def __init__(self, text: str, indent: int = 2) -> None:
+        self._text, self._indent = printable(text), " " * indent
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        width = min(options.max_width, 100) - len(self._indent)
+        for line in textwrap.wrap(self._text, max(width, 20), break_long_words=False):
+            yield Text(self._indent + line, no_wrap=True, overflow="ignore")
 
 
 def bar(part: float, whole: float, width: int = 30) -> str:
@@ -59,6 +70,7 @@ class Column(Generic[Row]):
     spare: int = 0
     style: str = ""
     keeps_start: bool = False  # cut at the end, and not in the middle
+    yields: bool = False  # cut before the others
 
 
 class Table(Generic[Row]):
@@ -88,7 +100,7 @@ class Table(Generic[Row]):
             # Sooner lose a spare column than most of a name.
             narrowest = 2 * _NARROWEST_TEXT if can_go else _NARROWEST_TEXT
             for index in sorted(
-                range(len(columns)), key=lambda i: (not columns[i][0].keeps_start, -widths[i])
+                range(len(columns)), key=lambda i: (not columns[i][0].yields, -widths[i])
             ):
                 if columns[index][0].is_text:
                     cut = max(0, min(excess, widths[index] - narrowest))

@@ -17,6 +17,8 @@ BACKWARD: Column[Any] = Column("backward", lambda row: duration(row.backward_ns 
 
 
 def operator_name(row: OperatorTime) -> str:
+    if row.name.startswith("enumerate(DataLoader)#"):
+        return "enumerate(DataLoader)"
     return row.name.replace("autograd::engine::evaluate_function: ", "evaluate ")
 
 
@@ -42,7 +44,7 @@ def shapes(rows: Sequence[ShapeTime], shown: slice) -> Table[ShapeTime]:
     return Table(
         rows[shown],
         [
-            Column("name", operator_name, is_text=True),
+            Column("name", operator_name, is_text=True, yields=True),
             Column("self", lambda row: duration(row.self_ns)),
             Column("%", lambda row: share(row.self_ns, whole)),
             Column("calls", lambda row: f"{row.calls:,}"),
@@ -66,7 +68,7 @@ def threads(rows: Sequence[ThreadTime], shown: slice) -> Table[ThreadTime]:
         [
             Column("process", lambda row: f"{row.process} {row.process_name or ''}", is_text=True),
             Column("rank", lambda row: "" if row.rank is None else str(row.rank)),
-            Column("thread", lambda row: row.thread or "", is_text=True),
+            Column("thread", lambda row: row.thread or f"thread {row.tid}", is_text=True),
             Column("tid", lambda row: str(row.tid or ""), spare=2),
             Column("in spans", lambda row: duration(row.busy_ns or None)),
             Column("operators", lambda row: duration(row.operator_ns or None)),
@@ -120,15 +122,21 @@ def functions(rows: Sequence[CodeTime], shown: slice) -> Table[CodeTime]:
 
 def source_column(spare: int = 0) -> Column[Any]:
     return Column(
-        "source", lambda row: (row.source or "").strip(), True, spare, "dim", keeps_start=True
+        "source",
+        lambda row: (row.source or "").strip(),
+        True,
+        spare,
+        "dim",
+        keeps_start=True,
+        yields=True,
     )
 
 
 def _code_columns(rows: Sequence[CodeTime]) -> list[Column[CodeTime]]:
     whole = sum(row.self_ns for row in rows)
     return [
-        Column("self", lambda row: duration(row.self_ns)),
-        Column("%", lambda row: share(row.self_ns, whole)),
+        Column("self", lambda row: duration(row.self_ns or None)),
+        Column("%", lambda row: share(row.self_ns, whole) * bool(row.self_ns)),
         FORWARD,
         BACKWARD,
         Column("python", lambda row: duration(row.python_ns), spare=1),

@@ -167,7 +167,7 @@ FLOW_KINDS = ("launch", "backward", "batch", "other")
 
 @dataclass
 class Flows(Columns):
-    """Links that a file states. A launch goes from an operator, or a call in one, to device work."""
+    """Links that a file states. A launch goes from an operator or a call to device work."""
 
     source: Int32s
     target: Int32s

@@ -162,7 +162,7 @@ def allocation_sites(tables: Tables, rows: Column | slice = slice(None)) -> Colu
 
 
 def _allocated(tables: Tables) -> str:
-    """Bytes by site, thread and label: that of the innermost operator that does more than allocate."""
+    """Bytes by site, and by the innermost operator that does more than allocate."""
     structure, spans, allocations = tables.structure, tables.events.spans, tables.events.allocations
     if not len(allocations):
         return "from " + tables.from_rows("process int, site int, label int, bytes bigint", [])
@@ -192,7 +192,8 @@ def _costs(tables: Tables) -> str:
     return "from " + tables.stored(f"""
         with measured as (
             select thread, site, stack, steady, phase, label, bears_flops,
-                sum(work_ns) as ns, count(*) as calls, count(*) filter (outermost) as outermost_calls
+                sum(work_ns) as ns, count(*) as calls,
+                count(*) filter (outermost) as outermost_calls
             from _spans where not compiling group by all
         )
         select thread, site, stack, steady,
@@ -229,7 +230,7 @@ def _stack_lines(tables: Tables) -> str:
     """The lines outside Python and torch that each stack passes through, each once."""
     events, sites = tables.events, tables.structure.sites
     lines = set()
-    for (stack,) in tables.rows("select distinct stack from _costs"):
+    for (stack,) in tables.rows("select stack from _costs union select site from _costs"):
         for index in frames_of(tables, stack):
             if sites[index].library == index:
                 frame = events.frames[index]

@@ -60,7 +60,8 @@ def _flows(tables: Tables) -> str:
 
 def _samples(_: Tables) -> str:
     return """
-        select _samples.process, tid, time_ns, weight_ns, if(running, 'running', 'waiting') as state,
+        select _samples.process, tid, time_ns, weight_ns,
+            if(running, 'running', 'waiting') as state,
             file, line, function, frames as stack, in_work as in_operator
         from _samples join _threads using (thread) join _sites on site = _samples.stack
             left join _stacks using (stack)"""

@@ -86,13 +86,13 @@ class Structure:
 
     @cached_property
     def is_outermost(self) -> Column:
-        """An operator, compilation or collection inside no other. These never overlap on a thread."""
+        """An operator, compilation or collection inside no other."""
         is_work = self.by_label(lambda label: label.kind in _WORK)
         return np.logical_and(is_work, ~nesting.is_inside(is_work, self.spans.parent))
 
     @cached_property
     def work_ns(self) -> Column:
-        """Self time, with that of any range or traced call inside an operator given to the operator.
+        """Self time; an operator also gets that of the ranges and traced calls inside it.
 
         Summed over operators, compilations and collections, it counts each moment once.
         """
@@ -121,7 +121,9 @@ class Structure:
         in_module = self.by_site(lambda site: site.module != 0, spans.stack)
         # An optimizer runs without gradients, so what records them in its step is a closure.
         in_step = self.is_operator & (phase == Phase.OPTIMIZER)
-        closure = in_step & self.is_outermost & (in_module | spans.has(SpanFlag.HAS_LINK))
+        # Older versions of torch number operators whether or not they record gradients.
+        records = spans.has(SpanFlag.HAS_LINK) & (not self.events.is_imported)
+        closure = in_step & self.is_outermost & (in_module | records)
         if closure.any():
             phase[in_step & (nesting.nearest(closure, spans.parent) != NONE)] = Phase.FORWARD
         phase[(phase == Phase.NONE) & in_module] = Phase.FORWARD

@@ -86,7 +86,7 @@ class Tables:
         text = orjson.dumps([dict(zip(types, row, strict=True)) for row in rows]).decode()
         name = self._new_name()
         self._connection.execute(
-            f"create temp table {name} as select row.* from (select unnest(from_json(?, ?)) as row)",
+            f"create temp table {name} as select r.* from (select unnest(from_json(?, ?)) as r)",
             [text, orjson.dumps([types]).decode()],
         )
         return name

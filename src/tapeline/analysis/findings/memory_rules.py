@@ -73,7 +73,7 @@ def memory_growth(tables: Tables, heap: Heap) -> Iterator[Ranked]:
 
 
 def _goes_on_growing(steps_with_survivors: Column, steps: int) -> bool:
-    """From early to late. A bounded buffer keeps only the late steps, and a cache the early ones."""
+    """A bounded buffer keeps tensors of the late steps only, and a cache of the early ones."""
     early, late = steps_with_survivors[0], steps_with_survivors[-1]
     is_frequent = len(steps_with_survivors) >= min(3, steps)
     return bool(is_frequent and early <= 1 + steps // 5 and late >= steps - steps // 5)

@@ -96,7 +96,7 @@ def hot_module(evidence: Evidence) -> Iterator[Ranked]:
             place,
             row.total_ns - usual,
             f"{row.module} takes {duration(row.total_ns)} {evidence.each_step}, and a typical "
-            f"sibling {duration(usual)}. Check its size: `tapeline top --by shape` lists the shapes.",
+            f"sibling {duration(usual)}. Check its size with `tapeline top --by shape`.",
         )
 
 
@@ -115,8 +115,8 @@ def tiny_ops(evidence: Evidence) -> Iterator[Ranked]:
                 "tiny_ops",
                 (file, max(lines)[1]),
                 cost,
-                f"{function} runs {calls:,} operators {evidence.each_step} at {duration(cost / calls)} "
-                f"each, {duration(cost)} that is mostly the cost of calling them. "
+                f"{function} runs {calls:,} operators {evidence.each_step}, at "
+                f"{duration(cost / calls)} each, which is mostly the cost of calling them. "
                 "Batch them into larger operations, or use torch.compile.",
             )
 
@@ -131,7 +131,7 @@ def gc_pause(evidence: Evidence) -> Iterator[Ranked]:
             "gc_pause",
             evidence.costliest(pauses)[0],
             cost,
-            f"Python's garbage collector takes {duration(cost)} {evidence.each_step}, mostly set off "
+            f"Python's garbage collector takes {duration(cost)} {evidence.each_step}, mostly "
             "here. Call gc.freeze() after set-up, collect less often, or make fewer objects.",
         )
 
@@ -211,8 +211,8 @@ def oversubscribed(evidence: Evidence) -> Iterator[Ranked]:
         place, _ = evidence.costliest(f"""select stack as site, weight_ns - cpu_ns as ns
             from _samples where thread = {scope.thread} and steady and running""")
         message = (
-            f"About {busy:.0f} threads are busy on {plural(main.cores, 'core')}, and the loop waits "
-            f"for a core {share(cost, scope.step_ns)} of the time. Lower torch.set_num_threads(), "
-            "OMP_NUM_THREADS or num_workers."
+            f"About {busy:.0f} threads are busy on {plural(main.cores, 'core')}, and the loop "
+            f"waits for a core {share(cost, scope.step_ns)} of the time. "
+            "Lower torch.set_num_threads(), OMP_NUM_THREADS or num_workers."
         )
         yield cost / scope.step_ns, Finding("oversubscribed", *place, round(cost), None, message)
