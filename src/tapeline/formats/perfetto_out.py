@@ -1,4 +1,8 @@
-"""Writes Perfetto's protobuf format: track events with interned text, in compressed packets."""
+"""Writes Perfetto's protobuf format: track events with interned text, in compressed packets.
+
+The schema's own classes encode all that is rare or repeats. They are too slow to run for each span,
+so its packets are put together here, from the fact that fields may be encoded apart and joined.
+"""
 
 import functools
 import heapq
@@ -22,43 +26,35 @@ from tapeline.formats.timeline import (
 from tapeline.trace import nesting
 from tapeline.trace.events import NONE, Column, Flows, Label
 
-_Timed = tuple[int | None, bytes]  # a packet, and the time to put in it
-
-_SEQUENCE = 1
+_SEQUENCE = {
+    "trusted_packet_sequence_id": 1,
+    "sequence_flags": TracePacket.SEQ_NEEDS_INCREMENTAL_STATE,
+}
 _PACKETS_AT_ONCE = 4096  # a reader unpacks each compressed packet whole
+_STAMP_BYTES = 10
 
 
 def chunks(timeline: Timeline) -> Iterator[bytes]:
-    packets = _Writer(timeline).packets()
-    while True:
-        batch = Trace()
-        add = batch.packet.add
-        for time_ns, body in itertools.islice(packets, _PACKETS_AT_ONCE):
-            packet = add()
-            packet.MergeFromString(body)
-            if time_ns is not None:
-                packet.timestamp = time_ns
-        if not batch.packet:
-            return
-        compressed = TracePacket(compressed_packets=zlib.compress(batch.SerializeToString(), 1))
-        yield Trace(packet=[compressed]).SerializeToString()
+    yield _packet(sequence_flags=TracePacket.SEQ_INCREMENTAL_STATE_CLEARED)
+    writer = _Writer(timeline)
+    packets = writer.packets()
+    while batch := b"".join(itertools.islice(packets, _PACKETS_AT_ONCE)):
+        compressed = zlib.compress(writer.new_definitions() + batch, 1)
+        yield Trace(packet=[{"compressed_packets": compressed}]).SerializeToString()
 
 
 class _Writer:
-    """Messages merge when their bytes are joined, so each part of a packet is encoded only once."""
-
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self._uuids = itertools.count(1)
         self._interned: dict[str, dict[str, int]] = defaultdict(dict)
-        self._undefined: list[bytes] = []
+        self._undefined: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self._begin = functools.lru_cache(1 << 15)(self._encode_begin)
         self._step = functools.lru_cache(1 << 10)(self._encode_step)
-        self._ends = _FlowEnds(timeline.flows())
+        self._flow_ends = _FlowEnds(timeline.flows())
 
-    def packets(self) -> Iterator[_Timed]:
+    def packets(self) -> Iterator[bytes]:
         timeline = self._timeline
-        yield None, _packet(sequence_flags=TracePacket.SEQ_INCREMENTAL_STATE_CLEARED)
         processes = [next(self._uuids) for _ in timeline.pids]
         for process, pid in zip(timeline.events.processes, timeline.pids, strict=True):
             described = {"pid": pid, "process_name": process_title(process)}
@@ -72,76 +68,84 @@ class _Writer:
             yield from self._overlapping(thread, threads[thread], overlapping)
         yield from self._points(processes, threads)
 
-    def _nested(self, thread: int, uuid: int, rows: Column) -> Iterator[_Timed]:
+    def new_definitions(self) -> bytes:
+        """A packet of the texts interned since the last call. It must come before their use."""
+        undefined, self._undefined = self._undefined, defaultdict(list)
+        return _packet(interned_data=undefined) if undefined else b""
+
+    def _nested(self, thread: int, uuid: int, rows: Column) -> Iterator[bytes]:
         """Perfetto keeps the file's order at equal times, so that order states the nesting."""
-        on_track, end = _event(track_uuid=uuid), _end(uuid)
-        opened: list[tuple[int, int]] = []
-        for row, parent, start_ns, end_ns, begin in self._spans(thread, rows):
+        on_track, end = _track_events(uuid)
+        opened: list[tuple[int, int, bytes]] = []
+        for row, parent, start_ns, end_ns, begin, starts, ends in self._spans(thread, rows):
             while opened and opened[-1][0] <= start_ns:
                 # A span of no length may lie at the very end of its parent.
                 if end_ns == opened[-1][0] and parent >= opened[-1][1]:
                     break
-                yield opened.pop()[0], end
-            yield start_ns, begin + on_track
-            opened.append((end_ns, row))
-        for end_ns, _ in reversed(opened):
-            yield end_ns, end
+                yield end + opened.pop()[2]
+            yield b"".join((_header(len(begin) + len(on_track)), begin, on_track, starts))
+            opened.append((end_ns, row, ends))
+        for _, _, ends in reversed(opened):
+            yield end + ends
 
-    def _overlapping(self, thread: int, parent: int, rows: Column) -> Iterator[_Timed]:
+    def _overlapping(self, thread: int, parent: int, rows: Column) -> Iterator[bytes]:
         """Each goes on a track beneath its thread that is free at the time."""
-        free_from: list[tuple[int, int]] = []
-        for _, _, start_ns, end_ns, begin in self._spans(thread, rows):
-            if free_from and free_from[0][0] <= start_ns:
-                uuid = heapq.heappop(free_from)[1]
+        tracks: list[tuple[int, bytes, bytes]] = []  # first the time at which each is free
+        for _, _, start_ns, end_ns, begin, starts, ends in self._spans(thread, rows):
+            if tracks and tracks[0][0] <= start_ns:
+                _, on_track, end = heapq.heappop(tracks)
             else:
                 uuid = next(self._uuids)
+                on_track, end = _track_events(uuid)
                 yield _track(uuid, parent_uuid=parent, name="overlapping spans")
-            heapq.heappush(free_from, (end_ns, uuid))
-            yield start_ns, begin + _event(track_uuid=uuid)
-            yield end_ns, _end(uuid)
+            heapq.heappush(tracks, (end_ns, on_track, end))
+            yield b"".join(
+                (_header(len(begin) + len(on_track)), begin, on_track, starts, end, ends)
+            )
 
-    def _spans(self, thread: int, rows: Column) -> Iterator[tuple[int, int, int, int, bytes]]:
-        """The row, parent, start and end of each, and its begin event but for the track."""
+    def _spans(self, thread: int, rows: Column) -> Iterator[tuple[Any, ...]]:
+        """Row, parent, start and end; the begin event but for its track; both times, encoded."""
         timeline, spans = self._timeline, self._timeline.spans
         for batch in timeline.batches(rows):
-            flows = self._ends.among(batch)
+            flows = self._flow_ends.among(batch)
+            begins = [
+                self._begin(look, thread) + self._step(step) + flows.get(row, b"")
+                for row, look, step in zipped(batch, timeline.looks(batch), timeline.step[batch])
+            ]
             times = spans.start_ns[batch], spans.end_ns(batch)
-            columns = batch, spans.parent[batch], timeline.looks(batch), timeline.step[batch]
-            for row, parent, look, step, start_ns, end_ns in zipped(*columns, *times):
-                begin = self._begin(look, thread) + self._step(step) + flows.get(row, b"")
-                yield row, parent, start_ns, end_ns, begin + self._new_definitions()
+            numbers = (column.tolist() for column in (batch, spans.parent[batch], *times))
+            yield from zip(*numbers, begins, *map(_stamps, times), strict=True)
 
-    def _points(self, processes: list[int], threads: dict[int, int]) -> Iterator[_Timed]:
+    def _points(self, processes: list[int], threads: dict[int, int]) -> Iterator[bytes]:
         counters: dict[tuple[int, str], int] = {}
         for thread, time_ns, label, value in self._timeline.points():
             if label.kind == "mark":
                 details: dict[str, str | int] = {"args": Json(label.args)} if label.args else {}
-                mark = self._named(TrackEvent.TYPE_INSTANT, label, details)
-                yield time_ns, mark + _event(track_uuid=threads[thread]) + self._new_definitions()
-                continue
-            key = processes[self._timeline.events.threads[thread].process], label.name
-            if key not in counters:
-                counters[key] = next(self._uuids)
-                yield _track(counters[key], parent_uuid=key[0], name=label.name, counter={})
-            event = TrackEvent(
-                type=TrackEvent.TYPE_COUNTER, track_uuid=counters[key], double_counter_value=value
-            )
-            yield time_ns, _packet(track_event=event)
+                event = self._named(TrackEvent.TYPE_INSTANT, label, details)
+                event.track_uuid = threads[thread]
+            else:
+                key = processes[self._timeline.events.threads[thread].process], label.name
+                if key not in counters:
+                    counters[key] = next(self._uuids)
+                    yield _track(counters[key], parent_uuid=key[0], name=label.name, counter={})
+                event = TrackEvent(type=TrackEvent.TYPE_COUNTER, double_counter_value=value)
+                event.track_uuid = counters[key]
+            yield _packet(timestamp=time_ns, track_event=event)
 
     def _encode_begin(self, look: int, thread: int) -> bytes:
-        return self._named(TrackEvent.TYPE_SLICE_BEGIN, *self._timeline.describe(look, thread))
+        label, details = self._timeline.describe(look, thread)
+        return self._named(TrackEvent.TYPE_SLICE_BEGIN, label, details).SerializeToString()
 
     def _encode_step(self, step: int) -> bytes:
-        return b"" if step == NONE else _event(debug_annotations=[self._annotation("step", step)])
+        return b"" if step == NONE else _fields(debug_annotations=[self._annotation("step", step)])
 
-    def _named(self, kind: int, label: Label, details: dict[str, str | int]) -> bytes:
-        event = TrackEvent(
+    def _named(self, kind: int, label: Label, details: dict[str, str | int]) -> Any:
+        return TrackEvent(
             type=kind,
             name_iid=self._intern("event_names", label.name),
             category_iids=[self._intern("event_categories", category_of(label))],
             debug_annotations=[self._annotation(*detail) for detail in details.items()],
         )
-        return _packet(track_event=event, sequence_flags=TracePacket.SEQ_NEEDS_INCREMENTAL_STATE)
 
     def _annotation(self, name: str, value: str | int) -> dict[str, Any]:
         annotation: dict[str, Any] = {"name_iid": self._intern("debug_annotation_names", name)}
@@ -160,15 +164,8 @@ class _Writer:
         if text not in known:
             known[text] = len(known) + 1
             entry = {"str": text.encode()} if table.endswith("values") else {"name": text}
-            self._undefined.append(_part(interned_data={table: [{"iid": known[text], **entry}]}))
+            self._undefined[table].append({"iid": known[text], **entry})
         return known[text]
-
-    def _new_definitions(self) -> bytes:
-        """They go in the packet that first uses them."""
-        if not self._undefined:
-            return b""
-        definitions, self._undefined = self._undefined, []
-        return b"".join(definitions)
 
 
 class _FlowEnds:
@@ -185,24 +182,48 @@ class _FlowEnds:
         owners, ids = self._rows[within], self._ids[within]
         is_here = np.isin(owners, rows)
         found = ids[is_here].tolist()
-        return {row: _event(flow_ids=found[same]) for row, same in nesting.runs(owners[is_here])}
-
-
-def _part(**fields: object) -> bytes:
-    return TracePacket(**fields).SerializeToString()
+        return {row: _fields(flow_ids=found[same]) for row, same in nesting.runs(owners[is_here])}
 
 
 def _packet(**fields: object) -> bytes:
-    return _part(trusted_packet_sequence_id=_SEQUENCE, **fields)
+    return Trace(packet=[_SEQUENCE | fields]).SerializeToString()
 
 
-def _event(**fields: object) -> bytes:
-    return _part(track_event=fields)
+def _track(uuid: int, **fields: object) -> bytes:
+    return _packet(track_descriptor={"uuid": uuid, **fields})
 
 
-def _end(uuid: int) -> bytes:
-    return _packet(track_event={"type": TrackEvent.TYPE_SLICE_END, "track_uuid": uuid})
+def _fields(**fields: object) -> bytes:
+    return TrackEvent(**fields).SerializeToString()
 
 
-def _track(uuid: int, **fields: object) -> tuple[None, bytes]:
-    return None, _packet(track_descriptor={"uuid": uuid, **fields})
+def _track_events(uuid: int) -> tuple[bytes, bytes]:
+    """The field that puts an event on a track, and the packet of an end there but for its time."""
+    end = _fields(type=TrackEvent.TYPE_SLICE_END, track_uuid=uuid)
+    return _fields(track_uuid=uuid), _header(len(end)) + end
+
+
+@functools.lru_cache(1024)
+def _header(event_bytes: int) -> bytes:
+    """The start of a packet that goes on with a track event of this length, and then its time."""
+    opening = TracePacket(**_SEQUENCE).SerializeToString()
+    opening += _prefix(TracePacket.TRACK_EVENT_FIELD_NUMBER, event_bytes)
+    return _prefix(Trace.PACKET_FIELD_NUMBER, len(opening) + event_bytes + _STAMP_BYTES) + opening
+
+
+def _prefix(field: int, length: int) -> bytes:
+    """What comes before a nested message. A varint may be padded, here to Perfetto's four bytes."""
+    return bytes([field << 3 | 2]) + _varints(np.array([length]), 4).tobytes()
+
+
+def _stamps(times_ns: Column) -> list[bytes]:
+    """Timestamp fields, all of one length."""
+    stamps = np.full((len(times_ns), _STAMP_BYTES), TracePacket.TIMESTAMP_FIELD_NUMBER << 3, "u1")
+    stamps[:, 1:] = _varints(times_ns, _STAMP_BYTES - 1)
+    return stamps.view(f"V{_STAMP_BYTES}").ravel().tolist()
+
+
+def _varints(numbers: Column, width: int) -> Column:
+    groups = (numbers[:, None] >> 7 * np.arange(width)).astype(np.uint8) | np.uint8(0x80)
+    groups[:, -1] &= 0x7F
+    return groups
