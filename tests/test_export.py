@@ -14,7 +14,7 @@ from test_export_traces import gpu_trace, made, span
 import tapeline
 from tapeline.errors import ArgumentError, TraceError
 from tapeline.layout import Origin
-from tapeline.trace.events import Frame, Label, Samples
+from tapeline.trace.events import Frame, Label, Samples, Thread
 
 SUFFIXES = [".json", ".json.gz", ".pftrace", ".folded", ".parquet"]
 
@@ -222,6 +222,13 @@ def test_without_samples_every_span_is_folded():
         "train;cuda:0 stream 7;kernel1": 300,
         "worker;main;fetch": 200,
     }
+
+
+def test_an_annotation_on_a_stream_is_not_folded_as_work():
+    annotation = Label("other", "forward", category="gpu_user_annotation")
+    spans = [span(annotation, 0, 900), span(Label("kernel", "gemm"), 10, 40, parent=0)]
+    trace = made(spans, threads=[Thread(0, 7, None, "cuda:0", 7)])
+    assert folded(trace) == {"train;cuda:0 stream 7;gemm": 30}
 
 
 def test_a_name_cannot_break_a_folded_line():

@@ -18,6 +18,8 @@ from tapeline.trace.private_tables import frames_of
 from tapeline.trace.tables import Tables
 from tapeline.units import place
 
+# torch's profiler draws these over its whole recording, or over a stream's idle time.
+_NOT_WORK = ("Trace", "gpu_user_annotation", "cuda_sync", "cuda_profiler_range")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
@@ -82,6 +84,7 @@ def _span_weights(tables: Tables, selection: Selection, tree: _Tree) -> Counter[
     # Samples account for the time between operators. Where there are none, every span counts.
     in_work = nesting.nearest(structure.is_outermost, spans.parent) != NONE
     counts = (in_work | ~is_sampled[spans.thread]) & selection.spans
+    counts &= structure.by_label(lambda label: label.category not in _NOT_WORK)
     parents = nesting.at(nesting.nearest(counts, spans.parent), spans.parent, NONE)
     # Traced calls are frames already, and must not appear twice.
     is_call = structure.by_label(lambda label: label.kind == "python") & counts
