@@ -85,6 +85,7 @@ class Sampler {
     std::minstd_rand random;
     std::unique_lock lock(mutex_);
     while (Lane* lane = current_lane()) {
+      if (resident_size_) contained(*lane, [&] { record_resident_size(*lane); });
       // Short runs need dense samples and long ones a small file. The jitter keeps the sampler
       // from falling into step with a loop.
       const int64_t mean_ns =
@@ -92,7 +93,6 @@ class Sampler {
       const std::chrono::nanoseconds pause(mean_ns / 2 + random() % mean_ns);
       const bool stopping = wake_.wait_for(lock, pause, [&] { return stopping_; });
       contained(*lane, [&] {
-        if (resident_size_) record_resident_size(*lane);
         if (stacks_ && !stopping) {
           sample_threads(*lane);
           record_busy_threads(*lane);

@@ -76,7 +76,9 @@ def _time_by(tables: Tables, key: str, scope: Scope | None, library: bool) -> li
     # Per-step figures have no use for allocations, which would have to be read for them.
     allocated = "(select 0 as site, null::bigint as bytes)" if scope else "_allocated"
     rows = tables.rows(f"""
-        with costs as (from _costs join _threads using (thread) where {within(scope)}),
+        with costs as (
+            select _costs.* from _costs join _threads using (thread) where {within(scope)}
+        ),
         own as (
             select file, {key} as place, arg_max(line, line_ns) as hottest,
                 sum(ns) as self_ns, [{spent}, sum(operators), sum(flops)] as details,
