@@ -57,7 +57,7 @@ def test_the_tables_are_as_the_manual_says():
         table: {name: kind for names, kind in cells for name in re.findall(r"\w+", names)}
         for table, cells in documented("tables.md").items()
     }
-    tables = [name for name in column(trace, "show tables") if not name.startswith("_")]
+    tables = column(trace, "show tables")
     found = {table: {n: t for n, t, *_ in rows(trace, f"describe {table}")} for table in tables}
     assert found == expected
 

@@ -52,8 +52,12 @@ class Tables:
 
     def sql(self, query: str) -> duckdb.DuckDBPyRelation:
         """Run a user's query."""
+        # DuckDB would list the private tables too, and none that is not built yet.
+        if re.fullmatch(r"\s*show\s+(all\s+)?tables[\s;]*", query, re.IGNORECASE):
+            query = f"select unnest({self.public_names}) as name"
+            return self._connection.sql(query)
         words = set(re.findall(r"\w+", query.lower()))
-        lists_tables = words & {"show", "information_schema", "duckdb_views", "duckdb_columns"}
+        lists_tables = words & {"information_schema", "duckdb_views", "duckdb_columns"}
         for name in self.public_names:
             if lists_tables or name in words:
                 self._build(name)

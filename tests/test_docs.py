@@ -1,0 +1,27 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from support import execute
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.usefixtures("torch")
+def test_the_api_examples_run(script):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.S)
+    printed = [execute(sys.executable, script(example)).stdout for example in examples]
+    assert "Linear" in printed[0]
+    assert "return sum(range(n))" in printed[1]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / path if path else page).read_text()
+        headings = re.findall(r"^#+ (.*)", text, re.M)
+        assert anchor in ("", *(heading.lower().replace(" ", "-") for heading in headings))
