@@ -3,11 +3,12 @@
 import copy
 import gc
 import pickle
+import time
 import weakref
 
 import pytest
 import torch
-from support import cli, column, line_of, record, rows, value
+from support import MS, cli, column, line_of, record, rows, value
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -199,6 +200,30 @@ def test_a_scripted_module():
     assert column(trace, "select step from steps") == [0, 1, 2]
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_decorated_function_can_be_scripted():
+    @tapeline.span("scripted")
+    def double(x):
+        return torch.add(x, x)
+
+    assert torch.jit.script(double)(X).equal(2 * X)
+
+
+def test_python_time_in_a_layer_counts_for_it():
+    class Sleepy(Block):
+        def forward(self, x):
+            x = self.fc(x)
+            time.sleep(0.2)
+            return x
+
+    model = nn.Sequential(Block(), Sleepy(), Block())
+    with tapeline.profile() as recording:
+        model(X)
+    python = {row["module"]: row["python_ns"] or 0 for row in recording.trace.top("module").data}
+    assert python["1"] == pytest.approx(200 * MS, rel=0.15)
+    assert python["0"] + python["2"] < 50 * MS
+
+
 def test_annotations_break_no_graph_and_compiling_is_kept_apart():
     @tapeline.span("decorated")
     def helper(x):
@@ -232,6 +257,30 @@ def test_annotations_break_no_graph_and_compiling_is_kept_apart():
     assert value(trace, "select line from findings where code = 'recompile'") == here(
         "compiled call"
     )
+
+
+def test_annotations_change_nothing_else_about_compiling():
+    outside = tapeline.span("made outside")
+    functions = [tapeline.span("f")(eval(f"lambda x: x + {n}")) for n in range(10)]
+
+    def uses_outside(x):
+        with outside:
+            return x + 1
+
+    def falls_back(x):
+        tapeline.push("compiled away")
+        x = x + 1
+        torch._dynamo.graph_break()
+        for _ in range(2):
+            torch._dynamo.graph_break()
+        tapeline.pop()
+        return x
+
+    with tapeline.profile() as recording:
+        for function in (*functions, uses_outside):
+            assert torch.compile(function, backend="eager", fullgraph=True)(X).equal(function(X))
+        assert torch.compile(falls_back, backend="eager")(X).equal(X + 1)
+    assert value(recording.trace, "select count(*) from spans where name = 'recompile'") == 0
 
 
 @pytest.mark.slow

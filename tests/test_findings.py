@@ -84,8 +84,16 @@ def test_python_bound():
 
 def test_hot_module():
     found = train(widths=(64, 16384, 64))["hot_module"]
-    assert found.message.startswith("1 takes")
+    assert found.message.startswith("Sequential.1 takes")
     assert found.line == here("model call")
+
+
+def test_layers_that_are_meant_to_differ_are_not_hot():
+    model = nn.Sequential(nn.Linear(2048, 512), nn.Linear(512, 64), nn.Linear(64, 10))
+    with tapeline.profile() as recording:
+        for _ in range(4):
+            model(torch.ones(256, 2048))
+    assert "hot_module" not in findings_in(recording.trace)
 
 
 def test_memory_peak():
@@ -101,6 +109,16 @@ def test_memory_growth_from_keeping_the_loss():
     losses = []
     found = train(lambda step, loss: losses.append(loss))["memory_growth"]
     assert (found.line, found.cost_bytes) == (here("model call"), 4)
+
+
+def test_memory_growth_from_concatenating():
+    kept = [torch.ones(1000)]
+
+    def fault(step, loss):
+        kept[0] = torch.cat([kept[0], torch.ones(1000)])  # grows
+
+    found = train(fault)["memory_growth"]
+    assert (found.line, found.cost_bytes) == (here("grows"), 4000)
 
 
 def test_gc_pause():

@@ -54,6 +54,13 @@ def test_forward_and_backward_equal_flop_counter_mode(case):
     ]
 
 
+def test_the_rate_is_over_the_whole_of_the_operator():
+    with tapeline.profile() as recording:
+        nn.Conv2d(8, 8, 3)(ones(4, 8, 32, 32))
+    rate = value(recording.trace, "select flops / dur_ns * 1e9 from spans where flops is not null")
+    assert recording.trace.top("module").data[0]["flops_per_s"] == pytest.approx(rate)
+
+
 def test_fused_attention_on_the_cpu():
     q = ones(1, 12, 64, 64)
     with tapeline.profile() as recording:

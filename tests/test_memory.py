@@ -1,6 +1,8 @@
 """Allocations, and what is alive at the peak, against counts done by hand."""
 
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,8 +61,6 @@ TRAINING = """
 @pytest.mark.parametrize("starts_late", [False, True])
 def test_roles_at_the_peak(script, starts_late):
     if starts_late:
-        import sys
-
         execute(sys.executable, script(TRAINING + "    step(); tapeline.start('run.tape'); step()"))
         trace = tapeline.load("run.tape")
     else:
@@ -100,6 +100,32 @@ def test_earlier_tensors_and_other_threads(torch):
         (123_457, True, False, None),
         (123_459, False, True, line_of(__file__, "on the thread")),
     ]
+
+
+def test_an_earlier_tensor_that_grows_and_a_model_that_never_ran(torch):
+    buffer = torch.empty(1, dtype=torch.uint8)
+    with tapeline.profile() as recording:
+        buffer.resize_(123_461)
+        model = torch.nn.Linear(1009, 3, bias=False).double()
+    found = "select bytes, role from allocations where alloc_ns > 0 and bytes > 1000 order by 1"
+    weights = model.weight.numel()
+    assert rows(recording.trace, found) == [
+        (4 * weights, "parameter"),
+        (8 * weights, "parameter"),
+        (123_461, "other"),
+    ]
+
+
+def test_weights_mapped_from_a_file_are_counted_and_not_kept_alive(torch):
+    torch.save({"weight": torch.ones(111, 7)}, "weights.pt")
+    with tapeline.profile() as recording:
+        model = torch.nn.Linear(7, 111, bias=False, device="meta")
+        model.load_state_dict(torch.load("weights.pt", mmap=True), assign=True)
+        model(torch.ones(7))
+        del model
+        assert "weights.pt" not in Path("/proc/self/maps").read_text()
+    weights = "select role, model, alloc_ns < free_ns from allocations where bytes = 111 * 7 * 4"
+    assert rows(recording.trace, weights) == [("parameter", "Linear", True)]
 
 
 def test_a_killed_program_shows_what_was_alive_at_its_end(script):

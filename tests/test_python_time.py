@@ -247,7 +247,8 @@ def test_line_profile_counts_torchscript_instructions(torch):
         return total
 
     def instructions(n):
-        with tapeline.LineProfile() as profile:
+        # Unrolling would change the number of instructions from one call to the next.
+        with tapeline.LineProfile() as profile, torch.jit.optimized_execution(False):
             scripted(n)
         (function,) = [found for found in profile.dump_stats() if found.counts == "instructions"]
         assert (function.name, "instructions" in str(function)) == ("scripted", True)

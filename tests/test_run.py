@@ -119,15 +119,16 @@ def test_every_python_process_is_recorded(script):
         if __name__ == "__main__":
             warnings.simplefilter("error")
             with tapeline.span("parent"):
-                for method in ("fork", "spawn", "forkserver"):
-                    child = multiprocessing.get_context(method).Process(target=work, args=(method,))
-                    child.start()
-                    child.join()
-                subprocess.run([sys.executable, "-c", "import program; program.work('command')"])
                 if os.fork() == 0:
                     work("bare fork")
                     sys.exit()
                 os.wait()
+                for method in ("fork", "spawn", "forkserver"):
+                    context = multiprocessing.get_context(method)
+                    child = context.Process(target=work, args=(method,))
+                    child.start()
+                    child.join()
+                subprocess.run([sys.executable, "-c", "import program; program.work('command')"])
     """)
     done = cli("run", "-q", "-o", "run.tape", program)
     assert done.stderr == ""
@@ -137,9 +138,22 @@ def test_every_python_process_is_recorded(script):
         from spans s join processes using (process) where kind = 'user' order by s.start_ns""",
     )
     names, pids, whole = zip(*found, strict=True)
-    assert names == ("parent", "fork", "spawn", "forkserver", "command", "bare fork")
+    assert names == ("parent", "bare fork", "fork", "spawn", "forkserver", "command")
     assert len(set(pids)) == 6
     assert all(whole)
+
+
+def test_a_pools_dismissed_workers_are_no_problem(script):
+    trace = record(
+        script("""
+            import multiprocessing, subprocess, time
+            with multiprocessing.get_context("fork").Pool(2) as pool:
+                pool.map(time.sleep, [0.05] * 2)
+            subprocess.run(["true"], preexec_fn=lambda: time.sleep(0.02))
+        """)
+    )
+    assert value(trace, "select count(*) from processes") == 4
+    assert rows(trace, "from health") == []
 
 
 def test_a_program_may_make_recordings_of_its_own(script):

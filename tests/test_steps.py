@@ -95,6 +95,22 @@ def test_two_optimizers_make_one_step(torch, nn):
     assert column(recording.trace, steps) == [0, 0, 1, 1, 2, 2]
 
 
+def test_steps_follow_optimizers_and_not_the_lines_that_call_them(torch, nn):
+    model = nn.Linear(2, 2)
+    optimizers = [torch.optim.SGD([parameter]) for parameter in model.parameters()]
+    with tapeline.profile() as in_a_loop:
+        for _ in range(4):
+            model(torch.ones(2)).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    with tapeline.profile() as from_two_lines:
+        for _ in range(2):
+            optimizers[0].step()
+            optimizers[0].step()
+    for recording in (in_a_loop, from_two_lines):
+        assert value(recording.trace, "select count(*) from steps") == 4
+
+
 def test_a_closure_is_not_the_optimizers_time(torch):
     weight = torch.ones(2, requires_grad=True)
     optimizer = torch.optim.SGD([weight])

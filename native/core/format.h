@@ -139,7 +139,8 @@ enum SpanFlag : uint32_t {
   kOverlaps = 1,         // other spans began during it without being inside it
   kStartsModelCall = 2,  // the first operator of a call to an outermost module
   kHasLink = 4,
-  kRunsScript = 8,  // the TorchScript interpreter calls its children
+  kRunsScript = 8,       // the TorchScript interpreter calls its children
+  kStepsOptimizer = 16,  // `link` tells one optimizer from another
 };
 inline constexpr int kSpanFlagShift = 56;
 

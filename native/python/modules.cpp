@@ -1,6 +1,7 @@
 #include "python/modules.h"
 
 #include <algorithm>
+#include <array>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -27,6 +28,9 @@ struct Watched {
 };
 
 auto& watched = *new std::unordered_map<PyObject*, Watched>;
+
+// The top half of a chain's key, and its module. A newer chain simply takes an older one's slot.
+std::array<std::atomic<uint64_t>, 1 << 15> published;
 
 PyObject* on_module_death(PyObject* address, PyObject*) {
   auto* module = static_cast<PyObject*>(PyLong_AsVoidPtr(address));
@@ -117,7 +121,7 @@ const Home* home_of(PyObject* module, const Model* in_model = nullptr) {
   return found == homes.rend() ? nullptr : &*found;
 }
 
-// What a forward method builds on the spot, such as a slice of its layers, has none.
+// What a program builds anew for each call, such as a loss or a slice of its layers, has none.
 bool has_new_parameters(const Tree& tree) {
   return std::ranges::any_of(tree, [](const auto& member) {
     return !is_empty(member.first, "_parameters") && !home_of(member.first);
@@ -126,12 +130,10 @@ bool has_new_parameters(const Tree& tree) {
 
 auto& models_of_class = *new std::unordered_map<std::string, int>;
 
-std::shared_ptr<Model> new_model(PyObject* root) {
+std::shared_ptr<Model> new_model(PyObject* root, const Tree& tree) {
   PyObject* traced = own_attribute(root, "_actual_script_module");
   std::string name = class_of(traced ? traced : root);
-  // Programs make a loss or an activation anew for each call, and those are all one model.
-  const bool is_stateless = is_empty(root, "_modules") && is_empty(root, "_parameters");
-  const int number = is_stateless ? 1 : ++models_of_class[name];
+  const int number = has_new_parameters(tree) ? ++models_of_class[name] : 1;
   if (number > 1) name += '#' + std::to_string(number);
   return watch(root).model = std::make_shared<Model>(std::move(name));
 }
@@ -156,7 +158,7 @@ Id name_module(Lane& lane, std::span<PyObject* const> holders, Id enclosing, OnM
       const Tree tree = tree_of(holder, home ? home->path : "");
       if (std::ranges::find(tree, module, &Tree::value_type::first) == tree.end()) continue;
       if (!model && enclosing && !has_new_parameters(tree)) return enclosing;
-      if (!model) model = new_model(holder);
+      if (!model) model = new_model(holder, tree);
       for (const auto& [member, path] : tree) {
         if (home_of(member, model.get())) continue;
         std::vector<Home>& homes = watch(member).homes;
@@ -175,7 +177,29 @@ Id name_submodule(Lane& lane, Id within, std::string_view path) {
   return within && !path.empty() ? define_module(lane, within, "", path, "") : within;
 }
 
+uint64_t extend_chain(uint64_t chain, const void* module) {
+  return key_of(Key::kModuleAddress, chain, identity(module));
+}
+
+void publish_chain(uint64_t chain, Id module) {
+  // Two slots, so that two chains that share one do not keep evicting each other.
+  for (const uint64_t slot : {chain, chain >> 16}) {
+    published[slot % published.size()] = chain >> 32 << 32 | module;
+  }
+}
+
+Id published_module(uint64_t chain) {
+  for (const uint64_t slot : {chain, chain >> 16}) {
+    const uint64_t entry = published[slot % published.size()];
+    if (entry >> 32 == chain >> 32) return static_cast<Id>(entry);
+  }
+  return 0;
+}
+
 void forget_modules() {
+  for (auto& entry : published) {
+    if (entry.load(std::memory_order_relaxed)) entry = 0;
+  }
   watched.clear();
   models_of_class.clear();
 }

@@ -1,4 +1,4 @@
-// Names `nn.Module` instances by their path within a model. Everything here needs the GIL, and
+// Names `nn.Module` instances by their path within a model. Naming needs the GIL, and
 // holds modules by weak reference only.
 #pragma once
 
@@ -19,6 +19,12 @@ Id name_module(Lane& lane, std::span<PyObject* const> holders, Id enclosing, OnM
 
 // A submodule that the TorchScript interpreter runs. The reader works out its whole path.
 Id name_submodule(Lane& lane, Id within, std::string_view path);
+
+// The sampler cannot name a module, and looks up what other threads have named. A chain is the
+// modules whose calls are on a stack, outermost first. These three need no GIL.
+uint64_t extend_chain(uint64_t chain, const void* module);
+void publish_chain(uint64_t chain, Id module);
+Id published_module(uint64_t chain);
 
 void forget_modules();
 

@@ -80,6 +80,12 @@ class Sampler {
     uint64_t round = 0;
   };
 
+  struct Position {
+    const PyCodeObject* code;
+    const void* instruction;
+    const void* first_local;
+  };
+
   void run() {
     const int64_t started = previous_round_ns_;
     std::minstd_rand random;
@@ -98,6 +104,7 @@ class Sampler {
           record_busy_threads(*lane);
         }
         lane->keep_time(now());
+        if (const auto poll = poll_for_frees.load()) poll();
       });
       if (!stopping) continue;
       for (auto& [tid, followed] : followed_) flush(*lane, followed);
@@ -190,22 +197,27 @@ class Sampler {
     for (size_t steps = 0; next && steps < 2 * kDeepestStack; ++steps, next = frame.previous) {
       if (!snapshot_.read(frame, next)) return std::nullopt;
       if (cpython::is_placeholder(frame)) continue;
-      positions_.emplace_back(cpython::code_of(frame), cpython::instruction_of(frame));
+      positions_.push_back(
+          {cpython::code_of(frame), cpython::instruction_of(frame), cpython::local_of(frame, 0)});
     }
     if (next) lane.tape().count(Loss::kStackCut);
     // A generator with no caller has yielded since the thread's state was read.
     if (!next && !positions_.empty() && cpython::is_resumable(frame)) return std::nullopt;
 
-    Id stack = 0;
-    bool in_model = false;
+    Id stack = 0, module = 0;
+    uint64_t chain = 0;
     for (auto position = positions_.rbegin(); position != positions_.rend(); ++position) {
-      const auto [code, instruction] = *position;
-      in_model |= code == stack_settings.module_call;
+      const auto [code, instruction, first_local] = *position;
+      if (code == stack_settings.module_call) {
+        chain = extend_chain(chain, first_local);
+        if (const Id named = published_module(chain)) module = named;
+      }
       const auto line = line_of(lane, code, instruction, os::read_memory);
-      const auto defined = line ? define_code(lane, code, in_model, os::read_memory) : std::nullopt;
+      const auto defined =
+          line ? define_code(lane, code, chain != 0, os::read_memory) : std::nullopt;
       if (!defined) return std::nullopt;
       if (*line && defined->origin != CodeOrigin::kTapeline) {
-        stack = define_frame(lane, stack, defined->id, *line, 0);
+        stack = define_frame(lane, stack, defined->id, *line, module);
       }
     }
     return stack;
@@ -214,7 +226,7 @@ class Sampler {
   const bool stacks_, resident_size_;
   PyInterpreterState* const interpreter_;
   std::unordered_map<uint32_t, Followed> followed_;
-  std::vector<std::pair<const PyCodeObject*, const void*>> positions_;
+  std::vector<Position> positions_;
   Snapshot snapshot_;
   Tick read_tick_ = 0;
   uint64_t round_ = 0;

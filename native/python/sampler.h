@@ -5,7 +5,12 @@
 // that is freed under it gives an error and not a crash.
 #pragma once
 
+#include <atomic>
+
 namespace tapeline {
+
+// Called in each round, while set.
+inline std::atomic<void (*)()> poll_for_frees{nullptr};
 
 // False when the system does not let a process read its own memory that way.
 bool can_sample_stacks();

@@ -64,7 +64,7 @@ class StackDefinition {
   }
 
   void enter_module(size_t depth) {
-    modules_key_ = mix(modules_key_, identity(cpython::local_of(*frames_[depth], kSelf)));
+    modules_key_ = extend_chain(modules_key_, cpython::local_of(*frames_[depth], kSelf));
     if (const Id known = lane_.find(modules_key_)) {
       module = known;
       return;
@@ -82,14 +82,16 @@ class StackDefinition {
     if (!holders.empty()) {
       module = name_module(lane_, holders, module, stack_settings.on_module_found);
     }
-    if (module) lane_.remember(modules_key_, module);
+    if (!module) return;
+    lane_.remember(modules_key_, module);
+    publish_chain(modules_key_, module);
   }
 
   Lane& lane_;
   const bool may_take_gil_;
   std::optional<BorrowedGil> gil_;
   std::vector<const Frame*> frames_;
-  uint64_t modules_key_ = key_of(Key::kModuleAddress);
+  uint64_t modules_key_ = 0;
 };
 
 [[gnu::noinline]] Id define_stack(Lane& lane, uint64_t key, const Frame* frame, bool may_take_gil) {
@@ -98,12 +100,15 @@ class StackDefinition {
   return definition.stack;
 }
 
+std::string_view function_of(const Frame* frame) {
+  PyObject* name = frame ? cpython::code_of(*frame)->co_name : nullptr;
+  if (!name || !PyUnicode_IS_COMPACT_ASCII(name)) return "";
+  return {static_cast<char*>(PyUnicode_DATA(name)), size_t(PyUnicode_GET_LENGTH(name))};
+}
+
 bool enters_context(const Frame* frame) {
-  if (!frame) return false;
-  PyObject* name = cpython::code_of(*frame)->co_name;
-  if (!PyUnicode_IS_COMPACT_ASCII(name)) return false;
-  const std::string_view text(static_cast<char*>(PyUnicode_DATA(name)), PyUnicode_GET_LENGTH(name));
-  return text == "__enter__" || text == "__aenter__" || text == "enter_async_context";
+  const std::string_view name = function_of(frame);
+  return name == "__enter__" || name == "__aenter__" || name == "enter_async_context";
 }
 
 }  // namespace
@@ -164,6 +169,18 @@ const void* owner_of_range(const Frame* frame) {
     }
   }
   return nullptr;
+}
+
+uint32_t stepping_optimizer(const Frame* frame) {
+  // The range is opened by `wrapper(*args, **kwargs)`, and the optimizer is the first argument.
+  for (frame = next_real(frame); frame; frame = next_real(frame->previous)) {
+    if (function_of(frame) != "wrapper") continue;
+    const bool has_args = cpython::code_of(*frame)->co_flags & CO_VARARGS;
+    PyObject* args = has_args ? cpython::local_of(*frame, 0) : nullptr;
+    if (!args || !PyTuple_CheckExact(args) || !PyTuple_GET_SIZE(args)) break;
+    return reinterpret_cast<uintptr_t>(PyTuple_GET_ITEM(args, 0)) >> 4;
+  }
+  return 0;
 }
 
 Id extend_stack(Lane& lane, Id stack, const ScriptPosition& position) {

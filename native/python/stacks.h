@@ -38,6 +38,9 @@ inline bool python_is_still_at(const OpenSpan* span, const cpython::Frame* frame
 OpenSpan* resumed_span(const Lane& lane, const cpython::Frame* frame);
 const void* owner_of_range(const cpython::Frame* frame);
 
+// Within the range that torch opens around an optimizer's step: a number for that optimizer.
+uint32_t stepping_optimizer(const cpython::Frame* frame);
+
 // Adds the TorchScript interpreter's frames and submodule to the calling thread's stack.
 Id extend_stack(Lane& lane, Id stack, const ScriptPosition& position);
 

@@ -5,6 +5,7 @@
 #include "core/recorder.h"
 #include "python/lifetimes.h"
 #include "python/objects.h"
+#include "python/sampler.h"
 #include "python/stacks.h"
 #include "torch/host.h"
 
@@ -40,8 +41,10 @@ bool records_memory = false;
   }
   placement.flags |= event.flags;
   placement.detached = event.asynchronous;
-  OpenSpan* span =
-      lane.begin(label, placement, kind == Event::kRange ? nullptr : event.token, event.link);
+  const bool is_range = kind == Event::kRange;
+  const uint32_t link =
+      is_range && event.flags & kStepsOptimizer ? stepping_optimizer(frame) : event.link;
+  OpenSpan* span = lane.begin(label, placement, is_range ? nullptr : event.token, link);
   // A user's range outlives the frame that opened it, and a later frame can have its address.
   if (span && frame && event.kind != LabelKind::kUser) {
     span->frame = frame;
@@ -98,11 +101,11 @@ bool is_news(Lane& lane, uint64_t key) {
   return true;
 }
 
-void found(const void* address, size_t bytes) {
+void found(const void* address, size_t bytes, bool is_from_before) {
   Lane* lane = current_lane();
-  if (lane && is_news(*lane, key_of(Key::kRole, address))) {
-    lane->allocations.append(AllocationRecord{0, number_of(address), bytes, 0, 0});
-  }
+  if (!lane || (is_from_before && !is_news(*lane, key_of(Key::kRole, address)))) return;
+  const Tick tick = is_from_before ? 0 : now();
+  lane->allocations.append(AllocationRecord{tick, number_of(address), bytes, 0, 0});
 }
 
 void has_role(const void* address, Role role, Id module) {
@@ -141,9 +144,7 @@ void note_parameters(PyObject* module, Id id) {
     PyObject *tensors = own_attribute(module, group), *name, *tensor;
     if (!tensors || !PyDict_Check(tensors)) continue;
     for (Py_ssize_t at = 0; PyDict_Next(tensors, &at, &name, &tensor);) {
-      if (const void* impl = impl_of(tensor)) {
-        has_role(shim->data_address(impl), Role::kParameter, id);
-      }
+      if (const void* impl = impl_of(tensor)) shim->note_parameter(impl, id);
     }
   }
 }
@@ -170,10 +171,12 @@ PyObject* attach_torch(PyObject*, PyObject* args) {
   }
   records_memory = memory;
   shim->attach(&kHost, shapes, memory);
+  poll_for_frees = memory ? shim->poll : nullptr;
   Py_RETURN_NONE;
 }
 
 PyObject* detach_torch(PyObject*, PyObject*) {
+  poll_for_frees = nullptr;
   if (shim) shim->detach();
   Py_RETURN_NONE;
 }

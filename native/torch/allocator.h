@@ -5,7 +5,7 @@
 #pragma once
 
 #include <c10/core/CPUAllocator.h>
-#include <c10/core/TensorImpl.h>
+#include <c10/core/StorageImpl.h>
 
 #include <atomic>
 
@@ -32,21 +32,13 @@ class WatchingAllocator final : public c10::Allocator {
     if (c10::GetCPUAllocator() == this) c10::SetCPUAllocator(inner_, /*priority=*/0);
   }
 
-  void adopt(const c10::TensorImpl& tensor, Role role) {
-    const Host* host = host_;
-    const void* address = address_of(tensor);
-    if (!host || !address) return;
-    c10::StorageImpl& storage = *tensor.unsafe_storage().unsafeGetStorageImpl();
+  // Arranges to see the free of a block that torch's allocator made earlier, if it did make it.
+  bool adopt(c10::StorageImpl& storage) {
+    if (storage.allocator() == inner_) storage.set_allocator(this);  // for when it is resized
     c10::DataPtr& block = storage._mutable_data_ptr_no_checks();
-    if (block.get_deleter() != &release && !watch(block)) return;
-    host->found(address, storage.nbytes());
-    if (role != Role::kUnknown) host->has_role(address, role, 0);
+    return is_watched(block) || watch(block);
   }
-
-  static const void* address_of(const c10::TensorImpl& tensor) {
-    c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
-    return storage ? storage->_mutable_data_ptr_no_checks().get() : nullptr;
-  }
+  static bool is_watched(const c10::DataPtr& block) { return block.get_deleter() == &release; }
 
   c10::DataPtr allocate(size_t bytes) override {
     c10::DataPtr block = inner_->allocate(bytes);

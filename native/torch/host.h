@@ -47,7 +47,8 @@ struct Host {
   void (*end_range)(const RangeHandle&);
   void (*allocated)(const void* address, size_t bytes);
   void (*freed)(const void* address);
-  void (*found)(const void* address, size_t bytes);  // alive since before the recording
+  // A block that was not seen being made: before the recording, or just by another allocator.
+  void (*found)(const void* address, size_t bytes, bool is_from_before);
   void (*has_role)(const void* address, Role role, Id module);
 };
 
@@ -58,7 +59,8 @@ struct Shim {
   Description (*describe)(const void* token);
   ScriptPosition (*script_position)();
   void (*adopt)(const void* tensor_impl, Role role);
-  const void* (*data_address)(const void* tensor_impl);
+  void (*note_parameter)(const void* tensor_impl, Id module);
+  void (*poll)();  // for frees that nothing reports; from any thread
   // Runs `function` so that reading a tensor's attributes calls no Python override.
   void (*without_overrides)(void (*function)(void*), void* argument);
 };

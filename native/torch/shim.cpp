@@ -10,6 +10,7 @@
 #include "torch/host.h"
 #include "torch/inputs.h"
 #include "torch/script.h"
+#include "torch/storages.h"
 
 namespace tapeline {
 namespace {
@@ -96,8 +97,7 @@ void find_parameters(const RecordFunction& function) {
   const c10::IValue& first = function.inputs()[0];
   for (const c10::IValue& item : first.isList() ? first.toListRef() : c10::ArrayRef(first)) {
     if (!item.isTensor() || !item.toTensor().requires_grad() || c10::GradMode::is_enabled()) return;
-    host->has_role(WatchingAllocator::address_of(*item.toTensor().unsafeGetTensorImpl()),
-                   Role::kParameter, 0);
+    KnownStorages::instance().note_parameter(*host, *item.toTensor().unsafeGetTensorImpl(), 0);
   }
 }
 
@@ -105,7 +105,8 @@ std::unique_ptr<at::ObserverContext> begin_range(const RecordFunction& function,
   auto range = std::make_unique<Range>();
   event.asynchronous = function.isAsync();
   if (event.kind == LabelKind::kScript) event.flags |= kRunsScript;
-  if (with_memory && std::string_view(function.name()).starts_with("Optimizer.step#")) {
+  if (std::string_view(function.name()).starts_with("Optimizer.step#")) {
+    event.flags |= kStepsOptimizer;
     range->optimizer_steps = &optimizer_steps_open;
     ++optimizer_steps_open;
   }
@@ -138,7 +139,10 @@ void on_end(const RecordFunction& function, at::ObserverContext* context) {
 void detach() {
   if (callback == at::INVALID_CALLBACK_HANDLE) return;
   at::removeCallback(std::exchange(callback, at::INVALID_CALLBACK_HANDLE));
-  if (with_memory) WatchingAllocator::instance().stop();
+  if (!with_memory) return;
+  WatchingAllocator::instance().stop();
+  KnownStorages::instance().poll(*host);
+  KnownStorages::instance().forget();
 }
 
 void attach(const Host* new_host, bool shapes, bool memory) {
@@ -156,18 +160,21 @@ void attach(const Host* new_host, bool shapes, bool memory) {
 
 void adopt(const void* tensor_impl, Role role) {
   const auto& tensor = *static_cast<const c10::TensorImpl*>(tensor_impl);
-  WatchingAllocator::instance().adopt(tensor, role);
+  KnownStorages::instance().adopt(*host, tensor, role);
   if (!tensor.autograd_meta()) return;
   // A gradient that Python never looked at has no Python object to be found by.
   const at::Tensor& gradient = tensor.autograd_meta()->grad();
   if (gradient.defined()) {
-    WatchingAllocator::instance().adopt(*gradient.unsafeGetTensorImpl(), Role::kGradient);
+    KnownStorages::instance().adopt(*host, *gradient.unsafeGetTensorImpl(), Role::kGradient);
   }
 }
 
-const void* data_address(const void* tensor_impl) {
-  return WatchingAllocator::address_of(*static_cast<const c10::TensorImpl*>(tensor_impl));
+void note_parameter(const void* tensor_impl, Id module) {
+  const auto& tensor = *static_cast<const c10::TensorImpl*>(tensor_impl);
+  KnownStorages::instance().note_parameter(*host, tensor, module);
 }
+
+void poll() { KnownStorages::instance().poll(*host); }
 
 void without_overrides(void (*function)(void*), void* argument) {
   using Overrides = at::impl::PythonTorchFunctionTLS;
@@ -180,6 +187,6 @@ void without_overrides(void (*function)(void*), void* argument) {
 }  // namespace
 
 extern "C" __attribute__((visibility("default"))) const Shim tapeline_shim = {
-    attach, detach, describe, script_position, adopt, data_address, without_overrides};
+    attach, detach, describe, script_position, adopt, note_parameter, poll, without_overrides};
 
 }  // namespace tapeline

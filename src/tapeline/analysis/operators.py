@@ -79,6 +79,7 @@ def time_by_shape(tables: Tables) -> list[ShapeTime]:
     return [
         ShapeTime(*row, json.loads(shapes or "null"), json.loads(dtypes or "null"))  # type: ignore[call-arg]
         for *row, shapes, dtypes in _by_label(tables, ", shapes, dtypes")
+        if row[1] not in ("gc", "compile")
     ]
 
 

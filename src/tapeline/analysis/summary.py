@@ -1,10 +1,11 @@
 """The one screen that answers first."""
 
+import itertools
 from dataclasses import dataclass
 
 from tapeline.analysis.device import DeviceUse, device_use
 from tapeline.analysis.findings import findings_of
-from tapeline.analysis.findings.evidence import Finding
+from tapeline.analysis.findings.evidence import Evidence, Finding
 from tapeline.analysis.lines import CodeTime, time_by_line
 from tapeline.analysis.memory import Alive, heaps, peak_of
 from tapeline.analysis.modules import ModuleTime, time_by_module
@@ -26,6 +27,9 @@ class StepTime:
     mean_ns: int
     median_ns: int
     parts_ns: dict[str, int]
+    outside_ns: int  # the rest of the run: set-up, warm-up and whatever came after
+    outside_file: str | None  # with the line, where most of that went
+    outside_line: int | None
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Summary:
     compiling: Compiling | None
     devices: list[DeviceUse]
     lines: list[CodeTime]
+    model_is_in_library: bool
     modules: list[ModuleTime]
     operators: list[OperatorTime]
     peak: Alive | None
@@ -83,6 +88,7 @@ def summarize(tables: Tables) -> Summary:
         compiling=_compiling(tables, scope),
         devices=device_use(tables, main.process),
         lines=time_by_line(tables, per_step)[:_ROWS],
+        model_is_in_library=_model_is_in_library(tables),
         modules=_telling_modules(time_by_module(tables, per_step)),
         operators=[row for row in operators if _is_worth_naming(row)][:_ROWS],
         peak=peak_of(tables, highest[0]) if highest else None,
@@ -113,8 +119,22 @@ def _step_time(tables: Tables, scope: Scope) -> StepTime | None:
         from steps where process = {scope.process} and not warm_up""")
     parts = {part: round(mean) for part, mean in zip(PARTS, means, strict=True)}
     warm_up = int(scope.loop.is_warm_up.sum())
+    main = tables.events.processes[scope.process]
+    (file, line), _ = Evidence(tables, scope).costliest(f"""
+        select site, ns from _costs join _threads using (thread)
+        where process = {scope.process} and not steady""")
     return StepTime(
-        scope.count, warm_up, scope.loop.found_by, sum(parts.values()), round(median), parts
+        scope.count,
+        warm_up,
+        scope.loop.found_by,
+        mean_ns=sum(parts.values()),
+        median_ns=round(median),
+        parts_ns=parts,
+        outside_ns=max(
+            0, main.end_ns - main.start_ns - int((scope.times.end - scope.times.start).sum())
+        ),
+        outside_file=file,
+        outside_line=line,
     )
 
 
@@ -127,16 +147,17 @@ def _compiling(tables: Tables, scope: Scope) -> Compiling | None:
 
 
 def _telling_modules(tree: list[ModuleTime]) -> list[ModuleTime]:
-    """The slowest, less those that are little more than one child, or a mere list of layers."""
+    """The slowest, less those that are little more than one child."""
     telling = [
         row
-        for row, first_child in zip(tree, [*tree[1:], None], strict=False)
-        if not first_child
-        or first_child.depth <= row.depth
-        or (first_child.total_ns < 0.9 * row.total_ns and row.class_name not in _CONTAINERS)
+        for row, after in itertools.zip_longest(tree, tree[1:])
+        if not after or after.depth <= row.depth or after.total_ns < 0.8 * row.total_ns
     ]
-    slowest = sorted(telling, key=lambda row: -row.total_ns)[:_ROWS]
-    return [row for row in telling if row in slowest]
+    return sorted(telling, key=lambda row: -row.total_ns)[:_ROWS]
 
 
-_CONTAINERS = ("ModuleList", "ModuleDict", None)
+def _model_is_in_library(tables: Tables) -> bool:
+    ((share,),) = tables.rows("""
+        select sum(ns) filter (library_file is distinct from file) / sum(ns)
+        from _costs join _sites using (site) where model is not null""")
+    return bool(share and share > 0.5)

@@ -6,8 +6,10 @@ import inspect
 import json
 import math
 import numbers
+import sys
+import traceback
 from collections.abc import AsyncGenerator, Callable, Generator
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from tapeline import _native
@@ -16,6 +18,7 @@ from tapeline.errors import RecordingError
 from tapeline.record import imports, notes, session
 
 _DEEPEST_ARGUMENT = 8
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def install() -> None:
@@ -25,7 +28,10 @@ def install() -> None:
 
 def _encode_args(args: dict[str, object]) -> str:
     try:
-        return json.dumps(_plain(args, _DEEPEST_ARGUMENT), separators=(",", ":"))
+        # Arguments are mostly counts, and this runs for each span that has any.
+        if all(type(value) is int for value in args.values()) and all(map(str.isascii, args)):
+            return _encode(args)
+        return _encode(_plain(args, _DEEPEST_ARGUMENT))
     except Exception as error:
         notes.report("args_dropped", f"A span's arguments could not be stored: {error!r}")
         return ""
@@ -59,24 +65,31 @@ def _decorate(function: Any, name: str, args: dict[str, object] | None = None) -
     args = args or {}
     if isinstance(function, staticmethod | classmethod):
         return type(function)(_decorate(function.__func__, name, args))
-    if not callable(function):
+    if not callable(function) or isinstance(function, type):
         raise TypeError(f"span({name!r}) can decorate a function, not {type(function).__name__}")
 
+    # The wrapper will have the function's globals, so what it needs is in its closure, under names
+    # that hide nothing from TorchScript.
+    def tapeline_span() -> "_native.Span":
+        return span(name, **args)
+
+    tapeline_function, tapeline_closing = function, contextlib.aclosing
+
     def plain(*positional: Any, **keywords: Any) -> Any:
-        with span(name, **args):
-            return function(*positional, **keywords)
+        with tapeline_span():
+            return tapeline_function(*positional, **keywords)
 
     def generator(*positional: Any, **keywords: Any) -> Generator[Any, Any, Any]:
-        with span(name, **args):
-            return (yield from function(*positional, **keywords))
+        with tapeline_span():
+            return (yield from tapeline_function(*positional, **keywords))
 
     async def coroutine(*positional: Any, **keywords: Any) -> Any:
-        with span(name, **args):
-            return await function(*positional, **keywords)
+        with tapeline_span():
+            return await tapeline_function(*positional, **keywords)
 
     async def async_generator(*positional: Any, **keywords: Any) -> AsyncGenerator[Any, Any]:
-        with span(name, **args):
-            async with contextlib.aclosing(function(*positional, **keywords)) as inner:
+        with tapeline_span():
+            async with tapeline_closing(tapeline_function(*positional, **keywords)) as inner:
                 resume, value = inner.asend, None
                 while True:
                     try:
@@ -98,15 +111,25 @@ def _decorate(function: Any, name: str, args: dict[str, object] | None = None) -
         wrapper = coroutine
     elif inspect.isasyncgenfunction(function):
         wrapper = async_generator
-    return functools.wraps(function)(wrapper)
+    # torch.compile caches by code object, and would take all decorated functions for one.
+    code = wrapper.__code__.replace(co_name=getattr(function, "__name__", name))
+    # TorchScript compiles the function's source, and looks its names up in the wrapper's globals.
+    namespace = getattr(function, "__globals__", globals())
+    return functools.wraps(function)(FunctionType(code, namespace, closure=wrapper.__closure__))
 
 
 def _on_unmatched_pop() -> None:
     message = "pop() has no push() to match on this thread. Pair them, or use `with span(...)`."
     # A program that runs without tapeline must run under `tapeline run` too.
-    if not session.was_started_by_program():
+    if not session.was_started_by_program() or _is_under_compiler():
         return notes.report("unmatched_pop", message)
     raise RecordingError(message)
+
+
+def _is_under_compiler() -> bool:
+    """There, a push can be compiled away while its pop, after a graph break, really runs."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") == "torch._dynamo.eval_frame" for frame, _ in frames)
 
 
 def _hide_from_compiler(dynamo: ModuleType) -> None:
@@ -119,3 +142,11 @@ def _hide_from_compiler(dynamo: ModuleType) -> None:
     substitute(_native.is_recording, lambda: False)
     for function in (_native.push, _native.pop, _native.mark, _native.counter, _native.step):
         substitute(function, lambda *positional, **keywords: None)
+
+    # A span that was made outside the compiled code. There is no public way to register a type.
+    def as_nothing(builder: Any, _: object) -> object:
+        builder.install_guards(dynamo.guards.GuardBuilder.TYPE_MATCH)
+        return dynamo.variables.ctx_manager.NullContextVariable()
+
+    with contextlib.suppress(AttributeError):
+        dynamo.variables.builder.VariableBuilder._type_dispatch()[type(span(""))] = as_nothing

@@ -35,6 +35,7 @@ class Session:
         self._leader = self._leader or (self._file if self.owner else "")
         self.python.remove()
         self._file = process.open_file(self.tape, self.config, self._leader)
+        notes.describe_process(forked=True)
         self._torch.continue_in_child(self._file)
         self.python.install()
 
@@ -151,9 +152,9 @@ def _after_fork_in_child() -> None:
 
 def _in_multiprocessing_child(_: Any) -> None:
     """These children leave by os._exit, which skips atexit but comes after their finalizers."""
-    multiprocessing = sys.modules["multiprocessing"]
-    notes.describe_process(name=multiprocessing.current_process().name)
-    multiprocessing.util.Finalize(None, _at_exit, exitpriority=-sys.maxsize)
+    name = sys.modules["multiprocessing"].current_process().name
+    notes.describe_process(name=name, pool="PoolWorker" in name)
+    sys.modules["multiprocessing.util"].Finalize(None, _at_exit, exitpriority=-sys.maxsize)
 
 
 atexit.register(_at_exit)

@@ -6,6 +6,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from tapeline.analysis.memory import Alive, CurvePoint, LineBytes, Memory, ModuleBytes
+from tapeline.analysis.modules import display_name
 from tapeline.render.text import Column, Table, bar, file_names, heading
 from tapeline.render.top import source_column
 from tapeline.units import duration, share, size
@@ -58,7 +59,7 @@ def _groups(alive: Alive) -> Iterator[RenderableType]:
     yield Table(list(labels), [Column("line", labels.__getitem__, True), *amounts, source_column()])
 
     several = len({row.model for row in alive.by_module if row.model}) > 1
-    modules = {row: module_name(row.model, row.module, several) for row in alive.by_module[:_ROWS]}
+    modules = {row: _module_name(row, several) for row in alive.by_module[:_ROWS]}
     if others := alive.by_module[_ROWS:]:
         modules[ModuleBytes("", "", sum(row.bytes for row in others))] = f"({len(others)} more)"
     if any(row.model for row in modules):
@@ -66,10 +67,10 @@ def _groups(alive: Alive) -> Iterator[RenderableType]:
         yield Table(list(modules), [Column("module", modules.__getitem__, is_text=True), *amounts])
 
 
-def module_name(model: str | None, path: str | None, with_model: bool) -> str:
-    if model is None:
+def _module_name(row: ModuleBytes, with_model: bool) -> str:
+    if row.model is None:
         return "(outside any module)"
-    return f"{model}.{path}" if path and with_model else path or model
+    return display_name(row.model, row.module or "", with_model)
 
 
 def _curves(curve: Sequence[CurvePoint]) -> Iterator[Text]:

@@ -7,6 +7,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from tapeline.analysis.findings.evidence import Finding
+from tapeline.analysis.modules import ModuleTime, display_name
 from tapeline.analysis.summary import Problem, StepTime, Summary
 from tapeline.render import device, memory, top
 from tapeline.render.text import (
@@ -61,6 +62,8 @@ def summary(found: Summary, path: str) -> Iterator[RenderableType]:
             yield plain(f"and {len(more)} more in the table `findings`")
     yield Text()
     verb = "lines" if found.lines else "top"
+    if found.model_is_in_library:
+        verb = "top --by line --library"
     yield Text.assemble(
         ("Next: ", "dim"),
         printable(f"tapeline {verb} {shlex.quote(path)}"),
@@ -94,6 +97,11 @@ def _steps(steps: StepTime, rank: int | None) -> Iterator[RenderableType]:
             Column("", lambda part: bar(part[1], steps.mean_ns, 40), True, style="cyan"),
         ],
     )
+    if steps.outside_ns > 0.1 * steps.mean_ns * steps.count:
+        where = f", most at {place(steps.outside_file, steps.outside_line)}" * bool(
+            steps.outside_file
+        )
+        yield Paragraph(f"The rest of the run took {duration(steps.outside_ns)}{where}.")
 
 
 def _tables(found: Summary) -> Iterator[RenderableType]:
@@ -115,14 +123,13 @@ def _tables(found: Summary) -> Iterator[RenderableType]:
         yield Table(
             found.modules,
             [
-                Column(
-                    "Layers", lambda row: memory.module_name(row.model, row.module, several), True
-                ),
+                Column("Layers", lambda row: display_name(row.model, row.module, several), True),
                 Column(time, lambda row: duration(row.total_ns)),
                 top.FORWARD,
                 top.BACKWARD,
+                Column("python", _notable_python, spare=1),
                 Column("work", lambda row: flops(row.flops)),
-                Column("rate", lambda row: flops(row.flops_per_s, "/s"), spare=1),
+                Column("rate", lambda row: flops(row.flops_per_s, "/s"), spare=2),
             ],
         )
     if found.operators:
@@ -138,6 +145,10 @@ def _tables(found: Summary) -> Iterator[RenderableType]:
                 Column("rate", lambda row: flops(row.flops_per_s, "/s")),
             ],
         )
+
+
+def _notable_python(row: ModuleTime) -> str:
+    return duration(row.python_ns) if (row.python_ns or 0) * 10 > row.total_ns else ""
 
 
 def _finding(number: int, finding: Finding, has_steps: bool) -> Iterator[RenderableType]:

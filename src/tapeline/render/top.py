@@ -14,6 +14,7 @@ _RATE: Column[Any] = Column("rate", lambda row: flops(row.flops_per_s, "/s"), sp
 _ALLOCATED: Column[Any] = Column("allocated", lambda row: size(row.alloc_bytes), spare=2)
 FORWARD: Column[Any] = Column("forward", lambda row: duration(row.forward_ns or None))
 BACKWARD: Column[Any] = Column("backward", lambda row: duration(row.backward_ns or None))
+PYTHON: Column[Any] = Column("python", lambda row: duration(row.python_ns), spare=1)
 
 
 def operator_name(row: OperatorTime) -> str:
@@ -93,6 +94,7 @@ def modules(rows: Sequence[ModuleTime], shown: slice) -> Table[ModuleTime]:
             Column("%", lambda row: share(row.total_ns, whole)),
             FORWARD,
             BACKWARD,
+            PYTHON,
             Column("per step", lambda row: duration(row.total_per_step_ns), spare=4),
             _FLOPS,
             _RATE,
@@ -139,7 +141,7 @@ def _code_columns(rows: Sequence[CodeTime]) -> list[Column[CodeTime]]:
         Column("%", lambda row: share(row.self_ns, whole) * bool(row.self_ns)),
         FORWARD,
         BACKWARD,
-        Column("python", lambda row: duration(row.python_ns), spare=1),
+        PYTHON,
         Column("waiting", lambda row: duration(row.wait_ns), spare=1),
         Column("compiling", lambda row: duration(row.compile_ns), spare=1),
         Column("per step", lambda row: duration(row.self_per_step_ns), spare=6),

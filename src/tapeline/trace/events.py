@@ -152,7 +152,7 @@ class Spans(Columns):
     parent: Int32s
     label: Int32s
     stack: Int32s
-    link: Uint32s  # the same on a forward operator and on its autograd node
+    link: Uint32s  # the same on an operator and its autograd node, or on an optimizer's steps
     flags: Uint8s
 
     def has(self, flag: SpanFlag) -> Column:

@@ -192,7 +192,7 @@ def _costs(tables: Tables) -> str:
     return "from " + tables.stored(f"""
         with measured as (
             select thread, site, stack, steady, phase, label, bears_flops,
-                sum(work_ns) as ns, count(*) as calls,
+                sum(work_ns) as ns, sum(dur_ns) as dur_ns, count(*) as calls,
                 count(*) filter (outermost) as outermost_calls
             from _spans where not compiling group by all
         )
@@ -204,7 +204,7 @@ def _costs(tables: Tables) -> str:
             sum(ns)::bigint as ns,
             sum(outermost_calls) filter (kind = 'op')::bigint as operators,
             sum(flops::hugeint * calls) filter (bears_flops) as flops,
-            sum(ns) filter (bears_flops)::bigint as flop_ns
+            sum(dur_ns) filter (bears_flops)::bigint as flop_ns
         from measured join _labels using (label)
         where kind in ('op', 'compile', 'gc') group by all
         union all
@@ -243,12 +243,14 @@ def _stack_lines(tables: Tables) -> str:
 
 def _line_counts(tables: Tables) -> str:
     counts, frames = tables.events.line_counts, tables.events.frames
+    # A count has no caller, so whose generated code is can be told only from other stacks.
+    own_files = {frames[site.own].file for site in tables.structure.sites if site.own}
     rows = (
         (process, frames[frame].file, frames[frame].line, frames[frame].function, hits, time_ns)
         for process, frame, hits, time_ns in zip(
             *(c.tolist() for c in vars(counts).values()), strict=True
         )
-        if tables.structure.sites[frame].own
+        if frames[frame].file in own_files
     )
     schema = "process int, file varchar, line int, function varchar, hits bigint, time_ns bigint"
     return "from " + tables.from_rows(schema, rows)

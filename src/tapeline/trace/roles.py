@@ -39,9 +39,8 @@ class _Rules:
         made, span = events.allocations.alloc_ns[rows], events.allocations.span[rows]
         freed = np.where(events.fates.free_ns[rows] == NONE, _NEVER, events.fates.free_ns[rows])
         phase = at(self._steps.phase, span)
-        in_model = self._structure.by_site(
-            lambda site: site.module != 0, events.allocations.stack[rows]
-        )
+        stacks = events.allocations.stack[rows]
+        in_model = self._structure.by_site(lambda site: site.module != 0, stacks)
 
         def outlives(intervals: Intervals) -> Column:
             return np.greater_equal(freed, at(intervals.end, intervals.index_of(made)))
@@ -56,13 +55,21 @@ class _Rules:
         is_needed = (freed > next_backward) & (
             (next_backward <= step_end) | (self._backward.index_of(freed) != NONE)
         )
+        if self._loop:  # what lasts for further steps is no activation, such as DDP's buckets
+            ends = np.append(self._loop.steps.end, [_NEVER, _NEVER])
+            is_needed &= freed <= ends[np.searchsorted(ends, made) + 1]
         # A program that died in its forward pass never got to the backward pass.
         is_stranded = (freed == _NEVER) & (next_backward == _NEVER) & in_model
         is_stranded &= at(self._has_link, span) | at(
             self._has_link, at(events.spans.parent, span, NONE)
         )
+        if not len(self._backward.start):
+            is_stranded |= in_model & (freed > step_end)  # in inference: caches and outputs
         rules = {
             Role.OTHER: (made == NONE) | (phase == Phase.DATA),
+            Role.PARAMETER: self._structure.by_site(
+                lambda site: site.moves_parameters or site.makes_parameter, stacks
+            ),
             Role.GRADIENT: (phase == Phase.BACKWARD) & outlives(self._backward),
             Role.OPTIMIZER: (phase == Phase.OPTIMIZER) & outlives(self._optimizer),
             Role.ACTIVATION: (phase == Phase.FORWARD) & (is_needed | is_stranded),

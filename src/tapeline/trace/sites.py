@@ -5,6 +5,8 @@ from typing import NamedTuple
 from tapeline.layout import Origin
 from tapeline.trace.events import Events, Frame
 
+_CELLS = ("<ipython-input-", "<python-input-", "<stdin", "<cell")
+
 
 class Site(NamedTuple):
     """All but the flags are indices, into frames or modules, and 0 for none."""
@@ -14,6 +16,8 @@ class Site(NamedTuple):
     module: int = 0
     outermost_module: int = 0
     in_import: bool = False
+    moves_parameters: bool = False  # as model.to() does
+    makes_parameter: bool = False
     in_backward: bool = False
     in_checkpoint: bool = False
     is_recomputed: bool = False  # model code that a checkpoint runs
@@ -25,15 +29,17 @@ def sites_of(events: Events) -> list[Site]:
     for index, frame in enumerate(events.frames[1:], 1):
         outer = Site() if starts_process(frame) else sites[frame.caller]
         is_own = _is_own(events, frame, outer)
-        in_library_model = frame.origin == Origin.LIBRARY and frame.file in events.sources
+        in_library_model = frame.origin == Origin.LIBRARY and frame.module != 0
         is_model_code = is_own or frame.origin == Origin.LIBRARY or frame.module != outer.module
         sites.append(
             Site(
                 own=index if is_own else outer.own,
-                library=index if is_own or in_library_model or _in_model(frame) else outer.library,
+                library=index if is_own or in_library_model else outer.library,
                 module=frame.module,
                 outermost_module=outer.outermost_module or frame.module,
                 in_import=outer.in_import or frame.function == "_find_and_load",
+                moves_parameters=outer.moves_parameters or frame.function == "Module._apply",
+                makes_parameter=_makes_parameter(frame),
                 in_backward=outer.in_backward or _runs_backward(frame),
                 in_checkpoint=outer.in_checkpoint or frame.file.endswith("utils/checkpoint.py"),
                 is_recomputed=outer.is_recomputed or (outer.in_checkpoint and is_model_code),
@@ -47,19 +53,20 @@ def starts_process(frame: Frame) -> bool:
     return frame.function.endswith("._bootstrap") and frame.file.endswith("/process.py")
 
 
-def _in_model(frame: Frame) -> bool:
-    return frame.origin == Origin.LIBRARY and frame.module != 0
-
-
 def _is_own(events: Events, frame: Frame, outer: Site) -> bool:
     if frame.origin != Origin.USER or frame.function.startswith("__create_fn__"):
         return False
     if not frame.file.startswith("<"):
         return True
     # Libraries generate code too. Code with no file is the user's if theirs ran it, or is a cell.
-    if frame.caller == 0:
-        return frame.file != "<string>" or "<string>" in events.sources
-    return outer.own == frame.caller or (frame.file != "<string>" and frame.file in events.sources)
+    if frame.file.startswith(_CELLS) or (frame.caller and outer.own == frame.caller):
+        return True
+    return frame.caller == 0 and frame.file == "<string>" and "<string>" in events.sources
+
+
+def _makes_parameter(frame: Frame) -> bool:
+    in_layer = frame.function.endswith(".__init__") and "/torch/nn/modules/" in frame.file
+    return in_layer or frame.function == "Parameter.__deepcopy__"
 
 
 def _runs_backward(frame: Frame) -> bool:

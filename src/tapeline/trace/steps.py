@@ -125,7 +125,7 @@ class Steps:
         thread = int(np.bincount(spans.thread[rows]).argmax())
         rows = rows[spans.thread[rows] == thread]
         rows = _last_of_each_round(
-            rows, spans.label[rows].astype(np.int64) << 32 | spans.stack[rows]
+            rows, spans.label[rows].astype(np.int64) << 32 | spans.link[rows]
         )
         # The first step starts with its batch or its model call, and not with the imports.
         before = slice(self._rows(process.process).start, rows[0] + 1)
@@ -169,6 +169,9 @@ class Steps:
         start = np.where(latest > np.append(NONE, start[:-1]), latest, start)
         last = np.append(
             calls[-1], operators[counts[model_of[spans.stack[operators]]] >= counts[main]]
+        )
+        last = np.append(
+            last, self._where(structure.opened_phase == Phase.BACKWARD, process.process)
         )
         return thread, np.append(start, spans.end_ns(last).max())
 
@@ -249,21 +252,16 @@ class Steps:
         return parts
 
 
-def _last_of_each_round(rows: Column, caller: Column) -> Column:
+def _last_of_each_round(rows: Column, optimizer: Column) -> Column:
     """With several optimizers, as in a GAN, a step ends when the last of them has stepped."""
-    _, first, kind, counts = np.unique(caller, True, True, True)
-    # Callers that take turns form rounds. Those that follow one another are stages of the run.
+    _, first, which, counts = np.unique(optimizer, True, True, True)
     last = np.zeros(len(first), np.int64)
-    np.maximum.at(last, kind, np.arange(len(kind)))
-    keep = np.ones(len(rows), bool)
-    rank = {one: (counts[one] + 1 >= counts.max(), first[one]) for one in range(len(first))}
-    closers: list[int] = []
-    for one in sorted(rank, key=rank.__getitem__, reverse=True)[:64]:
-        if any(first[one] < last[other] and first[other] < last[one] for other in closers):
-            keep[kind == one] = False
-        else:
-            closers.append(one)
-    return rows[keep]
+    np.maximum.at(last, which, np.arange(len(which)))
+    # Optimizers that take turns form rounds. Those that follow one another are stages of the run.
+    ends_steps = np.zeros(len(first), bool)
+    for one in np.lexsort((first, counts + 1 >= counts.max()))[::-1]:
+        ends_steps[one] = not (ends_steps & (first[one] < last) & (first < last[one])).any()
+    return rows[ends_steps[which]]
 
 
 def _warm_up(steps: Intervals, compiling: Intervals) -> Column:

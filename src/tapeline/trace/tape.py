@@ -42,6 +42,11 @@ class Tape(Events):
             _ProcessReader(self, file, number, files[0].start.wall_ns)
             for number, file in enumerate(files)
         ]
+        # What multiprocessing spawns is `python -c`, and runs its parent's script.
+        names = {(process.host, process.pid): process.name for process in self.processes}
+        for process, reader in zip(self.processes, self._readers, strict=True):
+            if process.name == "python":
+                process.name = names.get((process.host, reader.parent_pid), process.name)
 
     @property
     def kineto_profiles(self) -> dict[int, Path]:
@@ -137,6 +142,7 @@ class _ProcessReader:
             )
 
         file = self._file
+        self.parent_pid: int | None = fact("parent", int)
         return Process(
             self._number,
             pid=fact("pid", int),

@@ -18,11 +18,10 @@ _LOSSES = [
 
 
 def health_of(file: TapeFile, definitions: Definitions) -> Iterator[tuple[str, int, str]]:
-    # A fork on its way to an exec leaves a file that was never closed, and has nothing to lose.
     has_events = file.latest or file.count(Kind.SAMPLES)
     if file.is_live and has_events:
         yield "live", 1, "Still recording: this is what it had written so far."
-    elif file.state == State.RECORDING and has_events:
+    elif file.state == State.RECORDING and has_events and not _was_dismissed(file, definitions):
         yield "died", 1, "Ended abruptly (killed, crashed or os._exit). Finished spans are kept."
     elif file.state == State.FAILED:
         is_full = file.error in (errno.ENOSPC, errno.EDQUOT)
@@ -46,3 +45,11 @@ def health_of(file: TapeFile, definitions: Definitions) -> Iterator[tuple[str, i
             yield code, count % 2**63, message
     for (code, message), count in definitions.health.items():
         yield code, count, message
+
+
+def _was_dismissed(file: TapeFile, definitions: Definitions) -> bool:
+    """Idle workers are ended with a signal, and a fork on its way to an exec just vanishes."""
+    facts = definitions.process
+    is_idle = not any(slots["start"].any() for slots in file.open_spans.values())
+    is_bare_fork = facts.get("forked") and not file.count(Kind.SPANS)
+    return is_idle and bool(facts.get("pool") or facts.get("worker") or is_bare_fork)

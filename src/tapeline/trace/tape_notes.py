@@ -54,7 +54,8 @@ class Definitions:
         self._frames: dict[int, int] = {}
         self._system_names: dict[int, str] = {}
         self._python_names: dict[int, str] = {}
-        for note in notes:
+        # The sampler's frames refer to modules that other lanes define.
+        for note in sorted(notes, key=lambda note: note.kind != NoteKind.MODULE):
             try:
                 self._add(note)
             except (ValueError, TypeError, IndexError, KeyError):

@@ -7,7 +7,7 @@ import numpy as np
 
 from tapeline.analysis.lines import CodeTime, time_by_line
 from tapeline.analysis.scope import Scope
-from tapeline.trace.events import NONE
+from tapeline.trace.events import NONE, Column
 from tapeline.trace.structure import Phase
 from tapeline.trace.tables import Tables
 
@@ -38,19 +38,36 @@ class Evidence:
         return time_by_line(self.tables, self.scope)
 
     @cached_property
-    def data_ns(self) -> int:
+    def data_by_step(self) -> Column:
         waits = self.tables.steps.ranges(self.scope.process, Phase.DATA, self.scope.thread)
-        return int(waits.within(self.scope.times).mean())
+        return waits.within(self.scope.times)
+
+    @property
+    def data_ns(self) -> int:
+        return int(self.data_by_step.mean())
+
+    @cached_property
+    def _batches(self) -> tuple[Column, Column]:
+        spans, process_of = self.tables.events.spans, self.tables.structure.process_of_thread
+        made, awaited = self.tables.batch_links
+        is_ours = process_of[spans.thread[awaited]] == self.scope.process
+        is_ours &= self.scope.times.index_of(spans.start_ns[awaited]) != NONE
+        return made[is_ours], awaited[is_ours]
+
+    @property
+    def data_comes_from_workers(self) -> bool:
+        receiving = self.tables.events.spans.dur_ns[self._batches[1]].sum()
+        return bool(receiving > self.data_by_step.sum() / 2)
 
     @cached_property
     def workers(self) -> list[int]:
         """The processes whose batches were not ready when the loop asked for them."""
         spans, process_of = self.tables.events.spans, self.tables.structure.process_of_thread
-        made, awaited = self.tables.batch_links
-        is_ours = process_of[spans.thread[awaited]] == self.scope.process
-        is_ours &= self.scope.times.index_of(spans.start_ns[awaited]) != NONE
-        late_ns = (spans.end_ns(made) - spans.start_ns[awaited]).clip(0) * is_ours
-        if late_ns.sum() < max(self.data_ns / 2, self.scope.step_ns / 10) * self.scope.count:
+        made, awaited = self._batches
+        late_ns = (spans.end_ns(made) - spans.start_ns[awaited]).clip(0)
+        by_step = np.bincount(self.scope.times.index_of(spans.start_ns[awaited]), late_ns)
+        is_usual = np.count_nonzero(by_step) >= self.scope.count / 8
+        if not is_usual or late_ns.sum() < self.scope.step_ns / 10 * self.scope.count:
             return []
         return [int(process) for process in np.unique(process_of[spans.thread[made[late_ns > 0]]])]
 

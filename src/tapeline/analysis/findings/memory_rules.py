@@ -53,27 +53,47 @@ def memory_growth(tables: Tables, heap: Heap) -> Iterator[Ranked]:
     loop = tables.steps.loops.get(heap.process)
     if not loop or len(loop.steps.start) < 5:
         return
-    # The first step makes lasting state, and what the last two make may just not be freed yet.
-    first, last = loop.steps.start[1], loop.steps.end[-3]
-    steps = len(loop.steps.start) - 3
-    stays = (heap.freed == NONE) | (heap.freed >= loop.steps.end[-1])
-    kept = np.flatnonzero(stays & (heap.made >= first) & (heap.made < last))
-    line, places = _lines_of(tables, kept + heap.first_row)
-    step = loop.steps.index_of(heap.made[kept])
-    totals = bytes_by(line, heap.bytes[kept])
-    leaks = [index for index in totals if _goes_on_growing(np.unique(step[line == index]), steps)]
-    for index in sorted(leaks, key=totals.__getitem__, reverse=True)[:3]:
-        growth = round(totals[index] / steps)
-        message = (
-            f"Each step leaves {size(growth)} more alive from this line. If a list or dict keeps "
-            "these tensors, store .item() or a summary instead, or clear it."
+    ends = loop.steps.end
+    lasting = np.flatnonzero(_outlives_its_step(heap, ends))
+    line, places = _lines_of(tables, lasting + heap.first_row)
+    stacks = tables.events.allocations.stack[lasting + heap.first_row]
+    in_model = tables.structure.by_site(lambda site: site.module != 0, stacks)
+    growths: dict[int, int] = {}
+    for index in np.unique(line).tolist():
+        rows = lasting[line == index]
+        made = np.searchsorted(ends, heap.made[rows], "right")
+        freed = np.searchsorted(
+            ends, np.where(heap.freed[rows] == NONE, ends[-1], heap.freed[rows]), "right"
         )
-        finding = Finding("memory_growth", *places[index], None, growth, message)
-        yield totals[index] / max(heap.peak_bytes, 1), finding
+        sizes, counts = (
+            # The first step makes lasting state, and the last one's tensors had no time to go.
+            (
+                np.bincount(made, weights, len(ends) + 1)
+                - np.bincount(freed, weights, len(ends) + 1)
+            )[1:-2]
+            for weights in (heap.bytes[rows], None)
+        )
+        # A model that replaces a tensor by a larger one is filling its KV cache, as it should.
+        if _keeps_rising(sizes) and (_keeps_rising(counts) or not in_model[line == index].any()):
+            growths[index] = round(sizes.clip(0).mean())
+    for index in sorted(growths, key=growths.__getitem__, reverse=True)[:3]:
+        message = (
+            f"Each step leaves {size(growths[index])} more alive from this line. If a list or dict "
+            "keeps these tensors, store .item() or a summary instead, or clear it."
+        )
+        finding = Finding("memory_growth", *places[index], None, growths[index], message)
+        yield min(growths[index] * len(ends) / max(heap.peak_bytes, 1), 1), finding
 
 
-def _goes_on_growing(steps_with_survivors: Column, steps: int) -> bool:
-    """A bounded buffer keeps tensors of the late steps only, and a cache of the early ones."""
-    early, late = steps_with_survivors[0], steps_with_survivors[-1]
-    is_frequent = len(steps_with_survivors) >= min(3, steps)
-    return bool(is_frequent and early <= 1 + steps // 5 and late >= steps - steps // 5)
+def _outlives_its_step(heap: Heap, ends: Column) -> Column:
+    firsts = np.searchsorted(heap.made, ends)
+    step_end = np.repeat(ends, np.diff(firsts, prepend=0))
+    freed = heap.freed[: firsts[-1]]
+    return (freed == NONE) | (freed >= step_end)
+
+
+def _keeps_rising(changes: Column) -> bool:
+    """Early and late, and seldom falling. A bounded buffer or cache rises only at first."""
+    rises, edge = np.flatnonzero(changes > 0), len(changes) // 5
+    is_steady = len(rises) >= 3 * max(1, int((changes < 0).sum()))
+    return bool(is_steady and rises[0] <= edge and int(rises[-1]) >= len(changes) - 1 - (edge or 1))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tapeline.analysis.findings.evidence import Evidence, Finding, Ranked
-from tapeline.analysis.modules import parent_path, time_by_module
+from tapeline.analysis.modules import display_name, parent_path, time_by_module
 from tapeline.analysis.scope import within
 from tapeline.trace.events import NONE
 from tapeline.trace.nesting import Intervals
@@ -24,7 +24,10 @@ _LEAST_SAMPLED_NS = 50_000_000
 
 def data_wait(evidence: Evidence) -> Iterator[Ranked]:
     scope, wait = evidence.scope, evidence.data_ns
-    if wait < 0.2 * scope.step_ns or wait < 1_000_000:
+    # Rare long waits, as at the start of an epoch, are slow_step's. But many workers that are too
+    # slow deliver in bursts, so those need not make the median step wait.
+    is_usual = np.median(evidence.data_by_step) >= 0.1 * scope.step_ns or evidence.workers
+    if wait < max(0.2 * scope.step_ns, 1_000_000) or not is_usual:
         return
     place, _ = evidence.costliest(
         f"""select stack as site, weight_ns as ns from _samples
@@ -38,7 +41,7 @@ def data_wait(evidence: Evidence) -> Iterator[Ranked]:
     if evidence.workers:
         message += ", and the DataLoader's workers spend their time mostly on this line. "
         message += "Make it cheaper, or raise num_workers."
-    elif len(evidence.tables.batch_links[0]):
+    elif evidence.data_comes_from_workers:
         message += ", although the workers have it ready. Send fewer or smaller tensors per batch."
     else:
         message += (
@@ -75,12 +78,19 @@ def hot_module(evidence: Evidence) -> Iterator[Ranked]:
     families = defaultdict(list)
     for row in modules:
         families[row.model, parent_path(row.module), row.depth, row.class_name].append(row)
+    parents = {(row.model, parent_path(row.module)) for row in modules}
     named: list[str] = []
     for row in modules:
         family = families[row.model, parent_path(row.module), row.depth, row.class_name]
-        if len(family) < 3 or f"{row.model}:{row.module}".startswith(tuple(named)):
+        # Repeats of one block should cost alike. An input layer or a head need not.
+        is_repeat = row.module[-1:].isdigit() or (row.model, row.module) in parents
+        if len(family) < 3 or not is_repeat or f"{row.model}:{row.module}".startswith(tuple(named)):
             continue
-        usual = statistics.median(peer.total_ns for peer in family if peer is not row)
+        peers = [peer for peer in family if peer is not row]
+        usual = statistics.median(peer.total_ns for peer in peers)
+        work = sorted(peer.flops or 0 for peer in peers)
+        if work[len(work) // 2] > 2 * work[(len(work) - 1) // 4]:
+            continue
         if row.total_ns < 3 * usual or row.total_ns - usual < 0.2 * evidence.busy_ns:
             continue
         named.append(f"{row.model}:{row.module}.")
@@ -95,8 +105,9 @@ def hot_module(evidence: Evidence) -> Iterator[Ranked]:
             "hot_module",
             place,
             row.total_ns - usual,
-            f"{row.module} takes {duration(row.total_ns)} {evidence.each_step}, and a typical "
-            f"sibling {duration(usual)}. Check its size with `tapeline top --by shape`.",
+            f"{display_name(row.model, row.module)} takes {duration(row.total_ns)} "
+            f"{evidence.each_step}, and a typical sibling {duration(usual)}. "
+            "Check its size with `tapeline top --by shape`.",
         )
 
 
@@ -163,7 +174,7 @@ def slow_step(evidence: Evidence) -> Iterator[Ranked]:
     lengths = (scope.loop.steps.end - scope.loop.steps.start) * is_steady
     usual = np.median(lengths[is_steady])
     spread = np.median(np.abs(lengths[is_steady] - usual))
-    slow = np.flatnonzero(lengths > usual + max(usual, 8 * spread, 20_000_000))
+    slow = np.flatnonzero(lengths > usual + max(1.5 * usual, 8 * spread, 20_000_000))
     excess = (lengths[slow] - usual).sum()
     if excess < 0.05 * lengths.sum():
         return
@@ -171,18 +182,22 @@ def slow_step(evidence: Evidence) -> Iterator[Ranked]:
     parts = evidence.tables.steps.parts(scope.loop)
     extra = {part: parts[part][worst] - np.median(parts[part][is_steady]) for part in PARTS}
     part = max(extra, key=extra.__getitem__)
+    if part == "data" and evidence.workers:
+        return  # data_wait has it
     place, _ = evidence.costliest(f"""
         select site, if(step = {worst}, ns, -ns / {scope.count - 1}) as ns from (
             select site, step, work_ns as ns from _spans join _labels using (label)
             where thread = {scope.thread} and steady and kind in ('op', 'gc')
             union all select stack, step, weight_ns from _samples
             where thread = {scope.thread} and steady and not in_work)""")
+    advice = "Do that work less often, or beside the loop."
+    if part == "data" and evidence.data_comes_from_workers:
+        advice = "If that is at the start of each epoch, set persistent_workers=True."
     others = f" ({plural(len(slow), 'step')} are slow)" if len(slow) > 1 else ""
     where = "outside the phases" if part == "other" else f"in {part}"
     message = (
         f"Step {worst} took {duration(lengths[worst])}, and a usual one {duration(usual)}{others}. "
-        f"It spent {duration(extra[part])} more {where}, most on this line. "
-        "Do that work less often, or beside the loop."
+        f"It spent {duration(extra[part])} more {where}, most on this line. {advice}"
     )
     yield (
         excess / lengths.sum(),
