@@ -15,7 +15,8 @@ US = 1000
 
 
 def span(cat, name, ts, end, pid=100, tid=100, **args):
-    return {"ph": "X", "cat": cat, "name": name, "ts": ts, "dur": end - ts, "pid": pid, "tid": tid, "args": args}  # fmt: skip
+    place = {"pid": pid, "tid": tid, "ts": ts, "dur": end - ts}
+    return {"ph": "X", "cat": cat, "name": name, **place, "args": args}
 
 
 def launched(number, at, cat, name, ts, end, stream=7, gpu=0):

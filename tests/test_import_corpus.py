@@ -55,7 +55,8 @@ def test_device_work_is_as_expected(case):
     # TensorFlow's kernels are told by their row, and expected.json goes by category.
     work = rows(trace, """
         select kind, count(*), sum(dur_ns) from spans
-        where kind in ('kernel', 'memcpy', 'memset') and category != 'Op' group by 1""")  # fmt: skip
+        where kind in ('kernel', 'memcpy', 'memset') and category != 'Op'
+        group by 1""")  # fmt: skip
     assert {kind: (count, total) for kind, count, total in work} == {
         kind: (sums["count"], ns(sums["total_us"]))
         for kind, sums in expected.get("gpu", {}).items()
@@ -101,8 +102,8 @@ def test_every_verb_answers(case):
 def test_an_export_loads_back_to_the_same_spans(case):
     trace, _ = case
     same = """
-        select count(*), sum(hash(process, tid, kind, coalesce(category, kind), name, start_ns,
-            dur_ns, finished, shapes, dtypes, args, device, stream)::hugeint)
+        select count(*), sum(hash(process, tid, kind, category, name, start_ns, dur_ns, self_ns,
+            finished, shapes, dtypes, args, flops, file, line, module, device, stream)::hugeint)
         from spans"""
     assert rows(tapeline.load(trace.export("again.json")), same) == rows(trace, same)
 

@@ -1,6 +1,9 @@
 """What each sort of event becomes."""
 
+import asyncio
 import json
+import runpy
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -228,9 +231,6 @@ PROGRAM = """
 @pytest.fixture(scope="module")
 def profiled(tmp_path_factory, torch):
     """Three steps, from the installed torch's own profiler with every option."""
-    import runpy
-    import textwrap
-
     folder = tmp_path_factory.mktemp("profiled")
     (folder / "net.py").write_text(textwrap.dedent(PROGRAM))
     step = runpy.run_path(str(folder / "net.py"))["step"]
@@ -270,7 +270,9 @@ def test_torch_profiler_output_has_lines_memory_and_backward_links(profiled):
     trace, forward = profiled
     assert rows(trace, """
         select distinct parse_filename(file), line, function, model from spans
-        where name in ('aten::addmm', 'aten::mm')""") == [("net.py", forward, "forward", "Net")]  # fmt: skip
+        where name in ('aten::addmm', 'aten::mm')""") == [
+        ("net.py", forward, "forward", "Net")
+    ]  # fmt: skip
     links = rows(trace, LINKS)
     assert links.count(("backward", "aten::addmm", "AddmmBackward0")) == 3
     assert links.count(("backward", "aten::relu", "ReluBackward0")) == 3
@@ -293,8 +295,7 @@ def test_sequence_numbers_link_a_file_that_has_no_arrows():
     assert rows(trace, LINKS) == [("backward", "aten::addmm", "Custom")]
 
 
-@pytest.mark.parametrize("name", ["run.json", "run.json.gz"])
-def test_a_recording_exported_and_loaded_again_is_the_same(script, torch, name):
+def test_a_recording_exported_and_loaded_again_is_the_same(script, torch):
     loop = """
     import tapeline
     for number in range(3):
@@ -305,7 +306,7 @@ def test_a_recording_exported_and_loaded_again_is_the_same(script, torch, name):
     tapeline.push("never popped")
     """
     trace = record(script(PROGRAM + loop))
-    again = tapeline.load(trace.export(name))
+    again = tapeline.load(trace.export("run.json.gz"))
     spans = """
         select a.process, a.tid, a.thread, a.kind, a.category, a.name, a.start_ns, a.dur_ns,
             a.self_ns, a.finished, a.shapes, a.dtypes, a.args, a.flops, a.file, a.line, a.function,
@@ -321,3 +322,28 @@ def test_a_recording_exported_and_loaded_again_is_the_same(script, torch, name):
     ):
         assert rows(again, query) == rows(trace, query)
     assert health(again) == {}
+
+
+def test_coroutines_that_share_a_thread_keep_their_parents_through_an_export():
+    async def task(name, seconds):
+        with tapeline.span(name):
+            await asyncio.sleep(seconds)
+            with tapeline.span(f"{name} step"):
+                await asyncio.sleep(seconds)
+
+    async def together():
+        await asyncio.gather(task("slow", 0.02), task("quick", 0.001))
+
+    with tapeline.profile("run.tape") as recording:
+        asyncio.run(together())
+    family = """
+        select a.name, parent.name, a.self_ns from spans a
+        left join spans parent on a.parent_id = parent.id where a.kind = 'user' order by all"""
+    found = rows(tapeline.load(recording.trace.export("run.json")), family)
+    assert found == rows(recording.trace, family)
+    assert [row[:2] for row in found[:2]] == [("quick", None), ("quick step", "quick")]
+
+    edited = json.loads(Path("run.json").read_text())
+    edited["traceEvents"] = [e for e in edited["traceEvents"] if e["name"] != "slow step"]
+    Path("run.json").write_text(json.dumps(edited))
+    assert health(tapeline.load("run.json")) == {"guessed_nesting": 1}

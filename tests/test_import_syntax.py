@@ -48,6 +48,10 @@ def event(name="a", ts=0, more=""):
     return f'{{"ph":"X","name":"{name}","pid":1,"tid":1,"ts":{ts},"dur":1{more}}}'
 
 
+def with_nested_argument(depth):
+    return "[" + event(more=',"args":{"a":' + "[" * depth + "]" * depth + "}") + ",{}]"
+
+
 FORMS = {
     "array": ARRAY,
     "object": OBJECT,
@@ -133,7 +137,7 @@ def test_timestamps_are_exact_to_the_nanosecond(first, second, apart):
 
 def test_the_time_base_may_follow_the_events():
     base = 1_700_000_000_000_000_001
-    write(f'{{"baseTimeNanoseconds": {base}, "traceEvents": [{event("a", 5)}]}}', "run/1.json")
+    write(f'{{"baseTimeNanoseconds": "{base}", "traceEvents": [{event("a", 5)}]}}', "run/1.json")
     write(
         f'{{"traceEvents": [{event("b", 1)}], "baseTimeNanoseconds": {base + 9000}}}', "run/2.json"
     )
@@ -207,8 +211,8 @@ def test_a_folder_names_what_it_passed_over():
         (f"[{event(ts=1_700_000_000_000_000_000)}]", "microseconds"),
         ("[" * 1_000_000, "200 levels"),
         ('{"a":' * 1_000_000, "200 levels"),
-        ("[%s,{}]" % event(more=',"args":{"a":%s}' % ("[" * 300 + "]" * 300)), "200 levels"),
-        ("[%s,{}]" % event(more=',"args":{"a":%s}' % ("[" * 9999 + "]" * 9999)), "200 levels"),
+        (with_nested_argument(300), "200 levels"),
+        (with_nested_argument(9999), "200 levels"),
     ],
     ids=lambda one: str(one)[:20],
 )
@@ -240,7 +244,7 @@ def answers_or_refuses(content):
     tables = "spans, marks, counters, flows, allocations, device_time, steps, processes"
     for table in tables.split(", "):
         rows(trace, f"from {table}")
-    return bool(str(trace.summary()))
+    return all(map(str, (trace.summary(), trace.top("shape"), trace.top("kernel"))))
 
 
 @in_one_folder

@@ -73,7 +73,8 @@ class Document:
                     raise limits.NotATrace(f"ends before any `traceEvents`. {_EXPECTED}")
                 self._skip_header(found_late.end())
                 return
-        raise limits.NotATrace(f"is not a trace. {_EXPECTED}")
+        start = ascii(self._text[:12].decode(errors="replace"))
+        raise limits.NotATrace(f"is not a trace: it starts with {start}, not [ or {{. {_EXPECTED}")
 
     def _is_lines_of_events(self, first_end: int) -> bool:
         first = salvage(self._text[:first_end], Losses())

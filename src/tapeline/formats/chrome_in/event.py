@@ -40,7 +40,8 @@ class Event(msgspec.Struct, gc=False):
 decode_events = msgspec.json.Decoder(list[Event]).decode
 encode = msgspec.json.Encoder(decimal_format="number").encode
 _decode_event = msgspec.json.Decoder(Event, strict=False).decode
-_STRING_OR_SLIP = re.compile(r'("(?:[^"\\]|\\.)*+")|,\s*+(?=[\]}])', re.DOTALL)
+_decode_exactly = msgspec.json.Decoder(float_hook=Decimal).decode
+_STRING_OR_SLIP = re.compile(r'("(?:[^"\\]|\\.)*+"?)|,\s*+(?=[\]}])', re.DOTALL)
 _ESCAPE = re.compile(r'(\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|\\')
 
 
@@ -72,7 +73,7 @@ def salvage(text: bytes, losses: Losses) -> Event | None:
 def lenient(text: bytes, losses: Losses) -> Any:
     """Takes what Python's json module, careless writers and hands produce. Raises ValueError."""
     with contextlib.suppress(*REJECTED, ArithmeticError):
-        return msgspec.json.Decoder(float_hook=Decimal).decode(text)
+        return _decode_exactly(text)
     mended = _STRING_OR_SLIP.sub(r"\1", text.decode(errors="backslashreplace"))
     mended = _ESCAPE.sub(lambda found: found[1] or "\\\\", mended)
     try:

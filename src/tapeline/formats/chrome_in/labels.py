@@ -1,5 +1,6 @@
 """What a template means: its kind, shapes and arguments."""
 
+import contextlib
 import re
 from typing import Any
 
@@ -28,6 +29,8 @@ _NODE = re.compile(
 # Older files do not tell record_function's ranges from operators.
 _RANGES = ("ProfilerStep#", "Optimizer.", "enumerate(DataLoader)#", "DistributedDataParallel.")
 _DESCRIBED = ("Input Dims", "Input dims", "Input type", "Call stack")
+_NOT_TENSORS = ("", "Scalar", "ScalarList", "TensorList", "GenericList")
+_raw_args = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def args_of(template: Template, losses: Losses) -> dict[str, Any]:
@@ -55,12 +58,21 @@ def own_label(template: Template, args: dict[str, Any]) -> Label:
     return Label(
         kind if kind in KINDS else "other",
         template.name or "",
-        json_of(_list(args.get("shapes"))),
+        json_of(_shapes(args.get("shapes"))),
         json_of(_list(args.get("dtypes"))),
-        json_of(args.get("args")),
+        _own_args(template, args["args"]) if "args" in args else None,
         template.cat if "kind" in args or kind not in KINDS else None,
         is_autograd_node=args.get("node") is True,
     )
+
+
+def _own_args(template: Template, value: Any) -> str | None:
+    """Spelled as in the file, so that the tables of an export equal those of the original."""
+    with contextlib.suppress(*REJECTED, KeyError):
+        text = bytes(_raw_args(template.args)["args"]).decode()
+        if isinstance(value, dict) and msgspec.json.decode(text) == value:
+            return text
+    return json_of(value if isinstance(value, dict) else {"value": value})
 
 
 def foreign_label(template: Template, args: dict[str, Any], kind: str | None = None) -> Label:
@@ -73,9 +85,12 @@ def foreign_label(template: Template, args: dict[str, Any], kind: str | None = N
     is_node &= bool(whole(args.get("Fwd thread id")) or _NODE.fullmatch(name))
     if not is_node and (name.startswith(_RANGES) or (category == "Operator" and "::" not in name)):
         kind = "user"
-    shapes = _list(args.get("Input Dims", args.get("Input dims")))
+    dims = args.get("Input Dims", args.get("Input dims"))
+    shapes = _shapes(dims)
     dtypes = _list(args.get("Input type"))
     rest = {key: value for key, value in args.items() if key not in _DESCRIBED}
+    if dims and shapes is None:
+        rest["Input Dims"] = dims
     if "convolution" in name and (inputs := _list(args.get("Concrete Inputs"))):
         rest["inputs"] = [_setting(value) for value in inputs]
     return Label(
@@ -103,10 +118,23 @@ def _list(value: Any) -> list[Any] | None:
     return value if isinstance(value, list) else None
 
 
+def _shapes(value: Any) -> list[Any] | None:
+    """For each input, its sizes, or those of each tensor in a list. Analyses rely on that."""
+
+    def are_sizes(sizes: Any) -> bool:
+        return isinstance(sizes, list) and all(type(size) is int for size in sizes)
+
+    def is_input(one: Any) -> bool:
+        return are_sizes(one) or (isinstance(one, list) and all(map(are_sizes, one)))
+
+    return value if isinstance(value, list) and all(map(is_input, value)) else None
+
+
 def _dtype(value: Any) -> str | None:
-    """None for what is not a tensor."""
     name = text_of(value) or ""
-    return DTYPES.get(name) or (name[5:].lower() if name.startswith("c10::") else None)
+    if name in _NOT_TENSORS:
+        return None
+    return DTYPES.get(name) or (name[5:].lower() if name.startswith("c10::") else name)
 
 
 def _setting(value: Any) -> Any:

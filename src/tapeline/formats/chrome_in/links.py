@@ -12,6 +12,7 @@ from tapeline.trace.events import FLOW_KINDS, NONE, Column, Events, Flows, SpanF
 from tapeline.trace.nesting import at
 
 _LAUNCH, _BACKWARD = FLOW_KINDS.index("launch"), FLOW_KINDS.index("backward")
+_REVERSED = ", reversed"
 
 
 def correlated(number: Column, is_call: Column, is_work: Column) -> tuple[Column, Column]:
@@ -54,8 +55,18 @@ class Linker:
         return flows
 
     def _kind(self, template: Template) -> int:
-        own = template.cat if self._records.is_own and template.cat in FLOW_KINDS else None
-        return FLOW_KINDS.index(own or FLOW_KINDS_BY_CATEGORY.get(template.cat, "other"))
+        if not self._records.is_own:
+            return FLOW_KINDS.index(FLOW_KINDS_BY_CATEGORY.get(template.cat, "other"))
+        kind = (
+            (template.name or "").removesuffix(_REVERSED)
+            if self._is_reversed(template)
+            else template.cat
+        )
+        return FLOW_KINDS.index(kind if kind in FLOW_KINDS else "other")
+
+    def _is_reversed(self, template: Template) -> bool:
+        """tapeline's export turns round a flow that would end before it starts."""
+        return self._records.is_own and (template.name or "").endswith(_REVERSED)
 
     def _stated(self, with_launches: bool) -> Flows:
         records = self._records
@@ -79,7 +90,8 @@ class Linker:
         binds_next = np.flatnonzero(column([t.ph == "f" and t.bp != "e" for t in used]))
         following = finder.next_after(thread[binds_next], rows.time_ns[binds_next])
         span[binds_next] = np.where(following == NONE, span[binds_next], following)
-        ends_backward = (kind == _BACKWARD) & (stage > 0)
+        is_reversed = column([self._is_reversed(t) for t in used])
+        ends_backward = (kind == _BACKWARD) & ((stage > 0) != is_reversed)
         span[ends_backward] = self._starting_with(span[ends_backward], self._is_node)
 
         key = combined(numbered((t.cat for t in used), numbering())[template], rows.number)
@@ -90,6 +102,7 @@ class Linker:
         is_lost = ~((kind == _LAUNCH) & (stage == 2) & at(self._is_call, span))
         is_lost[first] = is_lost[second] = False
         records.losses.add("unmatched_flow", is_lost.sum())
+        first, second = np.where(is_reversed[first], (second, first), (first, second))
         source, target, kind = span[first], span[second], kind[first]
         # Such names as `async` are not torch's alone.
         kind[(kind == _LAUNCH) & ~self._is_work[target]] = FLOW_KINDS.index("other")

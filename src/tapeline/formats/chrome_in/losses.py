@@ -15,6 +15,7 @@ MESSAGES = {
     "unmatched_end": "End events with nothing open were skipped.",
     "mismatched_end": "End events closed the latest open span, although its name is another.",
     "overlapping_spans": "Spans on one thread overlap without nesting; each keeps its own time.",
+    "guessed_nesting": "The events changed since the export, so overlapping spans nest by time.",
     "unmatched_flow": "Flow events with no other end, or with no span under them, were skipped.",
     "no_launch": "Device work has no launch in the file, and so no operator or line.",
     "bad_counter": "Counter values that are not numbers were skipped.",

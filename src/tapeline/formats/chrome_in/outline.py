@@ -1,4 +1,4 @@
-"""Where the values in a stretch of JSON begin and end, so that a decoder can be given whole ones."""
+"""Where the values in a stretch of JSON begin and end, so that the decoder gets whole ones."""
 
 from typing import NamedTuple
 

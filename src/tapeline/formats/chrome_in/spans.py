@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tapeline.formats.chrome_in import forest, labels, links, stacks
+from tapeline.formats.chrome_in import corrections, forest, labels, links, stacks
 from tapeline.formats.chrome_in.records import Records
 from tapeline.formats.chrome_in.slices import Slices
 from tapeline.formats.chrome_in.tracks import Tracks
@@ -36,8 +36,9 @@ def spans_of(
         else:
             label = labels.foreign_label(template, args, tracks.tensorflow_kind(template))
             stack = stacks.stated_stack(events, args) if "Call stack" in args else 0
-        described.append((events.labels.add(label), stack, KINDS.index(label.kind)))
-    label_of, stack_of, kind_of = np.array(described, np.int32).reshape(-1, 3).T
+        flags = SpanFlag.UNFINISHED if records.is_own and args.get("finished") is False else 0
+        described.append((events.labels.add(label), stack, KINDS.index(label.kind), flags))
+    label_of, stack_of, kind_of, flags_of = np.array(described, np.int32).reshape(-1, 4).T
 
     def is_kind(*kinds: str) -> Column:
         return np.isin(kind_of, [KINDS.index(kind) for kind in kinds])[sort]
@@ -52,7 +53,9 @@ def spans_of(
 
     process = np.array([one.process for one in events.threads], np.int64)
     place = process[thread] << 32 | thread
-    tie = np.array([_OUTSIDE_IN[kind] for kind in KINDS])[kind_of][sort] * (not records.is_own)
+    tie = np.array([_OUTSIDE_IN[kind] for kind in KINDS])[kind_of][sort]
+    if records.is_own:
+        tie = ~is_async
     # VizTracer writes a call when it ends, and so the inner one first.
     is_reversed = np.array([t.cat in VIZTRACER_CALLS for t in templates], bool)[sort]
     tie = tie * 2 * len(slices) + np.arange(len(slices)) * np.where(is_reversed, -1, 1)
@@ -66,7 +69,7 @@ def spans_of(
         label=label_of[sort],
         stack=stack_of[sort],
         link=number * has_link,
-        flags=slices.flags | has_link * np.uint8(SpanFlag.HAS_LINK),
+        flags=slices.flags | flags_of[sort] | has_link * np.uint8(SpanFlag.HAS_LINK),
     ).take(order)
 
     # A launch too short for the clock, at the very end of an operator, is still the operator's.
@@ -80,7 +83,9 @@ def spans_of(
     # Likewise, a range begins inside one traced Python call and ends inside another.
     is_odd &= ~is_async & ~is_kind("python", *DEVICE_WORK)
     records.losses.add("overlapping_spans", _overlaps_among(spans, is_odd[order]))
-    if not records.is_own:
+    if records.is_own:
+        corrections.apply(records, tracks, spans)
+    else:
         stacks.add_traced_stacks(events, spans)
     row_of = np.empty(len(order), np.int32)
     row_of[order] = np.arange(len(order))

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Annotated, Any, BinaryIO
 
+import msgspec
 import numpy as np
 
 from tapeline.errors import TraceError
@@ -127,7 +128,7 @@ class _File:
         self.first_ns = int(rows.time_ns.min())
         self.last_ns = int((rows.time_ns + rows.dur_ns.clip(0)).max())
         holder = header if "baseTimeNanoseconds" in header else header.get("viztracer_metadata")
-        self.base_ns = whole(_dict(holder).get("baseTimeNanoseconds")) or 0
+        self.base_ns = _base_ns(_dict(holder).get("baseTimeNanoseconds"))
         # tapeline's own times count from the start of the recording, and are kept so.
         keeps_times = self.records.is_own and 0 <= self.first_ns < _WALL_CLOCK_NS
         self.zero_ns = self.base_ns + (0 if keeps_times else self.first_ns)
@@ -143,6 +144,16 @@ class _File:
         rank = whole(_dict(self.records.header.get("distributedInfo")).get("rank"))
         name = re.sub(r"\d+", lambda digits: digits[0].zfill(20), self.path.name)
         return rank is None, rank, name
+
+
+def _base_ns(value: object) -> int:
+    """Tools that rewrite a trace may turn so long a number into text, or a float."""
+    try:
+        return msgspec.convert(
+            value, Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)], strict=False
+        )
+    except msgspec.ValidationError:
+        return 0
 
 
 def _why_empty(losses: Losses) -> str:

@@ -102,6 +102,7 @@ class Tracks:
             host=text_of(about.get("host", header.get("host_name"))),
             name=self._name(pid) or (text_of(pid) if is_named_by_pid else None) or None,
             source=self._source,
+            is_worker=about.get("worker") is True,
             complete=not self._records.losses["cut_short"],
         )
         self._events.processes.append(process)

@@ -29,7 +29,7 @@ FLOW_KINDS_BY_CATEGORY: dict[str | None, str] = {
 }
 
 # TensorFlow 1 gives each device, and each stream of a GPU, a pid with such a name.
-TENSORFLOW_ROW = re.compile(r"/\S*[cg]pu:\d+\S* (?:Compute|Tensors)|Allocators", re.IGNORECASE)
+TENSORFLOW_ROW = re.compile(r"/\S{0,200}[cg]pu:\d\S{0,200} (?:Compute|Tensors)", re.IGNORECASE)
 TENSORFLOW_STREAM = re.compile(r"gpu:(\d{1,9})/(?:stream:(\d{1,9}|all)|memcpy) ", re.IGNORECASE)
 
 # c10::DeviceType, as memory events number it.
