@@ -73,15 +73,15 @@ def arrow(ph, number, track, time):
   }},"""
 
 
-def layers(rng):
+def layers(rng, with_shapes):
     """A step's 1,000 operators, with 300 sets of shapes and 80 kernels between them."""
     sorts = []
     for number in range(300):
         shapes = [[rng.choice([8, 64, 512, 1024]) for _ in range(2)] for _ in range(3)]
         inputs = (
             f'"Concrete Inputs": ["", "", ""], "Input type": ["float", "float", "float"], '
-            f'"Input Strides": {[[shape[1], 1] for shape in shapes]}, "Input Dims": {shapes}'
-        )
+            f'"Input Strides": {[[shape[1], 1] for shape in shapes]}, "Input Dims": {shapes}, '
+        ) * with_shapes
         kernel = (
             f"void at::native::vectorized_elementwise_kernel<4, at::native::Functor{number % 80}"
             "<float>, at::detail::Array<char*, 3> >(int, at::detail::Array<char*, 3>)"
@@ -95,10 +95,10 @@ def layers(rng):
     return [rng.choice(sorts) for _ in range(1000)]
 
 
-def generate(path, size):
-    """A GPU training run with shapes, laid out as torch.profiler lays it out."""
+def generate(path, size, with_shapes=True):
+    """A GPU training run, laid out as torch.profiler lays it out."""
     rng = random.Random(0)
-    step_layers = layers(rng)
+    step_layers = layers(rng, with_shapes)
     now, number, step = 4_458_676_456_914_077, 0, 0
     with path.open("w") as file:
         file.write(HEADER)
@@ -111,7 +111,7 @@ def generate(path, size):
                 for depth, inner in enumerate([name, "empty", f"_{name}"]):
                     args = (
                         f'"External id": {number}, "Sequence number": {number}, "Fwd thread id": 0'
-                        f', "Record function id": 0, {inputs}, "Ev Idx": {3 * number + depth}'
+                        f', "Record function id": 0, {inputs}"Ev Idx": {3 * number + depth}'
                     )
                     start, dur = now + (0, 1000, 6000)[depth], (30_000, 3000, 20_000)[depth]
                     dur += rng.randrange(1000)
@@ -134,7 +134,7 @@ def generate(path, size):
     return path
 
 
-def against_others(path):
+def against_others(path, title):
     def plain():
         with path.open() as file:
             json.load(file)
@@ -147,7 +147,7 @@ def against_others(path):
         return seconds(lambda: tapeline.load(path).top("kernel").data)
 
     best = best_of(5, {"tapeline": ours, "json.load": lambda: seconds(plain)})
-    show("100 MB: load and rank kernels", f"{best['tapeline']:.2f} s")
+    show(f"100 MB {title}: load and rank kernels", f"{best['tapeline']:.2f} s")
     check("against json.load alone", best["tapeline"] / best["json.load"], "x", at_most=1)
     if "HTA_PYTHON" not in os.environ:
         show("faster than HolisticTraceAnalysis", "not measured: HTA_PYTHON is not set")
@@ -174,7 +174,11 @@ def main(halves):
     with tempfile.TemporaryDirectory() as folder:
         small = generate(Path(folder, "small.json"), 100 * MB)
         if "small" in halves:
-            against_others(small)
+            against_others(small, "with shapes")
+            # The harder case: more events, and none of the many small lists that slow json.load.
+            bare = Path(folder, "bare", "small.json")
+            bare.parent.mkdir()
+            against_others(generate(bare, 100 * MB, with_shapes=False), "without shapes")
         if "large" in halves:
             scaling(small, generate(Path(folder, "large.json"), 1000 * MB))
 

@@ -13,7 +13,7 @@ from tapeline.units import duration, share
 
 _NOISE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 _NODE_WRAPPER = "autograd::engine::evaluate_function: "
-_LONGEST_ACTIVITY = 28
+_LONGEST_ACTIVITY = 22
 
 
 def kernel_name(row: KernelTime) -> str:
@@ -91,7 +91,7 @@ def _host_line(use: DeviceUse) -> str:
         if len(name) > _LONGEST_ACTIVITY:
             name = name[: _LONGEST_ACTIVITY - 1] + "…"
         part = f" {name} {duration(activity.ns)},"
-        if len(line + part) > 79:
-            break
+        if len(line + part) > 76:
+            return line + " …"
         line += part
     return line.rstrip(",")
