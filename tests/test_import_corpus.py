@@ -90,7 +90,7 @@ def test_every_verb_answers(case):
         assert str(trace.top(key))
     assert str(trace.lines())
     if value(trace, "select count(*) from allocations"):
-        assert "Peak" in str(trace.memory())
+        assert "of tensors" in str(trace.memory())
     else:
         with pytest.raises(tapeline.Error, match="allocations"):
             trace.memory()

@@ -32,8 +32,8 @@ FLOW_KINDS_BY_CATEGORY: dict[str | None, str] = {
 TENSORFLOW_ROW = re.compile(r"/\S{0,200}[cg]pu:\d\S{0,200} (?:Compute|Tensors)", re.IGNORECASE)
 TENSORFLOW_STREAM = re.compile(r"gpu:(\d{1,9})/(?:stream:(\d{1,9}|all)|memcpy) ", re.IGNORECASE)
 
-# c10::DeviceType, as memory events number it.
-DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "hip", 9: "xla", 12: "xpu", 13: "mps", 14: "meta"}
+# c10::DeviceType, as memory events number it. To its users, torch calls a HIP device cuda.
+DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "cuda", 9: "xla", 12: "xpu", 13: "mps", 14: "meta"}
 DEVICE_TYPES |= {15: "hpu", 19: "mtia", 20: "privateuseone"}
 
 # C++'s names for element types. Those of c10's own types need only lower case.
