@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from tapeline.formats.chrome_in import corrections
 from tapeline.formats.timeline import (
     BATCH,
     ExportWarning,
@@ -43,7 +44,16 @@ def chunks(timeline: Timeline) -> Iterator[bytes]:
     # Flows come after spans, since at equal times Perfetto keeps the file's order.
     yield from _flows(timeline)
     yield from _points(timeline)
-    yield b"\n]}\n"
+    yield b"\n]" + _nesting(timeline) + b"}\n"
+
+
+def _nesting(timeline: Timeline) -> bytes:
+    entries = []
+    for thread, nested, overlapping in timeline.threads():
+        rows = np.sort(np.append(nested, overlapping), kind="stable")
+        if found := corrections.needed_for(timeline.spans, rows):
+            entries.append([*timeline.tracks[thread][:2], len(rows), found])
+    return b"," + orjson.dumps({corrections.KEY: entries})[1:-1] if entries else b""
 
 
 class _SpanWriter:
