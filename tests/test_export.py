@@ -8,8 +8,8 @@ from pathlib import Path
 
 import duckdb
 import pytest
+from export_support import gpu_trace, made, span
 from support import cli, cli_json, refusal, rows
-from test_export_traces import gpu_trace, made, span
 
 import tapeline
 from tapeline.errors import ArgumentError, TraceError

@@ -6,8 +6,8 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from export_support import gpu_trace, made, span
 from support import perfetto, record, rows
-from test_export_traces import gpu_trace, made, span
 
 from tapeline.cli.export import export as export_command
 from tapeline.formats import timeline

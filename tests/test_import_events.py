@@ -347,3 +347,16 @@ def test_coroutines_that_share_a_thread_keep_their_parents_through_an_export():
     edited["traceEvents"] = [e for e in edited["traceEvents"] if e["name"] != "slow step"]
     Path("run.json").write_text(json.dumps(edited))
     assert health(tapeline.load("run.json")) == {"guessed_nesting": 1}
+
+
+def test_declared_steps_survive_an_export():
+    with tapeline.profile("run.tape") as recording:
+        for _ in range(3):
+            with tapeline.span("work"):
+                pass
+            tapeline.step()
+    again = tapeline.load(recording.trace.export("run.json"))
+    assert column(again, "select step from spans where name = 'work' order by id") == [0, 1, 2]
+    steps = "select step, start_ns, dur_ns from steps"
+    assert rows(again, steps) == rows(recording.trace, steps)
+    assert again.summary().data["steps"]["found_by"] == "tapeline.step()"

@@ -1,5 +1,7 @@
 """The engine that records through torch's own profiler."""
 
+import threading
+
 import pytest
 from support import MS, cli, column, line_of, record, refusal, rows, value
 
@@ -76,6 +78,15 @@ def test_spans_enclose_their_operators_and_share_the_tapes_clock(torch):
         before - MS < value(trace, "select start_ns from spans where name = 'outer'") < after + MS
     )
     assert rows(trace, "from health") == []
+
+
+def test_without_memory_it_sees_other_threads(torch):
+    with tapeline.profile(engine="kineto", memory=False) as recording:
+        thread = threading.Thread(target=torch.zeros, args=(2,))
+        thread.start()
+        thread.join()
+    zeros = "select tid from spans where name = 'aten::zeros'"
+    assert value(recording.trace, zeros) == thread.native_id
 
 
 def test_it_gives_way_to_the_programs_own_profiler(torch):

@@ -40,7 +40,8 @@ def scopes(tables: Tables) -> list[Scope]:
         return sorted(found, key=lambda s: (processes[s.process].rank or 0, -s.step_ns * s.count))
     threads = tables.rows("""
         select thread, process from _threads left join _costs using (thread) group by all
-        order by sum(ns) filter (operators > 0) desc nulls last, process, sum(ns) desc nulls last""")
+        order by sum(ns) filter (operators > 0) desc nulls last,
+            process, sum(ns) desc nulls last""")
     thread, number = next((row for row in threads if not processes[row[1]].is_worker), (0, 0))
     whole = Intervals(np.array([processes[number].start_ns]), np.array([processes[number].end_ns]))
     return [Scope(number, thread, whole, None)]

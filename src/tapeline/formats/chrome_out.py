@@ -106,6 +106,9 @@ def _names(timeline: Timeline) -> Iterator[bytes]:
     """An id that had to be changed is kept in the args."""
     for process, pid in zip(timeline.events.processes, timeline.pids, strict=True):
         args = _known(name=process.name, rank=process.rank, host=process.host)
+        if (loop := timeline.loops.get(process.process)) and loop.thread in timeline.tracks:
+            edges = [*loop.steps.start.tolist(), int(loop.steps.end[-1])]
+            args["steps"] = [loop.found_by, timeline.tracks[loop.thread].tid, edges]
         if process.is_worker:
             args["worker"] = True
         if pid != process.pid:

@@ -26,7 +26,7 @@ def open_trace(path: Path) -> Events:
         raise TraceError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
     # One process's file of a tape will do too.
     if start.startswith(MAGIC):
-        return Tape([path])
+        return _open_tape([path])
     _refuse_compressed_tape(path, f"gunzip {path}")
     return _import([path])
 
@@ -34,6 +34,15 @@ def open_trace(path: Path) -> Events:
 def _start_of(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(_SNIFFED_BYTES)
+
+
+def _open_tape(paths: list[Path]) -> Events:
+    tape = Tape(paths)
+    if tape.kineto_profiles:
+        from tapeline.formats.kineto_tape import add_kineto_profiles
+
+        add_kineto_profiles(tape)
+    return tape
 
 
 def _import(paths: list[Path], folder: Path | None = None) -> Events:
@@ -53,7 +62,7 @@ def _open_folder(folder: Path) -> Events:
         _refuse_compressed_tape(entry, f"gunzip -r {folder}")
     visible = [entry for entry in own if not entry.name.startswith(".") and entry.is_file()]
     if files := [entry for entry in entries if is_tape_file(entry.name) and entry.is_file()]:
-        events = Tape(files)
+        events = _open_tape(files)
         others = sum(entry.name.lower().endswith(_JSON_SUFFIXES) for entry in visible)
         if others and folder.suffix.lower() != ".tape":
             message = "JSON files beside the tapes were not read. Give them a folder of their own."

@@ -35,6 +35,8 @@ class Timeline:
     def __init__(self, tables: Tables, selection: Selection) -> None:
         self.events, self.spans = tables.events, tables.events.spans
         self.step = tables.steps.of_spans
+        # A part of a run has its steps found afresh when it is loaded.
+        self.loops = tables.steps.loops if selection.is_everything else {}
         self.is_async = self.spans.has(SpanFlag.OVERLAPS)
         self._tables, self._is_kept = tables, selection.spans
         self._total, self._done = int(np.count_nonzero(self._is_kept)), 0

@@ -27,10 +27,11 @@ class KinetoEngine:
         options = {"record_shapes": config.shapes, "profile_memory": config.memory}
         # torch's stacks come from the interpreter's one profile hook, which `calls` needs too.
         options["with_stack"] = config.stacks and not config.calls
-        with contextlib.suppress(TypeError):  # older versions see only the starting thread
-            options["experimental_config"] = torch.profiler._ExperimentalConfig(
-                profile_all_threads=True
-            )
+        # torch sees either allocations or every thread, and older versions never the latter.
+        with contextlib.suppress(TypeError):
+            if not config.memory:
+                everywhere = torch.profiler._ExperimentalConfig(profile_all_threads=True)
+                options["experimental_config"] = everywhere
         profiler = torch.profiler.profile(**options)
         with _silenced():
             profiler.start()

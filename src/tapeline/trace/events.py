@@ -98,6 +98,7 @@ class Process:
     cores: int | None = None
     is_worker: bool = False  # of a DataLoader
     config: dict[str, Any] | None = None
+    stated_steps: tuple[str, int, list[int]] | None = None  # by an export: how found, thread, edges
 
 
 class SpanFlag(IntFlag):

@@ -78,7 +78,9 @@ class Steps:
         return np.add(np.flatnonzero(is_chosen[rows]), rows.start)
 
     def _find(self, process: Process) -> Loop | None:
+        stated = process.stated_steps
         for found_by, find in (
+            (stated[0] if stated else "", self._stated),
             ("tapeline.step()", self._declared),
             ("ProfilerStep", self._by_profiler_steps),
             ("optimizer steps", self._by_optimizer),
@@ -91,6 +93,10 @@ class Steps:
                 is_warm_up = _warm_up(steps, self.compiling(process.process))
                 return Loop(process.process, int(thread), found_by, steps, is_warm_up)
         return None
+
+    def _stated(self, process: Process) -> tuple[int, Column] | None:
+        stated = process.stated_steps
+        return (stated[1], np.array(stated[2], np.int64)) if stated else None
 
     def _declared(self, process: Process) -> tuple[int, Column] | None:
         ends = self._structure.points_of("step", process.process)

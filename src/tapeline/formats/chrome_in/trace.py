@@ -76,6 +76,7 @@ class ChromeTrace(Events):
         last_ns = file.base_ns + file.last_ns - zero_ns
         tracks = Tracks(self, records, _name(file.path))
         spans, calls, work = spans_of(self, records, tracks, slices_of(records, last_ns))
+        tracks.add_stated_steps(file.base_ns - zero_ns)
         flows = Linker(self, records, tracks, spans).flows(calls, work)
         heaps = list(heaps_of(self, records, tracks, spans))
         points = points_of(self, records, tracks)

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter, defaultdict
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from tapeline.formats.chrome_in.event import Id, text_of, whole
@@ -20,6 +21,8 @@ from tapeline.formats.chrome_in.vocabulary import (
 )
 from tapeline.trace.events import Events, Process, Thread
 
+_Time = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+_Steps = tuple[str, int, Annotated[list[_Time], msgspec.Meta(min_length=2)]]
 _NUMBER = re.compile(r"(?:stream )?(-?\d{1,18})")
 
 
@@ -106,6 +109,23 @@ class Tracks:
             complete=not self._records.losses["cut_short"],
         )
         self._events.processes.append(process)
+
+    def add_stated_steps(self, shift_ns: int) -> None:
+        """tapeline's export states its steps, since it lacks some of what they were found by."""
+        for pid, process in self._processes.items() if self._records.is_own else ():
+            if (stated := self._about_pid.get(pid, {}).get("steps")) is None:
+                continue
+            try:
+                found_by, tid, edges = msgspec.convert(stated, _Steps)
+            except msgspec.ValidationError:
+                self._records.losses.add("damaged")
+                continue
+            thread = self.thread_of(Template("X", None, None, pid, tid, None, b"{}"))
+            process.stated_steps = (
+                found_by,
+                thread,
+                [min(max(e + shift_ns, 0), 2**62) for e in edges],
+            )
 
     def give_device(self, device: Template, launcher: Template) -> None:
         """In a file merged from several programs, a device is that of whoever launches on it."""
