@@ -1,5 +1,6 @@
 """A GPT-2 training step with all defaults, against no profiler."""
 
+import ctypes
 import statistics
 
 import torch
@@ -8,8 +9,12 @@ from harness import check, seconds, show
 
 import tapeline
 
-PAIRS = 20
+PAIRS = 40
 
+# Faulting in fresh pages varies by more than any profiler costs, so have glibc keep freed memory
+# (M_TRIM_THRESHOLD and M_MMAP_MAX).
+ctypes.CDLL(None).mallopt(-1, 2**31 - 1)
+ctypes.CDLL(None).mallopt(-4, 0)
 torch.manual_seed(0)
 model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-5)

@@ -34,6 +34,8 @@ PROFILERS: dict[str, Callable[[], Any]] = {
 
 
 def timed_under(make_profiler: Callable[[], Any], work: Callable[[], None]) -> float:
+    # Or torch's earlier profiles would pile up, and each new one would pay for fresh pages.
+    gc.collect()
     with make_profiler() as profiler:
         work()  # each profiler first meets the names, shapes and stacks
         elapsed = min(seconds(work) for _ in range(3))
@@ -55,6 +57,8 @@ def operators_and_bytes(work: Callable[[], None], repeats: int, **options: bool)
 def compare(title: str, work: Callable[[], None], all_off_target: float) -> None:
     work()
     operators, _ = operators_and_bytes(work, 1, **EVERYTHING_OFF)
+    gc.collect()
+    gc.freeze()
     best = best_of(
         ROUNDS,
         {name: functools.partial(timed_under, make, work) for name, make in PROFILERS.items()},

@@ -16,6 +16,8 @@ namespace {
 
 using cpython::Frame;
 
+constexpr int64_t kMillisecond = 1'000'000;
+
 // A thread's frames lie next to each other, so a few whole pages are quicker to read than each
 // frame on its own, and closer to one moment.
 class Snapshot {
@@ -55,6 +57,25 @@ class Snapshot {
   char pages_[kPages][kPageBytes];
 };
 
+// Short runs need dense samples and long ones a small file. And where every core is busy, the
+// sampler's time is taken from the program, so it keeps to a share of one core.
+class Pace {
+ public:
+  int64_t next_interval_ns() {
+    if (++rounds_ % kRoundsAveraged == 0) {
+      const int64_t cpu_ns = os::thread_cpu_ns(os::thread_id());
+      round_cost_ns_ = (cpu_ns - std::exchange(cpu_ns_, cpu_ns)) / kRoundsAveraged;
+    }
+    const int64_t by_age = std::min((os::monotonic_ns() - started_ns_) / 5000, 10 * kMillisecond);
+    return std::clamp(std::max(by_age, 125 * round_cost_ns_), 4 * kMillisecond, 20 * kMillisecond);
+  }
+
+ private:
+  static constexpr int64_t kRoundsAveraged = 8;
+  const int64_t started_ns_ = os::monotonic_ns();
+  int64_t rounds_ = 0, cpu_ns_ = 0, round_cost_ns_ = 0;
+};
+
 class Sampler {
  public:
   Sampler(bool stacks, bool resident_size)
@@ -87,15 +108,13 @@ class Sampler {
   };
 
   void run() {
-    const int64_t started = previous_round_ns_;
+    Pace pace;
     std::minstd_rand random;
     std::unique_lock lock(mutex_);
     while (Lane* lane = current_lane()) {
       if (resident_size_) contained(*lane, [&] { record_resident_size(*lane); });
-      // Short runs need dense samples and long ones a small file. The jitter keeps the sampler
-      // from falling into step with a loop.
-      const int64_t mean_ns =
-          std::clamp<int64_t>((os::monotonic_ns() - started) / 5000, 4'000'000, 10'000'000);
+      // The jitter keeps the sampler from falling into step with a loop.
+      const int64_t mean_ns = pace.next_interval_ns();
       const std::chrono::nanoseconds pause(mean_ns / 2 + random() % mean_ns);
       const bool stopping = wake_.wait_for(lock, pause, [&] { return stopping_; });
       contained(*lane, [&] {
@@ -113,6 +132,8 @@ class Sampler {
   }
 
   void record_resident_size(Lane& lane) {
+    if (os::monotonic_ns() < next_resident_ns_) return;
+    next_resident_ns_ = os::monotonic_ns() + 20 * kMillisecond;
     const int64_t bytes = os::resident_bytes();
     if (bytes < 0 || std::abs(bytes - resident_bytes_) < 256 << 10) return;
     resident_bytes_ = bytes;
@@ -126,7 +147,7 @@ class Sampler {
     record_gauge(lane, LabelKind::kBusyThreads, os::other_runnable_threads());
     // A file is read for each thread, so a process with hundreds is counted less often.
     const int64_t cost = os::thread_cpu_ns(os::thread_id()) - cpu_before;
-    next_census_ns_ = before + std::max<int64_t>(100'000'000, 500 * cost);
+    next_census_ns_ = before + std::max(100 * kMillisecond, 1000 * cost);
   }
 
   static void record_gauge(Lane& lane, LabelKind kind, double value) {
@@ -153,7 +174,7 @@ class Sampler {
   }
 
   void sample_thread(Lane& lane, uint32_t tid, const PyThreadState* thread) {
-    constexpr uint64_t kLongestIdleSampleNs = 100'000'000;
+    constexpr uint64_t kLongestIdleSampleNs = 100 * kMillisecond;
     const int64_t cpu_ns = os::thread_cpu_ns(tid), time_ns = os::monotonic_ns();
     if (cpu_ns < 0) return;
     Followed& followed = followed_[tid];
@@ -171,7 +192,10 @@ class Sampler {
       // Its time goes to this thread's next sample.
       if (!stack) return lane.tape().count(Loss::kTornSample);
       const uint32_t cpu_us = followed.cpu_ns < 0 ? 0 : (cpu_ns - followed.cpu_ns) / 1000;
-      followed.sample = {read_tick_, 0, tid, *stack, os::thread_is_runnable(tid), cpu_us};
+      // Asking the kernel is the dearest part of a sample, and a thread that never paused runs.
+      const bool never_paused = int64_t{cpu_us} * 1050 >= time_ns - followed.seen_ns;
+      const bool running = never_paused || os::thread_is_runnable(tid);
+      followed.sample = {read_tick_, 0, tid, *stack, running, cpu_us};
       followed.cpu_ns = cpu_ns;
     }
     followed.sample.weight_ns += time_ns - std::exchange(followed.seen_ns, time_ns);
@@ -232,7 +256,7 @@ class Sampler {
   uint64_t round_ = 0;
   int64_t previous_round_ns_ = os::monotonic_ns();
   int64_t resident_bytes_ = 0;
-  int64_t next_census_ns_ = 0;
+  int64_t next_resident_ns_ = 0, next_census_ns_ = 0;
 
   std::mutex mutex_;
   std::condition_variable wake_;

@@ -100,7 +100,7 @@ def summarize(tables: Tables) -> Summary:
 def _is_worth_naming(row: OperatorTime) -> bool:
     """Steps, waits for data and device work each have a part of the summary already."""
     is_told = row.name.startswith(("ProfilerStep#", "enumerate(DataLoader)#", "Optimizer."))
-    return not is_told and row.kind not in ("gc", "compile", "kernel", "memcpy", "memset")
+    return not is_told and row.kind in ("op", "user", "python", "runtime")
 
 
 def problems(tables: Tables) -> list[Problem]:

@@ -31,6 +31,7 @@ def operators(rows: Sequence[OperatorTime], shown: slice) -> Table[OperatorTime]
             Column("name", operator_name, is_text=True),
             Column("self", lambda row: duration(row.self_ns)),
             Column("%", lambda row: share(row.self_ns, whole)),
+            Column("kind", lambda row: row.kind * (row.kind != "op"), is_text=True, spare=1),
             Column("total", lambda row: duration(row.total_ns), spare=1),
             Column("calls", lambda row: f"{row.calls:,}"),
             Column("per step", lambda row: duration(row.self_per_step_ns), spare=4),
