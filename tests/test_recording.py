@@ -97,7 +97,7 @@ def test_many_starts_and_stops_leak_no_mapping_descriptor_or_thread():
     before = held()
     for number in range(50):
         recording = record_one(f"{number}.tape", f"span {number}", memory=False)
-    assert held() <= before
+    assert all(now <= then for now, then in zip(held(), before, strict=True))
     assert names(recording.trace) == ["span 49"]
     threads = Path("/proc/self/task").glob("*/comm")
     assert "tapeline\n" not in [thread.read_text() for thread in threads]

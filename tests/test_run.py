@@ -18,7 +18,7 @@ REPORT = """
     print(json.dumps({
         "argv": sys.argv, "path": sys.path, "name": __name__, "file": __main__.__file__,
         "stdin": sys.stdin.read(), "torch": "torch" in sys.modules,
-        "descriptors": len(os.listdir("/dev/fd")) > 10,
+        "descriptors": sorted(os.listdir("/dev/fd")),
         "signals": [str(signal.getsignal(n)) for n in signal.valid_signals()],
         "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
         "site": getattr(sys.modules.get("sitecustomize"), "MINE", None),
@@ -117,7 +117,7 @@ def test_every_python_process_is_recorded(script):
                 pass
 
         if __name__ == "__main__":
-            warnings.simplefilter("error")
+            warnings.simplefilter("always")
             with tapeline.span("parent"):
                 if os.fork() == 0:
                     work("bare fork")

@@ -197,6 +197,11 @@ void QuietThread::join() {
   handle_.reset();
 }
 
+void use_private_descriptors() {
+  constexpr long kCloseRange = 436, kUnshare = 2;  // which older headers lack
+  syscall(kCloseRange, 0U, ~0U, kUnshare);
+}
+
 bool read_memory(void* into, const void* from, size_t bytes) {
   const iovec local{into, bytes}, remote{const_cast<void*>(from), bytes};
   return process_vm_readv(getpid(), &local, 1, &remote, 1, 0) == static_cast<ssize_t>(bytes);

@@ -63,6 +63,10 @@ class QuietThread {
   std::optional<uintptr_t> handle_;
 };
 
+// Gives the calling thread an empty table of descriptors, where the kernel can. What it opens then
+// takes no number from the program, and cannot be closed by it.
+void use_private_descriptors();
+
 // Copies this process's own memory, and fails where a plain read would crash.
 bool read_memory(void* into, const void* from, size_t bytes);
 int64_t resident_bytes();

@@ -108,6 +108,7 @@ class Sampler {
   };
 
   void run() {
+    os::use_private_descriptors();
     Pace pace;
     std::minstd_rand random;
     std::unique_lock lock(mutex_);

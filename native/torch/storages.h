@@ -5,6 +5,7 @@
 
 #include <mutex>
 #include <unordered_map>
+#include <utility>
 
 #include "torch/allocator.h"
 #include "torch/host.h"
@@ -38,11 +39,11 @@ class KnownStorages {
 
   void poll(const Host& host) {
     const std::lock_guard lock(mutex_);
-    std::erase_if(foreign_, [&](const auto& entry) {
-      if (!entry.second.expired()) return false;
-      host.freed(entry.first);
-      return true;
-    });
+    // Nothing is erased here: dropping the last weak reference can wait for the GIL.
+    for (auto& [address, followed] : foreign_) {
+      if (followed.storage.expired() && !std::exchange(followed.is_freed, true))
+        host.freed(address);
+    }
   }
 
   void forget() {
@@ -51,6 +52,11 @@ class KnownStorages {
   }
 
  private:
+  struct Followed {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    bool is_freed = false;
+  };
+
   static c10::DataPtr& block_of(c10::StorageImpl& storage) {
     return storage._mutable_data_ptr_no_checks();
   }
@@ -73,13 +79,14 @@ class KnownStorages {
   void follow(const Host& host, const c10::TensorImpl& tensor, bool is_from_before) {
     const std::lock_guard lock(mutex_);
     c10::StorageImpl* storage = storage_of(tensor);
-    if (foreign_.try_emplace(storage, tensor.unsafe_storage().getWeakStorageImpl()).second) {
+    if (foreign_.try_emplace(storage, Followed{tensor.unsafe_storage().getWeakStorageImpl()})
+            .second) {
       host.found(storage, storage->nbytes(), is_from_before);
     }
   }
 
   std::mutex mutex_;  // never held across a fork: its users have the GIL, or are stopped for it
-  std::unordered_map<const void*, c10::weak_intrusive_ptr<c10::StorageImpl>> foreign_;
+  std::unordered_map<const void*, Followed> foreign_;
 };
 
 }  // namespace tapeline
