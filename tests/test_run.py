@@ -52,6 +52,7 @@ def test_a_traceback_is_the_programs_own(script):
 
 DOOMED = """
     import ctypes, os, signal, sys, time, tapeline
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     for number in range(3000):
         with tapeline.span("finished"):
             pass
