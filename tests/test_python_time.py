@@ -56,15 +56,16 @@ def test_samples_are_not_drawn_toward_operators(torch):
     true_python = 0.0
     with tapeline.profile() as recording:
         start = time.perf_counter()
-        while (before := time.perf_counter()) < start + 5:
+        while (before := time.perf_counter()) < start + 10:
             python()
             true_python += time.perf_counter() - before
             operators()
     sampled = (
-        "select sum(weight_ns) filter (function like '%.python') / sum(weight_ns) from samples"
+        "select sum(weight_ns) filter (function like '%.python') / sum(weight_ns) from samples "
+        f"where tid = {threading.get_native_id()}"
     )
-    assert 0.5 < true_python / 5 < 0.9
-    assert value(recording.trace, sampled) == pytest.approx(true_python / 5, abs=0.05)
+    assert 0.3 < true_python / 10 < 0.9
+    assert value(recording.trace, sampled) == pytest.approx(true_python / 10, abs=0.05)
 
 
 def test_sampling_interrupts_no_system_call():

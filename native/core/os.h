@@ -49,6 +49,7 @@ std::string thread_name(uint32_t tid);
 int64_t thread_cpu_ns(uint32_t tid);
 bool thread_is_runnable(uint32_t tid);
 int other_runnable_threads();
+int usable_cores();
 // Calls `function(value)` when the calling thread ends. One function per process.
 void at_thread_exit(void (*function)(void*), void* value);
 void at_fork(void (*before)(), void (*in_parent)(), void (*in_child)());

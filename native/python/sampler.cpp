@@ -57,17 +57,18 @@ class Snapshot {
   char pages_[kPages][kPageBytes];
 };
 
-// Short runs need dense samples and long ones a small file. And where every core is busy, the
-// sampler's time is taken from the program, so it keeps to a share of one core.
+// Short runs need dense samples and long ones a small file. And while the program keeps every core
+// busy, the sampler's time is taken from it, so then it keeps to a share of one core.
 class Pace {
  public:
-  int64_t next_interval_ns() {
+  int64_t next_interval_ns(bool cores_are_full) {
     if (++rounds_ % kRoundsAveraged == 0) {
       const int64_t cpu_ns = os::thread_cpu_ns(os::thread_id());
       round_cost_ns_ = (cpu_ns - std::exchange(cpu_ns_, cpu_ns)) / kRoundsAveraged;
     }
     const int64_t by_age = std::min((os::monotonic_ns() - started_ns_) / 5000, 10 * kMillisecond);
-    return std::clamp(std::max(by_age, 125 * round_cost_ns_), 4 * kMillisecond, 20 * kMillisecond);
+    const int64_t by_cost = cores_are_full ? 125 * round_cost_ns_ : 0;
+    return std::clamp(std::max(by_age, by_cost), 4 * kMillisecond, 20 * kMillisecond);
   }
 
  private:
@@ -115,7 +116,7 @@ class Sampler {
     while (Lane* lane = current_lane()) {
       if (resident_size_) contained(*lane, [&] { record_resident_size(*lane); });
       // The jitter keeps the sampler from falling into step with a loop.
-      const int64_t mean_ns = pace.next_interval_ns();
+      const int64_t mean_ns = pace.next_interval_ns(os::monotonic_ns() < cores_full_until_ns_);
       const std::chrono::nanoseconds pause(mean_ns / 2 + random() % mean_ns);
       const bool stopping = wake_.wait_for(lock, pause, [&] { return stopping_; });
       contained(*lane, [&] {
@@ -145,7 +146,9 @@ class Sampler {
     const int64_t before = os::monotonic_ns();
     if (before < next_census_ns_) return;
     const int64_t cpu_before = os::thread_cpu_ns(os::thread_id());
-    record_gauge(lane, LabelKind::kBusyThreads, os::other_runnable_threads());
+    const int busy = os::other_runnable_threads();
+    record_gauge(lane, LabelKind::kBusyThreads, busy);
+    if (busy >= cores_) cores_full_until_ns_ = before + 500 * kMillisecond;
     // A file is read for each thread, so a process with hundreds is counted less often.
     const int64_t cost = os::thread_cpu_ns(os::thread_id()) - cpu_before;
     next_census_ns_ = before + std::max(100 * kMillisecond, 1000 * cost);
@@ -257,7 +260,8 @@ class Sampler {
   uint64_t round_ = 0;
   int64_t previous_round_ns_ = os::monotonic_ns();
   int64_t resident_bytes_ = 0;
-  int64_t next_resident_ns_ = 0, next_census_ns_ = 0;
+  int64_t next_resident_ns_ = 0, next_census_ns_ = 0, cores_full_until_ns_ = 0;
+  const int cores_ = os::usable_cores();
 
   std::mutex mutex_;
   std::condition_variable wake_;
