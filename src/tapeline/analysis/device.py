@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tapeline.trace import nesting
-from tapeline.trace.events import FLOW_KINDS, NONE, Column
+from tapeline.trace.events import DEVICE_WORK, FLOW_KINDS, NONE, Column
 from tapeline.trace.nesting import Intervals, at
 from tapeline.trace.tables import Tables
 
-_WORK = ("kernel", "memcpy", "memset")
 _COLLECTIVE = re.compile("[nr]ccl", re.IGNORECASE)
 _OUTSIDE_SPANS = "code outside operators"
 _ROWS = 5
@@ -93,9 +92,9 @@ def device_use(tables: Tables, process: int) -> list[DeviceUse]:
 
 
 def _work(tables: Tables) -> Column:
-    if not any(label.kind in _WORK for label in tables.events.labels):
+    if not any(label.kind in DEVICE_WORK for label in tables.events.labels):
         return np.zeros(0, np.int64)
-    return np.flatnonzero(tables.structure.by_label(lambda label: label.kind in _WORK))
+    return np.flatnonzero(tables.structure.by_label(lambda label: label.kind in DEVICE_WORK))
 
 
 def _devices(tables: Tables) -> Iterator[tuple[int, str | None, Column]]:

@@ -9,10 +9,11 @@ from rich.text import Text
 
 from tapeline.analysis.device import DeviceUse, KernelTime
 from tapeline.render.text import Column, Table, heading, plain, printable
+from tapeline.trace.structure import EVALUATE_NODE
 from tapeline.units import duration, share
 
 _NOISE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
-_NODE_WRAPPER = "autograd::engine::evaluate_function: "
+_NODE_WRAPPER = f"{EVALUATE_NODE}: "
 _LONGEST_ACTIVITY = 22
 
 

@@ -7,6 +7,7 @@ from tapeline.analysis.lines import CodeTime
 from tapeline.analysis.modules import ModuleTime
 from tapeline.analysis.operators import OperatorTime, ShapeTime, ThreadTime
 from tapeline.render.text import Column, Table, file_names
+from tapeline.trace.structure import EVALUATE_NODE
 from tapeline.units import duration, flops, share, size
 
 _FLOPS: Column[Any] = Column("work", lambda row: flops(row.flops), spare=2)
@@ -20,7 +21,7 @@ PYTHON: Column[Any] = Column("python", lambda row: duration(row.python_ns), spar
 def operator_name(row: OperatorTime) -> str:
     if row.name.startswith("enumerate(DataLoader)#"):
         return "enumerate(DataLoader)"
-    return row.name.replace("autograd::engine::evaluate_function: ", "evaluate ")
+    return row.name.replace(f"{EVALUATE_NODE}: ", "evaluate ")
 
 
 def operators(rows: Sequence[OperatorTime], shown: slice) -> Table[OperatorTime]:

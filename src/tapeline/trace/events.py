@@ -41,6 +41,9 @@ class Pool(list[Item], Generic[Item]):
         return index
 
 
+DEVICE_WORK = ("kernel", "memcpy", "memset")  # kinds of label
+
+
 class Label(NamedTuple):
     kind: str
     name: str

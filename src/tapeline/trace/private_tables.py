@@ -3,7 +3,7 @@
 import numpy as np
 
 from tapeline.trace import nesting
-from tapeline.trace.events import NONE, Column, SpanFlag
+from tapeline.trace.events import DEVICE_WORK, NONE, Column, SpanFlag
 from tapeline.trace.nesting import at
 from tapeline.trace.sites import starts_process
 from tapeline.trace.structure import Phase
@@ -279,7 +279,7 @@ def _lines(library: bool) -> Builder:
                 select process, {place}, dur_ns as device_ns
                 from _spans join _threads using (thread) join _sites using (site)
                     join _labels using (label)
-                where {has_devices} and kind in ('kernel', 'memcpy', 'memset')
+                where {has_devices} and kind in {DEVICE_WORK}
                 union all by name
                 select process, {place}, bytes from _allocated join _sites using (site)
                 union all by name

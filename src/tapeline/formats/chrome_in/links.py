@@ -6,9 +6,18 @@ from tapeline.formats.chrome_in.forest import Finder
 from tapeline.formats.chrome_in.records import Records, Template, numbered, numbering
 from tapeline.formats.chrome_in.slices import combined
 from tapeline.formats.chrome_in.tracks import Tracks
-from tapeline.formats.chrome_in.vocabulary import DEVICE_WORK, FLOW_KINDS_BY_CATEGORY
+from tapeline.formats.chrome_in.vocabulary import FLOW_KINDS_BY_CATEGORY
 from tapeline.trace import nesting
-from tapeline.trace.events import FLOW_KINDS, NONE, Column, Events, Flows, SpanFlag, Spans
+from tapeline.trace.events import (
+    DEVICE_WORK,
+    FLOW_KINDS,
+    NONE,
+    Column,
+    Events,
+    Flows,
+    SpanFlag,
+    Spans,
+)
 from tapeline.trace.nesting import at
 
 _LAUNCH, _BACKWARD = FLOW_KINDS.index("launch"), FLOW_KINDS.index("backward")

@@ -6,8 +6,8 @@ from tapeline.formats.chrome_in import corrections, forest, labels, links, stack
 from tapeline.formats.chrome_in.records import Records
 from tapeline.formats.chrome_in.slices import Slices
 from tapeline.formats.chrome_in.tracks import Tracks
-from tapeline.formats.chrome_in.vocabulary import DEVICE_NOTES, DEVICE_WORK, KINDS, VIZTRACER_CALLS
-from tapeline.trace.events import NONE, Column, Events, SpanFlag, Spans
+from tapeline.formats.chrome_in.vocabulary import DEVICE_NOTES, KINDS, VIZTRACER_CALLS
+from tapeline.trace.events import DEVICE_WORK, NONE, Column, Events, SpanFlag, Spans
 
 # Of spans with the same start and end, which holds which.
 _OUTSIDE_IN = dict.fromkeys(KINDS, 2) | {"python": 0, "user": 1, "runtime": 3}

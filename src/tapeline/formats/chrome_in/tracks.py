@@ -12,14 +12,13 @@ from tapeline.formats.chrome_in.labels import args_of
 from tapeline.formats.chrome_in.records import Records, Template
 from tapeline.formats.chrome_in.vocabulary import (
     DEVICE_NOTES,
-    DEVICE_WORK,
     LEGACY_DEVICE,
     LEGACY_HOST,
     TENSORFLOW_ROW,
     TENSORFLOW_STREAM,
     TORCH_KINDS,
 )
-from tapeline.trace.events import Events, Process, Thread
+from tapeline.trace.events import DEVICE_WORK, Events, Process, Thread
 
 _Time = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _Steps = tuple[str, int, Annotated[list[_Time], msgspec.Meta(min_length=2)]]

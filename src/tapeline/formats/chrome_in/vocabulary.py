@@ -2,9 +2,10 @@
 
 import re
 
+from tapeline.trace.events import DEVICE_WORK
+
 MEMORY_EVENT = "[memory]"
 LEGACY_HOST, LEGACY_DEVICE = "CPU functions", "CUDA functions"
-DEVICE_WORK = ("kernel", "memcpy", "memset")
 KINDS = ("op", "user", "python", "gc", "compile", "runtime", *DEVICE_WORK, "other")
 
 # On a device's rows, but not work of the device.
