@@ -1,0 +1,110 @@
+"""What changed in the memory that is alive at the peak."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tapeline.analysis.diff.breakdown import Members, group, ordered
+from tapeline.analysis.diff.matching import Matching
+from tapeline.analysis.diff.rows import Breakdown, MemoryChange, Part
+from tapeline.analysis.diff.timings import Piece, View, phase_name
+from tapeline.analysis.memory import Heap, bytes_by, heaps
+from tapeline.analysis.scope import Scope
+from tapeline.trace.events import NONE, Column
+from tapeline.trace.nesting import at
+from tapeline.trace.private_tables import allocation_owners, allocation_sites
+from tapeline.trace.tables import Tables
+
+_LEAST_CHANGE = 0.001  # of the peak
+
+
+class _Peak(NamedTuple):
+    pieces: list[Piece]
+    bytes: Column
+    jitter: float  # how much one step's peak usually differs from the next one's
+
+
+def compare_peaks(
+    tables: tuple[Tables, Tables], scopes: tuple[Scope, Scope], matching: Matching
+) -> Breakdown[MemoryChange] | None:
+    """On the first device, by size, that both runs used; None if there is none."""
+    old, new = (
+        {heap.device: heap for heap in heaps(one) if heap.process == scope.process}
+        for one, scope in zip(tables, scopes, strict=True)
+    )
+    # An accelerator's memory is the scarce one.
+    devices = sorted((name for name in new if name in old), key=lambda name: name == "cpu")
+    if not devices:
+        return None
+    # What grows from step to step would make the longer run look larger.
+    steps = min(len(scope.loop.is_warm_up) if scope.loop else 1 for scope in scopes)
+    peaks = [
+        _peak(*run, steps)
+        for run in zip(tables, scopes, (old[devices[0]], new[devices[0]]), strict=True)
+    ]
+    jitter = 3 * max(peak.jitter for peak in peaks)
+    least = _LEAST_CHANGE * peaks[0].bytes.sum()
+
+    def change(part: Part, members: Members) -> MemoryChange:
+        before, after = (int(p.bytes[rows].sum()) for p, rows in zip(peaks, members, strict=True))
+        margin = round(max(least, jitter))
+        low, high = after - before - margin, after - before + margin
+        return MemoryChange(
+            **vars(part),
+            before_bytes=before,
+            after_bytes=after,
+            change_bytes=after - before,
+            low_bytes=low,
+            high_bytes=high,
+            verdict="larger" if low > 0 else "smaller" if high < 0 else "noise",
+        )
+
+    groups = group([peak.pieces for peak in peaks], matching, f"peak on {devices[0]}")
+    rows = {name: [change(*row) for row in table.items()] for name, table in groups.items()}
+    return ordered(rows, matching, lambda row: row.change_bytes) if rows["total"] else None
+
+
+def _peak(tables: Tables, scope: Scope, heap: Heap, steps: int) -> _Peak:
+    """The highest past warm-up, within the first `steps` steps."""
+    count = max(1, int((~scope.loop.is_warm_up[:steps]).sum())) if scope.loop else 1
+    totals = heap.totals()
+    firsts, lasts = (np.searchsorted(heap.made, times[:count]).tolist() for times in scope.times)
+    highest = [
+        a + int(totals[a:b].argmax()) for a, b in zip(firsts, lasts, strict=True) if a < b
+    ] or [heap.peak_index]
+    index = highest[int(totals[highest].argmax())]
+    jitter = float(np.median(np.abs(np.diff(totals[highest])))) if len(highest) > 1 else 0.0
+    freed = heap.freed[: index + 1]
+    alive = np.flatnonzero((freed == NONE) | (freed > heap.made[index]))
+
+    events, rows = tables.events, alive + heap.first_row
+    site, span = allocation_sites(tables, rows), events.allocations.span[rows]
+    holder = events.fates.module[rows]
+    kinds, kind_of = np.unique(
+        [
+            at(tables.steps.phase, span),
+            np.where(holder, holder, tables.structure.by_site(lambda s: s.module, site, "i4")),
+            tables.structure.by_site(lambda s: s.own, site, "i4"),
+            at(events.spans.label, at(allocation_owners(tables), span, NONE)),
+        ],
+        axis=1,
+        return_inverse=True,
+    )
+    pieces = []
+    for phase, module, own, label in kinds.T.tolist():
+        model, path = events.modules[module][:2] if module else (None, None)
+        file, line = (events.frames[own].file, events.frames[own].line) if own else (None, None)
+        name = events.labels[label].name if label else None
+        pieces.append(
+            Piece(
+                View.STEP | View.CODE | View.OPERATOR,
+                phase_name(phase),
+                model,
+                path,
+                file,
+                line,
+                name,
+            )
+        )
+    sizes = bytes_by(kind_of.ravel(), heap.bytes[alive])
+    return _Peak(pieces, np.array(list(sizes.values()), np.int64), jitter)
