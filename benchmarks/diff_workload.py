@@ -62,15 +62,17 @@ class Net(nn.Module):
 
 torch.set_num_threads(1)
 model, square, budget = Net(), torch.randn(160, 160), Budget()
-optimizer = torch.optim.AdamW(model.parameters())
 with tapeline.profile(sys.argv[1]):
     for _ in range(int(sys.argv[2])):
         text = torch.randint(256, (4, 65))
         # in the loop
         logits = model(text[:, :-1])
         loss = functional.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())
-        optimizer.zero_grad()
         loss.backward()
-        optimizer.step()
+        # By hand, since an optimizer imports the compiler, which doubles the time of a run.
+        for parameter in model.parameters():
+            parameter.data.add_(parameter.grad.sign(), alpha=-1e-3)
+            parameter.grad = None
         budget.end_step()
+        tapeline.step()
 os._exit(0)  # unloading torch takes as long as the steps

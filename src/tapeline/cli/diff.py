@@ -6,6 +6,10 @@ from tapeline.cli.output import JsonOption, console, opened, show
 from tapeline.render.text import plain
 
 
+def percent(text: str) -> float:
+    return float(text.removesuffix("%"))
+
+
 def diff(
     before: Annotated[str, typer.Argument(metavar="BEFORE", help="The trace to compare with.")],
     after: Annotated[
@@ -14,7 +18,9 @@ def diff(
     fail_over: Annotated[
         float | None,
         typer.Option(
-            metavar="PERCENT", help="Exit 1 if the step is this much slower beyond noise."
+            metavar="PERCENT",
+            parser=percent,
+            help="Exit 1 if the step is this much slower beyond noise.",
         ),
     ] = None,
     limit: Annotated[

@@ -12,6 +12,7 @@ from tapeline.render.top import short_name
 from tapeline.units import duration, plural, size
 
 _NOTABLE = 0.05  # a smaller change of the machine's is not worth a remark
+_EXACT = 0.002  # of the peak; a narrower interval is not worth a column
 _UNDECIDED = ("noise", "unknown")
 
 
@@ -66,8 +67,8 @@ def headline(found: Diff) -> str:
     if step.verdict == "noise":
         return f"The step's change is within noise: {_percent(change)} ({low:+.0%} to {high:+.0%})"
     least, most = sorted((abs(low), abs(high)))
-    verdict = "slower" if step.verdict == "slower" else "shorter"
-    return f"The step is {abs(change):.0%} {verdict} ({least:.0%} to {most:.0%})"
+    verdict = f"is {change:.0%} slower" if change > 0 else f"takes {-change:.0%} less time"
+    return f"The step {verdict} ({least:.0%} to {most:.0%})"
 
 
 def remarks(found: Diff) -> list[str]:
@@ -95,7 +96,7 @@ def remarks(found: Diff) -> list[str]:
         if run.core_wait_ns
     ]
     if waits:
-        said.append(f"The machine was busy. Waits for a core are left out: {', '.join(waits)}.")
+        said.append(f"Waits for a busy core are left out: {', '.join(waits)}.")
     return said
 
 
@@ -108,6 +109,8 @@ def gate_result(found: Diff) -> str:
         return f"Not checked: too few steps to tell whether the step is {limit} slower."
     if step.high_ns > step.before_ns * found.gate.percent / 100:
         return f"Passed, but the noise is too large to rule out that it is {limit} slower."
+    if step.after_ns > step.before_ns * (1 + found.gate.percent / 100):
+        return f"Passed: the machine's change apart, the step is not more than {limit} slower."
     return f"Passed: the step is not more than {limit} slower."
 
 
@@ -122,14 +125,15 @@ def _steps(run: Run) -> str:
     return f"{plural(run.steps, 'step')}{warm_up}" + f", rank {run.rank}" * (run.rank is not None)
 
 
-def _row(row: Change) -> _Row:
+def _row(row: Change, total: Change) -> _Row:
     unit: Callable[[float | None], str]
     if isinstance(row, TimeChange):
         unit, values = duration, (row.before_ns, row.after_ns, row.change_ns)
         low, high = row.low_ns, row.high_ns
     else:
         unit, values = size, (row.before_bytes, row.after_bytes, row.change_bytes)
-        low, high = row.low_bytes, row.high_bytes
+        is_exact = row.high_bytes - row.change_bytes <= _EXACT * total.before_bytes
+        low, high = (None, None) if is_exact else (row.low_bytes, row.high_bytes)
 
     def signed(value: int | None) -> str:
         return "+" * bool(value and value > 0) + unit(value)
@@ -141,7 +145,7 @@ def _row(row: Change) -> _Row:
 
 
 def _total(total: Change) -> str:
-    row = _row(total)
+    row = _row(total, total)
     if row.before == row.after and total.verdict == "noise":
         return f"is {row.after} in both"
     return f"went from {row.before} to {row.after}: {row.change}" + (
@@ -164,7 +168,7 @@ def _tables(
         notable = [row for row in rows if row.verdict != "noise"] if limit else rows
         if notable:
             yield Text()
-            yield from _table(title, notable[: limit or None])
+            yield from _table(title, notable[: limit or None], found.total)
             if limit and len(notable) > limit:
                 yield plain(f"and {len(notable) - limit:,} more (a limit of 0 shows all)", "dim")
         elif rows:
@@ -176,8 +180,8 @@ def _tables(
         yield Paragraph(f"All {names} are within noise.")
 
 
-def _table(title: str, changes: Sequence[Change]) -> Iterator[RenderableType]:
-    rows = [_row(change) for change in changes]
+def _table(title: str, changes: Sequence[Change], total: Change) -> Iterator[RenderableType]:
+    rows = [_row(change, total) for change in changes]
     yield Table(
         rows,
         [

@@ -3,18 +3,20 @@
 import math
 from dataclasses import replace
 
-from tapeline.analysis.diff.caveats import caveats
+from tapeline.analysis.diff.caveats import BUSY_MACHINE, OVERSUBSCRIBED, caveats
 from tapeline.analysis.diff.matching import Matching
 from tapeline.analysis.diff.meter import Meter
 from tapeline.analysis.diff.peaks import compare_peaks
 from tapeline.analysis.diff.rows import Caveat, Diff, Gate, Run
-from tapeline.analysis.diff.times import DEVICE, HOST, TimeComparison
+from tapeline.analysis.diff.times import TimeComparison, widened
 from tapeline.analysis.diff.timings import COMPUTING, Timings, View
 from tapeline.analysis.scope import Scope, scopes
 from tapeline.errors import ArgumentError
 from tapeline.trace.tables import Tables
 
-_DEVICE_BOUND = 0.9  # of the step
+# Shares of the step.
+_DEVICE_BOUND = 0.9
+_BUSY = 0.25
 
 
 def compare(
@@ -25,25 +27,29 @@ def compare(
         raise ArgumentError(f"Cannot fail over {fail_over:g}%. Give a percentage of 0 or more.")
     tables, chosen, matching = (before, after), _choose(before, after), Matching(before, after)
     old, new = Meter(before, chosen[0]), Meter(after, chosen[1])
-    hosts = old.host(), new.host()
-    host = TimeComparison(hosts, matching, HOST, "step")
+    with_samples = old.has_samples and new.has_samples
+    hosts = old.host(with_samples), new.host(with_samples)
+    host = TimeComparison(hosts, matching, "step", on_device=False)
     time = host.breakdown()
     if min(run.device_share for run in hosts) >= _DEVICE_BOUND:
         # Such a step goes at the device's pace, whatever the host's is.
         steps = _step_alone(hosts[0]), _step_alone(hosts[1])
-        time = replace(time, total=TimeComparison(steps, matching, DEVICE, "step").total())
+        time = replace(time, total=TimeComparison(steps, matching, "step", on_device=True).total())
 
-    warnings = list(caveats(tables, chosen))
+    warnings = list(caveats(tables, chosen, matching))
+    if max(run.core_wait_share for run in hosts) >= _BUSY:
+        warnings.append(BUSY_MACHINE)
+    if old.is_oversubscribed or new.is_oversubscribed:
+        more_ns = (new.core_wait_ns or 0) - (old.core_wait_ns or 0)
+        time = replace(time, total=widened(time.total, more_ns))
+        warnings.append(OVERSUBSCRIBED)
     device, (old_device, new_device) = None, (old.device(), new.device())
     if old_device and new_device:
         runs = old_device, new_device
-        device = TimeComparison(runs, matching, DEVICE, "device work").breakdown()
+        device = TimeComparison(runs, matching, "device work", on_device=True).breakdown()
     elif old_device or new_device:
         side = "BEFORE" if old_device else "AFTER"
         warnings.append(Caveat("different_devices", f"Only {side} has device work."))
-    if matching.lacks_source:
-        message = "Lines are matched by their order in each function, for want of the source."
-        warnings.append(Caveat("no_source", message))
 
     gate, step = None, time.total
     if fail_over is not None:
@@ -55,32 +61,35 @@ def compare(
 
 
 def _choose(before: Tables, after: Tables) -> tuple[Scope, Scope]:
-    """The main processes; of several ranks, the one whose own work changed the most.
+    """The main processes; of several ranks, the one that the others wait for most in either run.
 
-    Ranks keep in step, so on the others that change would only show as a wait.
+    Ranks keep in step, so on the others a change would only show as a wait.
     """
     old, new = scopes(before), scopes(after)
-    by_rank = [
-        {
-            tables.events.processes[scope.process].rank: scope
-            for scope in reversed(found)
-            if tables.events.processes[scope.process].rank is not None
-        }
-        for tables, found in ((before, old), (after, new))
-    ]
-    pairs = [
-        (a, by_rank[1][rank]) for rank, a in reversed(by_rank[0].items()) if rank in by_rank[1]
-    ]
+    old_ranks, new_ranks = _by_rank(before, old), _by_rank(after, new)
+    pairs = [(scope, new_ranks[rank]) for rank, scope in old_ranks.items() if rank in new_ranks]
     if len(pairs) < 2:
         return pairs[0] if pairs else (old[0], new[0])
-    query = "select process, avg(dur_ns - comm_ns) from steps where not warm_up group by all"
-    old_ns, new_ns = dict(before.rows(query)), dict(after.rows(query))
-    return max(pairs, key=lambda pair: abs(new_ns[pair[1].process] - old_ns[pair[0].process]))
+    query = """
+        select process, coalesce(own_ns / nullif(avg(own_ns) over (), 0), 0) from (
+            select process, avg(dur_ns - comm_ns) as own_ns
+            from steps where not warm_up group by all
+        )"""
+    old_load, new_load = dict(before.rows(query)), dict(after.rows(query))
+    return max(pairs, key=lambda pair: max(old_load[pair[0].process], new_load[pair[1].process]))
+
+
+def _by_rank(tables: Tables, found: list[Scope]) -> dict[int, Scope]:
+    ranks: dict[int, Scope] = {}
+    for scope in found:
+        if (rank := tables.events.processes[scope.process].rank) is not None:
+            ranks.setdefault(rank, scope)
+    return ranks
 
 
 def _step_alone(run: Timings) -> Timings:
     in_step = [one for one in run.series if View.STEP in one.piece.views]
-    return replace(run, series=[one._replace(pace=COMPUTING, work=None) for one in in_step])
+    return replace(run, series=[one._replace(pace=COMPUTING) for one in in_step])
 
 
 def _run(meter: Meter, path: str) -> Run:

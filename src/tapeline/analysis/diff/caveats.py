@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from tapeline.analysis.diff.matching import Matching
 from tapeline.analysis.diff.rows import Caveat
 from tapeline.analysis.diff.times import LEAST_STEPS
 from tapeline.analysis.scope import Scope
@@ -12,10 +13,32 @@ from tapeline.units import plural
 _SIDES = ("BEFORE", "AFTER")
 _SAME_COST = ("source", "steps", "ring", "max_size", "paused")  # options that cost a step nothing
 
+BUSY_MACHINE = Caveat(
+    "busy_machine",
+    "The loop spent much of its time waiting for a core. Where it waited is partly a guess, so "
+    "single rows may be wrong. Record again on a quieter machine.",
+)
+OVERSUBSCRIBED = Caveat(
+    "oversubscribed",
+    "The job has more busy threads than cores, so its waits for a core may be its own doing. "
+    "The step's interval covers both readings. Use fewer threads or workers.",
+)
 
-def caveats(tables: tuple[Tables, Tables], scopes: tuple[Scope, Scope]) -> Iterator[Caveat]:
+
+def caveats(
+    tables: tuple[Tables, Tables], scopes: tuple[Scope, Scope], matching: Matching
+) -> Iterator[Caveat]:
     yield from _about_steps(scopes)
     yield from _about_recording(tables, scopes)
+    lacking = ["lines"] * (not matching.has_lines) + ["layers"] * (not matching.has_modules)
+    if lacking:
+        what = " and ".join(lacking)
+        yield Caveat("no_stacks", f"Only one run's operators have {what}: those are not compared.")
+    if matching.has_lines and matching.lacks_source:
+        yield Caveat(
+            "no_source",
+            "Lines are matched by their order in each function, for want of the source.",
+        )
     for side, one in zip(_SIDES, tables, strict=True):
         yield from (Caveat(found.code, f"In {side}: {found.message}") for found in problems(one))
 

@@ -1,11 +1,14 @@
 """Which file, line and model of the first run is which of the second."""
 
 import difflib
+import functools
 import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import TypeVar
+
+import numpy as np
 
 from tapeline.analysis.diff.rows import Part
 from tapeline.analysis.lines import source_line
@@ -45,31 +48,42 @@ class Matching:
         gone, came = models[0] - models[1], models[1] - models[0]
         self._renamed = {min(gone): min(came)} if len(gone) == len(came) == 1 else {}
         self._has_several = len(models[1] | (models[0] - set(self._renamed))) > 1
-        self._lines: dict[tuple[int, Place], Part] = {}
+        # What only one run recorded would all look new.
+        placed = [_places_operators(one) for one in self._tables]
+        self.has_lines, self.has_modules = (
+            a == b or None in (a, b) for a, b in zip(*placed, strict=True)
+        )
+        self.line, self.modules = functools.cache(self._line), functools.cache(self._modules)
         self.holders: dict[str, list[str]] = {}  # of each module that has been named
 
-    def line(self, side: int, file: str | None, line: int | None) -> list[Part]:
-        if file is None or line is None:
+    def _line(self, side: int, file: str | None, line: int | None) -> list[Part]:
+        if file is None or line is None or not self.has_lines:
             return []
-        if (side, (file, line)) not in self._lines:
-            self._lines[side, (file, line)] = self._line(side, (file, line))
-        return [self._lines[side, (file, line)]]
-
-    def _line(self, side: int, here: Place) -> Part:
+        here = file, line
         old, new = (self._came_from.get(here), here) if side else (here, self._moved.get(here))
         source = source_line(self._tables[bool(new)], *(new or here))
         (file, line), (old_file, old_line) = new or (None, None), old or (None, None)
-        return Part(place(*(new or here)), file, line, old_file, old_line, source)
+        return [Part(place(*(new or here)), file, line, old_file, old_line, source)]
 
-    def modules(self, side: int, model: str | None, path: str | None) -> list[Part]:
+    def _modules(self, side: int, model: str | None, path: str | None) -> list[Part]:
         """The module and those that hold it, outermost first."""
-        if model is None:
+        if model is None or not self.has_modules:
             return []
         model, steps = model if side else self._renamed.get(model, model), (path or "").split(".")
         paths = dict.fromkeys(".".join(steps[:depth]) for depth in range(len(steps) + 1))
         names = [display_name(model, one, self._has_several) for one in paths]
         self.holders.update({name: names[:depth] for depth, name in enumerate(names)})
         return [Part(name) for name in names]
+
+
+def _places_operators(tables: Tables) -> tuple[bool | None, bool | None]:
+    """Whether any operator has a line, and whether any has a module; None with no operators."""
+    structure = tables.structure
+    stacks = np.flatnonzero(np.bincount(tables.events.spans.stack[structure.is_operator]))
+    if not len(stacks):
+        return None, None
+    sites = [structure.sites[stack] for stack in stacks.tolist()]
+    return any(site.own for site in sites), any(site.module for site in sites)
 
 
 def _functions(tables: Tables) -> dict[str, dict[int, str]]:

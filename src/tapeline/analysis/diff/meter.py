@@ -54,22 +54,30 @@ class Meter:
 
     @cached_property
     def core_wait_ns(self) -> int | None:
-        """Per step, how long the loop was ready to run while other programs had the cores."""
+        """Per step, how long the loop was ready to run and had no core."""
         samples, scope = self._samples, self.scope
-        if not len(samples):
+        if not self.has_samples:
             return None
         waited = samples.weight_ns[samples.running].sum() - samples.cpu_ns.sum()
         share = waited / samples.weight_ns.sum()
-        if share < _LEAST_CORE_WAIT or any(oversubscribed(Evidence(self.tables, scope))):
-            return 0
-        return round(share * scope.step_ns)
+        return round(share * scope.step_ns) if share >= _LEAST_CORE_WAIT else 0
 
-    def host(self) -> Timings:
+    @cached_property
+    def is_oversubscribed(self) -> bool:
+        """Whether the job's own threads may be what kept the loop waiting for a core."""
+        return bool(self.core_wait_ns) and any(oversubscribed(Evidence(self.tables, self.scope)))
+
+    @property
+    def has_samples(self) -> bool:
+        return len(self._samples) > 0
+
+    def host(self, with_samples: bool) -> Timings:
         spans = self._spans(on_device=False)
         timings = Timings(
             self._steps,
-            spans + self._between(spans) + self._sampled(),
-            float(np.median(self._samples.weight_ns)) / self.scope.count if self._samples else 0,
+            spans + self._between(spans) + (self._sampled() if with_samples else []),
+            float(np.median(self._samples.weight_ns)) / self.scope.count if with_samples else 0,
+            (self.core_wait_ns or 0) / self.scope.step_ns,
             self._device_share,
         )
         if self.core_wait_ns:
@@ -115,7 +123,7 @@ class Meter:
                 group by all
             )
             select * exclude (col, calls, ns, inputs), list(col), list(ns), sum(calls),
-                list_bit_xor(list_distinct(flatten(list(inputs))))
+                list_distinct(flatten(list(inputs)))
             from by_column where name != 'ProfilerStep#' group by all order by all""")
         tables.release(in_work)
         between = self._pace(self._is_between)
@@ -132,13 +140,13 @@ class Meter:
                 views |= View.CODE
             if is_work and (on_device or leads or is_backward):
                 views |= View.STEP
-            computes = is_work and kind != "gc" and not is_comm
+            computes = not is_comm and kind != "gc" and (is_work or sum(between) > 0.9)
             found.append(
                 Series(
                     Piece(views, part, model, module, file, line, name),
                     self._per_step(columns, ns),
                     UNSURE if is_comm else COMPUTING if is_work else between,
-                    Work(round(calls / scope.count, 2), inputs) if computes else None,
+                    Work(calls / scope.count, frozenset(inputs)) if computes else None,
                 )
             )
         return found
@@ -167,8 +175,9 @@ class Meter:
         ]
 
     def _sampled(self) -> list[Series]:
+        ns = "if(running, cpu_ns, weight_ns)" if self.core_wait_ns else "weight_ns"
         rows = self.tables.rows(f"""
-            select model, module, file, line, running, list(col), list(weight_ns)
+            select model, module, file, line, running, list(col), list({ns})
             from _samples join {self._columns} using (step) join _sites on site = stack
             where process = {self.scope.process} and matters and not in_work
             group by all order by all""")

@@ -65,14 +65,14 @@ class Run:
     host: str | None
     steps: int  # those compared; 0 when the trace has none, and is taken whole
     warm_up: int
-    core_wait_ns: int | None  # per step, left out: the time in which others had the cores
+    core_wait_ns: int | None  # per step, left out: the time in which the loop had no core
 
 
 @dataclass(frozen=True)
 class Machine:
     """How long the work that is the same in both runs took, after over before."""
 
-    ratio: float | None  # None when too little is the same
+    ratio: float | None  # None when too little is the same, or there are too few steps
     discounted: float  # the part of that which is put down to the machine
 
 

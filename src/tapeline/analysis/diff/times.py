@@ -1,7 +1,7 @@
 """What changed in time, and whether that is more than noise. `docs/diff.md` gives the reasons."""
 
-from collections import defaultdict
-from typing import NamedTuple
+import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,53 +17,60 @@ LEAST_STEPS = 5
 _FALSE_ALARMS = 0.01  # for the step, and again for all the other rows together
 _LEAST_CHANGE = 0.01  # of the step
 _LEAST_SPREAD = 0.03
+_SHARED = 0.25  # of a piece's variance, with its kind of operator; fitted to real reruns
 
-
-class Allowance(NamedTuple):
-    """The factor by which a machine's speed may differ from one run to the next."""
-
-    seen: float  # when the yardstick shows it
-    unseen: float  # when there is no yardstick
-
-
-HOST, DEVICE = Allowance(2.5, 1.3), Allowance(1.1, 1.1)
+# The factor by which a machine's speed may differ from one run to the next.
+_MOST_SEEN = 2.5  # a processor's, when the yardstick shows it
+_UNSEEN = 1.3  # a processor's, when there is no yardstick
+_DEVICE = 1.1
 
 
 class _Side:
     """One run's pieces, as they would have been at the first run's average speed."""
 
-    def __init__(self, run: Timings, slowness: Column) -> None:
+    def __init__(self, run: Timings, slowness: Column, names: dict[str | None, int]) -> None:
         self.run = run
+        self._names, self._name = (
+            len(names),
+            np.array([names[one.piece.name] for one in run.series]),
+        )
         ns = np.array([one.ns for one in run.series])
         slowed, unsure = np.array([one.pace for one in run.series], float).T
         # What may or may not depend on the machine is taken to depend on it by half.
         share = (slowed + unsure / 2)[:, None]
         self.evened = ns / (1 - share + share * slowness)
         self.measured, self.mean = run.mean(ns), run.mean(self.evened)
-        self.exposed = self.mean * (slowed + unsure)
+        self.exposed = self.mean.clip(0) * (slowed + unsure)
         self.doubt = np.abs(self.measured * unsure / 2 * (1 / run.mean(slowness) - 1))
+        # Samples gather where the scheduler stops a thread.
+        is_sampled = np.array([one.piece.is_sampled for one in run.series])
+        self.doubt += self.mean * slowed * is_sampled * run.core_wait_share / 2
+
+    def exposed_by_name(self, rows: list[int], power: int) -> Column:
+        return np.bincount(self._name[rows], self.exposed[rows] ** power, self._names)
 
 
 class TimeComparison:
     def __init__(
-        self, runs: tuple[Timings, Timings], matching: Matching, allowance: Allowance, name: str
+        self, runs: tuple[Timings, Timings], matching: Matching, name: str, *, on_device: bool
     ) -> None:
         self._matching = matching
         self._groups = group([[one.piece for one in run.series] for run in runs], matching, name)
         self._is_judged = min(run.steps.sum() for run in runs) >= LEAST_STEPS
+        self.machine, self._spread, self._unseen = Machine(None, 1.0), 0.0, 1.0
         slowness = [np.ones(len(run.steps)) for run in runs]
-        if found := yardstick(runs, matching):
-            discounted = float(np.clip(found.ratio, 1 / allowance.seen, allowance.seen))
-            self.machine = Machine(found.ratio, discounted if self._is_judged else 1.0)
-            if self._is_judged:
-                slowness = [found.slowness[0], found.slowness[1] * discounted / found.ratio]
-            self._spread, self._unseen = float(np.hypot(found.spread, _LEAST_SPREAD)), 1.0
+        if on_device:
+            self._unseen = _DEVICE
+        elif self._is_judged and (found := yardstick(runs, matching)):
+            discounted = float(np.clip(found.ratio, 1 / _MOST_SEEN, _MOST_SEEN))
+            self.machine = Machine(found.ratio, discounted)
+            slowness = [found.slowness[0], found.slowness[1] * discounted / found.ratio]
+            self._spread = found.spread
         else:
-            self.machine = Machine(None, 1.0)
-            wander = max(map(_wander, runs))
-            self._spread = _LEAST_SPREAD
-            self._unseen = float(np.clip(wander**2, allowance.unseen, allowance.seen))
-        self._sides = [_Side(run, one) for run, one in zip(runs, slowness, strict=True)]
+            self._unseen = float(np.clip(max(map(_wander, runs)), _UNSEEN, _MOST_SEEN))
+        used = dict.fromkeys(one.piece.name for run in runs for one in run.series)
+        names = {name: number for number, name in enumerate(used)}
+        self._sides = [_Side(run, one, names) for run, one in zip(runs, slowness, strict=True)]
         (self._whole,) = self._groups["total"].values()
         self._least_ns = _LEAST_CHANGE * self._sums("measured", self._whole)[0]
 
@@ -108,16 +115,16 @@ class TimeComparison:
         low = high = None
         verdict = "unknown"
         if self._is_judged:
-            margin = np.hypot(
+            margin = math.hypot(
                 multiples[0] * self._within(members), multiples[1] * self._between(members)
             )
-            margin += self._sums("doubt", members)[1]
+            margin += sum(self._sums("doubt", members))
             margin += is_sampled * 2 * max(side.run.sample_ns for side in self._sides)
             margin = max(margin, self._least_ns)
             exposed = self._sums("exposed", members)[1]
             low = round(change - margin - exposed * (1 - 1 / self._unseen))
             high = round(change + margin + exposed * (self._unseen - 1))
-            verdict = "slower" if low > 0 else "faster" if high < 0 else "noise"
+            verdict = _verdict(low, high)
         return TimeChange(
             **vars(part),
             before_ns=round(before),
@@ -136,12 +143,34 @@ class TimeComparison:
         return float(np.sqrt(sum(one.var(ddof=1) / len(one) for one in means)))
 
     def _between(self, members: Members) -> float:
-        """Each kind of operator feels a change of machine in its own way, everywhere at once."""
-        by_name: dict[str | None, float] = defaultdict(float)
-        for side, rows in zip(self._sides, members, strict=True):
-            for row in rows:
-                by_name[side.run.series[row].piece.name] += side.exposed[row] / 2
-        return self._spread * float(np.linalg.norm(list(by_name.values())))
+        """Each kind of operator feels a change of machine in its own way, as does each piece."""
+        pairs = list(zip(self._sides, members, strict=True))
+        old, new = (side.exposed_by_name(rows, 1) for side, rows in pairs)
+        old_squares, new_squares = (side.exposed_by_name(rows, 2) for side, rows in pairs)
+        shared = np.square(_common(old, new)).sum()
+        own = np.square(_common(np.sqrt(old_squares), np.sqrt(new_squares))).sum()
+        variance = self._spread**2 * (_SHARED * shared + (1 - _SHARED) * own)
+        # Work that only one run has may not follow the yardstick at all.
+        added = (new.sum() - old.sum()) * math.log(self.machine.discounted) / 4
+        least = _LEAST_SPREAD**2 * shared if self.machine.ratio else 0  # else `_unseen` has it
+        return math.sqrt(variance + least + added**2)
+
+
+def widened(change: TimeChange, ns: int) -> TimeChange:
+    """With an interval that also holds the change plus `ns`."""
+    if change.low_ns is None or change.high_ns is None:
+        return change
+    low, high = change.low_ns + min(0, ns), change.high_ns + max(0, ns)
+    return replace(change, low_ns=low, high_ns=high, verdict=_verdict(low, high))
+
+
+def _verdict(low: int, high: int) -> str:
+    return "slower" if low > 0 else "faster" if high < 0 else "noise"
+
+
+def _common(old: Column, new: Column) -> Column:
+    """The time that both runs have: their geometric mean, unless one is far the larger."""
+    return np.minimum(np.sqrt(old * new), 1.25 * np.minimum(old, new))
 
 
 def _wander(run: Timings) -> float:

@@ -1,5 +1,6 @@
 """One run's time, step by step, in pieces that another run can be matched against."""
 
+import math
 from dataclasses import dataclass
 from enum import Flag, auto
 from typing import NamedTuple
@@ -25,6 +26,10 @@ class Piece(NamedTuple):
     line: int | None = None
     name: str | None = None  # None for what lies between operators
 
+    @property
+    def is_sampled(self) -> bool:
+        return self.views == View.CODE
+
 
 def phase_name(phase: int) -> str:
     return Phase(phase).name.lower() if phase else "other"
@@ -42,18 +47,19 @@ COMPUTING, UNSURE = Pace(1, 0), Pace(0, 1)
 
 class Work(NamedTuple):
     calls_per_step: float
-    inputs: int | None  # a hash of the shapes and dtypes
+    inputs: frozenset[int]  # hashes of the shapes and dtypes, where they were recorded
 
     def is_same(self, other: "Work") -> bool:
-        is_known = None not in (self.inputs, other.inputs)
-        return self[0] == other[0] and (not is_known or self.inputs == other.inputs)
+        is_known = self.inputs and other.inputs
+        is_as_often = math.isclose(self.calls_per_step, other.calls_per_step, rel_tol=0.01)
+        return is_as_often and (not is_known or self.inputs == other.inputs)
 
 
 class Series(NamedTuple):
     piece: Piece
     ns: Column  # per step, for each column
     pace: Pace
-    work: Work | None = None  # for an operator or kernel that only computes
+    work: Work | None = None  # for a span whose time can show the machine's speed
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,7 @@ class Timings:
     steps: Column  # in each column
     series: list[Series]
     sample_ns: float = 0  # what one sample adds to the average step
+    core_wait_share: float = 0  # of the step, before that was taken out
     device_share: float = 0  # of the step, in which a device worked
 
     def mean(self, ns: Column) -> Column:

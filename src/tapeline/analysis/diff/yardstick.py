@@ -8,7 +8,7 @@ import numpy as np
 
 from tapeline.analysis.diff.matching import Matching
 from tapeline.analysis.diff.statistics import weighted_median
-from tapeline.analysis.diff.timings import Series, Timings, View
+from tapeline.analysis.diff.timings import Series, Timings, View, Work
 from tapeline.trace.events import Column
 
 _LEAST_PIECES = 3
@@ -28,6 +28,14 @@ def yardstick(runs: tuple[Timings, Timings], matching: Matching) -> Yardstick | 
         for a, b in _same_work(runs, matching)
         if min(np.quantile(a.ns, 0.1), np.quantile(b.ns, 0.1)) > 0
     ]
+    # What a named range does is not known, so ranges serve only where operators cannot.
+    operators = [(a, b) for a, b in pairs if View.STEP in a.piece.views]
+    return _measured_by(operators, runs) or _measured_by(pairs, runs)
+
+
+def _measured_by(
+    pairs: list[tuple[Series, Series]], runs: tuple[Timings, Timings]
+) -> Yardstick | None:
     if len(pairs) < _LEAST_PIECES:
         return None
     ns = [np.array([pair[side].ns for pair in pairs]) for side in (0, 1)]
@@ -47,15 +55,25 @@ def yardstick(runs: tuple[Timings, Timings], matching: Matching) -> Yardstick | 
 
 
 def _same_work(runs: tuple[Timings, Timings], matching: Matching) -> list[tuple[Series, Series]]:
-    found: tuple[dict[Hashable, Series], ...] = ({}, {})
-    for side, run in enumerate(runs):
-        for one in run.series:
-            piece = one.piece
-            line = matching.line(side, piece.file, piece.line)
-            module = matching.modules(side, piece.model, piece.module)[-1:]
-            found[side][piece.views, piece.phase, piece.name, *line, *module] = one
-    pairs = ((a, found[1].get(key)) for key, a in found[0].items())
-    return [(a, b) for a, b in pairs if a.work and b and b.work and a.work.is_same(b.work)]
+    old, new = (_by_key(run, side, matching) for side, run in enumerate(runs))
+    pairs = ((a, new[key]) for key, a in old.items() if key in new)
+    return [(a, b) for a, b in pairs if a.work and b.work and a.work.is_same(b.work)]
+
+
+def _by_key(run: Timings, side: int, matching: Matching) -> dict[Hashable, Series]:
+    found: dict[Hashable, Series] = {}
+    for one in run.series:
+        piece, work = one.piece, one.work
+        if not work:
+            continue
+        line = matching.line(side, piece.file, piece.line)
+        module = matching.modules(side, piece.model, piece.module)[-1:]
+        key = piece.views, piece.phase, piece.name, *line, *module
+        if (twin := found.get(key)) and twin.work:
+            both = Work(work[0] + twin.work[0], work.inputs | twin.work.inputs)
+            one = one._replace(ns=one.ns + twin.ns, work=both)
+        found[key] = one
+    return found
 
 
 def _weights(names: list[str | None], usual: Column) -> Column:
