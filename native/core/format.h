@@ -19,10 +19,16 @@
 // start) names a span: that is how a child points at its parent, and how a reader drops the slot of
 // a span that was appended just before the process died.
 //
-// Nothing depends on where in the file a chunk lies, and a reader must cope with a missing parent.
-// A ring can therefore reuse the chunks of its oldest `stretch`, provided that each stretch
-// restates the notes and live allocations that it needs. Readers skip chunk and note kinds that
-// they do not know.
+// A pause ends every lane: what was open then stays in its slot, and lasted until the pause as far
+// as anyone knows. Frees go unseen meanwhile, so a resume states the live allocations anew.
+//
+// A ring reuses its oldest chunks, so their order is that of `sequence` and not of the file. It is
+// whole from the header's `horizon` on, and a reader ignores what ended earlier. The allocations
+// that were alive at the horizon, and the older notes that are still needed, are in the chunks of
+// kRestatedLane whose `latest` equals the horizon. Those are written before the horizon moves, and
+// nothing is reused until it has, so a kill at any moment leaves a whole ring.
+//
+// Readers skip chunk and note kinds that they do not know, and cope with a missing parent.
 #pragma once
 
 #include <cstddef>
@@ -49,9 +55,17 @@ enum class FileState : uint32_t {
   kExited,     // the process ended in good order
   kStopped,    // on request; the process's forked children stop too
   kFailed,     // could not grow; see `error`
+  kFull,       // reached the size that it was given
 };
 
-enum class Loss : uint32_t { kTextCut, kTooManyOpenSpans, kStackCut, kTornSample, kInternalError };
+enum class Loss : uint32_t {
+  kTextCut,
+  kTooManyOpenSpans,
+  kStackCut,
+  kTornSample,
+  kInternalError,
+  kNoRoomInRing,  // for a lasting note or a restated record
+};
 
 struct FileHeader {
   char magic[8];
@@ -64,8 +78,14 @@ struct FileHeader {
   Anchor end;           // zero while recording
   uint64_t file_bytes;  // tells a whole copy from one that was cut between two chunks
   uint64_t losses[16];
+  uint64_t ring_bytes;  // 0 unless the file is a ring
+  Tick horizon;         // 0 until a ring has dropped something
+  uint64_t is_paused;
 };
-static_assert(sizeof(FileHeader) == 232);
+static_assert(sizeof(FileHeader) == 256);
+
+// Lanes that belong to no thread. The first holds the notes that a ring never drops.
+inline constexpr uint32_t kLastingLane = ~0U, kRestatedLane = ~0U - 1;
 
 enum class ChunkKind : uint32_t {
   kNotes = 1,
@@ -84,16 +104,21 @@ struct ChunkHeader {
   uint32_t bytes;  // this header included
   uint32_t used;   // bytes of whole records after this header
   uint32_t lane;
-  uint32_t stretch;  // 0 unless the file is a ring
-  Tick latest;       // in a lane's first kOpenSpans chunk: the start of its newest span
-  uint8_t reserved[32];
+  uint32_t unused;
+  Tick latest;        // in a lane's first kOpenSpans chunk: the start of its newest span
+  uint64_t sequence;  // 0 unless the file is a ring
+  uint8_t reserved[24];
 };
 static_assert(sizeof(ChunkHeader) == 64);
+
+inline ChunkHeader chunk_header(ChunkKind kind, uint32_t lane) {
+  return {kChunkMagic, kind, 0, 0, lane, 0, 0, 0, {}};
+}
 
 // A note is this header, int64 numbers, and UTF-8 texts that each follow their uint32 length.
 enum class NoteKind : uint16_t {
   kProcess = 1,  //                                | JSON object; later ones add to earlier ones
-  kThread,       // tid, held since tick           | name
+  kThread,       // tid, held since tick, lane     | name
   kThreadName,   // tid                            | name
   kAnchor,       // tick, monotonic_ns, wall_ns    |
   kHealth,       // count                          | code, message
@@ -103,6 +128,8 @@ enum class NoteKind : uint16_t {
   kFrame,        // id, caller, code, line, module |
   kSource,       //                                | file, text
   kRole,         // tick, address, Role, module    |
+  kPause,        // tick                           |
+  kResume,       // tick                           |
 };
 
 struct NoteHeader {
@@ -127,6 +154,7 @@ enum class LabelKind : uint32_t {
   kStep,
   kResident,     // the process's resident size, in bytes
   kBusyThreads,  // how many of its threads, Python's or not, were running or ready to
+  kStepCount,    // how many steps the program has finished, recorded or not
 };
 
 // kRuntime is Python's standard library and torch.
@@ -213,7 +241,7 @@ static_assert(sizeof(LineCountRecord) == 24);
 
 #pragma pack(push, 4)
 struct AllocationRecord {
-  Tick tick;  // 0 for one that was there before the recording
+  Tick tick;  // for one that was there already: 0, or the tick of the resume
   uint64_t address;
   uint64_t bytes;  // top byte: the device, 0 for the CPU
   Tick span_start;

@@ -6,15 +6,6 @@
 #include "core/os.h"
 
 namespace tapeline {
-namespace {
-
-template <class Value>
-char* put(char* place, Value value) {
-  std::memcpy(place, &value, sizeof value);
-  return place + sizeof value;
-}
-
-}  // namespace
 
 Lane::Lane(std::shared_ptr<Tape> tape, uint32_t number, uint64_t generation)
     : spans_(*tape, ChunkKind::kSpans, number),
@@ -22,6 +13,7 @@ Lane::Lane(std::shared_ptr<Tape> tape, uint32_t number, uint64_t generation)
       notes_(*tape, ChunkKind::kNotes, number),
       points_(*tape, ChunkKind::kPoints, number),
       tape_(std::move(tape)),
+      number_(number),
       generation_(generation),
       created_(now()),
       samples(*tape_, ChunkKind::kSamples, number),
@@ -38,46 +30,37 @@ void Lane::give_to_calling_thread() {
   thread_is_named = false;
   const uint32_t tid = os::thread_id();
   latest_ = std::max(latest_ + 1, now());
-  note(NoteKind::kThread, {tid, static_cast<int64_t>(latest_)}, {os::thread_name(tid)});
+  note(NoteKind::kThread, {tid, static_cast<int64_t>(latest_), number_}, {os::thread_name(tid)});
+}
+
+void Lane::forget_definitions() {
+  interned_ = {};
+  ++forgettings_;
 }
 
 bool Lane::note(NoteKind kind, Numbers numbers, Texts texts) {
-  return write_note(kind, 0, numbers, texts);
+  if (is_lasting(kind)) return tape_->note(kind, numbers, texts);
+  return write_note(notes_, kind, 0, numbers, texts);
 }
 
 Id Lane::define(uint64_t key, NoteKind kind, Numbers numbers, Texts texts) {
   const Id id = tape_->next_id();
-  if (!write_note(kind, id, numbers, texts)) return 0;
+  if (!write_note(notes_, kind, id, numbers, texts)) return 0;
   remember(key, id);
   return id;
 }
 
 Id Lane::define_label(uint64_t key, LabelKind kind, std::string_view name, std::string_view shapes,
                       std::string_view dtypes, std::string_view args) {
-  if (std::max({name.size(), shapes.size(), dtypes.size(), args.size()}) > kLongestName) {
+  const size_t longest = tape_->longest_text();
+  if (std::max({name.size(), shapes.size(), dtypes.size(), args.size()}) > longest) {
     tape_->count(Loss::kTextCut);
-    name = name.substr(0, kLongestName);
+    name = name.substr(0, longest);
     // Half of a JSON value is no use.
-    if (std::max(shapes.size(), dtypes.size()) > kLongestName) shapes = dtypes = {};
-    if (args.size() > kLongestName) args = {};
+    if (std::max(shapes.size(), dtypes.size()) > longest) shapes = dtypes = {};
+    if (args.size() > longest) args = {};
   }
   return define(key, NoteKind::kLabel, {static_cast<int64_t>(kind)}, {name, shapes, dtypes, args});
-}
-
-bool Lane::write_note(NoteKind kind, Id id, Numbers numbers, Texts texts) {
-  const uint8_t number_count = numbers.size() + (id != 0);
-  uint32_t bytes = sizeof(NoteHeader) + number_count * sizeof(int64_t);
-  for (const std::string_view text : texts) bytes += sizeof(uint32_t) + text.size();
-  char* place = notes_.reserve(bytes);
-  if (!place) return false;
-  place = put(place, NoteHeader{bytes, kind, number_count, static_cast<uint8_t>(texts.size())});
-  if (id) place = put<int64_t>(place, id);
-  for (const int64_t number : numbers) place = put(place, number);
-  for (const std::string_view text : texts) {
-    place = std::copy(text.begin(), text.end(), put<uint32_t>(place, text.size()));
-  }
-  notes_.commit(bytes);
-  return true;
 }
 
 void Lane::write_anchor(Tick tick) {

@@ -6,7 +6,6 @@
 #pragma once
 
 #include <atomic>
-#include <initializer_list>
 #include <memory>
 #include <string_view>
 #include <unordered_map>
@@ -14,6 +13,7 @@
 #include "core/clock.h"
 #include "core/format.h"
 #include "core/intern.h"
+#include "core/notes.h"
 #include "core/stream.h"
 #include "core/tape.h"
 
@@ -29,13 +29,14 @@ struct Placement {
 
 class Lane {
  public:
-  using Numbers = std::initializer_list<int64_t>;
-  using Texts = std::initializer_list<std::string_view>;
   static constexpr size_t kMostOpenSpans = 1 << 18;
-  static constexpr size_t kLongestName = 64 << 10;
 
   Lane(std::shared_ptr<Tape> tape, uint32_t number, uint64_t generation);
   void give_to_calling_thread();
+  // For a ring, which is going to drop the notes that were written so far. Whoever keeps an id
+  // across events, other than in an open span, must drop it when `forgettings` changes.
+  void forget_definitions();
+  uint64_t forgettings() const { return forgettings_; }
 
   bool note(NoteKind kind, Numbers numbers, Texts texts = {});
   Id find(uint64_t key) const { return interned_.find(key); }
@@ -73,7 +74,6 @@ class Lane {
   uint64_t generation() const { return generation_; }
 
  private:
-  bool write_note(NoteKind kind, Id id, Numbers numbers, Texts texts);
   void write_anchor(Tick tick);
   bool add_slot();
   void push_aside(OpenSpan* span);
@@ -96,12 +96,15 @@ class Lane {
   // For the layers above, which keep no per-thread state of their own.
   bool thread_is_named = false;
   uint64_t model_call = 0;
+  uint64_t changes_seen = 0;
 
  private:
   InternCache interned_;
   Stream spans_, slots_, notes_, points_;
   const std::shared_ptr<Tape> tape_;
+  const uint32_t number_;
   const uint64_t generation_;
+  uint64_t forgettings_ = 0;
   std::unordered_map<const void*, OpenSpan*> owned_;
   std::vector<OpenSpan*> all_slots_;
   const Tick created_;

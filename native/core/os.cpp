@@ -108,8 +108,8 @@ int File::extend(uint64_t offset, size_t bytes, std::string_view head, void** ma
   return 0;
 }
 
-size_t File::read(void* into, size_t bytes) const {
-  return std::max<ssize_t>(pread(descriptor_, into, bytes, 0), 0);
+size_t File::read(void* into, size_t bytes, uint64_t offset) const {
+  return std::max<ssize_t>(pread(descriptor_, into, bytes, offset), 0);
 }
 
 void File::sync() const { fdatasync(descriptor_); }
@@ -117,6 +117,13 @@ void File::sync() const { fdatasync(descriptor_); }
 void unmap(void* mapping, size_t bytes) { munmap(mapping, bytes); }
 
 size_t page_bytes() { return sysconf(_SC_PAGESIZE); }
+
+uint64_t version_of(const std::string& path) {
+  struct stat status;
+  if (stat(path.c_str(), &status) != 0) return 0;
+  const uint64_t written_ns = status.st_mtim.tv_sec * 1'000'000'000ULL + status.st_mtim.tv_nsec;
+  return written_ns + (status.st_ino << 32) + status.st_size;
+}
 
 std::optional<std::string> read_regular_file(const std::string& path, size_t most_bytes) {
   struct stat status;

@@ -27,7 +27,7 @@ class File {
   // Fills [offset, offset + bytes) with `head` and then zeros, and maps it. Children do not
   // inherit the mapping.
   int extend(uint64_t offset, size_t bytes, std::string_view head, void** mapping) const;
-  size_t read(void* into, size_t bytes) const;
+  size_t read(void* into, size_t bytes, uint64_t offset = 0) const;
   void sync() const;
 
  private:
@@ -35,8 +35,15 @@ class File {
   int error_;
 };
 
+template <class Value>
+std::string_view bytes_of(const Value& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
 void unmap(void* mapping, size_t bytes);
 size_t page_bytes();
+// Changes when the file is made, replaced, written or removed.
+uint64_t version_of(const std::string& path);
 std::optional<std::string> read_regular_file(const std::string& path, size_t most_bytes);
 
 int64_t monotonic_ns();

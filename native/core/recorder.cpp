@@ -9,6 +9,7 @@
 namespace tapeline {
 namespace {
 
+using detail::changes;
 using detail::generation;
 using detail::thread_state;
 
@@ -23,12 +24,23 @@ struct Shared {
 // Never destroyed: other threads may still record while the process runs its exit handlers.
 Shared* shared = new Shared;
 
+void announce_change() { ++changes; }
+
+void activate() {
+  shared->active = shared->tape.get();
+  ++generation;
+  announce_change();
+}
+
 void deactivate(const Tape* tape) {
-  if (tape && shared->active.compare_exchange_strong(tape, nullptr)) ++generation;
+  if (!tape || !shared->active.compare_exchange_strong(tape, nullptr)) return;
+  ++generation;
+  announce_change();
 }
 
 void release_lane(void* = nullptr) {
   std::unique_ptr<Lane> lane(thread_state.lane);
+  if (lane) lane->changes_seen = thread_state.changes;
   thread_state = {};
   if (!lane) return;
   // Under the lock, because another thread may be ending one of this lane's spans.
@@ -43,23 +55,45 @@ void forget_parent() {
   shared = new Shared;
   thread_state = {};
   generation = (generation | 1) + 1;
+  announce_change();
 }
 
 }  // namespace
 
-int start_recording(const std::string& path, const std::string& leader) {
+int start_recording(TapeOptions options) {
   static std::once_flag fork_handler;
   std::call_once(fork_handler, os::at_fork, nullptr, nullptr, forget_parent);
 
   const std::lock_guard lock(shared->mutex);
   if (shared->tape) return EALREADY;
-  auto tape = std::make_shared<Tape>(path, leader, deactivate);
+  auto tape = std::make_shared<Tape>(options, deactivate, announce_change);
   if (const int error = tape->create()) return error;
-  shared->active = tape.get();
   shared->tape = std::move(tape);
   shared->lanes = 0;
-  ++generation;
+  if (!options.is_paused) activate();
   return 0;
+}
+
+void pause_recording() {
+  {
+    const std::lock_guard lock(shared->mutex);
+    if (!shared->active) return;
+    deactivate(shared->tape.get());
+    shared->tape->set_paused(true);
+    shared->idle_lanes.clear();
+  }
+  release_lane();
+}
+
+bool resume_recording() {
+  const std::lock_guard lock(shared->mutex);
+  if (shared->tape && !shared->active && shared->tape->set_paused(false)) activate();
+  return shared->active;
+}
+
+std::shared_ptr<Tape> current_tape() {
+  const std::lock_guard lock(shared->mutex);
+  return shared->tape;
 }
 
 int stop_recording(FileState state) {
@@ -78,6 +112,14 @@ int stop_recording(FileState state) {
 }
 
 Lane* detail::change_lane() {
+  // Read first, so that a change from here on is noticed at the next event.
+  const uint64_t seen = changes;
+  if (Lane* lane = thread_state.lane; lane && lane->generation() == generation) {
+    lane->forget_definitions();
+    thread_state.changes = seen;
+    return lane;
+  }
+  if (lane_keepers) return nullptr;
   release_lane();
   std::unique_ptr<Lane> lane;
   {
@@ -89,9 +131,10 @@ Lane* detail::change_lane() {
       } else {
         lane = std::move(shared->idle_lanes.back());
         shared->idle_lanes.pop_back();
+        if (lane->changes_seen != seen) lane->forget_definitions();
       }
     }
-    thread_state = {current, lane.get()};
+    thread_state = {seen, lane.get()};
   }
   if (!lane) return nullptr;
   os::at_thread_exit(release_lane, lane.get());
@@ -103,8 +146,8 @@ void end_span(const SpanHandle& handle) {
   if (!handle.span) return;
   const Tick tick = now();
   if (handle.generation != generation.load(std::memory_order_relaxed)) return;
-  const detail::ThreadState state = thread_state;
-  if (state.lane == handle.lane && state.generation == handle.generation) [[likely]] {
+  // The handle's generation is the current one, so its lane lives and no other has its address.
+  if (thread_state.lane == handle.lane) [[likely]] {
     return handle.lane->end(handle.span, tick);
   }
   const std::lock_guard lock(shared->mutex);

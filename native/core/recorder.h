@@ -1,7 +1,7 @@
 // The process's one recording: starts and stops it, and gives each thread its lane.
 //
-// Every start and stop makes a new generation. Stopping waits for nobody: a thread notices at its
-// next event that its lane is of an old generation, and unmaps it then.
+// Every start, stop, pause and resume makes a new generation. Stopping waits for nobody: a thread
+// notices at its next event that its lane is of an old generation, and unmaps it then.
 #pragma once
 
 #include <atomic>
@@ -12,16 +12,22 @@
 namespace tapeline {
 
 // Both return 0 or an errno: why the file could not be created, or why it had ended early.
-int start_recording(const std::string& path, const std::string& leader);
+int start_recording(TapeOptions options);
 int stop_recording(FileState state);
+void pause_recording();
+bool resume_recording();  // false once the tape has ended
+// The tape, also while paused or after it has ended by itself. Null when stopped.
+std::shared_ptr<Tape> current_tape();
 
 namespace detail {
 struct ThreadState {
-  uint64_t generation;
+  uint64_t changes;
   Lane* lane;
 };
 inline std::atomic<uint64_t> generation{0};  // odd while recording
+inline std::atomic<uint64_t> changes{0};     // of the generation, and of a ring's stretch
 inline thread_local constinit ThreadState thread_state{};
+inline thread_local constinit int lane_keepers = 0;
 Lane* change_lane();
 }  // namespace detail
 
@@ -30,11 +36,17 @@ inline bool is_recording() { return detail::generation.load(std::memory_order_re
 // Null when not recording. Valid until this thread calls it again.
 inline Lane* current_lane() {
   const detail::ThreadState state = detail::thread_state;
-  if (state.generation == detail::generation.load(std::memory_order_relaxed)) [[likely]] {
+  if (state.changes == detail::changes.load(std::memory_order_relaxed)) [[likely]] {
     return state.lane;
   }
   return detail::change_lane();
 }
+
+// While one exists, the thread's lane stays valid, although `current_lane` may become null.
+struct KeepLane {
+  KeepLane() { ++detail::lane_keepers; }
+  ~KeepLane() { --detail::lane_keepers; }
+};
 
 // A span that may end on any thread, or after its recording has stopped.
 struct SpanHandle {

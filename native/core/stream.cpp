@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "core/os.h"
+#include "core/tape.h"
 
 namespace tapeline {
 
 Stream::~Stream() {
-  for (ChunkHeader* chunk : mapped_) os::unmap(chunk, chunk->bytes);
+  for (ChunkHeader* chunk : mapped_) tape_.release(chunk);
 }
 
 bool Stream::grow(size_t bytes) {
@@ -15,10 +15,10 @@ bool Stream::grow(size_t bytes) {
   // calls, and the unused end of the last chunk stays a small share of the file.
   constexpr size_t kSmall = 256 << 10, kLargest = 1 << 20;
   const size_t wanted = std::clamp(total_bytes_ / 16, std::min(3 * total_bytes_, kSmall), kLargest);
-  ChunkHeader* next = tape_.add_chunk(kind_, lane_, std::max(wanted, sizeof(ChunkHeader) + bytes));
+  ChunkHeader* next = tape_.add_chunk(kind_, lane_, sizeof(ChunkHeader) + bytes, wanted);
   if (!next) return false;
   if (chunk_ && full_ == FullChunks::kUnmap) {
-    os::unmap(chunk_, chunk_->bytes);
+    tape_.release(chunk_);
     mapped_.clear();
   }
   mapped_.push_back(next);

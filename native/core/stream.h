@@ -5,9 +5,10 @@
 #include <vector>
 
 #include "core/format.h"
-#include "core/tape.h"
 
 namespace tapeline {
+
+class Tape;
 
 class Stream {
  public:

@@ -27,6 +27,7 @@ void store_source(Lane& lane, std::string_view file) {
   const uint64_t key = key_of(Key::kSource, file);
   if (!settings.load()->store_source || lane.find(key)) return;
   lane.remember(key, 1);
+  if (lane.tape().has_source(file)) return;
   if (const auto text = os::read_regular_file(std::string(file), kLargestSource)) {
     lane.note(NoteKind::kSource, {}, {file, *text});
   } else if (auto* slot = missing_source_slot(key)) {
@@ -46,7 +47,7 @@ std::optional<std::string> copy_text(const PyObject* text, ReadMemory read) {
                                     : std::nullopt;
   }
   if (!head.state.compact || head.length < 0) return std::nullopt;
-  const size_t length = std::min<size_t>(head.length, Lane::kLongestName);
+  const size_t length = std::min<size_t>(head.length, kLongestText);
   const size_t offset = head.state.ascii ? sizeof head : sizeof(PyCompactUnicodeObject);
   std::vector<Py_UCS4> data(length + 1);
   const size_t width = std::min<size_t>(head.state.kind, sizeof(Py_UCS4));

@@ -9,17 +9,22 @@
 #include "python/sampler.h"
 #include "python/stacks.h"
 #include "python/torch_host.h"
+#include "python/watcher.h"
 
 namespace tapeline {
 namespace {
 
 PyObject* start(PyObject*, PyObject* args) {
   const char *path, *leader;
-  int stacks;
-  if (!PyArg_ParseTuple(args, "yyp", &path, &leader, &stacks)) return nullptr;
+  unsigned long long most_bytes;
+  int stacks, is_ring, is_paused;
+  if (!PyArg_ParseTuple(args, "yypKpp", &path, &leader, &stacks, &most_bytes, &is_ring,
+                        &is_paused)) {
+    return nullptr;
+  }
   watch_code_deaths();
   stack_settings.enabled = stacks && cpython::kKnowsFrames;
-  if (const int error = start_recording(path, leader)) {
+  if (const int error = start_recording({path, leader, most_bytes, is_ring != 0, is_paused != 0})) {
     errno = error;
     return PyErr_SetFromErrno(PyExc_OSError);
   }
@@ -35,26 +40,46 @@ PyObject* stop(PyObject*, PyObject* at_exit) {
   return PyLong_FromLong(error);
 }
 
+PyObject* pause(PyObject*, PyObject*) {
+  stop_sampler();
+  pause_recording();
+  BorrowedGil::wait_for_borrowers();
+  forget_modules();
+  Py_RETURN_NONE;
+}
+
+PyObject* resume(PyObject*, PyObject*) { return PyBool_FromLong(resume_recording()); }
+
+PyObject* count_steps(PyObject*, PyObject* count) {
+  const double value = PyFloat_AsDouble(count);
+  if (PyErr_Occurred()) return nullptr;
+  if (Lane* lane = current_lane()) {
+    contained(*lane, [&] { record_gauge(*lane, LabelKind::kStepCount, value); });
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* end_optimizer_step(PyObject*, PyObject*) {
+  Lane* lane = current_lane();
+  OpenSpan* span = lane ? lane->top() : nullptr;
+  while (span && !(span->flags & kStepsOptimizer)) span = span->below;
+  if (span) lane->end(span, now());
+  Py_RETURN_NONE;
+}
+
 PyObject* note(PyObject*, PyObject* args) {
   int kind;
   long long number;
   PyObject *first, *second;
   if (!PyArg_ParseTuple(args, "iLUU", &kind, &number, &first, &second)) return nullptr;
-  if (Lane* lane = current_lane()) {
-    const std::string texts[] = {utf8(first), utf8(second)};
-    switch (const auto note_kind = static_cast<NoteKind>(kind)) {
-      case NoteKind::kProcess:
-        lane->note(note_kind, {}, {texts[0]});
-        break;
-      case NoteKind::kThreadName:
-        lane->note(note_kind, {number}, {texts[0]});
-        break;
-      case NoteKind::kSource:
-        lane->note(note_kind, {}, {texts[0], texts[1]});
-        break;
-      default:
-        lane->note(NoteKind::kHealth, {number}, {texts[0], texts[1]});
-    }
+  const std::string texts[] = {utf8(first), utf8(second)};
+  const auto note_kind = static_cast<NoteKind>(kind);
+  if (note_kind == NoteKind::kThreadName) {
+    if (Lane* lane = current_lane()) lane->note(note_kind, {number}, {texts[0]});
+  } else if (const auto tape = current_tape()) {
+    if (note_kind == NoteKind::kProcess) tape->note(note_kind, {}, {texts[0]});
+    if (note_kind == NoteKind::kSource) tape->note(note_kind, {}, {texts[0], texts[1]});
+    if (note_kind == NoteKind::kHealth) tape->note(note_kind, {number}, {texts[0], texts[1]});
   }
   Py_RETURN_NONE;
 }
@@ -91,6 +116,10 @@ PyObject* can_sample(PyObject*, PyObject*) { return PyBool_FromLong(can_sample_s
 
 PyMethodDef functions[] = {{"start", start, METH_VARARGS, nullptr},
                            {"stop", stop, METH_O, nullptr},
+                           {"pause", pause, METH_NOARGS, nullptr},
+                           {"resume", resume, METH_NOARGS, nullptr},
+                           {"count_steps", count_steps, METH_O, nullptr},
+                           {"end_optimizer_step", end_optimizer_step, METH_NOARGS, nullptr},
                            {"note", note, METH_VARARGS, nullptr},
                            {"set_code_origins", set_code_origins, METH_VARARGS, nullptr},
                            {"is_source_missing", is_source_missing, METH_O, nullptr},
@@ -108,7 +137,8 @@ PyMODINIT_FUNC PyInit__native() {
   using namespace tapeline;
   Owned module(PyModule_Create(&definition));
   if (!module || !add_annotations(module.get())) return nullptr;
-  for (PyMethodDef* group : {torch_host_functions, call_functions, line_functions}) {
+  for (PyMethodDef* group :
+       {torch_host_functions, call_functions, line_functions, watcher_functions}) {
     if (PyModule_AddFunctions(module.get(), group) < 0) return nullptr;
   }
   if (PyModule_AddIntConstant(module.get(), "KNOWS_FRAMES", cpython::kKnowsFrames) < 0 ||

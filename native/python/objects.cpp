@@ -2,8 +2,6 @@
 
 #include <thread>
 
-#include "core/recorder.h"
-
 namespace tapeline {
 namespace {
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <utility>
 
-#include "core/lane.h"
+#include "core/recorder.h"
 #include "python/cpython.h"
 
 namespace tapeline {
@@ -39,6 +39,8 @@ class BorrowedGil {
   static void forget_borrowers();  // after a fork
 
  private:
+  // The recording can stop while the thread waits, with a reference to its lane further up.
+  KeepLane keep_lane_;
   bool held_;
   PyGILState_STATE state_{};
   bool collector_was_on_ = false;

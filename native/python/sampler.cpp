@@ -100,6 +100,7 @@ class Sampler {
     int64_t seen_ns = 0;
     int64_t cpu_ns = -1;
     uint64_t round = 0;
+    uint64_t forgettings = 0;
   };
 
   struct Position {
@@ -154,12 +155,6 @@ class Sampler {
     next_census_ns_ = before + std::max(100 * kMillisecond, 1000 * cost);
   }
 
-  static void record_gauge(Lane& lane, LabelKind kind, double value) {
-    const uint64_t key = key_of(Key::kAnnotation, static_cast<uint64_t>(kind));
-    const Id label = lane.find(key);
-    lane.point(label ? label : lane.define_label(key, kind, ""), 0, value);
-  }
-
   void sample_threads(Lane& lane) {
     constexpr int kMostThreads = 1 << 16;  // a torn list could be a loop
     ++round_;
@@ -186,7 +181,8 @@ class Sampler {
     if (!followed.seen_ns) followed.seen_ns = previous_round_ns_;
 
     // A thread that was waiting and has used no CPU since is where it was.
-    const bool idle = cpu_ns == followed.cpu_ns && !followed.sample.running;
+    const bool is_defined = followed.forgettings == lane.forgettings();
+    const bool idle = cpu_ns == followed.cpu_ns && !followed.sample.running && is_defined;
     if (idle) {
       followed.sample.tick = now();
     } else {
@@ -201,6 +197,7 @@ class Sampler {
       const bool running = never_paused || os::thread_is_runnable(tid);
       followed.sample = {read_tick_, 0, tid, *stack, running, cpu_us};
       followed.cpu_ns = cpu_ns;
+      followed.forgettings = lane.forgettings();
     }
     followed.sample.weight_ns += time_ns - std::exchange(followed.seen_ns, time_ns);
     if (!idle || followed.sample.weight_ns > kLongestIdleSampleNs) flush(lane, followed);
@@ -272,6 +269,12 @@ class Sampler {
 Sampler* sampler = nullptr;
 
 }  // namespace
+
+void record_gauge(Lane& lane, LabelKind kind, double value) {
+  const uint64_t key = key_of(Key::kAnnotation, static_cast<uint64_t>(kind));
+  const Id label = lane.find(key);
+  lane.point(label ? label : lane.define_label(key, kind, ""), 0, value);
+}
 
 bool can_sample_stacks() {
   const char probe = 0;

@@ -7,10 +7,15 @@
 
 #include <atomic>
 
+#include "core/lane.h"
+
 namespace tapeline {
 
 // Called in each round, while set.
 inline std::atomic<void (*)()> poll_for_frees{nullptr};
+
+// A number about the process, which its kind alone names.
+void record_gauge(Lane& lane, LabelKind kind, double value);
 
 // False when the system does not let a process read its own memory that way.
 bool can_sample_stacks();

@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from tapeline._native import counter, is_recording, mark, pop, push, span, step
+from tapeline._native import counter, is_recording, mark, pop, push, span
 from tapeline.errors import Error
 from tapeline.record import annotations as _annotations
 from tapeline.record import environment as _environment
+from tapeline.record.annotations import step
 from tapeline.record.config import Config
 from tapeline.recording import Recording, profile, start, stop
 

@@ -31,9 +31,25 @@ def set_annotation_helpers(
 def forward_spans(to: Callable[[int], Any] | None, /) -> None:
     """Each span also enters the context manager that `to` makes from its label's id."""
 
-def start(path: bytes, leader: bytes, stacks: bool, /) -> None: ...
+def start(
+    path: bytes, leader: bytes, stacks: bool, most_bytes: int, is_ring: bool, is_paused: bool, /
+) -> None: ...
 def stop(at_exit: bool, /) -> int:
     """Return 0, or the errno that had ended the recording early."""
+
+def pause() -> None: ...
+def resume() -> bool:
+    """Return False if the tape has ended by itself."""
+
+def count_steps(finished: int, /) -> None: ...
+def end_optimizer_step() -> None:
+    """End this thread's `Optimizer.step` range now. A pause must follow before torch ends it."""
+
+def watch(paths: list[bytes], on_change: Callable[[], bool], /) -> None:
+    """Call `on_change`, on another thread, until it returns True after each change of a file."""
+
+def hold_watching(held: bool, /) -> None:
+    """End the watching thread, or start it again. No change is missed in between."""
 
 def note(kind: int, number: int, first: str, second: str, /) -> None: ...
 def set_code_origins(prefixes: dict[str, int], store_source: bool, /) -> None: ...

@@ -8,6 +8,8 @@ PROCESS_SUFFIX = ".tapeline"
 SKIPPED_SUFFIX = ".tapeline-skipped"
 # Beside a process's file: torch's own JSON, in which tapeline's spans are named by label id.
 KINETO_SUFFIX = ".tapeline-kineto"
+# Says whether to record: one file for `tapeline pause`, and one for the option `steps`.
+SWITCH_SUFFIX = ".tapeline-switch"
 FORWARDED_SPAN = "tapeline label "
 
 # Names of tapeline's own spans around a DataLoader's batches.
@@ -27,6 +29,8 @@ class NoteKind(IntEnum):
     FRAME = 9
     SOURCE = 10
     ROLE = 11
+    PAUSE = 12
+    RESUME = 13
 
 
 class Origin(IntEnum):
@@ -51,7 +55,7 @@ class Role(IntEnum):
 
 def is_tape_file(name: str) -> bool:
     return name.lower().endswith(
-        (PROCESS_SUFFIX, SKIPPED_SUFFIX, KINETO_SUFFIX)
+        (PROCESS_SUFFIX, SKIPPED_SUFFIX, KINETO_SUFFIX, SWITCH_SUFFIX)
     ) and not name.startswith("._")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import duckdb
 from rich.console import RenderableType
 
-from tapeline.analysis import device, findings, lines, memory, modules, operators, summary
+from tapeline.analysis import device, findings, lines, memory, modules, operators, summary, where
 from tapeline.errors import ArgumentError
 from tapeline.formats.export import export
 from tapeline.formats.opening import open_trace
@@ -17,6 +17,7 @@ from tapeline.render import memory as draw_memory
 from tapeline.render import source as draw_source
 from tapeline.render import summary as draw_summary
 from tapeline.render import top as draw_top
+from tapeline.render import where as draw_where
 from tapeline.render.answer import Answer
 from tapeline.render.text import plain
 from tapeline.trace import public_tables
@@ -90,6 +91,11 @@ class Trace:
         """What was alive at the peak, or at the `end`, in the process with the highest peak."""
         found = memory.memory_of(self._tables, process)
         return Answer(found, lambda: draw_memory.memory(found, end))
+
+    def where(self) -> Answer:
+        """What each thread is inside, or was when it died. Like ones are grouped."""
+        places = where.places(self._tables)
+        return Answer(places, lambda: draw_where.places(places, self.path))
 
     def export(
         self,

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <map>
+#include <set>
 #include <thread>
 
 #include "core/hash.h"
@@ -26,23 +27,29 @@ namespace {
 
 std::string folder;
 
-std::string start() {
+std::string start(TapeOptions options = {}) {
   static int files = 0;
-  const std::string path = folder + "/" + std::to_string(files++);
-  CHECK(start_recording(path, "") == 0);
-  return path;
+  options.path = folder + "/" + std::to_string(files++);
+  CHECK(start_recording(options) == 0);
+  return options.path;
+}
+
+FileHeader header_of(const std::string& path) {
+  FileHeader header{};
+  os::File(path, os::File::Mode::kRead).read(&header, sizeof header);
+  return header;
 }
 
 template <class Record>
 std::vector<Record> read(const std::string& path, ChunkKind kind) {
   const std::string file = *os::read_regular_file(path, 1 << 30);
-  FileHeader header;
-  std::memcpy(&header, file.data(), sizeof header);
+  const FileHeader header = header_of(path);
   std::vector<Record> records;
   ChunkHeader chunk;
   for (size_t offset = header.header_bytes; offset < file.size(); offset += chunk.bytes) {
     std::memcpy(&chunk, &file[offset], sizeof chunk);
     CHECK(chunk.magic == kChunkMagic);
+    if (chunk.lane == kRestatedLane && chunk.latest != header.horizon) continue;
     for (size_t at = 0; chunk.kind == kind && at < chunk.used; at += sizeof(Record)) {
       std::memcpy(&records.emplace_back(), &file[offset + sizeof chunk + at], sizeof(Record));
     }
@@ -159,7 +166,7 @@ void a_killed_child_keeps_its_spans_and_leaves_its_parents_alone() {
   const SpanHandle outer = begin(1);
   if (fork() == 0) {
     end_span(outer);
-    CHECK(!is_recording() && start_recording(child, parent) == 0);
+    CHECK(!is_recording() && start_recording({child, parent}) == 0);
     begin(2);
     for (int count = 0; count < 5000; ++count) end_span(begin(3));
     raise(SIGKILL);
@@ -181,6 +188,66 @@ void a_file_that_cannot_grow_ends_the_recording() {
   setrlimit(RLIMIT_FSIZE, &before);
   CHECK(!is_recording() && stop_recording(FileState::kStopped) == EFBIG);
   CHECK(!finished(path).empty() && still_open(path) == 0);
+}
+
+void pauses_come_and_go_under_busy_threads() {
+  const std::string path = start({.path = "", .most_bytes = 4 << 20, .is_ring = true});
+  std::atomic<bool> done{false};
+  const auto work = [&] {
+    while (!done) end_span(begin(1));
+  };
+  std::thread first(work), second(work);
+  for (int cycle = 0; cycle < 100; ++cycle) {
+    pause_recording();
+    CHECK(!is_recording() && header_of(path).is_paused && resume_recording());
+    usleep(2000);
+  }
+  done = true;
+  first.join();
+  second.join();
+  CHECK(stop_recording(FileState::kStopped) == 0 && !finished(path).empty());
+}
+
+Id new_label(const std::string& name) {
+  return current_lane()->define_label(mix(0, name), LabelKind::kUser, name);
+}
+
+void a_ring_gives_every_name_its_own_id_even_after_the_last_id() {
+  constexpr uint64_t kBytes = 1'000'000;
+  constexpr int kSpans = 60'000;
+  const std::string path =
+      start({.path = "", .most_bytes = kBytes, .is_ring = true, .first_id = Id(-kSpans)});
+  // An id that comes round again, as that of a span that has been open since the start does.
+  const Id first_label = 5;
+  current_lane()->note(NoteKind::kLabel, {first_label, 0}, {"outer", "", "", ""});
+  const SpanHandle outer = begin(first_label);
+  const auto work = [&](std::string prefix) {
+    for (int count = 0; count < kSpans / 2 + 100; ++count) {
+      end_span(begin(new_label(prefix + std::to_string(count))));
+    }
+  };
+  std::thread other(work, "other ");
+  work("main ");
+  other.join();
+  end_span(outer);
+  stop_recording(FileState::kStopped);
+
+  const FileHeader header = header_of(path);
+  CHECK(header.horizon && std::filesystem::file_size(path) <= kBytes);
+  std::map<Id, std::set<std::string_view>> definitions;
+  const std::vector<char> notes = read<char>(path, ChunkKind::kNotes);
+  std::string_view rest(notes.data(), notes.size());
+  while (const NoteView note = NoteView::take_from(rest)) {
+    if (note.kind() == NoteKind::kLabel) definitions[note.number(0)].insert(note.bytes);
+  }
+  size_t kept = 0, wrapped = 0;
+  for (const SpanRecord& span : finished(path)) {
+    if (span.start + span.duration < header.horizon) continue;
+    CHECK(definitions[Id{span.label}].size() == 1);
+    ++kept;
+    wrapped += span.label < 1000;
+  }
+  CHECK(kept > 3000 && wrapped > 100);
 }
 
 void the_cache_forgets_but_never_lies() {
@@ -208,6 +275,8 @@ int main() {
                       recordings_come_and_go_under_busy_threads,
                       a_killed_child_keeps_its_spans_and_leaves_its_parents_alone,
                       a_file_that_cannot_grow_ends_the_recording,
+                      pauses_come_and_go_under_busy_threads,
+                      a_ring_gives_every_name_its_own_id_even_after_the_last_id,
                       the_cache_forgets_but_never_lies};
   for (const auto test : tests) test();
   std::filesystem::remove_all(folder);

@@ -60,6 +60,16 @@ def run(
     source: Annotated[bool, _switch("A copy of your source in the tape.")] = Config.source,
     calls: Annotated[bool, _switch("A span for every function call.")] = Config.calls,
     lines: Annotated[bool, _switch("Exact hits and time of each line.")] = Config.lines,
+    paused: Annotated[bool, _switch("Wait for `tapeline resume`.", "--paused")] = Config.paused,
+    steps: Annotated[
+        str | None, typer.Option(metavar="A:B", help="Only these steps, as in 100:110.")
+    ] = None,
+    ring: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Keep each process's latest, as in 256MB.")
+    ] = None,
+    max_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Stop when a process has written this much.")
+    ] = None,
     engine: Annotated[
         str, typer.Option(help="native, kineto (torch's own profiler), or auto: native if it can.")
     ] = Config.engine,
@@ -75,6 +85,8 @@ def run(
             "Choose another path with -o, or pass --force to replace it or --append to join it."
         )
         tape = folder.prepare(output, force=force, append=append, remedy=remedy)
+    if output is None and (config.paused or config.ring):
+        notes.say(f"recording to {os.path.basename(tape)}" + ", paused" * config.paused)
     code = child.run_command(command, environment.for_command(tape, config, os.environ))
     # Nothing that happens from here on may change the exit status.
     with contextlib.suppress(KeyboardInterrupt, OSError, SystemExit):

@@ -26,6 +26,12 @@ def install() -> None:
     imports.when_imported("torch._dynamo", _hide_from_compiler)
 
 
+def step() -> None:
+    """End the current step and begin the next."""
+    _native.step()
+    session.note_declared_step()
+
+
 def _encode_args(args: dict[str, object]) -> str:
     try:
         # Arguments are mostly counts, and this runs for each span that has any.
@@ -140,7 +146,7 @@ def _hide_from_compiler(dynamo: ModuleType) -> None:
 
     substitute(span, lambda *positional, **keywords: contextlib.nullcontext())
     substitute(_native.is_recording, lambda: False)
-    for function in (_native.push, _native.pop, _native.mark, _native.counter, _native.step):
+    for function in (_native.push, _native.pop, _native.mark, _native.counter, step):
         substitute(function, lambda *positional, **keywords: None)
 
     # A span that was made outside the compiled code. There is no public way to register a type.

@@ -1,5 +1,6 @@
 """What a recording collects."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
@@ -7,6 +8,8 @@ from typing import Any, Self
 from tapeline.errors import ArgumentError
 
 _ENGINES = ("auto", "native", "kineto")
+_SMALLEST_BYTES = 1_000_000
+_LARGEST_BYTES = 1 << 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,14 @@ class Config:
     """A span for every Python and C function call."""
     lines: bool = False
     """The exact hits and time of each line of your own code."""
+    paused: bool = False
+    """Record nothing until `tapeline resume`."""
+    steps: str | None = None
+    """Record only these steps, as in "100:110"."""
+    ring: str | int | None = None
+    """Keep only the latest events, within this size for each process, as in "256MB"."""
+    max_size: str | int | None = None
+    """Stop recording a process when its file reaches this size."""
     engine: str = "auto"
     """What records operators: native, kineto (torch's profiler), or auto: native if it can."""
 
@@ -38,6 +49,16 @@ class Config:
         for name, value in self.to_dict().items():
             if isinstance(getattr(Config, name), bool) and not isinstance(value, bool):
                 raise ArgumentError(f"The option {name} must be True or False, not {value!r}.")
+        step_range(self)
+        most_bytes(self)
+        if self.ring is not None and self.max_size is not None:
+            raise ArgumentError("ring keeps the latest events and max_size the first. Choose one.")
+        if self.ring is not None and self.lines:
+            raise ArgumentError(
+                "lines counts the whole run, and a ring drops its start. Choose one."
+            )
+        if self.engine == "kineto" and (self.paused or self.ring or self.max_size):
+            raise ArgumentError("paused, ring and max_size need the native engine, and not kineto.")
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -49,3 +70,32 @@ class Config:
             if name not in known:
                 raise ArgumentError(f"There is no option {name!r}. Choose from {', '.join(known)}.")
         return cls(**options)
+
+
+def step_range(config: Config) -> range | None:
+    if config.steps is None:
+        return None
+    bounds = re.fullmatch(r" *([0-9]{0,15}) *: *([0-9]{0,15}) *", str(config.steps))
+    if not bounds:
+        raise ArgumentError(
+            f"Cannot record steps {config.steps!r}. Give the first and the one after the last, "
+            "counted from 0, as in 100:110, 100: or :10."
+        )
+    chosen = range(int(bounds[1] or 0), int(bounds[2] or 1 << 62))
+    if not chosen:
+        raise ArgumentError(f"There is no step in {config.steps!r}. The end is not included.")
+    return chosen
+
+
+def most_bytes(config: Config) -> int:
+    """Of each process's file; 0 for no limit."""
+    name, size = ("max_size", config.max_size) if config.ring is None else ("ring", config.ring)
+    if size is None:
+        return 0
+    parts = re.fullmatch(r" *([0-9]{1,18}(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b? *", str(size).lower())
+    if not parts:
+        raise ArgumentError(f"The option {name} takes a size such as 256MB or 2GiB, not {size!r}.")
+    count = float(parts[1]) * (1024 if parts[3] else 1000) ** " kmgt".index(parts[2] or " ")
+    if not _SMALLEST_BYTES <= count <= _LARGEST_BYTES:
+        raise ArgumentError(f"The option {name} must be from 1MB to 1000TB, not {size!r}.")
+    return int(count)

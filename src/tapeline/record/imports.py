@@ -12,10 +12,12 @@ from tapeline.record import notes
 Callback = Callable[[ModuleType], None]
 
 _waiting: dict[str, list[Callback]] = {}
+_loading: set[str] = set()
 
 
 def when_imported(name: str, callback: Callback) -> None:
-    if module := sys.modules.get(name):
+    # A resume can come while another thread is halfway through the import.
+    if name not in _loading and (module := sys.modules.get(name)):
         _call(callback, module)
         return
     _waiting.setdefault(name, []).append(callback)
@@ -42,7 +44,7 @@ class _Finder:
         cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         # Other import hooks ask the remaining finders too, and so come back here.
-        if not _waiting.get(name) or name in cls._searching:
+        if name not in _waiting or name in cls._searching:
             return None
         cls._searching.add(name)
         try:
@@ -66,6 +68,10 @@ class _Loader:
 
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._real
-        self._real.exec_module(module)
+        _loading.add(self._spec.name)
+        try:
+            self._real.exec_module(module)
+        finally:
+            _loading.discard(self._spec.name)
         for callback in _waiting.pop(self._spec.name, []):
             _call(callback, module)

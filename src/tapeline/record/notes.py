@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from tapeline import _native
 from tapeline.layout import NoteKind
 
+_told: dict[str, str] = {}
+
 
 def say(message: str) -> None:
     # The program may have closed or removed its stderr, and stdout is never ours.
@@ -17,7 +19,19 @@ def say(message: str) -> None:
 
 
 def describe_process(**facts: object) -> None:
-    _native.note(NoteKind.PROCESS, 0, json.dumps(facts), "")
+    # These notes are never dropped, so a long job must not pile up the same ones.
+    texts = {name: json.dumps(value) for name, value in facts.items()}
+    if news := {name: facts[name] for name, text in texts.items() if _told.get(name) != text}:
+        _told.update(texts)
+        _native.note(NoteKind.PROCESS, 0, json.dumps(news), "")
+
+
+def fact(name: str) -> object:
+    return json.loads(_told.get(name, "null"))
+
+
+def begin_file() -> None:
+    _told.clear()
 
 
 def name_thread(tid: int, name: str) -> None:

@@ -8,10 +8,10 @@ import threading
 from tapeline import _native
 from tapeline.layout import PROCESS_SUFFIX
 from tapeline.record import folder, notes, sources
-from tapeline.record.config import Config
+from tapeline.record.config import Config, most_bytes
 
 
-def open_file(tape: str, config: Config, leader: str) -> str:
+def open_file(tape: str, config: Config, leader: str, is_paused: bool) -> str:
     """Start recording into a new file of the tape, and return its path."""
     host = os.uname().nodename
     stem = os.path.join(tape, f"{host.replace(os.sep, '_')}-{os.getpid()}")
@@ -19,7 +19,8 @@ def open_file(tape: str, config: Config, leader: str) -> str:
     for number in itertools.count(1):
         path = (stem if number == 1 else f"{stem}-{number}") + PROCESS_SUFFIX
         try:
-            _native.start(os.fsencode(path), os.fsencode(leader), config.stacks)
+            limit = most_bytes(config), config.ring is not None
+            _native.start(os.fsencode(path), os.fsencode(leader), config.stacks, *limit, is_paused)
             break
         except FileExistsError:
             continue

@@ -9,8 +9,10 @@ from typing import Any
 from tapeline import _native
 from tapeline.errors import RecordingError
 from tapeline.record import notes, process, sources
-from tapeline.record.config import Config
+from tapeline.record.config import Config, step_range
 from tapeline.record.python_hooks import PythonHooks
+from tapeline.record.step_counter import StepCounter
+from tapeline.record.switch import Switch
 from tapeline.record.torch_hooks import TorchHooks
 
 
@@ -21,36 +23,93 @@ class Session:
         self.config = config
         self.owner = owner
         self.python = PythonHooks(config)
+        self.is_hooked = False
         self._torch = TorchHooks(config)
+        self._switch = Switch(tape, config)
+        self.steps = StepCounter(self._on_step, counts_model_calls=config.steps is not None)
         self._file = self._leader = ""
 
     def open(self) -> None:
         sources.configure(self.config.source)
-        self._file = process.open_file(self.tape, self.config, leader="")
-        self._torch.install(self._file)
-        self.python.install()
+        self._open_file()
+        if self.config.steps or self.config.ring:
+            self.steps.install()
+        self._set_hooks(_native.is_recording())
 
     def open_in_child(self) -> None:
         # When the program stops its recording, workers that live on stop theirs.
         self._leader = self._leader or (self._file if self.owner else "")
         self.python.remove()
-        self._file = process.open_file(self.tape, self.config, self._leader)
+        self.steps.start_over()
+        self._switch = Switch(self.tape, self.config)
+        self._open_file()
         notes.describe_process(forked=True)
         self._torch.continue_in_child(self._file)
-        self.python.install()
+        if self.is_hooked and _native.is_recording():
+            self.python.install()
+        self._set_hooks(_native.is_recording())
 
     def close(self, *, at_exit: bool) -> None:
         try:
             with notes.contained("finish the recording"):
-                self.python.remove()
-                self._torch.remove()
-                process.name_threads()
-                if self.config.source:
-                    sources.store_cells()
+                _native.hold_watching(True)
+                self._set_hooks(False)
+                self.steps.remove()
+                self._switch.close()
+                if self.config.steps:
+                    notes.describe_process(steps_counted=self.steps.finished)
         finally:
             error = _native.stop(at_exit)
         if error:
             notes.say(f"recording to {self.tape} stopped early: {os.strerror(error)}.")
+
+    def follow_switch(self) -> None:
+        is_on = self._switch.is_on()
+        if notes.fact("engine") == "kineto" and not is_on and not self._switch.is_past_steps:
+            return notes.report("not_paused", "The Kineto engine cannot pause, and recorded on.")
+        try:
+            # Also when the tape has ended by itself, the hooks go, and cost nothing more.
+            self._set_hooks(is_on and _native.resume())
+        finally:
+            if not is_on:
+                _native.pause()
+
+    def _open_file(self) -> None:
+        _native.hold_watching(True)
+        notes.begin_file()
+        is_on = self._switch.is_on()
+        self._file = process.open_file(self.tape, self.config, self._leader, not is_on)
+        if steps := step_range(self.config):
+            notes.describe_process(first_step=steps.start)
+        _native.watch([os.fsencode(path) for path in self._switch.paths], _on_switch)
+        if self._switch.is_on() != is_on:
+            _native.pause() if is_on else _native.resume()
+
+    def _set_hooks(self, wanted: bool) -> None:
+        was_hooked, self.is_hooked = self.is_hooked, wanted
+        if wanted and not was_hooked:
+            process.name_threads()
+            self._torch.install(self._file)
+            self.python.install()
+        elif was_hooked and not wanted:
+            self.python.remove()
+            self._torch.remove()
+            process.name_threads()
+            if self.config.source:
+                sources.store_cells()
+
+    def _on_step(self, finished: int, is_within_optimizer: bool) -> None:
+        with _lock, notes.contained("count a step"):
+            if self is not _current:
+                return
+            was_recording = _native.is_recording()
+            if self._switch.move_to_step(finished):
+                if was_recording and self._switch.is_past_steps and is_within_optimizer:
+                    _native.end_optimizer_step()
+                _native.count_steps(finished)
+                self.follow_switch()
+            # After a resume, this marks the start of the first step, without tapeline's set-up.
+            _native.count_steps(finished)
 
 
 _lock = threading.RLock()
@@ -107,6 +166,24 @@ def is_open(owner: object) -> bool:
     return _current is not None and _current.owner is owner
 
 
+def note_declared_step() -> None:
+    if _current:
+        _current.steps.note_declared()
+
+
+def _on_switch() -> bool:
+    # Whoever holds the lock may be waiting for this thread to end.
+    if not _lock.acquire(blocking=False):
+        return False
+    try:
+        with notes.contained("pause or resume"):
+            if _current:
+                _current.follow_switch()
+    finally:
+        _lock.release()
+    return True
+
+
 def _close(*, at_exit: bool) -> Session:
     global _current
     assert _current
@@ -130,13 +207,16 @@ def _at_exit() -> None:
 
 
 def _before_fork() -> None:
-    # The child would inherit whatever lock the sampler held, and Python warns about such forks.
+    # The child would inherit whatever lock these threads held, and Python warns about such forks.
+    _native.hold_watching(True)
     _native.stop_sampling()
 
 
 def _after_fork_in_parent() -> None:
     if _current:
-        _current.python.start_sampler()
+        _native.hold_watching(False)
+        if _current.is_hooked:
+            _current.python.start_sampler()
 
 
 def _after_fork_in_child() -> None:

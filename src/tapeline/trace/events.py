@@ -5,7 +5,7 @@ labels, frames and threads. Times are nanoseconds from the start of the trace.
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from enum import IntFlag
 from functools import cached_property
 from typing import Annotated, Any, Generic, NamedTuple, Self, TypeVar, get_args
@@ -98,6 +98,10 @@ class Process:
     complete: bool | None = None
     start_ns: int = 0
     end_ns: int = 0
+    # When it ran unrecorded: paused, or dropped from a ring. Also before start_ns and after end_ns.
+    gaps: list[tuple[int, int]] = field(default_factory=list)
+    first_step: int | None = None  # that it was asked to record
+    state: str = "stopped"  # its recording, that is; or live, paused, exited or died
     cores: int | None = None
     is_worker: bool = False  # of a DataLoader
     config: dict[str, Any] | None = None
@@ -185,7 +189,10 @@ class Flows(Columns):
 
 @dataclass
 class Points(Columns):
-    """Their labels' kinds are mark, counter, step (the end of one), resident and busy."""
+    """Their labels' kinds are mark, counter, step (the end of one), resident, busy and count.
+
+    A count is how many steps the program had finished, recorded or not.
+    """
 
     thread: Int32s
     time_ns: Int64s
@@ -249,6 +256,11 @@ class Events:
     @cached_property
     def spans(self) -> Spans:
         return Spans.of()
+
+    @cached_property
+    def latest_spans(self) -> Spans:
+        """The unfinished ones and each thread's last to end, at least. Parents may be missing."""
+        return self.spans
 
     @cached_property
     def flows(self) -> Flows:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tapeline.errors import TraceError
-from tapeline.layout import KINETO_SUFFIX, SKIPPED_SUFFIX, Role
+from tapeline.layout import KINETO_SUFFIX, SKIPPED_SUFFIX, SWITCH_SUFFIX, Role
 from tapeline.trace import lifetimes, progress, tape_spans
 from tapeline.trace.events import (
     NONE,
@@ -22,13 +22,15 @@ from tapeline.trace.events import (
     Points,
     Process,
     Samples,
+    SpanFlag,
     Spans,
     Thread,
 )
 from tapeline.trace.tape_clock import Clock
-from tapeline.trace.tape_format import EmptyFileError, Kind, State, TapeFile
-from tapeline.trace.tape_health import health_of
+from tapeline.trace.tape_format import EmptyFileError, Kind, State, TapeFile, last_ticks
+from tapeline.trace.tape_health import health_of, state_of
 from tapeline.trace.tape_notes import Definitions
+from tapeline.trace.tape_windows import Windows
 
 
 class Tape(Events):
@@ -63,7 +65,7 @@ class Tape(Events):
     def _open(self, paths: Sequence[Path]) -> Iterator[TapeFile]:
         for number, path in enumerate(paths, 1):
             progress.announce(f"opening file {number:,} of {len(paths):,}")
-            if path.name.lower().endswith(KINETO_SUFFIX):
+            if path.name.lower().endswith((KINETO_SUFFIX, SWITCH_SUFFIX)):
                 continue
             if path.name.lower().endswith(SKIPPED_SUFFIX):
                 reason = path.read_bytes()[:1000].decode(errors="replace")
@@ -85,6 +87,10 @@ class Tape(Events):
                 parts.append(part)
                 rows += len(part)
         return Spans.joined(parts)
+
+    @cached_property
+    def latest_spans(self) -> Spans:
+        return Spans.joined([part for one in self._readers for part in one.read_latest_spans()])
 
     @cached_property
     def points(self) -> Points:
@@ -112,7 +118,7 @@ class Tape(Events):
 class _ProcessReader:
     def __init__(self, events: Events, file: TapeFile, number: int, epoch_ns: int) -> None:
         self._events, self._file, self._number = events, file, number
-        self.definitions = definitions = Definitions(events, file.notes)
+        self.definitions = definitions = Definitions(events, file.notes, bool(file.horizon))
         self.path = file.path
         file.notes.clear()
         anchors = [file.calibration, *definitions.anchors, *([file.end] if file.end.tick else [])]
@@ -122,9 +128,12 @@ class _ProcessReader:
             raise TraceError(f"Cannot read {file.path}: {error}.") from None
         self._clock.offset_ns = min(file.start.wall_ns - epoch_ns, 1 << 60)
         self._last_tick = max(*(a.tick for a in (file.start, *anchors)), *self._latest_ticks(), 0)
+        self._windows = Windows(file, definitions.switches, self._last_tick)
         self._span_rows: dict[int, slice] = {}
         events.processes.append(self._describe(epoch_ns))
-        events.health += [Health(number, *row) for row in health_of(file, definitions)]
+        events.health += [
+            Health(number, *row) for row in health_of(file, definitions, self._windows)
+        ]
         # These add to the pools, which must be whole before anything is derived from them.
         self._tenures = {lane: self._threads_of(lane) for lane in self._lanes_with_events()}
         self._sampled_threads = {tid: self._thread(tid) for tid in self._sampled_tids()}
@@ -152,8 +161,11 @@ class _ProcessReader:
             source=file.path.name.encode(errors="backslashreplace").decode(),
             epoch_ns=epoch_ns,
             complete=file.state in (State.EXITED, State.STOPPED) and not file.is_cut_short,
-            start_ns=self._clock.offset_ns,
-            end_ns=self._clock.ns_at(self._last_tick),
+            start_ns=self._clock.ns_at(self._windows.first_tick),
+            end_ns=self._clock.ns_at(self._windows.last_tick),
+            gaps=[(self._clock.ns_at(a), self._clock.ns_at(b)) for a, b in self._windows.gaps],
+            first_step=fact("first_step", int),
+            state=state_of(file),
             cores=fact("cores", int),
             is_worker=bool(fact("worker", bool)),
             config=fact("config", dict),
@@ -166,9 +178,7 @@ class _ProcessReader:
             yield int(slots["ended"].max(initial=0))
         for kind in (Kind.SPANS, Kind.POINTS, Kind.SAMPLES, Kind.ALLOCATIONS, Kind.FREES):
             for lane in file.lanes(kind) if not file.end.tick else ():
-                last = file.records(kind, lane, slice(-2, None))
-                ticks = last["start"] + last["duration"] if kind == Kind.SPANS else last["tick"]
-                yield int(ticks.max(initial=0))
+                yield int(last_ticks(file.records(kind, lane, slice(-2, None))).max(initial=0))
 
     def _lanes_with_events(self) -> list[int]:
         kinds = (Kind.OPEN_SPANS, Kind.SPANS, Kind.POINTS)
@@ -199,13 +209,24 @@ class _ProcessReader:
         for lane in self._tenures:
             progress.announce(f"reading the spans of {self._file.path.name}")
             spans, ticks = tape_spans.read_lane(
-                self._file, lane, self.definitions, self._clock, self._last_tick
+                self._file, lane, self.definitions, self._clock, self._windows, slice(None)
             )
             spans.thread = self._threads_at(lane, ticks)
             spans.parent[spans.parent != NONE] += first_row
             self._span_rows[lane] = slice(first_row, first_row + len(spans))
             first_row += len(spans)
             yield spans
+
+    def read_latest_spans(self) -> Iterator[Spans]:
+        for lane in self._tenures:
+            spans, ticks = tape_spans.read_lane(
+                self._file, lane, self.definitions, self._clock, self._windows, slice(-2, None)
+            )
+            spans.thread = self._threads_at(lane, ticks)
+            spans.parent[:] = NONE
+            is_kept = spans.has(SpanFlag.UNFINISHED)
+            is_kept[np.argsort(np.where(is_kept, NONE, spans.end_ns(slice(None))))[-1:]] = True
+            yield spans.take(is_kept)
 
     def read_points(self) -> Iterator[Points]:
         for lane in self._file.lanes(Kind.POINTS):
@@ -272,7 +293,7 @@ class _ProcessReader:
         return allocations
 
     def _alloc_ns(self, ticks: Column) -> Column:
-        return np.where(ticks == 0, NONE, self._clock.ns(ticks))
+        return np.where(ticks <= self._windows.first_tick, NONE, self._clock.ns(ticks))
 
     def _times_and_addresses(self, kind: Kind) -> tuple[Column, Column]:
         times, addresses = (np.empty(self._file.count(kind), np.int64) for _ in range(2))
@@ -282,6 +303,7 @@ class _ProcessReader:
                 rows = slice(first, first + len(records))
                 times[rows], addresses[rows] = self._alloc_ns(records["tick"]), records["address"]
                 first = rows.stop
+        times, addresses = times[:first], addresses[:first]
         _sort_by(times, times, addresses)
         return times, addresses
 
@@ -291,6 +313,11 @@ class _ProcessReader:
         free = lifetimes.match(*allocs, free_ns, free_address)
         del free_address
         fates = Fates.of(len(free), free_ns=np.append(free_ns, NONE)[free])
+        # A resume states what is alive anew, so whatever was alive before it ends at the pause.
+        for paused, resumed in self._windows.pauses:
+            paused_ns, resumed_ns = self._clock.ns_at(paused), self._clock.ns_at(resumed)
+            earlier = fates.free_ns[: np.searchsorted(allocs[0], resumed_ns)]
+            earlier[(earlier == NONE) | (earlier >= resumed_ns)] = paused_ns
 
         notes = np.array(self.definitions.roles, np.int64).reshape(-1, 4)
         times = self._clock.ns(notes[:, 0])

@@ -1,5 +1,6 @@
 """One process's file, as chunks, records and notes. `native/core/format.h` defines the format."""
 
+import contextlib
 import os
 import struct
 from collections import defaultdict
@@ -18,8 +19,11 @@ VERSION = 1
 MAGIC = b"TAPELINE"
 FLAG_SHIFT = 56
 
-_HEADER = struct.Struct("<8sIIIi10q16Q")
-_CHUNK = struct.Struct("<4sIIIIIq32x")
+_RESTATED_LANE = 2**32 - 2
+_RING_ATTEMPTS = 100
+
+_HEADER = struct.Struct("<8sIIIi10q16Q3q")
+_CHUNK = struct.Struct("<4sIIIIIqQ24x")
 _NOTE = struct.Struct("<IHBB")
 
 
@@ -28,6 +32,7 @@ class State(IntEnum):
     EXITED = 1
     STOPPED = 2
     FAILED = 3
+    FULL = 4
 
 
 class Kind(IntEnum):
@@ -75,6 +80,7 @@ class Note(NamedTuple):
 
 
 class _Extent(NamedTuple):
+    sequence: int
     offset: int
     used: int
     latest: int
@@ -87,47 +93,15 @@ class EmptyFileError(TraceError):
     """The file ends within its header."""
 
 
-class TapeFile:
-    """The file as it was at one moment. Records are read when asked for; it may grow meanwhile."""
+class _OvertakenError(Exception):
+    """The writer of a ring has reused a chunk that was being read."""
 
+
+class FileHeader:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.lost_bytes = 0
-        self.is_cut_short = False
         with self._open() as file:
             self._read_header(file)
-            self.is_live = self.state == State.RECORDING and has_live_writer(path)
-            # In this order, so that a live span is found open or finished, and its label defined.
-            self._extents = self._scan(file)
-            self.latest = {
-                lane: max(extent.latest for extent in self._extents[Kind.OPEN_SPANS, lane])
-                for lane in self.lanes(Kind.OPEN_SPANS)
-            }
-            self.open_spans = {
-                lane: self._read(file, Kind.OPEN_SPANS, lane) for lane in self.latest
-            }
-            notes = self._extents
-            if self.state == State.RECORDING:
-                self._extents, notes = self._scan(file), self._scan(file)
-            self.notes = list(self._read_notes(file, notes))
-
-    def lanes(self, kind: Kind) -> list[int]:
-        return sorted(lane for found, lane in self._extents if found == kind)
-
-    def count(self, kind: Kind) -> int:
-        extents = (extent for lane in self.lanes(kind) for extent in self._extents[kind, lane])
-        return sum(extent.used for extent in extents) // RECORDS[kind].itemsize
-
-    def records(self, kind: Kind, lane: int, chunks: slice = slice(None), spare: int = 0) -> Column:
-        """A lane's records, and then `spare` more for the caller to fill."""
-        with self._open() as file:
-            if file.read(_HEADER.size)[24:72] != self._identity:
-                raise TraceError(f"{self.path} was replaced after it was loaded. Load it again.")
-            return self._read(file, kind, lane, chunks, spare)
-
-    def batches(self, kind: Kind, lane: int) -> Iterator[Column]:
-        for first in range(0, len(self._extents.get((kind, lane), ())), 16):
-            yield self.records(kind, lane, slice(first, first + 16))
 
     def _open(self) -> BinaryIO:
         try:
@@ -136,6 +110,7 @@ class TapeFile:
             raise TraceError(f"Cannot read {self.path}: {error.strerror}.") from None
 
     def _read_header(self, file: BinaryIO) -> None:
+        file.seek(0)
         head = file.read(_HEADER.size)
         if not MAGIC.startswith(head[: len(MAGIC)]):
             raise TraceError(f"{self.path} was not written by tapeline, or its start is damaged.")
@@ -150,8 +125,77 @@ class TapeFile:
         _, _, self._first_chunk, self.state, self.error, *rest = _HEADER.unpack(head)
         self.calibration, self.start, self.end = (Anchor(*rest[at : at + 3]) for at in (0, 3, 6))
         self._least_bytes: int = rest[9]
-        self.losses: list[int] = rest[10:]
+        self.losses: list[int] = rest[10:-3]
+        self.ring_bytes, self.horizon, self.is_paused = rest[-3:]
         self._identity = head[24:72]
+        self.is_live = self.state == State.RECORDING and has_live_writer(self.path)
+
+
+class TapeFile(FileHeader):
+    """The file as it was at one moment. Records are read when asked for; it may grow meanwhile."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lost_bytes = 0
+        self.is_cut_short = False
+        with self._open() as file:
+            for _ in range(_RING_ATTEMPTS):
+                with contextlib.suppress(_OvertakenError):
+                    return self._read_index(file)
+        raise TraceError(f"The ring {path} turns faster than it can be read. Pause it first.")
+
+    def _read_index(self, file: BinaryIO) -> None:
+        self._read_header(file)
+        self._copies: dict[int, bytes] = {}
+        # In this order, so that a live span is found open or finished, and its label defined.
+        self._extents = self._scan(file)
+        self.latest = {
+            lane: max(extent.latest for extent in self._extents[Kind.OPEN_SPANS, lane])
+            for lane in self.lanes(Kind.OPEN_SPANS)
+        }
+        self.open_spans = {lane: self._read(file, Kind.OPEN_SPANS, lane) for lane in self.latest}
+        notes = self._extents
+        if self.state == State.RECORDING:
+            self._extents, notes = self._scan(file), self._scan(file)
+            if self.ring_bytes:
+                self._copy_ring(file, notes)
+        self.notes = list(self._read_notes(file, notes))
+
+    def _copy_ring(self, file: BinaryIO, chunks: _Extents) -> None:
+        """Oldest first, to stay ahead of the writer."""
+        # Until the horizon moves, only chunks that hold nothing of value are reused.
+        if FileHeader(self.path).horizon != self.horizon:
+            raise _OvertakenError
+        for extent in sorted(extent for extents in chunks.values() for extent in extents):
+            file.seek(extent.offset)
+            self._copies[extent.offset] = file.read(extent.used)
+            file.seek(extent.offset - _CHUNK.size)
+            if _CHUNK.unpack(file.read(_CHUNK.size).ljust(_CHUNK.size))[-1] != extent.sequence:
+                raise _OvertakenError
+
+    def lanes(self, kind: Kind) -> list[int]:
+        return sorted(lane for found, lane in self._extents if found == kind)
+
+    def count(self, kind: Kind) -> int:
+        """At most this many records: of a ring, some are from before its horizon."""
+        extents = (extent for lane in self.lanes(kind) for extent in self._extents[kind, lane])
+        return sum(extent.used for extent in extents) // RECORDS[kind].itemsize
+
+    def records(self, kind: Kind, lane: int, chunks: slice = slice(None), spare: int = 0) -> Column:
+        """A lane's records, and then `spare` more for the caller to fill."""
+        with self._open() as file:
+            if file.read(_HEADER.size)[24:72] != self._identity:
+                raise TraceError(f"{self.path} was replaced after it was loaded. Load it again.")
+            records = self._read(file, kind, lane, chunks, spare)
+        if not self.horizon or lane == _RESTATED_LANE:
+            return records
+        is_kept = last_ticks(records) >= self.horizon
+        is_kept[len(records) - spare :] = True
+        return records if is_kept.all() else records[is_kept]
+
+    def batches(self, kind: Kind, lane: int) -> Iterator[Column]:
+        for first in range(0, len(self._extents.get((kind, lane), ())), 16):
+            yield self.records(kind, lane, slice(first, first + 16))
 
     def _scan(self, file: BinaryIO) -> _Extents:
         extents: _Extents = defaultdict(list)
@@ -162,16 +206,19 @@ class TapeFile:
             head = file.read(_CHUNK.size)
             if len(head) < _CHUNK.size:
                 break
-            magic, kind, length, used, lane, _, latest = _CHUNK.unpack(head)
+            magic, kind, length, used, lane, _, latest, sequence = _CHUNK.unpack(head)
             if magic != b"CHNK" or not _CHUNK.size + used <= length or length % 4096:
                 # Chunks start on page boundaries, so the next good one can be found again.
                 self.lost_bytes += min(4096, size - offset)
                 offset += 4096
                 continue
             present = min(used, size - offset - _CHUNK.size)
-            extents[kind, lane].append(_Extent(offset + _CHUNK.size, present, latest))
+            if lane != _RESTATED_LANE or latest == self.horizon:
+                extents[kind, lane].append(_Extent(sequence, offset + _CHUNK.size, present, latest))
             offset += length
-        return dict(extents)
+        # Restated notes come first, since the others may refer to them.
+        order = sorted(extents, key=lambda key: key[1] != _RESTATED_LANE)
+        return {key: sorted(extents[key]) for key in order}
 
     def _read(
         self, file: BinaryIO, kind: Kind, lane: int, chunks: slice = slice(None), spare: int = 0
@@ -183,7 +230,9 @@ class TapeFile:
         for extent in extents:
             whole = extent.used - extent.used % size
             file.seek(extent.offset)
-            if file.readinto(room[:whole]) != whole:  # type: ignore[attr-defined]
+            if extent.offset in self._copies:
+                room[:whole] = self._copies[extent.offset][:whole].ljust(whole, b"\0")
+            elif file.readinto(room[:whole]) != whole:  # type: ignore[attr-defined]
                 raise TraceError(f"{self.path} shrank after it was loaded. Load it again.")
             room = room[whole:]
         return records
@@ -192,7 +241,7 @@ class TapeFile:
         for (kind, lane), chunks in extents.items():
             for chunk in chunks if kind == Kind.NOTES else ():
                 file.seek(chunk.offset)
-                data, at = file.read(chunk.used), 0
+                data, at = self._copies.get(chunk.offset) or file.read(chunk.used), 0
                 while at < len(data):
                     try:
                         note, length = _parse_note(data, at, lane)
@@ -201,6 +250,14 @@ class TapeFile:
                         break
                     yield note
                     at += length
+
+
+def last_ticks(records: Column) -> Column:
+    """When each record's event ended."""
+    names = records.dtype.names or ()
+    if "duration" in names:
+        return np.add(records["start"], records["duration"])
+    return records["tick"] if "tick" in names else np.full(len(records), np.iinfo(np.int64).max)
 
 
 def _parse_note(data: bytes, start: int, lane: int) -> tuple[Note, int]:

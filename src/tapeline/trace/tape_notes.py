@@ -29,6 +29,7 @@ _LABEL_KINDS = [
     "step",
     "resident",
     "busy",
+    "count",
 ]
 _BACKWARD = 1
 _CONTAINERS = ("ModuleList", "ModuleDict", "Sequential")
@@ -40,13 +41,14 @@ _DTYPES = {
 
 
 class Definitions:
-    def __init__(self, events: Events, notes: list[Note]) -> None:
+    def __init__(self, events: Events, notes: list[Note], has_dropped_notes: bool) -> None:
         self.process: dict[str, Any] = {}
         self.anchors: list[Anchor] = []
         self.tenures: dict[int, list[tuple[int, int]]] = defaultdict(list)  # lane: (since, tid)
         self.health: dict[tuple[str, str], int] = defaultdict(int)
         self.roles: list[tuple[int, int, int, int]] = []  # tick, address, role, module
         self.codes: dict[int, tuple[str, str, Origin]] = {}
+        self.switches: list[tuple[int, bool]] = []  # tick, and whether it resumed or paused
         self.damaged = 0
         self._events = events
         self._labels: dict[int, int] = {}
@@ -58,7 +60,10 @@ class Definitions:
         for note in sorted(notes, key=lambda note: note.kind != NoteKind.MODULE):
             try:
                 self._add(note)
-            except (ValueError, TypeError, IndexError, KeyError):
+            except KeyError:
+                # In a ring, a note that nothing needs any more can outlive those it refers to.
+                self.damaged += not has_dropped_notes
+            except (ValueError, TypeError, IndexError):
                 self.damaged += 1
 
     def thread_name(self, tid: int) -> str | None:
@@ -80,8 +85,9 @@ class Definitions:
             case NoteKind.PROCESS:
                 self.process.update(json.loads(texts[0]))
             case NoteKind.THREAD:
-                self.tenures[note.lane].append((numbers[1], numbers[0]))
-                self._system_names[numbers[0]] = texts[0]
+                tid, since, lane = (*numbers, note.lane)[:3]
+                self.tenures[lane].append((since, tid))
+                self._system_names[tid] = texts[0]
             case NoteKind.THREAD_NAME:
                 self._python_names[numbers[0]] = texts[0]
             case NoteKind.ANCHOR:
@@ -100,6 +106,8 @@ class Definitions:
                 caller, module = self._frames.get(caller, 0), self._modules.get(module, 0)
                 frame = Frame(caller, file, function, line % 2**31, origin, module)
                 self._frames[identifier] = events.frames.add(frame)
+            case NoteKind.PAUSE | NoteKind.RESUME:
+                self.switches.append((numbers[0], note.kind == NoteKind.RESUME))
             case NoteKind.ROLE:
                 tick, address, role, module = numbers[:4]
                 self.roles.append((tick, address, role, self._modules.get(module, 0)))

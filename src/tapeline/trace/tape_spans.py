@@ -6,16 +6,22 @@ from tapeline.trace.events import NONE, Column, SpanFlag, Spans
 from tapeline.trace.tape_clock import Clock
 from tapeline.trace.tape_format import FLAG_SHIFT, Kind, TapeFile
 from tapeline.trace.tape_notes import Definitions
+from tapeline.trace.tape_windows import Windows
 
 _COVERED = np.uint64((1 << FLAG_SHIFT) - 1)
 _RECORDED_FLAGS = SpanFlag.OVERLAPS | SpanFlag.STARTS_MODEL_CALL | SpanFlag.HAS_LINK
 
 
 def read_lane(
-    file: TapeFile, lane: int, definitions: Definitions, clock: Clock, last_tick: int
+    file: TapeFile,
+    lane: int,
+    definitions: Definitions,
+    clock: Clock,
+    windows: Windows,
+    chunks: slice,
 ) -> tuple[Spans, Column]:
     """The spans, with parents as rows within the lane and no thread yet, and their start ticks."""
-    records = _all_records(file, lane, last_tick)
+    records = _all_records(file, lane, windows, chunks)
     order = np.argsort(records["start"], kind="stable")
     start = records["start"][order]
     # What began after the open spans were read may have a parent that was not seen.
@@ -52,18 +58,18 @@ def find_rows(start: Column, ticks: Column) -> Column:
     return rows
 
 
-def _all_records(file: TapeFile, lane: int, last_tick: int) -> Column:
+def _all_records(file: TapeFile, lane: int, windows: Windows, chunks: slice) -> Column:
     slots = file.open_spans.get(lane)
     if slots is None or not slots["start"].any():
-        return file.records(Kind.SPANS, lane)
-    slots = slots[slots["start"] != 0]
-    records = file.records(Kind.SPANS, lane, spare=len(slots))
+        return file.records(Kind.SPANS, lane, chunks)
+    slots = slots[(slots["start"] != 0) & (windows.end_of(slots["start"]) >= file.horizon)]
+    records = file.records(Kind.SPANS, lane, chunks, spare=len(slots))
     finished = len(records) - len(slots)
     appended = records["start"][:finished]
     slots = slots[~np.isin(slots["start"], appended[np.isin(appended, slots["start"])])]
 
     has_ended = slots["ended"] != 0
-    end = np.maximum(np.where(has_ended, slots["ended"], last_tick), slots["start"])
+    end = np.where(has_ended, slots["ended"], windows.end_of(slots["start"])).clip(slots["start"])
     under_child = np.where(slots["open_children"], end - slots["covered_since"], 0).clip(0)
     # Whatever is open has all later spans inside it, unless it belongs to a suspended coroutine.
     flags = slots["flags"] | np.where(has_ended, SpanFlag.OVERLAPS, SpanFlag.UNFINISHED)

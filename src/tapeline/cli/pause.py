@@ -1,0 +1,68 @@
+"""`pause` and `resume`."""
+
+import contextlib
+import socket
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tapeline import units
+from tapeline.cli.output import console
+from tapeline.errors import Error, TraceError
+from tapeline.layout import PROCESS_SUFFIX
+from tapeline.record import switch
+from tapeline.render.text import plain
+
+TapeArgument = Annotated[str, typer.Argument(metavar="TRACE", help="The tape of a running job.")]
+_PATIENCE_SECONDS = 5
+
+
+def pause(path: TapeArgument) -> None:
+    """Stop a running job's recording, until it is resumed."""
+    _turn(Path(path), is_on=False)
+
+
+def resume(path: TapeArgument) -> None:
+    """Start a paused job's recording."""
+    _turn(Path(path), is_on=True)
+
+
+def _turn(tape: Path, is_on: bool) -> None:
+    files = sorted(tape.glob(f"*{PROCESS_SUFFIX}"))
+    if not files:
+        raise TraceError(f"{tape} holds no recording. Give the NAME.tape folder of a running job.")
+    if not _are_paused(files):
+        raise TraceError(f"The job that wrote {tape} has ended. Give the tape of a running job.")
+    try:
+        switch.turn(str(tape), is_on)
+    except OSError as error:
+        raise TraceError(f"Cannot write to {tape}: {error.strerror}. Act as its owner.") from None
+
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while is_on in (paused := _are_paused(files)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    late = paused.count(is_on)
+    said = f"{'Resumed' if is_on else 'Paused'} {units.plural(len(paused) - late, 'process')}."
+    if late:
+        said += (
+            f" {late:,} more had not followed after {_PATIENCE_SECONDS} s: busy without releasing"
+            " the GIL, stopped, outside its --steps, or behind a network filesystem's cache."
+        )
+    console().print(plain(said))
+
+
+def _are_paused(files: list[Path]) -> list[bool]:
+    """For each process that has not ended."""
+    from tapeline.trace.tape_format import FileHeader, State
+
+    paused = []
+    for file in files:
+        with contextlib.suppress(Error):
+            header = FileHeader(file)
+            # Not every network filesystem shows the lock of a writer on another host.
+            is_remote = not file.name.startswith(f"{socket.gethostname()}-")
+            if header.is_live or (is_remote and header.state == State.RECORDING):
+                paused.append(bool(header.is_paused))
+    return paused

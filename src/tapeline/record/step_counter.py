@@ -1,0 +1,144 @@
+"""Counts the program's steps as they happen, also while nothing is recorded.
+
+Like the reader, it goes by `tapeline.step()`, else by optimizer steps, else by model calls.
+"""
+
+import collections
+import gc
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from tapeline.record import imports
+from tapeline.record.patches import Patches
+
+_NOT_YET, _BY_CALLS, _BY_OPTIMIZER, _DECLARED = range(4)
+_MOST_REMEMBERED = 1000  # a program can make a new loss module or optimizer for each step
+
+
+class StepCounter:
+    def __init__(self, on_step: Callable[[int, bool], None], counts_model_calls: bool) -> None:
+        """`on_step` gets the number of finished steps, and whether an optimizer is stepping."""
+        self._on_step, self._counts_model_calls = on_step, counts_model_calls
+        self._is_installed = False
+        self._patches = Patches()
+        self._optimizer_hook: Any = None
+        self._thread = threading.local()
+        self.start_over()
+
+    def start_over(self) -> None:
+        self.finished = 0
+        self._by = _NOT_YET
+        self._calls: collections.Counter[int] = collections.Counter()
+        self._rounds = _Rounds()
+
+    def install(self) -> None:
+        self._is_installed = True
+        imports.when_imported("torch", self._attach)
+
+    def remove(self) -> None:
+        self._is_installed = False
+        imports.cancel("torch", self._attach)
+        imports.cancel("torch._dynamo", self._hide_from_compiler)
+        self._patches.undo()
+        if self._optimizer_hook:
+            self._optimizer_hook.remove()
+
+    def note_declared(self) -> None:
+        if self._is_installed and self._go_by(_DECLARED):
+            self._reach(self.finished + 1)
+
+    def _go_by(self, sign: int) -> bool:
+        if sign > self._by:
+            self._by, self.finished = sign, 0
+            if sign > _BY_CALLS:
+                self._patches.undo()
+        return sign == self._by
+
+    def _reach(self, finished: int) -> None:
+        self.finished = finished
+        self._on_step(finished, self._by == _BY_OPTIMIZER)
+
+    def _attach(self, torch: ModuleType) -> None:
+        is_compiling = torch.compiler.is_compiling
+
+        def after_step(optimizer: object, *_: object) -> None:
+            if not is_compiling():
+                self._note_optimizer_step(optimizer)
+
+        # Hooks on modules would be pickled with them, and global ones make torch.compile warn.
+        def counting(call: Callable[..., Any]) -> Callable[..., Any]:
+            def wrapper(module: object, /, *args: Any, **keywords: Any) -> Any:
+                if is_compiling() or getattr(self._thread, "is_in_model", False):
+                    return call(module, *args, **keywords)
+                self._note_model_call(torch, module)
+                self._thread.is_in_model = True
+                try:
+                    return call(module, *args, **keywords)
+                finally:
+                    self._thread.is_in_model = False
+
+            self._wrapper_code = wrapper.__code__
+            return wrapper
+
+        optimizers = sys.modules[torch.optim.Optimizer.__module__]
+        self._optimizer_hook = optimizers.register_optimizer_step_post_hook(after_step)
+        if self._counts_model_calls and self._by <= _BY_CALLS:
+            self._patches.wrap(torch.nn.Module, "_call_impl", counting)
+            imports.when_imported("torch._dynamo", self._hide_from_compiler)
+
+    def _hide_from_compiler(self, dynamo: ModuleType) -> None:
+        dynamo.eval_frame.skip_code(self._wrapper_code)
+
+    def _note_optimizer_step(self, optimizer: object) -> None:
+        # An optimizer that wraps another, or calls its base class's step, counts once.
+        stepping, *outer = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(2)))
+        if stepping not in outer and self._go_by(_BY_OPTIMIZER) and self._rounds.ends(optimizer):
+            self._reach(self._rounds.finished)
+
+    def _note_model_call(self, torch: ModuleType, module: object) -> None:
+        if self._by == _NOT_YET and _has_optimizer(torch):
+            self._go_by(_BY_OPTIMIZER)
+        if not self._go_by(_BY_CALLS):
+            return
+        if len(self._calls) > _MOST_REMEMBERED:
+            self._calls = collections.Counter(dict(self._calls.most_common(10)))
+        before = self._calls[id(module)]
+        self._calls[id(module)] += 1
+        if before > self.finished:
+            self._reach(before)
+
+
+class _Rounds:
+    """With several optimizers, as in a GAN, a step ends when the last of them has stepped."""
+
+    def __init__(self) -> None:
+        self.finished = 0
+        self._last: int | None = None
+        self._first_round: set[int] = set()
+        self._this_round: set[int] = set()
+
+    def ends(self, optimizer: object) -> bool:
+        one = id(optimizer)
+        if self._last in (None, one):
+            self.finished += 1
+        elif one in self._this_round:
+            self.finished += 2  # it has taken over from the last
+        elif self.finished > 1 or one in self._first_round:
+            if len(self._this_round) < _MOST_REMEMBERED:
+                self._this_round.add(one)
+            return False
+        if self.finished == 1:
+            self._first_round.add(one)
+        self._last = one
+        self._this_round.clear()
+        return True
+
+
+def _has_optimizer(torch: ModuleType) -> bool:
+    # By exact type: isinstance() would wake every lazy proxy on the heap.
+    types = {id(kind): kind for kind in map(type, gc.get_objects())}
+    return any(type.__subclasscheck__(torch.optim.Optimizer, kind) for kind in types.values())

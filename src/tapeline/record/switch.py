@@ -1,0 +1,80 @@
+"""Whether a process should be recording now: by `tapeline pause`, and by the option `steps`.
+
+Both are small files in the tape, so they reach every process on every host that shares it.
+"""
+
+import contextlib
+import os
+
+from tapeline.layout import SWITCH_SUFFIX
+from tapeline.record.config import Config, step_range
+
+_WORDS = {True: b"on", False: b"off"}
+
+
+class Switch:
+    def __init__(self, tape: str, config: Config) -> None:
+        self._by_command, self._by_steps = _path(tape, "pause"), _path(tape, "steps")
+        self._starts_on = not config.paused
+        self._steps = step_range(config)
+        self._step: int | None = None  # until this process has counted one itself
+        self._leads = False
+
+    @property
+    def paths(self) -> list[str]:
+        return [self._by_command, *([self._by_steps] if self._steps else [])]
+
+    @property
+    def is_past_steps(self) -> bool:
+        return bool(self._steps and self._step is not None and self._step >= self._steps.stop)
+
+    def is_on(self) -> bool:
+        return _read(self._by_command, self._starts_on) and self._is_in_steps()
+
+    def move_to_step(self, step: int) -> bool:
+        """Return whether that may have turned it on or off."""
+        before, self._step = self._step, step
+        if not self._steps or (
+            before is not None and (before in self._steps) == (step in self._steps)
+        ):
+            return False
+        if ((before or 0) in self._steps) != (step in self._steps):
+            self._leads = True
+            with contextlib.suppress(OSError):
+                _write(self._by_steps, step in self._steps)
+        return True
+
+    def close(self) -> None:
+        if self._leads:
+            with contextlib.suppress(OSError):
+                os.remove(self._by_steps)
+
+    def _is_in_steps(self) -> bool:
+        if self._steps is None:
+            return True
+        # A process with no steps of its own, such as a loader's worker, follows those with some.
+        if self._step is None:
+            return _read(self._by_steps, 0 in self._steps)
+        return self._step in self._steps
+
+
+def turn(tape: str, is_on: bool) -> None:
+    _write(_path(tape, "pause"), is_on)
+
+
+def _path(tape: str, name: str) -> str:
+    return os.path.join(tape, name + SWITCH_SUFFIX)
+
+
+def _read(path: str, default: bool) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(16).strip() != _WORDS[False]
+    return default
+
+
+def _write(path: str, is_on: bool) -> None:
+    """In one go, so that no process reads it empty."""
+    draft = f"{path}.{os.urandom(4).hex()}{SWITCH_SUFFIX}"
+    with open(draft, "xb") as file:
+        file.write(_WORDS[is_on])
+    os.replace(draft, path)

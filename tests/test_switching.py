@@ -1,0 +1,213 @@
+"""`steps`, `paused`, and the verbs `pause` and `resume`."""
+
+import contextlib
+import gc
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from support import MS, TAPELINE, cli, column, record, refusal, rows, value, wait_until
+
+import tapeline
+from tapeline.record import switch
+
+
+def steps_and_counters(trace):
+    """Each step's number, and the program's own count of it."""
+    return rows(
+        trace,
+        """select step, value::int from steps left join counters on steps.process = counters.process
+        and time_ns between start_ns and start_ns + dur_ns order by step""",
+    )
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [("3:6", [3, 4, 5]), (":2", [0, 1]), ("8:", [8, 9]), ("1:2", [1]), (" 9 : 50 ", [9])],
+)
+@pytest.mark.parametrize("sign", ["step()", "optimizer", "two optimizers", "both", "model calls"])
+def test_only_the_chosen_steps_are_recorded(torch, sign, steps, expected):
+
+    gc.collect()  # an earlier test's optimizer would say that this is training
+    model = torch.nn.Linear(3, 3)
+    model.register_forward_hook(lambda *_: tapeline.counter("step", step))
+    count = {"optimizer": 1, "both": 1, "two optimizers": 2}.get(sign, 0)
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for _ in range(count)]
+    with tapeline.profile(steps=steps) as recording:
+        for step in range(10):
+            model(torch.ones(step + 1, 3)).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+            if sign in ("step()", "both"):
+                tapeline.step()
+    trace = recording.trace
+    assert steps_and_counters(trace) == [(step, step) for step in expected]
+    assert rows(
+        trace, "select step, shapes->>'$[0][0]' from spans where name = 'aten::linear' order by id"
+    ) == [(step, str(step + 1)) for step in expected]
+    assert column(trace, "select name from spans where not finished") == []
+    assert column(trace, "select code from health") == []
+
+
+def test_counting_model_calls_leaves_torch_compile_alone(torch, recwarn):
+    graphs = []
+    layers = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.ReLU())
+    model = torch.compile(
+        layers, backend=lambda graph, _: graphs.append(1) or graph, fullgraph=True
+    )
+    call = torch.nn.Module._call_impl
+    gc.collect()
+    with tapeline.profile(steps="2:4") as recording, torch.no_grad():
+        for _ in range(6):
+            model(torch.ones(3))
+    assert column(recording.trace, "select step from steps") == [2, 3]
+    assert (graphs, torch.nn.Module._call_impl) == ([1], call)
+    assert not [warning for warning in recwarn if "hook" in str(warning.message)]
+
+
+def test_steps_that_never_come_are_reported():
+    with tapeline.profile(steps="100:110") as recording:
+        for _ in range(7):
+            tapeline.step()
+    assert column(recording.trace, "select message from health") == [
+        "Steps 100:110 never came: the program ran 7."
+    ]
+    assert "never came" in str(recording.trace.summary())
+
+
+def test_loader_workers_follow_the_steps_of_their_parent(script):
+    program = script("""
+        import time, torch, tapeline
+        class Data(torch.utils.data.Dataset):
+            def __len__(self): return 40
+            def __getitem__(self, index):
+                with tapeline.span("item", index=index):
+                    return torch.ones(1)
+        for batch in torch.utils.data.DataLoader(Data(), num_workers=1):
+            time.sleep(0.06)
+            tapeline.step()
+    """)
+    trace = record("--steps", "10:25", program)
+    assert column(trace, "select step from steps") == list(range(10, 25))
+    items = column(trace, "select args.index::int from spans where name = 'item'")
+    assert 10 <= min(items) <= 22 <= max(items) < 39
+    assert value(trace, "select count(*) from processes where name like 'DataLoader worker%'") == 1
+    # Both sides still count batches from the start of the epoch.
+    links = rows(
+        trace,
+        """select item.args.index::int, got.step from flows
+        join spans item on item.parent_id = from_id join spans got on got.id = to_id
+        where flows.kind = 'batch' and item.name = 'item'""",
+    )
+    assert links
+    assert all(index == step for index, step in links)
+    assert not list(Path("run.tape").glob("*switch"))
+
+
+def turn(is_on):
+    switch.turn("run.tape", is_on)
+    wait_until(lambda: tapeline.is_recording() == is_on)
+    time.sleep(0.01)
+    with tapeline.record.session._lock:  # until the hooks are in place
+        pass
+
+
+def test_a_pause_leaves_a_gap_and_no_wrong_figure(torch):
+    with tapeline.profile("run.tape", paused=True) as recording:
+        old = torch.zeros(1111, dtype=torch.uint8)
+        assert not tapeline.is_recording()
+        for _ in range(2):
+            turn(True)
+            with tapeline.span("across"):
+                for _ in range(4):
+                    torch.ones(1).neg()
+                    tapeline.step()
+                freed_unseen = torch.zeros(2222, dtype=torch.uint8)
+                turn(False)
+                del freed_unseen
+                torch.ones(1).exp()
+                tapeline.step()
+                time.sleep(1)
+    del old
+    trace = recording.trace
+    names = "select name, count(*) from spans where name in ('aten::neg', 'aten::exp') group by 1"
+    assert rows(trace, names) == [("aten::neg", 8)]
+    # The first step after each resume began before it.
+    assert column(trace, "select step from steps") == list(range(6))
+    assert value(trace, "select max(dur_ns) from steps") < 900 * MS
+    (first_end, _), (_, second_start) = rows(
+        trace, "select start_ns + dur_ns, start_ns from spans where name = 'across' order by id"
+    )
+    assert second_start - first_end > 1000 * MS
+    assert column(trace, "select finished from spans where name = 'across'") == [False, False]
+    for size in (1111, 2222):
+        lives = rows(trace, f"select alloc_ns, free_ns from allocations where bytes = {size}")
+        assert len(lives) == 2
+        assert lives[0][1] == first_end < lives[1][0]
+    assert rows(trace, "select code, count from health") == [("paused", 2)]
+
+
+JOB = """
+    import multiprocessing, os, time, tapeline
+    def work(rank):
+        while not os.path.exists("end"):
+            with tapeline.span("work", phase=len(os.listdir("phases"))):
+                open(f"ran-{rank}-{len(os.listdir('phases'))}-{tapeline.is_recording()}", "w")
+            time.sleep(0.01)
+    if __name__ == "__main__":
+        others = [multiprocessing.get_context(how).Process(target=work, args=(how,))
+                  for how in ("fork", "spawn")]
+        for other in others: other.start()
+        work("main")
+"""
+
+
+@contextlib.contextmanager
+def running(*arguments):
+    with subprocess.Popen([TAPELINE, "run", "-q", "-o", "run.tape", *arguments]) as job:
+        try:
+            yield
+        finally:
+            Path("end").touch()
+    assert job.returncode == 0
+
+
+def test_every_process_follows_pause_and_resume(script):
+    def next_phase(number, is_recording):
+        Path(f"phases/{number}").touch()
+        wait_until(lambda: len(list(Path().glob(f"ran-*-{number}-{is_recording}"))) == 3)
+        time.sleep(0.1)
+        Path(f"phases/between-{number}").touch()
+
+    Path("phases").mkdir()
+    with running("--paused", script(JOB)):
+        next_phase(1, False)
+        assert "tapeline resume run.tape" in cli("where", "run.tape").stdout
+        assert cli("resume", "run.tape").stdout == "Resumed 3 processes.\n"
+        next_phase(3, True)
+        assert cli("pause", "run.tape").stdout == "Paused 3 processes.\n"
+        next_phase(5, False)
+    found = rows(
+        tapeline.load("run.tape"),
+        """select args.phase::int, count(distinct process) from spans
+        where name = 'work' and args.phase::int % 2 = 1 group by 1""",
+    )
+    assert found == [(3, 3)]
+    assert "has ended" in refusal("resume", "run.tape")
+
+
+def test_pause_needs_a_tape():
+    assert "holds no recording" in refusal("pause", "nothing.tape")
+
+
+def test_a_paused_recording_leaves_no_callback_in_torch(script):
+    program = script("""
+        import gc, sys, threading, torch, tapeline
+        before = list(gc.callbacks), threading.enumerate()
+        with tapeline.profile(paused=True, calls=True):
+            assert (list(gc.callbacks), threading.enumerate()) == before
+            assert sys.getprofile() is None
+            assert "shim" not in open("/proc/self/maps").read()
+    """)
+    assert cli("run", "-q", "--paused", program).returncode == 0
