@@ -29,7 +29,9 @@ def size_of(tape):
 
 
 def numbers_in(trace):
-    return column(trace, "select name[6:]::int from spans where name like 'item %' order by id")
+    return column(
+        trace, "select name[6:]::int from spans where name like 'item %' order by start_ns"
+    )
 
 
 def confirmed():

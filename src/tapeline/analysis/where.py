@@ -89,7 +89,9 @@ def _place_of(
     events: Events, sites: list[Site], thread: int, span_rows: Column, sample_rows: Column
 ) -> Iterator[Place]:
     process = events.processes[events.threads[thread].process]
-    resumed_ns = max((end for _, end in process.gaps if end < process.end_ns), default=0)
+    resumed_ns = max(
+        (end for _, end in process.gaps if process.start_ns < end < process.end_ns), default=0
+    )
     spans, samples = events.latest_spans.take(span_rows), events.samples.take(sample_rows)
     is_open, ends = spans.has(SpanFlag.UNFINISHED), spans.end_ns(slice(None))
     opened = np.flatnonzero(is_open & (spans.start_ns >= resumed_ns))

@@ -1,6 +1,6 @@
 """One process's file, as chunks, records and notes. `native/core/format.h` defines the format."""
 
-import contextlib
+import io
 import os
 import struct
 from collections import defaultdict
@@ -14,13 +14,13 @@ import numpy as np
 from tapeline.errors import TraceError
 from tapeline.layout import has_live_writer
 from tapeline.trace.events import Column
+from tapeline.trace.tape_copy import copy_of_ring
 
 VERSION = 1
 MAGIC = b"TAPELINE"
 FLAG_SHIFT = 56
 
 _RESTATED_LANE = 2**32 - 2
-_RING_ATTEMPTS = 100
 
 _HEADER = struct.Struct("<8sIIIi10q16Q3q")
 _CHUNK = struct.Struct("<4sIIIIIqQ24x")
@@ -93,10 +93,6 @@ class EmptyFileError(TraceError):
     """The file ends within its header."""
 
 
-class _OvertakenError(Exception):
-    """The writer of a ring has reused a chunk that was being read."""
-
-
 class FileHeader:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -110,7 +106,6 @@ class FileHeader:
             raise TraceError(f"Cannot read {self.path}: {error.strerror}.") from None
 
     def _read_header(self, file: BinaryIO) -> None:
-        file.seek(0)
         head = file.read(_HEADER.size)
         if not MAGIC.startswith(head[: len(MAGIC)]):
             raise TraceError(f"{self.path} was not written by tapeline, or its start is damaged.")
@@ -135,43 +130,33 @@ class TapeFile(FileHeader):
     """The file as it was at one moment. Records are read when asked for; it may grow meanwhile."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self._copy: bytes | None = None
+        super().__init__(path)
         self.lost_bytes = 0
         self.is_cut_short = False
+        if self.ring_bytes and self.state == State.RECORDING:
+            with self._open() as file:
+                self._copy = copy_of_ring(file)
+            if self._copy is None:
+                raise TraceError(f"The ring {path} turns too fast to be read. Pause it first.")
         with self._open() as file:
-            for _ in range(_RING_ATTEMPTS):
-                with contextlib.suppress(_OvertakenError):
-                    return self._read_index(file)
-        raise TraceError(f"The ring {path} turns faster than it can be read. Pause it first.")
+            self._read_header(file)
+            # In this order, so that a live span is found open or finished, and its label defined.
+            self._extents = self._scan(file)
+            self.latest = {
+                lane: max(extent.latest for extent in self._extents[Kind.OPEN_SPANS, lane])
+                for lane in self.lanes(Kind.OPEN_SPANS)
+            }
+            self.open_spans = {
+                lane: self._read(file, Kind.OPEN_SPANS, lane) for lane in self.latest
+            }
+            notes = self._extents
+            if self.state == State.RECORDING:
+                self._extents, notes = self._scan(file), self._scan(file)
+            self.notes = list(self._read_notes(file, notes))
 
-    def _read_index(self, file: BinaryIO) -> None:
-        self._read_header(file)
-        self._copies: dict[int, bytes] = {}
-        # In this order, so that a live span is found open or finished, and its label defined.
-        self._extents = self._scan(file)
-        self.latest = {
-            lane: max(extent.latest for extent in self._extents[Kind.OPEN_SPANS, lane])
-            for lane in self.lanes(Kind.OPEN_SPANS)
-        }
-        self.open_spans = {lane: self._read(file, Kind.OPEN_SPANS, lane) for lane in self.latest}
-        notes = self._extents
-        if self.state == State.RECORDING:
-            self._extents, notes = self._scan(file), self._scan(file)
-            if self.ring_bytes:
-                self._copy_ring(file, notes)
-        self.notes = list(self._read_notes(file, notes))
-
-    def _copy_ring(self, file: BinaryIO, chunks: _Extents) -> None:
-        """Oldest first, to stay ahead of the writer."""
-        # Until the horizon moves, only chunks that hold nothing of value are reused.
-        if FileHeader(self.path).horizon != self.horizon:
-            raise _OvertakenError
-        for extent in sorted(extent for extents in chunks.values() for extent in extents):
-            file.seek(extent.offset)
-            self._copies[extent.offset] = file.read(extent.used)
-            file.seek(extent.offset - _CHUNK.size)
-            if _CHUNK.unpack(file.read(_CHUNK.size).ljust(_CHUNK.size))[-1] != extent.sequence:
-                raise _OvertakenError
+    def _open(self) -> BinaryIO:
+        return io.BytesIO(self._copy) if self._copy else super()._open()
 
     def lanes(self, kind: Kind) -> list[int]:
         return sorted(lane for found, lane in self._extents if found == kind)
@@ -199,7 +184,7 @@ class TapeFile(FileHeader):
 
     def _scan(self, file: BinaryIO) -> _Extents:
         extents: _Extents = defaultdict(list)
-        size, offset = os.fstat(file.fileno()).st_size, max(self._first_chunk, _HEADER.size)
+        size, offset = file.seek(0, os.SEEK_END), max(self._first_chunk, _HEADER.size)
         self.lost_bytes, self.is_cut_short = 0, max(offset, self._least_bytes) > size
         while offset < size:
             file.seek(offset)
@@ -230,9 +215,7 @@ class TapeFile(FileHeader):
         for extent in extents:
             whole = extent.used - extent.used % size
             file.seek(extent.offset)
-            if extent.offset in self._copies:
-                room[:whole] = self._copies[extent.offset][:whole].ljust(whole, b"\0")
-            elif file.readinto(room[:whole]) != whole:  # type: ignore[attr-defined]
+            if file.readinto(room[:whole]) != whole:  # type: ignore[attr-defined]
                 raise TraceError(f"{self.path} shrank after it was loaded. Load it again.")
             room = room[whole:]
         return records
@@ -241,7 +224,7 @@ class TapeFile(FileHeader):
         for (kind, lane), chunks in extents.items():
             for chunk in chunks if kind == Kind.NOTES else ():
                 file.seek(chunk.offset)
-                data, at = self._copies.get(chunk.offset) or file.read(chunk.used), 0
+                data, at = file.read(chunk.used), 0
                 while at < len(data):
                     try:
                         note, length = _parse_note(data, at, lane)
