@@ -9,6 +9,7 @@ from support import rows
 
 import tapeline
 from tapeline.analysis.device import HostActivity, device_use
+from tapeline.analysis.scope import scopes
 from tapeline.render.device import devices
 
 US = 1000
@@ -26,6 +27,10 @@ def launched(number, at, cat, name, ts, end, stream=7, gpu=0):
     ]
 
 
+def uses(trace):
+    return device_use(trace._tables, scopes(trace._tables)[0])
+
+
 def load(*events):
     Path("trace.json").write_text(json.dumps(events))
     return tapeline.load("trace.json")
@@ -34,7 +39,6 @@ def load(*events):
 @pytest.fixture
 def trace():
     return load(
-        span("user_annotation", "ProfilerStep#4", 0, 400),
         span("cpu_op", "aten::mm", 0, 8),
         *launched(1, 1, "kernel", "gemm", 10, 50),
         *launched(2, 3, "kernel", "ncclKernel_AllReduce", 40, 70, stream=9),
@@ -59,7 +63,7 @@ def test_device_time_is_a_union_over_streams_for_each_device(trace):
 
 
 def test_idle_time_is_split_by_its_reason(trace):
-    use, _ = device_use(trace._tables, 0)
+    use, _ = uses(trace)
     assert (use.unlaunched_ns, use.queued_ns, use.unexplained_ns) == (100 * US, 7 * US, 20 * US)
     assert use.host[0] == HostActivity("load batch", 50 * US)
     assert set(use.host[1:]) == {
@@ -80,7 +84,7 @@ def test_kernels_are_ranked_with_the_innermost_operator_that_launched_them(trace
 
 def test_the_text_gives_the_largest_reason_first_and_fits_80_columns(trace):
     console = Console(width=80, record=True)
-    for part in devices(device_use(trace._tables, 0)):
+    for part in devices(uses(trace)):
         console.print(part)
     lines = [line.rstrip() for line in console.export_text().splitlines()]
     assert lines[0] == "Device cuda:0 was busy 45% of 230 µs, and idle for 127 µs"
@@ -92,5 +96,5 @@ def test_the_text_gives_the_largest_reason_first_and_fits_80_columns(trace):
 
 def test_a_trace_with_no_device_says_so():
     trace = load(span("cpu_op", "aten::mm", 0, 8))
-    assert device_use(trace._tables, 0) == rows(trace, "from device_time") == []
+    assert uses(trace) == rows(trace, "from device_time") == []
     assert "no device work" in str(trace.top("kernel"))

@@ -21,7 +21,8 @@ def here(marker):
 
 
 def findings_in(trace):
-    return {code: Found(*rest) for code, _, *rest in reversed(rows(trace, "from findings"))}
+    found = rows(trace, "select code, line, cost_ns, cost_bytes, message from findings")
+    return {code: Found(*rest) for code, *rest in reversed(found)}
 
 
 def train(fault=lambda step, loss: None, *, widths=(64, 64, 64), collate=torch.stack):

@@ -6,6 +6,7 @@ from typing import Any
 
 from tapeline.analysis.scope import Scope, flop_rate, per_step, steady_step_count, within
 from tapeline.errors import ArgumentError
+from tapeline.trace.structure import Phase
 from tapeline.trace.tables import Tables
 
 
@@ -29,6 +30,11 @@ class CodeTime:
     flops_per_s: float | None
     total_ns: int | None
     alloc_bytes: int | None
+    device_ns: int | None
+    device_forward_ns: int | None
+    device_backward_ns: int | None
+    device_total_ns: int | None
+    device_per_step_ns: int | None
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class AnnotatedLine:
     backward_ns: int | None
     flops: int | None
     alloc_bytes: int | None
+    device_ns: int | None
 
 
 def source_line(tables: Tables, file: str, line: int) -> str | None:
@@ -54,7 +61,7 @@ def time_by_line(
 ) -> list[CodeTime]:
     """What each line is charged with: its operators, their backward pass, its Python and its waits.
 
-    Over the whole run, or for the average step of a scope.
+    Over the whole run, or for the average step of a scope. Device time ranks first.
     """
     return _time_by(tables, "line", scope, library)
 
@@ -77,19 +84,27 @@ def _time_by(tables: Tables, key: str, scope: Scope | None, library: bool) -> li
     allocated = "(select 0 as site, null::bigint as bytes)" if scope else "_allocated"
     rows = tables.rows(f"""
         with costs as (
-            select _costs.* from _costs join _threads using (thread) where {within(scope)}
+            select * from (
+                select * from _costs
+                union all by name
+                select thread, site, steady, phase, ns as device_ns from _device_costs
+            ) join (select thread, process from _threads) using (thread) where {within(scope)}
         ),
         own as (
-            select file, {key} as place, arg_max(line, line_ns) as hottest,
+            select file, {key} as place, arg_max(line, (line_device_ns, line_ns, -line)) as hottest,
                 sum(ns) as self_ns, [{spent}, sum(operators), sum(flops)] as details,
-                sum(ns) filter (steady) as steady_ns, sum(flop_ns) as flop_ns
+                sum(ns) filter (steady) as steady_ns, sum(flop_ns) as flop_ns,
+                sum(device_ns) as device_time, sum(device_ns) filter (steady) as device_steady_ns,
+                sum(device_ns) filter (phase = {Phase.FORWARD:d}) as device_forward_ns,
+                sum(device_ns) filter (phase = {Phase.BACKWARD:d}) as device_backward_ns
             from (
-                select *, sum(ns) over (partition by file, line) as line_ns
+                select *, coalesce(sum(ns) over (partition by file, line), 0) as line_ns,
+                    coalesce(sum(device_ns) over (partition by file, line), 0) as line_device_ns
                 from costs join {places} using (site)
             ) group by file, {key}
         ), with_callees as (
             select file, place, min(first_line) as first_line, min(name) as name,
-                sum(ns) as total_ns
+                sum(ns) as total_ns, sum(device_ns) as device_total_ns
             from costs join (
                 select site, file, {key} as place, min(line) as first_line, min(function) as name
                 from (
@@ -102,19 +117,22 @@ def _time_by(tables: Tables, key: str, scope: Scope | None, library: bool) -> li
             from {allocated} join {places} using (site) group by all
         )
         select file, coalesce(hottest, first_line) as line, name, coalesce(self_ns, 0) as self_time,
-            details, steady_ns, flop_ns, total_ns, bytes
+            details, steady_ns, flop_ns, total_ns, bytes, device_steady_ns,
+            device_time, device_forward_ns, device_backward_ns, device_total_ns
         from with_callees left join own using (file, place) left join allocated using (file, place)
         -- A function that only calls others is still worth its total.
-        where self_ns is not null or {key == "function"}
-        order by self_time desc, total_ns desc, file, line""")
+        where coalesce(self_ns, device_time) is not null or {key == "function"}
+        order by device_time desc nulls last, self_time desc, total_ns desc, file, line""")
 
     steps, divisor = (scope.count,) * 2 if scope else (steady_step_count(tables), 1)
     found = []
-    for file, line, function, self_ns, details, steady_ns, flop_ns, total_ns, size in rows:
+    for file, line, function, self_ns, details, steady_ns, flop_ns, total_ns, *rest in rows:
+        size, device_steady_ns, *device = rest
         sums = [self_ns, *(details or [None] * 7)]
         values: list[Any] = [per_step(value, divisor) for value in sums]
         values += [per_step(steady_ns, steps), flop_rate(sums[-1], flop_ns)]
         values += [per_step(total_ns, divisor), size]
+        values += [*(per_step(ns, divisor) for ns in device), per_step(device_steady_ns, steps)]
         found.append(CodeTime(file, line, function, source_line(tables, file, line), *values))
     return found
 
@@ -135,9 +153,10 @@ def annotated_lines(tables: Tables, file: str | None = None) -> list[AnnotatedLi
     rows = tables.rows(
         f"""
         select file, line, sum(hits), sum(time_ns), sum(forward_ns), sum(backward_ns), sum(flops),
-            sum(alloc_bytes)
+            sum(alloc_bytes), sum(device_ns)
         from {table} where $chosen::varchar is null or file = $chosen group by file, line
-        order by sum(sum(self_ns)) over (partition by file) desc nulls last, file, line""",
+        order by sum(sum(device_ns)) over (partition by file) desc nulls last,
+            sum(sum(self_ns)) over (partition by file) desc nulls last, file, line""",
         chosen=chosen,
     )
     return [AnnotatedLine(f, n, source_line(tables, f, n), *values) for f, n, *values in rows]

@@ -1,9 +1,11 @@
 """Which layers took the time."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tapeline.analysis.scope import Scope, flop_rate, per_step, steady_step_count, within
+from tapeline.trace.structure import Phase
 from tapeline.trace.tables import Tables
 
 _Key = tuple[str, str]  # model, path
@@ -23,10 +25,27 @@ class ModuleTime:
     flops: int | None
     flops_per_s: float | None
     alloc_bytes: int | None
+    device_ns: int | None
+    device_forward_ns: int | None
+    device_backward_ns: int | None
+    device_per_step_ns: int | None
+
+
+def ranked_ns(rows: Sequence[ModuleTime]) -> Callable[[ModuleTime], int]:
+    """The time by which these are compared: the device's, if any of them has some."""
+    if any(row.device_ns for row in rows):
+        return lambda row: row.device_ns or 0
+    return lambda row: row.total_ns
 
 
 def parent_path(path: str) -> str:
     return path.rpartition(".")[0]
+
+
+def paths_down_to(path: str) -> list[str]:
+    """The model's own empty path first."""
+    parts = path.split(".") if path else []
+    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
 
 
 def display_name(model: str, path: str, with_model: bool = False) -> str:
@@ -43,26 +62,30 @@ def time_by_module(tables: Tables, scope: Scope | None = None) -> list[ModuleTim
         select model, module, sum(ns) filter (spent_on in ('forward', 'operators')),
             sum(ns) filter (spent_on = 'backward'),
             sum(ns) filter (spent_on in ('python', 'waiting')), sum(ns) filter (steady),
-            sum(flops), sum(flop_ns), 0
+            sum(flops), sum(flop_ns), 0, 0, 0, 0
         from _costs join _threads using (thread) join _sites using (site)
         where model is not null and spent_on not in ('compile', 'gc')
             and {within(scope)} group by all""")
+    rows += tables.rows(f"""
+        select model, module, 0, 0, 0, 0, 0, 0, 0, sum(ns),
+            sum(ns) filter (phase = {Phase.BACKWARD:d}), sum(ns) filter (steady)
+        from _device_costs join _threads using (thread) join _sites using (site)
+        where model is not null and {within(scope)} group by all""")
     if not scope:
         rows += tables.rows("""
-            select model, module, 0, 0, 0, 0, 0, 0, sum(bytes)
+            select model, module, 0, 0, 0, 0, 0, 0, sum(bytes), 0, 0, 0
             from _allocated join _sites using (site) where model is not null group by all""")
-    totals: dict[_Key, list[int]] = defaultdict(lambda: [0] * 7)
+    totals: dict[_Key, list[int]] = defaultdict(lambda: [0] * 10)
     for model, path, *values in rows:
-        parts = path.split(".") if path else []
-        for depth in range(len(parts) + 1):
-            key = (model, ".".join(parts[:depth]))
+        for above in paths_down_to(path):
+            key = (model, above)
             totals[key] = [
                 total + (value or 0) for total, value in zip(totals[key], values, strict=True)
             ]
 
-    def position(key: _Key) -> list[tuple[int, _Key]]:
+    def position(key: _Key) -> list[tuple[int, int, _Key]]:
         above = position((key[0], parent_path(key[1]))) if key[1] else []
-        return [*above, (-sum(totals[key][:3]), key)]
+        return [*above, (-totals[key][7], -sum(totals[key][:3]), key)]
 
     classes = {
         module[:2]: module.class_name for module in tables.events.modules if module.class_name
@@ -70,7 +93,8 @@ def time_by_module(tables: Tables, scope: Scope | None = None) -> list[ModuleTim
     steps, divisor = (scope.count,) * 2 if scope else (steady_step_count(tables), 1)
     found = []
     for model, path in sorted(totals, key=position):
-        forward, backward, python, steady, flops, flop_ns, size = totals[model, path]
+        forward, backward, python, steady, flops, flop_ns, size = totals[model, path][:7]
+        device, device_backward, device_steady = totals[model, path][7:]
         found.append(
             ModuleTime(
                 model,
@@ -85,6 +109,10 @@ def time_by_module(tables: Tables, scope: Scope | None = None) -> list[ModuleTim
                 flops=flops // divisor or None,
                 flops_per_s=flop_rate(flops, flop_ns),
                 alloc_bytes=size or None,
+                device_ns=device // divisor or None,
+                device_forward_ns=(device - device_backward) // divisor or None,
+                device_backward_ns=device_backward // divisor or None,
+                device_per_step_ns=per_step(device_steady or None, steps),
             )
         )
     return found

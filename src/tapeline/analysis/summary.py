@@ -3,15 +3,16 @@
 import itertools
 from dataclasses import dataclass
 
-from tapeline.analysis.device import DeviceUse, device_use
+from tapeline.analysis.device import DeviceUse, device_parts, device_use
 from tapeline.analysis.findings import findings_of
 from tapeline.analysis.findings.evidence import Evidence, Finding
 from tapeline.analysis.lines import CodeTime, time_by_line
 from tapeline.analysis.memory import Alive, heaps, peak_of
-from tapeline.analysis.modules import ModuleTime, time_by_module
+from tapeline.analysis.modules import ModuleTime, ranked_ns, time_by_module
 from tapeline.analysis.operators import OperatorTime, time_by_operator
 from tapeline.analysis.scope import Scope, scopes
 from tapeline.trace.steps import PARTS
+from tapeline.trace.structure import LOOP_RANGES
 from tapeline.trace.tables import Tables
 
 _ROWS = 5
@@ -30,6 +31,7 @@ class StepTime:
     outside_ns: int  # the rest of the run: set-up, warm-up and whatever came after
     outside_file: str | None  # with the line, where most of that went
     outside_line: int | None
+    device_parts_ns: dict[str, int] | None  # of the work that each part launched
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,10 @@ def summarize(tables: Tables) -> Summary:
     per_step = scope if scope.loop else None
     operators = time_by_operator(tables)
     if scope.loop:
-        operators.sort(key=lambda row: -(row.self_per_step_ns or 0))
-    highest = heaps(tables)[:1]
+        operators.sort(
+            key=lambda row: (-(row.device_per_step_ns or 0), -(row.self_per_step_ns or 0))
+        )
+    highest_first = heaps(tables)
     return Summary(
         name=main.name,
         process=main.process,
@@ -86,21 +90,20 @@ def summarize(tables: Tables) -> Summary:
         spans=len(events.spans),
         steps=_step_time(tables, scope),
         compiling=_compiling(tables, scope),
-        devices=device_use(tables, main.process),
+        devices=device_use(tables, scope),
         lines=time_by_line(tables, per_step)[:_ROWS],
         model_is_in_library=_model_is_in_library(tables),
         modules=_telling_modules(time_by_module(tables, per_step)),
         operators=[row for row in operators if _is_worth_naming(row)][:_ROWS],
-        peak=peak_of(tables, highest[0]) if highest else None,
-        findings=findings_of(tables),
+        peak=peak_of(tables, highest_first[0]) if highest_first else None,
+        findings=findings_of(tables, highest_first),
         health=problems(tables),
     )
 
 
 def _is_worth_naming(row: OperatorTime) -> bool:
     """Steps, waits for data and device work each have a part of the summary already."""
-    is_told = row.name.startswith(("ProfilerStep#", "enumerate(DataLoader)#", "Optimizer."))
-    return not is_told and row.kind in ("op", "user", "python", "runtime")
+    return not row.name.startswith(LOOP_RANGES) and row.kind in ("op", "user", "python", "runtime")
 
 
 def problems(tables: Tables) -> list[Problem]:
@@ -135,6 +138,7 @@ def _step_time(tables: Tables, scope: Scope) -> StepTime | None:
         ),
         outside_file=file,
         outside_line=line,
+        device_parts_ns=device_parts(tables, scope),
     )
 
 
@@ -148,12 +152,13 @@ def _compiling(tables: Tables, scope: Scope) -> Compiling | None:
 
 def _telling_modules(tree: list[ModuleTime]) -> list[ModuleTime]:
     """The slowest, less those that are little more than one child."""
+    ns = ranked_ns(tree)
     telling = [
         row
         for row, after in itertools.zip_longest(tree, tree[1:])
-        if not after or after.depth <= row.depth or after.total_ns < 0.8 * row.total_ns
+        if not after or after.depth <= row.depth or ns(after) < 0.8 * ns(row)
     ]
-    return sorted(telling, key=lambda row: -row.total_ns)[:_ROWS]
+    return sorted(telling, key=lambda row: (-ns(row), -row.total_ns))[:_ROWS]
 
 
 def _model_is_in_library(tables: Tables) -> bool:

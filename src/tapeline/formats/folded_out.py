@@ -15,11 +15,12 @@ from tapeline.layout import Origin
 from tapeline.trace import nesting, progress
 from tapeline.trace.events import NONE, Column, Pool
 from tapeline.trace.private_tables import frames_of
+from tapeline.trace.structure import DRAWN_OVER_STREAMS
 from tapeline.trace.tables import Tables
 from tapeline.units import place
 
 # torch's profiler draws these over its whole recording, or over a stream's idle time.
-_NOT_WORK = ("Trace", "gpu_user_annotation", "cuda_sync", "cuda_profiler_range")
+_NOT_WORK = ("Trace", *DRAWN_OVER_STREAMS)
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 

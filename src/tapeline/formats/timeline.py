@@ -10,7 +10,7 @@ import numpy as np
 
 from tapeline.formats.selection import Selection
 from tapeline.trace import nesting, progress
-from tapeline.trace.events import FLOW_KINDS, Column, Flows, Label, Process, SpanFlag, Thread
+from tapeline.trace.events import FLOW_KINDS, NONE, Column, Flows, Label, Process, SpanFlag, Thread
 from tapeline.trace.tables import Tables
 
 BATCH = 1 << 16
@@ -115,8 +115,15 @@ class Timeline:
         return label, {name: value for name, value in details.items() if value is not None}
 
     def flows(self) -> Flows:
-        """Those of which both ends are kept."""
+        """Those of which both ends are kept. A launch starts at its call, where there is one."""
         links = {kind: self.events.flows.of_kind(kind) for kind in FLOW_KINDS}
+        launches = self._tables.structure.launches
+        if launches.any:
+            call = np.full(len(self.spans), NONE, np.int32)
+            call[launches.work] = launches.call
+            source, target = links["launch"]
+            has_call = nesting.at(self._is_kept, call[target])
+            links["launch"] = np.where(has_call, call[target], source), target
         links.update(backward=self._tables.structure.backward_links, batch=self._tables.batch_links)
         flows = Flows.joined(
             [

@@ -9,11 +9,10 @@ from rich.text import Text
 
 from tapeline.analysis.device import DeviceUse, KernelTime
 from tapeline.render.text import Column, Table, heading, plain, printable
-from tapeline.trace.structure import EVALUATE_NODE
+from tapeline.trace.structure import plain_name
 from tapeline.units import duration, share
 
 _NOISE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
-_NODE_WRAPPER = f"{EVALUATE_NODE}: "
 _LONGEST_ACTIVITY = 22
 
 
@@ -50,7 +49,7 @@ def devices(uses: Sequence[DeviceUse]) -> Iterator[RenderableType]:
         uses[0].kernels,
         [
             Column("Kernels", kernel_name, is_text=True, keeps_start=True),
-            Column("time", lambda row: duration(row.total_ns)),
+            Column("per step" if uses[0].steps else "time", lambda row: duration(row.total_ns)),
             Column("calls", lambda row: f"{row.calls:,}"),
         ],
     )
@@ -60,7 +59,8 @@ def _headline(use: DeviceUse) -> Text:
     busy = share(use.busy_ns, use.span_ns) or "0%"
     return heading(
         printable(f"Device {use.device or ''}".rstrip()),
-        f"was busy {busy} of {duration(use.span_ns)}, and idle for {duration(use.idle_ns)}",
+        f"was busy {busy} of {duration(use.span_ns)}{' per step' * bool(use.steps)}, "
+        f"and idle for {duration(use.idle_ns)}",
     )
 
 
@@ -78,7 +78,7 @@ def _details(use: DeviceUse) -> Iterator[str]:
     ]
     for number in sorted(range(len(reasons)), key=lambda index: -reasons[index][0]):
         ns, reason = reasons[number]
-        if ns and ns * 100 >= use.idle_ns:
+        if ns and ns * 100 >= use.idle_ns and use.idle_ns * 100 >= use.span_ns:
             yield f"idle {duration(ns)} ({share(ns, use.idle_ns)}): {reason}"
             if number == 0 and use.host:
                 yield _host_line(use)
@@ -88,7 +88,7 @@ def _host_line(use: DeviceUse) -> str:
     """As many of its activities as fit on one line."""
     line = "  it was in:"
     for activity in use.host:
-        name = activity.name.removeprefix(_NODE_WRAPPER).removeprefix("aten::")
+        name = plain_name(activity.name).removeprefix("aten::")
         if len(name) > _LONGEST_ACTIVITY:
             name = name[: _LONGEST_ACTIVITY - 1] + "…"
         part = f" {name} {duration(activity.ns)},"

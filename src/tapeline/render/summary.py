@@ -2,10 +2,13 @@
 
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 from rich.console import RenderableType
 from rich.text import Text
 
+from tapeline.analysis.device import DeviceUse
 from tapeline.analysis.findings.evidence import Finding
 from tapeline.analysis.modules import ModuleTime, display_name
 from tapeline.analysis.summary import Problem, StepTime, Summary
@@ -23,6 +26,7 @@ from tapeline.render.text import (
 from tapeline.units import duration, flops, place, plural, share, size
 
 _FINDINGS = 5
+_LONGEST_LAYER = 20  # in a finding's first line
 
 
 def summary(found: Summary, path: str) -> Iterator[RenderableType]:
@@ -33,7 +37,7 @@ def summary(found: Summary, path: str) -> Iterator[RenderableType]:
     )
     if found.steps:
         yield Text()
-        yield from _steps(found.steps, found.rank)
+        yield from _steps(found.steps, found.rank, found.devices)
     if compiling := found.compiling:
         again = f", {compiling.recompilations:,} of them again" * bool(compiling.recompilations)
         count = plural(compiling.compilations, "compilation")
@@ -80,7 +84,7 @@ def describe_problem(problem: Problem) -> str:
     return f"{problem.code}{f' ({details})' * bool(details)}: {problem.message}"
 
 
-def _steps(steps: StepTime, rank: int | None) -> Iterator[RenderableType]:
+def _steps(steps: StepTime, rank: int | None, devices: list[DeviceUse]) -> Iterator[RenderableType]:
     whose = "" if rank is None else f" on rank {rank}"
     warm_up = f" after {steps.warm_up} of warm-up" * bool(steps.warm_up)
     yield heading(
@@ -88,15 +92,21 @@ def _steps(steps: StepTime, rank: int | None) -> Iterator[RenderableType]:
         f"takes {duration(steps.mean_ns)}{whose} "
         f"(mean of {steps.count:,}{warm_up}; by {steps.found_by})",
     )
+    device = steps.device_parts_ns or {}
+    width = 28 if device else 40
     yield Table(
-        [part for part in steps.parts_ns.items() if part[1]],
+        [part for part in steps.parts_ns.items() if part[1] or device.get(part[0])],
         [
             Column("", lambda part: f"  {part[0]}", is_text=True),
-            Column("", lambda part: duration(part[1])),
+            Column("device", lambda part: duration(device.get(part[0]) or None)),
+            Column("host" * bool(device), lambda part: duration(part[1] or None)),
             Column("", lambda part: share(part[1], steps.mean_ns)),
-            Column("", lambda part: bar(part[1], steps.mean_ns, 40), True, style="cyan"),
+            Column("", lambda part: bar(part[1], steps.mean_ns, width), True, style="cyan"),
         ],
     )
+    paced_ns = max((use.span_ns for use in devices if use.steps), default=0)
+    if paced_ns > 1.1 * steps.mean_ns:
+        yield Paragraph(f"The host runs ahead: the device needs {duration(paced_ns)} for a step.")
     if steps.outside_ns > 0.1 * steps.mean_ns * steps.count:
         where = f", most at {place(steps.outside_file, steps.outside_line)}" * bool(
             steps.outside_file
@@ -106,15 +116,28 @@ def _steps(steps: StepTime, rank: int | None) -> Iterator[RenderableType]:
 
 def _tables(found: Summary) -> Iterator[RenderableType]:
     time = "per step" if found.steps else "time"
+
+    def times(rows: list[Any], on_host: str, on_device: str = "device_ns") -> list[Column[Any]]:
+        host: Column[Any] = Column(time, lambda row: duration(getattr(row, on_host)))
+        if not top.on_device(rows):
+            return [host]
+        title = "device/step" if found.steps else "device"
+        return [
+            Column(title, lambda row: duration(getattr(row, on_device))),
+            replace(host, title="host"),
+        ]
+
+    def with_passes(rows: list[Any], on_host: str) -> list[Column[Any]]:
+        first, *host = times(rows, on_host)
+        return [first, *(top.DEVICE_PASSES if host else [top.FORWARD, top.BACKWARD]), *host]
+
     if found.lines:
         names = file_names(row.file for row in found.lines)
         yield Table(
             found.lines,
             [
                 Column("Lines", lambda row: f"{names[row.file]}:{row.line}", is_text=True),
-                Column(time, lambda row: duration(row.self_ns)),
-                top.FORWARD,
-                top.BACKWARD,
+                *with_passes(found.lines, "self_ns"),
                 top.source_column(),
             ],
         )
@@ -124,23 +147,24 @@ def _tables(found: Summary) -> Iterator[RenderableType]:
             found.modules,
             [
                 Column("Layers", lambda row: display_name(row.model, row.module, several), True),
-                Column(time, lambda row: duration(row.total_ns)),
-                top.FORWARD,
-                top.BACKWARD,
+                *with_passes(found.modules, "total_ns"),
                 Column("python", _notable_python, spare=1),
-                Column("work", lambda row: flops(row.flops)),
+                Column(
+                    "work", lambda row: flops(row.flops), spare=3 * top.on_device(found.modules)
+                ),
                 Column("rate", lambda row: flops(row.flops_per_s, "/s"), spare=2),
             ],
         )
     if found.operators:
         only_operators = all(row.kind == "op" for row in found.operators)
+        keys = (
+            ("self_per_step_ns", "device_per_step_ns") if found.steps else ("self_ns", "device_ns")
+        )
         yield Table(
             found.operators,
             [
                 Column("Operators" if only_operators else "Spans", top.operator_name, is_text=True),
-                Column(
-                    time, lambda row: duration(row.self_per_step_ns if found.steps else row.self_ns)
-                ),
+                *times(found.operators, *keys),
                 Column("all calls" if found.steps else "calls", lambda row: f"{row.calls:,}"),
                 Column("rate", lambda row: flops(row.flops_per_s, "/s")),
             ],
@@ -148,16 +172,19 @@ def _tables(found: Summary) -> Iterator[RenderableType]:
 
 
 def _notable_python(row: ModuleTime) -> str:
-    return duration(row.python_ns) if (row.python_ns or 0) * 10 > row.total_ns else ""
+    is_notable = (row.python_ns or 0) * 10 > row.total_ns and not row.device_ns
+    return duration(row.python_ns) if is_notable else ""
 
 
 def _finding(number: int, finding: Finding, has_steps: bool) -> Iterator[RenderableType]:
     cost = duration(finding.cost_ns) if finding.cost_ns else size(finding.cost_bytes)
+    layer = display_name(finding.model or "", finding.module) if finding.module else ""
     is_per_step = has_steps and cost and finding.code != "memory_peak"
     yield Text.assemble(
         f"{number}. ",
         (finding.code, "bold yellow"),
         printable(f" at {place(finding.file, finding.line)}" * bool(finding.file)),
+        printable(f" in {layer}" * (0 < len(layer) <= _LONGEST_LAYER)),
         f": {cost}{' per step' * bool(is_per_step)}" * bool(cost),
     )
     yield Paragraph(finding.message, 3)

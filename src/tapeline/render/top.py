@@ -1,13 +1,14 @@
 """Ranked tables."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tapeline.analysis.lines import CodeTime
-from tapeline.analysis.modules import ModuleTime
+from tapeline.analysis.modules import ModuleTime, ranked_ns
 from tapeline.analysis.operators import OperatorTime, ShapeTime, ThreadTime
 from tapeline.render.text import Column, Table, file_names
-from tapeline.trace.structure import EVALUATE_NODE
+from tapeline.trace.structure import EVALUATE_NODE, plain_name
 from tapeline.units import duration, flops, share, size
 
 _FLOPS: Column[Any] = Column("work", lambda row: flops(row.flops), spare=2)
@@ -16,40 +17,64 @@ _ALLOCATED: Column[Any] = Column("allocated", lambda row: size(row.alloc_bytes),
 FORWARD: Column[Any] = Column("forward", lambda row: duration(row.forward_ns or None))
 BACKWARD: Column[Any] = Column("backward", lambda row: duration(row.backward_ns or None))
 PYTHON: Column[Any] = Column("python", lambda row: duration(row.python_ns), spare=1)
+HOST: Column[Any] = Column("host", lambda row: duration(row.self_ns or None))
+DEVICE_PASSES: list[Column[Any]] = [
+    Column("forward", lambda row: duration(row.device_forward_ns)),
+    Column("backward", lambda row: duration(row.device_backward_ns)),
+]
+_DEVICE_TOTAL: Column[Any] = Column("total", lambda row: duration(row.device_total_ns), spare=3)
 
 
 def operator_name(row: OperatorTime) -> str:
-    if row.name.startswith("enumerate(DataLoader)#"):
-        return "enumerate(DataLoader)"
-    return row.name.replace(f"{EVALUATE_NODE}: ", "evaluate ")
+    return "evaluate " * row.name.startswith(f"{EVALUATE_NODE}: ") + plain_name(row.name)
+
+
+def on_device(rows: Sequence[Any]) -> bool:
+    """Whether device time leads. Host time is then that of queueing work, and of waiting."""
+    return any(row.device_ns for row in rows)
+
+
+def _leading(rows: Sequence[Any]) -> list[Column[Any]]:
+    """The time that ranks the rows, and its share."""
+    title, key = ("device", "device_ns") if on_device(rows) else ("self", "self_ns")
+    total = sum(getattr(row, key) or 0 for row in rows)
+    return [
+        Column(title, lambda row: duration(getattr(row, key) or None)),
+        Column("%", lambda row: share(getattr(row, key), total) if getattr(row, key) else ""),
+    ]
 
 
 def operators(rows: Sequence[OperatorTime], shown: slice) -> Table[OperatorTime]:
-    whole = sum(row.self_ns for row in rows)
+    device = on_device(rows)
+    total: Column[OperatorTime] = Column("total", lambda row: duration(row.total_ns), spare=1)
     return Table(
         rows[shown],
         [
             Column("name", operator_name, is_text=True),
-            Column("self", lambda row: duration(row.self_ns)),
-            Column("%", lambda row: share(row.self_ns, whole)),
-            Column("kind", lambda row: row.kind * (row.kind != "op"), is_text=True, spare=1),
-            Column("total", lambda row: duration(row.total_ns), spare=1),
+            *_leading(rows),
+            *([_DEVICE_TOTAL, HOST] if device else []),
+            Column("kind", lambda row: row.kind * (row.kind != "op"), True, spare=1 + 4 * device),
+            *([] if device else [total]),
             Column("calls", lambda row: f"{row.calls:,}"),
-            Column("per step", lambda row: duration(row.self_per_step_ns), spare=4),
+            _per_step(device, 4),
             Column("rate", lambda row: flops(row.flops_per_s, "/s"), spare=2),
             Column("allocated", lambda row: size(row.alloc_bytes), spare=3),
         ],
     )
 
 
+def _per_step(device: bool, spare: int, on_host: str = "self_per_step_ns") -> Column[Any]:
+    key = "device_per_step_ns" if device else on_host
+    return Column("per step", lambda row: duration(getattr(row, key)), spare=spare)
+
+
 def shapes(rows: Sequence[ShapeTime], shown: slice) -> Table[ShapeTime]:
-    whole = sum(row.self_ns for row in rows)
     return Table(
         rows[shown],
         [
             Column("name", operator_name, is_text=True, yields=True),
-            Column("self", lambda row: duration(row.self_ns)),
-            Column("%", lambda row: share(row.self_ns, whole)),
+            *_leading(rows),
+            *([replace(HOST, spare=4)] if on_device(rows) else []),
             Column("calls", lambda row: f"{row.calls:,}"),
             _RATE,
             Column("inputs", lambda row: _inputs(row.shapes or []), is_text=True, keeps_start=True),
@@ -71,9 +96,10 @@ def threads(rows: Sequence[ThreadTime], shown: slice) -> Table[ThreadTime]:
         [
             Column("process", lambda row: f"{row.process} {row.process_name or ''}", is_text=True),
             Column("rank", lambda row: "" if row.rank is None else str(row.rank)),
-            Column("thread", lambda row: row.thread or f"thread {row.tid}", is_text=True),
-            Column("tid", lambda row: str(row.tid or ""), spare=2),
-            Column("in spans", lambda row: duration(row.busy_ns or None)),
+            Column("thread", _thread_name, is_text=True),
+            Column("tid", lambda row: str(row.tid or "") * (not row.device), spare=2),
+            Column("device", lambda row: duration(row.device_ns)),
+            Column("in spans", _unless_stream),
             Column("operators", lambda row: duration(row.operator_ns or None)),
             Column("python", lambda row: duration(row.python_ns or None)),
             Column("waiting", lambda row: duration(row.wait_ns or None), spare=1),
@@ -82,22 +108,31 @@ def threads(rows: Sequence[ThreadTime], shown: slice) -> Table[ThreadTime]:
     )
 
 
+def _thread_name(row: ThreadTime) -> str:
+    name = row.thread or f"{'stream' if row.device else 'thread'} {row.tid}"
+    return name if not row.device or row.device in name else f"{row.device} {name}"
+
+
+def _unless_stream(row: ThreadTime) -> str:
+    return "" if row.device and row.device_ns else duration(row.busy_ns or None)
+
+
 def modules(rows: Sequence[ModuleTime], shown: slice) -> Table[ModuleTime]:
     """The slowest ones, still as a tree: a parent is never quicker than its child."""
-    whole = sum(row.total_ns for row in rows if not row.depth)
-    slowest = set(sorted(rows, key=lambda row: (-row.total_ns, row.depth))[shown])
+    device, ns = on_device(rows), ranked_ns(rows)
+    whole = sum(ns(row) for row in rows if not row.depth)
+    slowest = set(sorted(rows, key=lambda row: (-ns(row), -row.total_ns, row.depth))[shown])
+    host: Column[ModuleTime] = Column("host", lambda row: duration(row.total_ns), spare=1)
     return Table(
         [row for row in rows if row in slowest],
         [
             Column(
                 "module", lambda row: "  " * row.depth + (row.module or row.model), is_text=True
             ),
-            Column("total", lambda row: duration(row.total_ns)),
-            Column("%", lambda row: share(row.total_ns, whole)),
-            FORWARD,
-            BACKWARD,
-            PYTHON,
-            Column("per step", lambda row: duration(row.total_per_step_ns), spare=4),
+            Column("device" if device else "total", lambda row: duration(ns(row))),
+            Column("%", lambda row: share(ns(row), whole)),
+            *([*DEVICE_PASSES, host] if device else [FORWARD, BACKWARD, PYTHON]),
+            _per_step(device, 4, "total_per_step_ns"),
             _FLOPS,
             _RATE,
             _ALLOCATED,
@@ -118,7 +153,8 @@ def functions(rows: Sequence[CodeTime], shown: slice) -> Table[CodeTime]:
     names = file_names(row.file for row in rows[shown])
     first: Column[CodeTime] = Column("function", lambda row: row.function, is_text=True)
     columns = _code_columns(rows)
-    columns.insert(2, Column("total", lambda row: duration(row.total_ns)))
+    key = "device_total_ns" if on_device(rows) else "total_ns"
+    columns.insert(2, Column("total", lambda row: duration(getattr(row, key))))
     return Table(
         rows[shown], [first, *columns, Column("file", lambda row: names[row.file], True, 2)]
     )
@@ -137,16 +173,18 @@ def source_column(spare: int = 0) -> Column[Any]:
 
 
 def _code_columns(rows: Sequence[CodeTime]) -> list[Column[CodeTime]]:
-    whole = sum(row.self_ns for row in rows)
-    return [
-        Column("self", lambda row: duration(row.self_ns or None)),
-        Column("%", lambda row: share(row.self_ns, whole) * bool(row.self_ns)),
+    device = on_device(rows)
+    on_host: list[Column[CodeTime]] = [
         FORWARD,
         BACKWARD,
         PYTHON,
         Column("waiting", lambda row: duration(row.wait_ns), spare=1),
         Column("compiling", lambda row: duration(row.compile_ns), spare=1),
-        Column("per step", lambda row: duration(row.self_per_step_ns), spare=6),
+    ]
+    return [
+        *_leading(rows),
+        *([*DEVICE_PASSES, HOST] if device else on_host),
+        _per_step(device, 6),
         Column("work", lambda row: flops(row.flops), spare=4),
         Column("allocated", lambda row: size(row.alloc_bytes), spare=3),
     ]

@@ -42,6 +42,19 @@ def is_inside(is_marked: Column, parent: Column) -> Column:
     return at(nearest(is_marked, parent) != NONE, parent)
 
 
+def subtree_sums(values: Column, parent: Column) -> Column:
+    """Each span's value, plus those of all that lies inside it."""
+    sums, ancestor = values.copy(), parent
+    # Each round doubles the depth that the sums reach.
+    for _ in range(32):
+        rows = np.flatnonzero(ancestor != NONE)
+        if not len(rows):
+            break
+        np.add.at(sums, ancestor[rows], sums[rows])
+        ancestor = at(ancestor, ancestor, NONE)
+    return sums
+
+
 def runs(values: Column) -> Iterator[tuple[int, slice]]:
     """Each stretch of equal neighbours, with its value."""
     edges = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
@@ -70,6 +83,26 @@ class Intervals(NamedTuple):
         if not len(self.start) or not len(other.start):
             return self if len(self.start) else other
         return self.merged(np.append(self.start, other.start), np.append(self.end, other.end))
+
+    def both(self, other: "Intervals") -> "Intervals":
+        """Where these and the others overlap."""
+        first = np.searchsorted(other.end, self.start, "right")
+        counts = (np.searchsorted(other.start, self.end) - first).clip(0)
+        mine = np.repeat(np.arange(len(counts)), counts)
+        theirs = np.arange(len(mine)) - (np.cumsum(counts) - counts - first)[mine]
+        start = np.maximum(self.start[mine], other.start[theirs])
+        end = np.minimum(self.end[mine], other.end[theirs])
+        return Intervals(start[end > start], end[end > start])
+
+    def without(self, other: "Intervals") -> "Intervals":
+        limits = np.iinfo(np.int64)
+        return self.both(
+            Intervals(np.append(limits.min, other.end), np.append(other.start, limits.max))
+        )
+
+    @property
+    def ns(self) -> int:
+        return int((self.end - self.start).sum())
 
     def index_of(self, times: Column) -> Column:
         """The interval that holds each time."""

@@ -3,10 +3,10 @@
 import numpy as np
 
 from tapeline.trace import nesting
-from tapeline.trace.events import DEVICE_WORK, NONE, Column, SpanFlag
+from tapeline.trace.events import NONE, Column, SpanFlag
 from tapeline.trace.nesting import at
 from tapeline.trace.sites import starts_process
-from tapeline.trace.structure import Phase
+from tapeline.trace.structure import Phase, is_collective
 from tapeline.trace.tables import Builder, Tables
 
 
@@ -100,6 +100,9 @@ def _spans(tables: Tables) -> str:
         dur_ns=spans.dur_ns,
         self_ns=spans.self_ns,
         work_ns=structure.work_ns,
+        device_ns=structure.launches.device_ns,
+        device_total_ns=structure.launches.device_total_ns,
+        flop_ns=structure.flop_ns,
         flags=spans.flags,
         stack=spans.stack,
         site=structure.charged_stack,
@@ -138,8 +141,10 @@ def _samples(tables: Tables) -> str:
         for index, thread in enumerate(tables.events.threads)
         if thread.tid == tables.events.processes[thread.process].pid
     }
+    # The driver spins while it waits, which looks like running.
+    spins = structure.by_site(lambda site: site.awaits_device, samples.stack)
     return "from " + tables.from_columns(
-        **vars(samples),
+        **vars(samples) | {"running": samples.running & ~spins, "cpu_ns": samples.cpu_ns * ~spins},
         process=process,
         step=step,
         steady=_steady(tables, process, samples.time_ns),
@@ -192,7 +197,7 @@ def _costs(tables: Tables) -> str:
     return "from " + tables.stored(f"""
         with measured as (
             select thread, site, stack, steady, phase, label, bears_flops,
-                sum(work_ns) as ns, sum(dur_ns) as dur_ns, count(*) as calls,
+                sum(work_ns) as ns, sum(flop_ns) as flop_ns, count(*) as calls,
                 count(*) filter (outermost) as outermost_calls
             from _spans where not compiling group by all
         )
@@ -204,7 +209,7 @@ def _costs(tables: Tables) -> str:
             sum(ns)::bigint as ns,
             sum(outermost_calls) filter (kind = 'op')::bigint as operators,
             sum(flops::hugeint * calls) filter (bears_flops) as flops,
-            sum(dur_ns) filter (bears_flops)::bigint as flop_ns
+            sum(flop_ns) filter (bears_flops)::bigint as flop_ns
         from measured join _labels using (label)
         where kind in ('op', 'compile', 'gc') group by all
         union all
@@ -212,6 +217,25 @@ def _costs(tables: Tables) -> str:
             sum(weight_ns)::bigint, null, null, null
         from _samples where matters and not in_work group by all
         {_traced_python(tables)}""")
+
+
+def _device_costs(tables: Tables) -> str:
+    """Device time by the site, step and phase of its launch. `thread` is the stream."""
+    structure, spans = tables.structure, tables.events.spans
+    if not structure.launches.any:
+        schema = "thread int, site int, steady boolean, phase utinyint, ns bigint"
+        return "from " + tables.from_rows(schema, [])
+    work = tables.from_columns(
+        id=structure.launches.work,
+        is_collective=np.array(list(map(is_collective, tables.events.labels)))[
+            spans.label[structure.launches.work]
+        ],
+    )
+    # DDP reduces a bucket of many layers' gradients under whichever happened to fill it.
+    return "from " + tables.stored(f"""
+        select thread, if(is_collective and phase = {Phase.BACKWARD:d}, 0, site) as site, steady,
+            phase, sum(dur_ns)::bigint as ns
+        from _spans join {work} using (id) group by 1, 2, 3, 4""")
 
 
 def _traced_python(tables: Tables) -> str:
@@ -230,7 +254,9 @@ def _stack_lines(tables: Tables) -> str:
     """The lines outside Python and torch that each stack passes through, each once."""
     events, sites = tables.events, tables.structure.sites
     lines = set()
-    for (stack,) in tables.rows("select stack from _costs union select site from _costs"):
+    for (stack,) in tables.rows("""
+        select stack from _costs union select site from _costs
+        union select site from _device_costs"""):
         for index in frames_of(tables, stack):
             if sites[index].library == index:
                 frame = events.frames[index]
@@ -263,7 +289,6 @@ def _lines(library: bool) -> Builder:
     )
 
     def build(tables: Tables) -> str:
-        has_devices = any(thread.device for thread in tables.events.threads)
         return "from " + tables.stored(f"""
             with parts as (
                 select process, {place}, ns as self_ns, spent_on, operators, flops, flop_ns, steady
@@ -276,10 +301,8 @@ def _lines(library: bool) -> Builder:
                     from _stack_lines where is_own or {library} group by all
                 ) using (stack)
                 union all by name
-                select process, {place}, dur_ns as device_ns
-                from _spans join _threads using (thread) join _sites using (site)
-                    join _labels using (label)
-                where {has_devices} and kind in {DEVICE_WORK}
+                select process, {place}, ns as device_ns
+                from _device_costs join _threads using (thread) join _sites using (site)
                 union all by name
                 select process, {place}, bytes from _allocated join _sites using (site)
                 union all by name
@@ -312,6 +335,7 @@ BUILDERS: dict[str, Builder] = {
     "_samples": _samples,
     "_allocated": _allocated,
     "_costs": _costs,
+    "_device_costs": _device_costs,
     "_stack_lines": _stack_lines,
     "_line_counts": _line_counts,
     "_lines": _lines(library=False),

@@ -21,6 +21,7 @@ class Site(NamedTuple):
     in_backward: bool = False
     in_checkpoint: bool = False
     is_recomputed: bool = False  # model code that a checkpoint runs
+    awaits_device: bool = False
 
 
 def sites_of(events: Events) -> list[Site]:
@@ -43,6 +44,7 @@ def sites_of(events: Events) -> list[Site]:
                 in_backward=outer.in_backward or _runs_backward(frame),
                 in_checkpoint=outer.in_checkpoint or frame.file.endswith("utils/checkpoint.py"),
                 is_recomputed=outer.is_recomputed or (outer.in_checkpoint and is_model_code),
+                awaits_device=_awaits_device(frame),
             )
         )
     return sites
@@ -67,6 +69,10 @@ def _is_own(events: Events, frame: Frame, outer: Site) -> bool:
 def _makes_parameter(frame: Frame) -> bool:
     in_layer = frame.function.endswith(".__init__") and "/torch/nn/modules/" in frame.file
     return in_layer or frame.function == "Parameter.__deepcopy__"
+
+
+def _awaits_device(frame: Frame) -> bool:
+    return frame.function.rpartition(".")[2] == "synchronize" and "torch/" in frame.file
 
 
 def _runs_backward(frame: Frame) -> bool:

@@ -8,7 +8,13 @@ import numpy as np
 from tapeline.trace import nesting
 from tapeline.trace.events import NONE, Column, Process, SpanFlag
 from tapeline.trace.nesting import NO_INTERVALS, Intervals, at
-from tapeline.trace.structure import Phase, Structure, is_communication
+from tapeline.trace.structure import (
+    OPTIMIZER_STEP,
+    PROFILER_STEP,
+    Phase,
+    Structure,
+    is_communication,
+)
 
 PARTS = ("data", "forward", "backward", "optimizer", "comm", "other")
 
@@ -28,6 +34,7 @@ class Steps:
     def __init__(self, structure: Structure) -> None:
         self._structure = structure
         self._events = structure.events
+        self._parts: dict[int, dict[str, Column]] = {}
 
     @cached_property
     def loops(self) -> dict[int, Loop]:
@@ -108,18 +115,23 @@ class Steps:
             return None
         spans = self._events.spans
         is_step = self._structure.by_label(
-            lambda label: label.name.startswith("ProfilerStep#") and label.kind in ("op", "user")
+            lambda label: label.name.startswith(PROFILER_STEP) and label.kind in ("op", "user")
         )
         rows = self._where(is_step, process.process)
         if not len(rows):
             return None
-        edges = np.append(np.sort(spans.start_ns[rows]), spans.end_ns(rows).max())
+        rows = rows[np.argsort(spans.start_ns[rows], kind="stable")]
+        # The last call of step() opens one more, which the profiler's stop ends with nothing in it.
+        operators = spans.start_ns[self._where(self._structure.is_operator, process.process)]
+        if len(rows) > 1 and len(operators) and operators.max() < spans.start_ns[rows[-1]]:
+            rows = rows[:-1]
+        edges = np.append(spans.start_ns[rows], spans.end_ns(rows).max())
         return spans.thread[rows[0]], edges
 
     @cached_property
     def _is_optimizer_step(self) -> Column:
         structure = self._structure
-        is_step = structure.by_label(lambda label: label.name.startswith("Optimizer.step#"))
+        is_step = structure.by_label(lambda label: label.name.startswith(OPTIMIZER_STEP))
         is_step &= ~structure.is_compiling
         return np.logical_and(is_step, ~nesting.is_inside(is_step, structure.spans.parent))
 
@@ -239,6 +251,11 @@ class Steps:
 
     def parts(self, loop: Loop) -> dict[str, Column]:
         """Each step's time by part, and `compile`, which is within `other`."""
+        if loop.process not in self._parts:
+            self._parts[loop.process] = self._split(loop)
+        return self._parts[loop.process]
+
+    def _split(self, loop: Loop) -> dict[str, Column]:
         process, thread = loop.process, loop.thread
         # Where two overlap, the earlier in this list gets the time.
         claims = {

@@ -1,5 +1,6 @@
 """What is worked out from the events: phases, steps, and whose line each span is charged to."""
 
+import re
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from functools import cached_property
@@ -10,10 +11,20 @@ from tapeline.layout import FETCH_SPAN
 from tapeline.trace import nesting
 from tapeline.trace.events import NONE, Column, Events, Label, Points, SpanFlag, Spans
 from tapeline.trace.flops import flops_of
+from tapeline.trace.launches import Launches
 from tapeline.trace.nesting import at
 from tapeline.trace.sites import Site, sites_of
 
+# How the names of torch's own ranges begin.
 EVALUATE_NODE = "autograd::engine::evaluate_function"
+PROFILER_STEP = "ProfilerStep#"
+LOADER_NEXT = "enumerate(DataLoader)#"
+OPTIMIZER = "Optimizer."
+OPTIMIZER_STEP = f"{OPTIMIZER}step#"
+LOOP_RANGES = (PROFILER_STEP, LOADER_NEXT, OPTIMIZER)
+# Categories that torch's profiler puts on a stream's row, although they are no work of the device.
+DRAWN_OVER_STREAMS = ("gpu_user_annotation", "cuda_sync", "cuda_profiler_range")
+
 _WORK = ("op", "compile", "gc")
 
 
@@ -28,15 +39,27 @@ class Phase(IntEnum):
 def phase_opened_by(label: Label) -> Phase:
     if label.is_autograd_node or label.name.startswith(EVALUATE_NODE):
         return Phase.BACKWARD
-    if label.name.startswith("enumerate(DataLoader)#") or label.name == FETCH_SPAN:
+    if label.name.startswith(LOADER_NEXT) or label.name == FETCH_SPAN:
         return Phase.DATA
-    if label.name.startswith(("Optimizer.step#", "Optimizer.zero_grad#")):
+    if label.name.startswith((OPTIMIZER_STEP, f"{OPTIMIZER}zero_grad#")):
         return Phase.OPTIMIZER
     return Phase.NONE
 
 
+def plain_name(name: str) -> str:
+    """Without the parts of torch's names that tell a reader nothing."""
+    if name.startswith(LOADER_NEXT):
+        return LOADER_NEXT.rstrip("#")
+    return name.removeprefix(f"{EVALUATE_NODE}: ")
+
+
 def is_communication(label: Label) -> bool:
     return label.name.startswith(("c10d::", "_c10d_functional::", "gloo:", "nccl:", "mpi:"))
+
+
+def is_collective(label: Label) -> bool:
+    """A kernel that communicates."""
+    return label.kind == "kernel" and bool(re.search("[nr]ccl", label.name, re.IGNORECASE))
 
 
 class Structure:
@@ -44,6 +67,7 @@ class Structure:
 
     def __init__(self, events: Events) -> None:
         self.events = events
+        self.launches = Launches(events)
 
     @property
     def spans(self) -> Spans:
@@ -194,6 +218,20 @@ class Structure:
         return np.logical_and(
             known & self.is_operator, ~nesting.is_inside(known, self.spans.parent)
         )
+
+    @cached_property
+    def flop_ns(self) -> Column:
+        """How long a span's arithmetic took: on the device, if the host only queued it."""
+        spans = self.spans
+        if not self.launches.any:
+            return spans.dur_ns
+        flop_ns = self.launches.device_total_ns.copy()
+        # Device events time only the outermost operator, and those inside share that time.
+        rows = np.flatnonzero(self.bears_flops & (flop_ns == 0))
+        outer = nesting.nearest(self.is_outermost, spans.parent)[rows]
+        _, family, sizes = np.unique(outer, return_inverse=True, return_counts=True)
+        flop_ns[rows] = at(self.launches.device_ns, outer) // sizes[family]
+        return np.where(flop_ns, flop_ns, spans.dur_ns)
 
     @cached_property
     def is_recursive(self) -> Column:

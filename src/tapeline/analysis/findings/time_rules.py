@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tapeline.analysis.findings.evidence import Evidence, Finding, Ranked
-from tapeline.analysis.modules import display_name, parent_path, time_by_module
+from tapeline.analysis.modules import display_name, parent_path, ranked_ns, time_by_module
 from tapeline.analysis.scope import within
 from tapeline.trace.events import NONE
 from tapeline.trace.nesting import Intervals
@@ -27,7 +27,8 @@ def data_wait(evidence: Evidence) -> Iterator[Ranked]:
     # Rare long waits, as at the start of an epoch, are slow_step's. But many workers that are too
     # slow deliver in bursts, so those need not make the median step wait.
     is_usual = np.median(evidence.data_by_step) >= 0.1 * scope.step_ns or evidence.workers
-    if wait < max(0.2 * scope.step_ns, 1_000_000) or not is_usual:
+    cost = round(evidence.exposed(wait))
+    if cost < max(0.2 * scope.step_ns, 1_000_000) or not is_usual:
         return
     place, _ = evidence.costliest(
         f"""select stack as site, weight_ns as ns from _samples
@@ -47,7 +48,7 @@ def data_wait(evidence: Evidence) -> Iterator[Ranked]:
         message += (
             ", which it makes itself, mostly on this line. Make it cheaper, or set num_workers."
         )
-    yield wait / scope.step_ns, Finding("data_wait", *place, wait, None, message)
+    yield cost / scope.step_ns, Finding("data_wait", *place, cost, None, message)
 
 
 def python_bound(evidence: Evidence) -> Iterator[Ranked]:
@@ -62,19 +63,23 @@ def python_bound(evidence: Evidence) -> Iterator[Ranked]:
         if (excess := ns / scope.count - operators.get((file, line), 0) * _CALL_NS) > 0:
             by_function[file, function].append((excess, line))
     for (file, function), lines in by_function.items():
-        cost = sum(ns for ns, _ in lines)
-        if cost >= 0.2 * evidence.busy_ns and cost * scope.count >= _LEAST_SAMPLED_NS:
+        spent = sum(ns for ns, _ in lines)
+        cost = evidence.exposed(spent)
+        if cost >= 0.2 * evidence.busy_ns and spent * scope.count >= _LEAST_SAMPLED_NS:
             yield evidence.compute_finding(
                 "python_bound",
                 (file, max(lines)[1]),
                 cost,
-                f"{function} runs Python for {duration(cost)} {evidence.each_step}, outside any "
+                f"{function} runs Python for {duration(spent)} {evidence.each_step}, outside any "
                 "operator. Do this with tensor operations, or move it out of the loop.",
             )
 
 
 def hot_module(evidence: Evidence) -> Iterator[Ranked]:
     modules = time_by_module(evidence.tables, evidence.scope)
+    # On the host, a layer that waits for the device would take the blame for all before it.
+    time_of = ranked_ns(modules)
+    on_device = any(row.device_ns for row in modules)
     families = defaultdict(list)
     for row in modules:
         families[row.model, parent_path(row.module), row.depth, row.class_name].append(row)
@@ -87,15 +92,16 @@ def hot_module(evidence: Evidence) -> Iterator[Ranked]:
         if len(family) < 3 or not is_repeat or f"{row.model}:{row.module}".startswith(tuple(named)):
             continue
         peers = [peer for peer in family if peer is not row]
-        usual = statistics.median(peer.total_ns for peer in peers)
+        usual = statistics.median(map(time_of, peers))
         work = sorted(peer.flops or 0 for peer in peers)
         if work[len(work) // 2] > 2 * work[(len(work) - 1) // 4]:
             continue
-        if row.total_ns < 3 * usual or row.total_ns - usual < 0.2 * evidence.busy_ns:
+        if time_of(row) < 3 * usual or time_of(row) - usual < 0.2 * evidence.busy_ns:
             continue
         named.append(f"{row.model}:{row.module}.")
         place, _ = evidence.costliest(
-            f"""select site, ns from _costs join _threads using (thread) join _sites using (site)
+            f"""select site, ns from {"_device_costs" if on_device else "_costs"}
+                join _threads using (thread) join _sites using (site)
             where {within(evidence.scope)} and model = $model
                 and starts_with(module || '.', $module || '.')""",
             model=row.model,
@@ -104,10 +110,11 @@ def hot_module(evidence: Evidence) -> Iterator[Ranked]:
         yield evidence.compute_finding(
             "hot_module",
             place,
-            row.total_ns - usual,
-            f"{display_name(row.model, row.module)} takes {duration(row.total_ns)} "
-            f"{evidence.each_step}, and a typical sibling {duration(usual)}. "
-            "Check its size with `tapeline top --by shape`.",
+            time_of(row) - usual,
+            f"{display_name(row.model, row.module)} takes {duration(time_of(row))} "
+            f"{'on the device ' * on_device}{evidence.each_step}, and a typical sibling "
+            f"{duration(usual)}. Check its size with `tapeline top --by shape`.",
+            (row.model, row.module),
         )
 
 
@@ -120,14 +127,14 @@ def tiny_ops(evidence: Evidence) -> Iterator[Ranked]:
             cost = in_operators + min(row.python_ns or 0, calls * _CALL_NS)
             by_function[row.file, row.function].append((cost, row.line, calls))
     for (file, function), lines in by_function.items():
-        cost, calls = sum(line[0] for line in lines), sum(line[2] for line in lines)
-        if cost >= 0.25 * evidence.busy_ns:
+        spent, calls = sum(line[0] for line in lines), sum(line[2] for line in lines)
+        if (saved := evidence.exposed(spent)) >= 0.25 * evidence.busy_ns:
             yield evidence.compute_finding(
                 "tiny_ops",
                 (file, max(lines)[1]),
-                cost,
+                saved,
                 f"{function} runs {calls:,} operators {evidence.each_step}, at "
-                f"{duration(cost / calls)} each, which is mostly the cost of calling them. "
+                f"{duration(spent / calls)} each, which is mostly the cost of calling them. "
                 "Batch them into larger operations, or use torch.compile.",
             )
 
@@ -136,13 +143,14 @@ def gc_pause(evidence: Evidence) -> Iterator[Ranked]:
     pauses = f"""select site, ns from _costs join _threads using (thread) join _sites using (site)
         where {within(evidence.scope)} and spent_on = 'gc' and not in_import"""
     ((total,),) = evidence.tables.rows(f"select coalesce(sum(ns), 0) from ({pauses})")
-    cost = total / evidence.scope.count
+    spent = total / evidence.scope.count
+    cost = evidence.exposed(spent)
     if cost >= 0.1 * evidence.busy_ns and total >= 20_000_000:
         yield evidence.compute_finding(
             "gc_pause",
             evidence.costliest(pauses)[0],
             cost,
-            f"Python's garbage collector takes {duration(cost)} {evidence.each_step}, mostly "
+            f"Python's garbage collector takes {duration(spent)} {evidence.each_step}, mostly "
             "here. Call gc.freeze() after set-up, collect less often, or make fewer objects.",
         )
 
@@ -171,7 +179,9 @@ def slow_step(evidence: Evidence) -> Iterator[Ranked]:
     if not scope.loop or scope.count < 5:
         return
     is_steady = ~scope.loop.is_warm_up
-    lengths = (scope.loop.steps.end - scope.loop.steps.start) * is_steady
+    # A host that runs ahead has one long step whenever it waits, although the device's are alike.
+    start, end = (evidence.device and evidence.device.steps) or scope.loop.steps
+    lengths = (end - start) * is_steady
     usual = np.median(lengths[is_steady])
     spread = np.median(np.abs(lengths[is_steady] - usual))
     slow = np.flatnonzero(lengths > usual + max(1.5 * usual, 8 * spread, 20_000_000))
@@ -221,13 +231,13 @@ def oversubscribed(evidence: Evidence) -> Iterator[Ranked]:
     ((queued,),) = tables.rows(f"""
         select coalesce(sum(if(running, weight_ns, 0) - cpu_ns), 0)
         from _samples where thread = {scope.thread} and steady""")
-    cost = queued / scope.count
+    cost = evidence.exposed(queued / scope.count)
     if main.cores and busy > main.cores + 0.5 and cost >= 0.2 * scope.step_ns:
         place, _ = evidence.costliest(f"""select stack as site, weight_ns - cpu_ns as ns
             from _samples where thread = {scope.thread} and steady and running""")
         message = (
             f"About {busy:.0f} threads are busy on {plural(main.cores, 'core')}, and the loop "
-            f"waits for a core {share(cost, scope.step_ns)} of the time. "
+            f"waits for a core {share(queued / scope.count, scope.step_ns)} of the time. "
             "Lower torch.set_num_threads(), OMP_NUM_THREADS or num_workers."
         )
         yield cost / scope.step_ns, Finding("oversubscribed", *place, round(cost), None, message)

@@ -20,14 +20,14 @@ from tapeline.formats.chrome_in.vocabulary import (
     VIZTRACER_CALLS,
 )
 from tapeline.trace.events import Label
-from tapeline.trace.structure import EVALUATE_NODE
+from tapeline.trace.structure import EVALUATE_NODE, LOOP_RANGES
 
 UNNAMED = "(unnamed)"
 _NODE = re.compile(
     r"[\w:]+Backward\d*|torch::autograd::(?:AccumulateGrad|Copy\w+|GraphRoot|CppNode.*)"
 )
 # Older files do not tell record_function's ranges from operators.
-_RANGES = ("ProfilerStep#", "Optimizer.", "enumerate(DataLoader)#", "DistributedDataParallel.")
+_RANGES = (*LOOP_RANGES, "DistributedDataParallel.")
 _DESCRIBED = ("Input Dims", "Input dims", "Input type", "Call stack")
 _NOT_TENSORS = ("", "Scalar", "ScalarList", "TensorList", "GenericList")
 _raw_args = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode

@@ -51,11 +51,13 @@ class Linker:
         stated = self._stated(with_launches=not len(work))
         flows = Flows.joined([Flows.of(len(work), source=calls, target=work, kind=_LAUNCH), stated])
         is_launch = flows.kind == _LAUNCH
+        # tapeline's own arrow starts at a call if there was one, and else at the launcher itself.
+        at_call = is_launch & (self._is_call[flows.source] | (not records.is_own))
+        if at_call.any():
+            flows.queued_ns[at_call] = spans.start_ns[flows.source[at_call]]
+            operator = nesting.nearest(self._is_op, spans.parent)[flows.source]
+            flows.source = np.where(at_call & (operator != NONE), operator, flows.source)
         if not records.is_own:
-            flows.queued_ns[is_launch] = spans.start_ns[flows.source[is_launch]]
-            if is_launch.any():
-                operator = nesting.nearest(self._is_op, spans.parent)[flows.source]
-                flows.source = np.where(is_launch & (operator != NONE), operator, flows.source)
             is_orphan = self._is_work.copy()
             is_orphan[flows.target[is_launch]] = False
             records.losses.add("no_launch", is_orphan.sum())

@@ -3,13 +3,14 @@
 import re
 
 from tapeline.trace.events import DEVICE_WORK
+from tapeline.trace.structure import DRAWN_OVER_STREAMS
 
 MEMORY_EVENT = "[memory]"
 LEGACY_HOST, LEGACY_DEVICE = "CPU functions", "CUDA functions"
 KINDS = ("op", "user", "python", "gc", "compile", "runtime", *DEVICE_WORK, "other")
 
 # On a device's rows, but not work of the device.
-DEVICE_NOTES = ("gpu_user_annotation", "cuda_sync", "cuda_profiler_range", "mtia_ccp_events")
+DEVICE_NOTES = (*DRAWN_OVER_STREAMS, "mtia_ccp_events")
 TORCH_KINDS: dict[str | None, str] = {
     **dict.fromkeys(["cpu_op", "Operator"], "op"),
     "user_annotation": "user",

@@ -1,0 +1,151 @@
+"""Why a device waits. Each rule is one function, and yields nothing for a healthy program."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from tapeline.analysis.findings.evidence import Evidence, Finding, Ranked
+from tapeline.analysis.idle import DeviceTimeline, host_activities, host_sites, totals_by
+from tapeline.analysis.stalls import Stalls, is_pageable
+from tapeline.trace.structure import plain_name
+from tapeline.units import duration, place, plural, share
+
+# A longer gap is not the cost of calling one operator, even under a profiler.
+_LONGEST_LAUNCH_NS = 1_000_000
+_LEAST_NS = 1_000_000  # over all steps
+
+
+def device_idle(evidence: Evidence) -> Iterator[Ranked]:
+    if not (device := evidence.device):
+        return
+    starved = device.starved
+    gaps = starved.take(starved.end - starved.start > _LONGEST_LAUNCH_NS)
+    if not _matters(evidence, gaps.ns, 0.2):
+        return
+    activities = host_activities(evidence.tables, evidence.scope, gaps)
+    doing = ", ".join(
+        f"{plain_name(name)} ({duration(ns / device.count)})"
+        for name, ns in activities.most_common(3)
+        if ns * 10 >= max(activities.values())
+    )
+    message = (
+        f"The device has nothing to do for {duration(gaps.ns / device.count)} {evidence.each_step}"
+        f", in pauses of up to {duration((gaps.end - gaps.start).max())}. "
+        + f"Meanwhile the host is in {doing}. " * bool(doing)
+        + "Shorten that, or do it while the device works."
+        + " The trace has no steps, so this may be set-up." * (not device.steps)
+    )
+    sites = host_sites(evidence.tables, evidence.scope, gaps)
+    yield _finding(evidence, device, "device_idle", sites, gaps.ns, message)
+
+
+def launch_bound(evidence: Evidence) -> Iterator[Ranked]:
+    if not (device := evidence.device):
+        return
+    starved = device.starved
+    gaps = starved.take(starved.end - starved.start <= _LONGEST_LAUNCH_NS)
+    # What a wait for the device brought about has the simpler remedy.
+    if not _matters(evidence, gaps.ns - evidence.stalled_idle_ns, 0.25):
+        return
+    lengths = (device.end - device.start)[device.is_counted]
+    message = (
+        f"The host launches {plural(round(len(lengths) / device.count), 'kernel')} "
+        f"{evidence.each_step}, and the typical one takes {duration(np.median(lengths))}. The "
+        f"device waits for the next {share(gaps.ns, device.windows.ns)} of the time. Use larger "
+        "batches, fused operators, torch.compile or CUDA graphs."
+    )
+    sites = host_sites(evidence.tables, evidence.scope, gaps)
+    yield _finding(evidence, device, "launch_bound", sites, gaps.ns, message)
+
+
+def host_sync(evidence: Evidence) -> Iterator[Ranked]:
+    if not (device := evidence.device):
+        return
+    stalls = evidence.stalls.take(~evidence.stalls.is_pageable)
+    cost = _idle_from(evidence, stalls)
+    if not _matters(evidence, cost, 0.05):
+        return
+    tables, waited = evidence.tables, stalls.end - stalls.start
+    site = tables.structure.charged_stack[stalls.owner]
+    sites = totals_by(site, waited)
+    worst, *others = evidence.places(sites) or [(None, None)]
+    here = evidence.is_at(worst, site) if worst[0] else np.ones(len(site), bool)
+    names: Counter[str] = Counter()
+    for label, ns in totals_by(tables.events.spans.label[stalls.owner[here]], waited[here]).items():
+        names[tables.events.labels[label].name] += ns
+    name = max(names, key=names.__getitem__, default="A call")
+    calls = len(np.unique(stalls.owner)) / device.count
+    how_often = f" ({plural(round(calls), 'wait')})" * (calls >= 1.5)
+    message = (
+        f"{plain_name(name)} makes the host wait for the device, for "
+        f"{duration(waited.sum() / device.count)} {evidence.each_step}{how_often}, and the device "
+        f"then runs out of work. {_advice(name)}"
+    )
+    if others:
+        message += f" The host also waits at {', '.join(place(*one) for one in others[:3])}."
+    yield _finding(evidence, device, "host_sync", sites, cost, message)
+
+
+def _advice(name: str) -> str:
+    if "synchronize" in name.lower():
+        return "Synchronize only to take a time, and not in every step."
+    if name in ("aten::to", "aten::_to_copy", "aten::copy_"):
+        return "Copy less often, or with pinned memory and non_blocking=True."
+    if name.startswith(("aten::index", "aten::masked_select", "aten::nonzero")):
+        return "The result's shape depends on the data: use torch.where, or multiply by the mask."
+    return "Keep the value on the device, and read it later or less often."
+
+
+def pageable_copy(evidence: Evidence) -> Iterator[Ranked]:
+    if not (device := evidence.device):
+        return
+    tables, structure = evidence.tables, evidence.tables.structure
+    label = tables.events.spans.label[device.rows]
+    is_copy = np.array(list(map(is_pageable, tables.events.labels)))[label]
+    counted = is_copy & device.is_counted
+    stalls = evidence.stalls.take(evidence.stalls.is_pageable)
+    waited = stalls.end - stalls.start
+    idle_ns = _idle_from(evidence, stalls)
+    exposed_ns = device.covered(is_copy).without(device.covered(~is_copy)).ns
+    # The host waits through the copy too, and cannot gain more time than it loses.
+    cost = min(idle_ns + exposed_ns, max(int(waited.sum()), exposed_ns))
+    if not counted.any() or not _matters(evidence, cost, 0.05):
+        return
+    lengths = (device.end - device.start)[counted]
+    sites = totals_by(structure.charged_stack[device.rows[counted]], lengths)
+    sites.update(totals_by(structure.charged_stack[stalls.owner], waited))
+    is_upload = np.array(["HtoD" in one.name for one in tables.events.labels])[label[counted]]
+    if lengths[is_upload].sum() >= lengths[~is_upload].sum() or idle_ns > exposed_ns:
+        way, advice = "from", "Pin it (pin_memory=True in a DataLoader)"
+    else:
+        way, advice = "to", "Copy into a pinned tensor"
+    held = f", and hold the host up for {duration(waited.sum() / device.count)}" * bool(len(waited))
+    message = (
+        f"Copies {way} pageable memory take {duration(lengths.sum() / device.count)} "
+        f"{evidence.each_step}{held}. {advice}, and pass non_blocking=True."
+    )
+    yield _finding(evidence, device, "pageable_copy", sites, cost, message)
+
+
+def _idle_from(evidence: Evidence, stalls: Stalls) -> int:
+    """These waits' share of the idle time that all waits cause."""
+    whole = int((evidence.stalls.end - evidence.stalls.start).sum())
+    return evidence.stalled_idle_ns * int((stalls.end - stalls.start).sum()) // max(whole, 1)
+
+
+def _matters(evidence: Evidence, ns: int, least_share: float) -> bool:
+    return ns >= max(_LEAST_NS, least_share * evidence.step_ns * evidence.scope.count)
+
+
+def _finding(
+    evidence: Evidence,
+    device: DeviceTimeline,
+    code: str,
+    sites: Counter[int],
+    ns: int,
+    message: str,
+) -> Ranked:
+    where = next(iter(evidence.places(sites)), (None, None))
+    finding = Finding(code, *where, ns // device.count, None, message, *evidence.layer(sites))
+    return ns / max(device.windows.ns, 1), finding
