@@ -8,11 +8,11 @@
 namespace tapeline {
 
 Lane::Lane(std::shared_ptr<Tape> tape, uint32_t number, uint64_t generation)
-    : spans_(*tape, ChunkKind::kSpans, number),
+    : tape_(tape),
+      spans_(*tape, ChunkKind::kSpans, number),
       slots_(*tape, ChunkKind::kOpenSpans, number, Stream::FullChunks::kKeep),
       notes_(*tape, ChunkKind::kNotes, number),
       points_(*tape, ChunkKind::kPoints, number),
-      tape_(std::move(tape)),
       number_(number),
       generation_(generation),
       created_(now()),

@@ -100,8 +100,8 @@ class Lane {
 
  private:
   InternCache interned_;
+  const std::shared_ptr<Tape> tape_;  // before the streams, which give their chunks back to it
   Stream spans_, slots_, notes_, points_;
-  const std::shared_ptr<Tape> tape_;
   const uint32_t number_;
   const uint64_t generation_;
   uint64_t forgettings_ = 0;
