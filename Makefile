@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NATIVE := $(wildcard native/*/*.cpp native/*/*.h)
 CXX_FILES := $(NATIVE) $(wildcard tests/native/*.cpp benchmarks/*.cpp)
 
-.PHONY: demo test lint format test-native test-pythons test-conda bench install
+.PHONY: demo test lint format test-native test-pythons test-conda stress bench install
 
 demo: install
 	$(BIN)/tapeline run --force -o demo.tape examples/train_transformer.py
@@ -45,6 +45,9 @@ test-pythons:
 SPECS ?= python=3.14
 test-conda:
 	tests/run_in_conda.sh $(SPECS)
+
+stress: install
+	STRESS=1 $(BIN)/python -m pytest -m stress $(ARGS)
 
 bench: install
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -277,6 +277,7 @@ def test_any_name_survives(names):
     assert "\x1b" not in str(recording.trace.top())
 
 
+@pytest.mark.stress
 def test_a_lone_surrogate_is_spelled_out_and_a_huge_name_is_cut():
     with tapeline.profile(sample=False) as recording, span("bad \udc80"), span("x" * 10_000_000):
         pass
@@ -308,6 +309,7 @@ def test_any_tree_reads_back_and_its_self_times_add_up(tree):
     assert total == own
 
 
+@pytest.mark.stress
 def test_nesting_100_000_deep():
     with tapeline.profile(sample=False) as recording:
         for depth in range(100_000):
