@@ -1,10 +1,14 @@
 """Finds the files that a TRACE argument stands for, and opens them."""
 
+import contextlib
+from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 from tapeline.errors import TraceError
 from tapeline.layout import PROCESS_SUFFIX, is_tape_file
 from tapeline.trace.events import Events, Health
+from tapeline.trace.job.identity import settle_ranks
 from tapeline.trace.tape import Tape
 from tapeline.trace.tape_format import MAGIC
 
@@ -13,10 +17,28 @@ _JSON_SUFFIXES = (".json", ".json.gz")
 _SNIFFED_BYTES = 1 << 16
 
 
+class Files(NamedTuple):
+    files: list[Path]
+    are_tapes: bool
+    folder: Path | None = None  # of JSON files, some of which may prove to be no traces
+    health: tuple[Health, ...] = ()
+
+
 def open_trace(path: Path) -> Events:
+    return open_files(find_files(path))
+
+
+def open_files(found: Files) -> Events:
+    events = _open_tape(found.files) if found.are_tapes else _import(found.files, found.folder)
+    events.health += found.health
+    settle_ranks(events.processes)
+    return events
+
+
+def find_files(path: Path) -> Files:
     try:
         if path.is_dir():
-            return _open_folder(path)
+            return _in_folder(path)
         if not path.exists():
             raise TraceError(f"{path} does not exist. {_EXPECTED}")
         if not path.is_file():
@@ -24,11 +46,9 @@ def open_trace(path: Path) -> Events:
         start = _start_of(path)
     except OSError as error:
         raise TraceError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
-    # One process's file of a tape will do too.
-    if start.startswith(MAGIC):
-        return _open_tape([path])
     _refuse_compressed_tape(path, f"gunzip {path}")
-    return _import([path])
+    # One process's file of a tape will do too.
+    return Files([path], are_tapes=start.startswith(MAGIC))
 
 
 def _start_of(path: Path) -> bytes:
@@ -52,25 +72,49 @@ def _import(paths: list[Path], folder: Path | None = None) -> Events:
     return ChromeTrace(paths, folder)
 
 
-def _open_folder(folder: Path) -> Events:
+def _in_folder(folder: Path) -> Files:
     """A tape, a folder of tapes, or a folder with a JSON file for each rank."""
     own = sorted(folder.iterdir())
-    entries = list(own)
-    for tape in [entry for entry in own if entry.suffix.lower() == ".tape" and entry.is_dir()]:
-        entries += sorted(tape.iterdir())
-    for entry in entries:
-        _refuse_compressed_tape(entry, f"gunzip -r {folder}")
     visible = [entry for entry in own if not entry.name.startswith(".") and entry.is_file()]
-    if files := [entry for entry in entries if is_tape_file(entry.name) and entry.is_file()]:
-        events = _open_tape(files)
+    if files := _tape_files(folder, own):
         others = sum(entry.name.lower().endswith(_JSON_SUFFIXES) for entry in visible)
         if others and folder.suffix.lower() != ".tape":
             message = "JSON files beside the tapes were not read. Give them a folder of their own."
-            events.health.append(Health(None, "not_read", others, message))
-        return events
+            return Files(files, True, health=(Health(None, "not_read", others, message),))
+        return Files(files, True)
     if files := [entry for entry in visible if _may_be_json(entry)]:
-        return _import(_without_copies(files), folder)
+        return Files(_without_copies(files), False, folder)
+    # A folder for each host, as copying them together leaves it.
+    inner = []
+    for entry in own:
+        with contextlib.suppress(PermissionError):
+            if entry.is_dir() and not entry.name.startswith("."):
+                inner += sorted(entry.iterdir())
+    if files := _tape_files(folder, inner):
+        return Files(files, True)
     raise TraceError(f"{folder} holds no recording. {_EXPECTED}")
+
+
+def _tape_files(folder: Path, entries: list[Path]) -> list[Path]:
+    """Those among the entries, and in the tapes among them."""
+    tapes = [entry for entry in entries if entry.suffix.lower() == ".tape" and entry.is_dir()]
+    entries = [*entries, *(entry for tape in tapes for entry in sorted(tape.iterdir()))]
+    for entry in entries:
+        _refuse_compressed_tape(entry, f"gunzip -r {folder}")
+    files = [entry for entry in entries if is_tape_file(entry.name) and entry.is_file()]
+    # A shared folder that was fetched from each host has every file twice. The longer is newer.
+    names = Counter(file.name for file in files)
+    distinct: dict[object, Path] = {}
+    for file in files:
+        key = (file.name, _recording_of(file)) if names[file.name] > 1 else file
+        if key not in distinct or file.stat().st_size > distinct[key].stat().st_size:
+            distinct[key] = file
+    return list(distinct.values())
+
+
+def _recording_of(file: Path) -> bytes:
+    """The header's readings of the clocks at the start, which no other recording shares."""
+    return _start_of(file)[24:72]
 
 
 def _refuse_compressed_tape(path: Path, remedy: str) -> None:

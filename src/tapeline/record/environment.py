@@ -2,15 +2,18 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Mapping
 
-from tapeline.errors import Error
+from tapeline.errors import ArgumentError, Error
 from tapeline.layout import has_live_writer, is_tape_file
 from tapeline.record import folder, notes, process, session
 from tapeline.record.config import Config
 
 _TRACE = "TAPELINE_TRACE"
+_OPTIONS = "TAPELINE_OPTIONS"
+_RAY_SERVICE = re.compile(r"/ray/(_private|dashboard|autoscaler)/.*\.py$")
 # Set once the tape is ready, so that descendants join it: {"tape": ..., "config": ...}.
 _JOIN = "TAPELINE_JOIN"
 
@@ -35,26 +38,53 @@ def start_if_asked() -> None:
         if invitation.get("tape") == tape:
             config = Config.from_dict(invitation["config"])
         else:
-            config = Config()
+            config = _config_asked()
             remedy = f"Remove it, or set {_TRACE} to another path."
-            tape = folder.prepare(tape, append=_is_being_written(tape), remedy=remedy)
+            tape = folder.prepare(tape, append=_may_join(tape), remedy=remedy)
             os.environ.update(_invitation(tape, config))
         session.begin(session.Session(tape, config))
     except (Error, ValueError) as error:
         notes.say(f"not recording. {error}")
 
 
+def _config_asked() -> Config:
+    try:
+        options = json.loads(os.environ.get(_OPTIONS) or "{}")
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):
+        raise ArgumentError(f'{_OPTIONS} must be a JSON object, such as {{"memory": false}}.')
+    return Config.from_dict(options)
+
+
 def _is_helper() -> bool:
-    """tapeline's own command, or the process that cleans up after multiprocessing."""
+    """tapeline's own command, Ray's services, or what cleans up after multiprocessing."""
+    if sys.argv and _RAY_SERVICE.search(sys.argv[0]):
+        return not process.is_ray_worker()
     return process.program_name() == "tapeline" or any(
         argument.startswith("from multiprocessing.resource_tracker ") for argument in sys.orig_argv
     )
 
 
-def _is_being_written(tape: str) -> bool:
-    """The ranks of one job all start with the same variable, and belong in one tape."""
+def _may_join(tape: str) -> bool:
+    """The ranks of one job all start with the same variable, and belong in one tape.
+
+    So do Ray's workers, which come and go. Others leave a finished recording alone.
+    """
+    if process.is_ray_worker():
+        return True
     try:
-        names = os.listdir(tape)
+        names = [name for name in os.listdir(tape) if not name.startswith(".")]
+    except OSError:
+        names = []
+    # Even with no file yet: another rank may make its own before we look again.
+    files = [os.path.join(tape, name) for name in names if is_tape_file(name)]
+    return not names or any(map(_is_being_written, files))
+
+
+def _is_being_written(file: str) -> bool:
+    try:
+        # A file is empty for a moment before its writer locks it.
+        return os.path.getsize(file) == 0 or has_live_writer(file)
     except OSError:
         return False
-    return any(is_tape_file(name) and has_live_writer(os.path.join(tape, name)) for name in names)

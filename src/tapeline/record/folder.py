@@ -59,5 +59,6 @@ def unwritable(path: str, error: OSError) -> RecordingError:
 def _check_writable(folder: str) -> None:
     import tempfile
 
-    with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+    # Hidden, since on a network filesystem the other hosts see it for a moment.
+    with tempfile.TemporaryFile(dir=folder, prefix=".", buffering=0) as probe:
         probe.write(b"\0")

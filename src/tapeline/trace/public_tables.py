@@ -7,6 +7,9 @@ import numpy as np
 from tapeline.layout import Role
 from tapeline.trace import private_tables
 from tapeline.trace.events import FLOW_KINDS, NONE
+from tapeline.trace.job.matching import match
+from tapeline.trace.job.waits import waits_of
+from tapeline.trace.job.whole import logs_in
 from tapeline.trace.steps import PARTS
 from tapeline.trace.structure import Phase
 from tapeline.trace.tables import Builder, Tables
@@ -104,6 +107,33 @@ def _steps(tables: Tables) -> str:
     return "from " + tables.from_rows(f"process int, step int, {times}, warm_up boolean", rows())
 
 
+def _collectives(tables: Tables) -> str:
+    logs = logs_in(tables.structure)
+    ranked = match([log for log in logs if log.process.rank is not None])
+    # A process that has no rank has nobody to be compared with.
+    jobs = [ranked, *(match([log]) for log in logs if log.process.rank is None)]
+    kinds: list[tuple[object, ...]] = []
+    parts = [np.zeros((7, 0), np.int64)]
+    for matches in jobs:
+        for one, waits in zip(matches, waits_of(matches), strict=True):
+            log, calls = one.log, one.log.calls
+            times = (calls.start_ns, calls.end_ns - calls.start_ns, waits.wait_ns)
+            parts.append(
+                np.stack([calls.kind + len(kinds), waits.seq, *times, waits.late_rank, calls.span])
+            )
+            for kind in log.kinds:
+                whose = (len(kinds), log.process.process, log.process.rank)
+                kinds.append((*whose, kind.group, kind.name, kind.bytes))
+    names = ("kind", "seq", "start_ns", "dur_ns", "wait_ns", "late_rank", "span_id")
+    columns = tables.from_columns(**dict(zip(names, np.concatenate(parts, 1), strict=True)))
+    schema = "kind bigint, process int, rank int, group_name varchar, name varchar, bytes bigint"
+    return f"""
+        select process, rank, group_name, nullif(seq, {NONE}) as seq, name, bytes, start_ns, dur_ns,
+            nullif(wait_ns, {NONE}) as wait_ns, nullif(late_rank, {NONE})::int as late_rank, span_id
+        from {columns} join {tables.from_rows(schema, kinds)} using (kind)
+        order by process, start_ns"""
+
+
 def _health(tables: Tables) -> str:
     schema = "process int, code varchar, count bigint, message varchar"
     return "from " + tables.from_rows(schema, tables.events.health)
@@ -121,6 +151,7 @@ BUILDERS: dict[str, Builder] = {
     "allocations": _allocations,
     "lines": lambda _: "from _lines",
     "steps": _steps,
+    "collectives": _collectives,
     "health": _health,
     **private_tables.BUILDERS,
 }

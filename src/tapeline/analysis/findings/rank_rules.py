@@ -1,0 +1,18 @@
+"""Why a job of several ranks is slow."""
+
+from collections.abc import Iterator
+
+from tapeline.analysis.findings.evidence import Finding, Ranked
+from tapeline.analysis.ranks import ranks_of
+from tapeline.trace.job.whole import ranks_in
+from tapeline.trace.tables import Tables
+
+
+def straggler(tables: Tables) -> Iterator[Ranked]:
+    if len(ranks_in(tables.events)) < 2:
+        return
+    found = ranks_of(tables)
+    if late := found.straggler:
+        step_ns = max(rank.step_ns for rank in found.ranks if rank.rank == late.rank)
+        finding = Finding("straggler", late.file, late.line, late.cost_ns, None, late.message)
+        yield late.cost_ns / max(1, step_ns), finding

@@ -1,0 +1,82 @@
+"""The rank that holds the others up, and where it loses the time."""
+
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+
+from tapeline.analysis.ranks.rows import Cause, Straggler
+from tapeline.analysis.ranks.share import Place
+from tapeline.analysis.ranks.standing import Standing
+from tapeline.units import duration, share
+
+_LEAST_SHARE, _LEAST_NS = 0.1, 500_000
+_MOST_PEERS = 31  # enough for a median
+_CAUSES = 3
+
+
+def straggler_of(standings: Sequence[Standing], per_step: bool) -> Straggler | None:
+    late = max(standings, key=lambda one: (one.late_ns or 0, -one.rank), default=None)
+    if not late or not late.late_ns:
+        return None
+    # Those that wait the least may be late as well, and so are no yardstick.
+    peers = sorted((one for one in late.peers if one is not late), key=lambda one: one.wait_ns or 0)
+    peers = [one for one in peers if (one.wait_ns or 0) > (late.wait_ns or 0) + late.late_ns / 2]
+    peers = peers[:: len(peers) // _MOST_PEERS + 1]
+    step_ns = round(statistics.median(one.step_ns for one in peers))
+    least_ns = max(_LEAST_NS, _LEAST_SHARE * step_ns)
+    if late.late_ns < least_ns or late.late_ns - _one_off_ns(late, peers) < least_ns / 2:
+        return None
+
+    causes, phase = _causes(late, peers), _phase(late, peers)
+    first = causes[0] if causes else None
+    host = late.share.process.host
+    on_host = f" ({host})" * (host is not None and any(p.share.process.host != host for p in peers))
+    message = (
+        f"Rank {late.rank}{on_host} keeps the others waiting for {duration(late.late_ns)} "
+        f"{'per step' if per_step else 'in all'}, {share(late.late_ns, step_ns)} of their time. "
+    )
+    if first:
+        where = "on this line" if first.file else f"in {first.name}"
+        usual = duration(first.usual_ns) if first.usual_ns else "none"
+        message += f"It spends {duration(first.ns)} {where}, where they spend {usual}. "
+        message += "Even out the work, or check that rank's data and machine."
+    elif step_ns - late.step_ns > late.late_ns / 2:
+        message += "It lost that time before its first recorded step. Record more steps."
+    else:
+        grown = f", most in {phase}" * bool(phase)
+        message += f"It is slower all over{grown}. Check its machine, and the size of its batches."
+    place = (first.file, first.line) if first else (None, None)
+    return Straggler(late.rank, host, late.late_ns, *place, phase, causes, message)
+
+
+def _one_off_ns(late: Standing, peers: list[Standing]) -> float:
+    """What the one worst step adds. Any rank is held up now and then."""
+
+    def worst(peer: Standing) -> float:
+        window, calls = peer.share.window, peer.share.log.calls
+        rows = peer.is_counted & (peer.waits.late_rank == late.rank)
+        step = window.index_of(calls.start_ns[rows])
+        return float(np.bincount(step, peer.idle_in_waits()[rows]).max(initial=0)) * peer.scale
+
+    return statistics.median(map(worst, peers)) if len(late.share.window.start) >= 3 else 0
+
+
+def _causes(late: Standing, peers: list[Standing]) -> list[Cause]:
+    def cause(place: Place, ns: int) -> Cause:
+        usual_ns = statistics.median(one.share.costs.get(place, 0) * one.scale for one in peers)
+        name, source = late.share.lines.get(place, (place.name or "", None))
+        return Cause(place.file, place.line, name, source, round(ns * late.scale), round(usual_ns))
+
+    found = [cause(place, ns) for place, ns in late.share.costs.items()]
+    found.sort(key=lambda one: (one.usual_ns - one.ns, one.file or "", one.line or 0, one.name))
+    return [one for one in found[:_CAUSES] if one.ns - one.usual_ns >= (late.late_ns or 0) / 5]
+
+
+def _phase(late: Standing, peers: list[Standing]) -> str | None:
+    growth = {
+        part: ns - statistics.median(one.share.parts_ns.get(part, 0) for one in peers)
+        for part, ns in late.share.parts_ns.items()
+    }
+    part = max(growth, key=growth.__getitem__, default=None)
+    return part if part and growth[part] >= (late.late_ns or 0) / 3 else None

@@ -1,0 +1,175 @@
+"""Ranks side by side."""
+
+import shlex
+from collections.abc import Callable, Iterator
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from tapeline.analysis.ranks.rows import Cause, CollectiveTime, Rank, Ranks, Straggler
+from tapeline.render.answer import Answer
+from tapeline.render.text import Column, Paragraph, Table, heading, plain, printable
+from tapeline.trace.job.identity import rank_list
+from tapeline.units import duration, place, plural, size
+
+_COLLECTIVES = 6
+_NOTABLE_OFFSET_NS = 1_000_000
+_NO_RANKS = (
+    "The trace has no ranks: no process of it called init_process_group, or had a rank from "
+    "torchrun, SLURM or MPI. Record with: tapeline run -- torchrun ..."
+)
+
+
+def ranks_answer(found: Ranks, path: str, limit: int | None) -> Answer:
+    return Answer(found, lambda: _screen(found, path, limit))
+
+
+def _screen(found: Ranks, path: str, limit: int | None) -> Iterator[RenderableType]:
+    if not found.ranks:
+        yield Paragraph(_NO_RANKS, 0)
+        yield from _health(found)
+        return
+    yield from _verdict(found)
+    yield Text()
+    yield _title(found)
+    shown = _most_telling(found.ranks, limit)
+    yield _side_by_side(shown, found)
+    if len(shown) < len(found.ranks):
+        more = len(found.ranks) - len(shown)
+        yield plain(f"and {more:,} more, none later than these (a limit of 0 shows all)", "dim")
+    if found.collectives:
+        yield Text()
+        yield _collectives(found.collectives[:_COLLECTIVES])
+        if more := len(found.collectives[_COLLECTIVES:]):
+            yield plain(f"and {more:,} more in the table `collectives`", "dim")
+    yield from _health(found)
+    yield Text()
+    command = f"sql {shlex.quote(path)} 'from collectives order by wait_ns desc limit 9'"
+    if any(rank.status in ("died", "live") for rank in found.ranks):
+        command = f"where {shlex.quote(path)}"
+    next_command = printable(f"tapeline {command}")
+    yield Text.assemble(("Next: ", "dim"), next_command, overflow="ignore", no_wrap=True)
+
+
+def _title(found: Ranks) -> Text:
+    present = len({rank.rank for rank in found.ranks})
+    count = plural(present + len(found.missing), "rank")
+    hosts = {rank.host for rank in found.ranks} - {None}
+    rest = f"on {plural(len(hosts), 'host')}, " * (len(hosts) > 1)
+    rest += "in a mean step past warm-up" if found.per_step else "over the run"
+    return heading(f"{present:,} of {count}" if found.missing else count, rest)
+
+
+def _verdict(found: Ranks) -> Iterator[RenderableType]:
+    late = found.straggler
+    if not late:
+        is_known = any(rank.wait_ns is not None for rank in found.ranks)
+        yield heading(
+            "No rank holds the others up."
+            if is_known
+            else "Who is late is unknown: no collective is in the trace for two ranks."
+        )
+        return
+    at = f" at {place(late.file, late.line)}" * bool(late.file)
+    yield Text.assemble(("straggler", "bold yellow"), printable(f": rank {late.rank}{at}"))
+    yield Paragraph(late.message)
+    if late.causes:
+        yield Text()
+        yield _causes(late)
+
+
+def _causes(late: Straggler) -> Table[Cause]:
+    return Table(
+        late.causes,
+        [
+            Column("Lost at", lambda row: place(row.file, row.line) or row.name, is_text=True),
+            Column(f"rank {late.rank}", lambda row: duration(row.ns)),
+            Column("others", lambda row: duration(row.usual_ns) if row.usual_ns else "0"),
+            Column("", lambda row: row.source or "", True, keeps_start=True, yields=True),
+        ],
+    )
+
+
+def _most_telling(ranks: list[Rank], limit: int | None) -> list[Rank]:
+    """The latest ones and those in trouble, and one that waits the most, in order of rank."""
+    if not limit or len(ranks) <= limit:
+        return ranks
+    order = sorted(ranks, key=lambda row: (-(row.late_ns or 0), row.wait_ns or 0))
+    troubled = [row for row in ranks if row.status not in ("ok", "live")][: limit // 2]
+    chosen = list(dict.fromkeys(map(id, [order[0], *troubled, order[-1], *order])))[:limit]
+    return [row for row in ranks if id(row) in chosen]
+
+
+def _side_by_side(shown: list[Rank], found: Ranks) -> Table[Rank]:
+    several_hosts = len({rank.host for rank in found.ranks}) > 1
+    late = found.straggler.rank if found.straggler else None
+
+    def part(name: str, spare: int) -> Column[Rank]:
+        matters = any(row.parts_ns.get(name, 0) * 20 > row.step_ns for row in shown)
+        return Column(
+            name, _when(matters, lambda row: duration(row.parts_ns.get(name))), spare=spare
+        )
+
+    def remark(row: Rank) -> str:
+        words = ["late"] * (row.rank == late) + [row.status.replace("_", " ")] * (
+            row.status != "ok"
+        )
+        return ", ".join(words)
+
+    return Table(
+        shown,
+        [
+            Column("rank", lambda row: str(row.rank)),
+            Column("host", _when(several_hosts, lambda row: row.host or ""), is_text=True),
+            Column("step" if found.per_step else "time", lambda row: duration(row.step_ns)),
+            part("data", 2),
+            part("forward", 4),
+            part("backward", 5),
+            part("optimizer", 7),
+            part("other", 3),
+            Column("waiting", lambda row: duration(row.wait_ns)),
+            Column("transfer", lambda row: duration(row.transfer_ns)),
+            Column("clock", _clock, spare=6),
+            Column("", remark, is_text=True, style="yellow"),
+        ],
+    )
+
+
+def _when(condition: bool, value: Callable[[Rank], str]) -> Callable[[Rank], str]:
+    return value if condition else lambda _: ""
+
+
+def _clock(row: Rank) -> str:
+    offset = row.clock_offset_ns or 0
+    return "+" * (offset > 0) + duration(offset) if abs(offset) >= _NOTABLE_OFFSET_NS else ""
+
+
+def _collectives(rows: list[CollectiveTime]) -> Table[CollectiveTime]:
+    several_groups = len({row.group_name for row in rows}) > 1
+
+    def group(row: CollectiveTime) -> str:
+        return (row.group_name or "")[:8] * several_groups
+
+    return Table(
+        rows,
+        [
+            Column("Each call of", lambda row: row.name, is_text=True),
+            Column("at", lambda row: place(row.file, row.line), is_text=True),
+            Column("group", group, is_text=True),
+            Column("calls", lambda row: f"{row.calls:,}", spare=2),
+            Column("size", lambda row: size(row.bytes), spare=1),
+            Column("waiting", lambda row: duration(row.wait_ns)),
+            Column("for", lambda row: "" if row.late_rank is None else f"rank {row.late_rank}"),
+            Column("transfer", lambda row: duration(row.transfer_ns)),
+        ],
+    )
+
+
+def _health(found: Ranks) -> Iterator[RenderableType]:
+    if found.health:
+        yield Text()
+        yield heading("Health")
+    for problem in found.health:
+        is_named = not problem.ranks or rank_list(problem.ranks) in problem.message
+        who = "" if is_named else f" ({rank_list(problem.ranks)})"
+        yield Paragraph(f"{problem.code}{who}: {problem.message}")
