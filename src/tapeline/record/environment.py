@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 
 from tapeline.errors import ArgumentError, Error
-from tapeline.layout import has_live_writer, is_tape_file
+from tapeline.layout import SWITCH_SUFFIX, has_live_writer, is_tape_file
 from tapeline.record import folder, notes, process, session
 from tapeline.record.config import Config
 
@@ -77,6 +77,7 @@ def _may_join(tape: str) -> bool:
         names = [name for name in os.listdir(tape) if not name.startswith(".")]
     except OSError:
         names = []
+    names = [name for name in names if not name.endswith(SWITCH_SUFFIX)]
     # Even with no file yet: another rank may make its own before we look again.
     files = [os.path.join(tape, name) for name in names if is_tape_file(name)]
     return not names or any(map(_is_being_written, files))

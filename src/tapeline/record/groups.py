@@ -1,17 +1,36 @@
 """Notes this process's rank, and who else is in each of its torch.distributed groups."""
 
-import inspect
+import functools
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 from tapeline.layout import GROUP_FACT
-from tapeline.record import notes
+from tapeline.record import imports, notes
 from tapeline.record.patches import Patches
 
+_MODULE = "torch.distributed.distributed_c10d"
 
-def note_groups(patches: Patches, c10d: ModuleType) -> None:
+
+class GroupNotes:
+    """Stays while recording is paused: it costs nothing until a group is made."""
+
+    def __init__(self) -> None:
+        self._patches = Patches()
+        self._attach = functools.partial(_note_groups, self._patches)
+
+    def install(self) -> None:
+        imports.when_imported(_MODULE, self._attach)
+
+    def remove(self) -> None:
+        imports.cancel(_MODULE, self._attach)
+        self._patches.undo()
+
+
+def _note_groups(patches: Patches, c10d: ModuleType) -> None:
     """Those that there are, and those to come. The shim notes each collective's group."""
+    import inspect  # slow to import, but torch has done so
+
     if c10d.is_initialized():
         _note_rank(c10d.get_rank(), c10d.get_world_size())
         for group, members in list(c10d._world.pg_group_ranks.items()):

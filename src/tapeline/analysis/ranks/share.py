@@ -11,6 +11,7 @@ import numpy as np
 from tapeline.trace import nesting
 from tapeline.trace.events import DEVICE_WORK, NONE, Column, Health, Label, Process
 from tapeline.trace.job.calls import CallFinder, Log, is_collective_kernel
+from tapeline.trace.job.identity import move
 from tapeline.trace.job.whole import ranks_in
 from tapeline.trace.nesting import NO_INTERVALS, Intervals
 from tapeline.trace.steps import PARTS, Steps
@@ -52,8 +53,7 @@ class Share:
 
     def move(self, ns: int) -> None:
         """Each file was read from a time 0 of its own."""
-        self.process.start_ns += ns
-        self.process.end_ns += ns
+        move(self.process, ns)
         calls = self.log.calls
         calls.start_ns, calls.end_ns = calls.start_ns + ns, calls.end_ns + ns
         self.window, self.idle = (Intervals(a + ns, b + ns) for a, b in (self.window, self.idle))
@@ -208,7 +208,10 @@ def _stretch(log: Log) -> Intervals:
     edges = (
         (ends.min(), ends.max()) if len(ends) > 2 else (log.process.start_ns, log.process.end_ns)
     )
-    return Intervals(np.array(edges[:1]), np.array(edges[1:]))
+    whole = Intervals(np.array(edges[:1]), np.array(edges[1:]))
+    gaps = np.array(log.process.gaps, np.int64).reshape(-1, 2)
+    recorded = _both(whole, _outside(Intervals.merged(gaps[:, 0], gaps[:, 1])))
+    return recorded if len(recorded.start) else whole
 
 
 def _outside(intervals: Intervals) -> Intervals:

@@ -21,6 +21,7 @@ from tapeline.trace.events import (
     Process,
     SpanFlag,
 )
+from tapeline.trace.job.identity import life_of
 from tapeline.trace.structure import Structure
 
 # As found in a name without its underscores. The first that fits counts.
@@ -135,6 +136,7 @@ class CallFinder:
     def log_of(self, process: Process) -> Log:
         found = self._join(self._rows(process.process)) if self.finds_any else []
         kept = [call for call in found if call.kind.name not in _BETWEEN_PEERS]
+        _, last_ns = life_of(process)  # a pause cuts work short too, and that is no hang
         kinds: dict[Kind, int] = {}
         calls = Calls.of(
             kind=[kinds.setdefault(call.kind, len(kinds)) for call in kept],
@@ -142,7 +144,7 @@ class CallFinder:
             start_ns=[call.start_ns for call in kept],
             end_ns=[call.end_ns for call in kept],
             is_timed=[call.has_work and call.is_finished for call in kept],
-            is_stuck=[not call.is_finished for call in kept],
+            is_stuck=[not call.is_finished and call.end_ns >= last_ns for call in kept],
             on_device=[call.on_device for call in kept],
             span=[call.span for call in kept],
         )

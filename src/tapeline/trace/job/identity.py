@@ -21,19 +21,35 @@ def settle_ranks(processes: Sequence[Process]) -> None:
 
     def is_beaten(process: Process) -> bool:
         mine = _doubt(process)
+        born, ended = life_of(process)
         same = [
-            other
+            (_doubt(other), life_of(other)[0])
             for other in by_rank[process.host, process.rank]
-            if other.start_ns < process.end_ns and process.start_ns < other.end_ns
+            if life_of(other)[0] < ended and born < life_of(other)[1]
         ]
         return (
             process.is_worker
-            or any((_doubt(other), other.start_ns) < (mine, process.start_ns) for other in same)
+            or any(other < (mine, born) for other in same)
             or any(_doubt(child) < mine for child in by_parent[process.host, process.pid])
         )
 
     for process in [one for one in claims if _doubt(one) and is_beaten(one)]:
         process.rank = None
+
+
+def life_of(process: Process) -> tuple[int, int]:
+    """Its first and last known moments, recorded or not."""
+    times = [process.start_ns, process.end_ns, *(time for gap in process.gaps for time in gap)]
+    return min(times), max(times)
+
+
+def move(process: Process, ns: int) -> None:
+    process.start_ns += ns
+    process.end_ns += ns
+    process.gaps = [(start + ns, end + ns) for start, end in process.gaps]
+    process.epoch_ns = None if process.epoch_ns is None else process.epoch_ns - ns
+    if stated := process.stated_steps:
+        process.stated_steps = (*stated[:2], [edge + ns for edge in stated[2]])
 
 
 def _doubt(process: Process) -> int:

@@ -6,6 +6,7 @@ from tapeline.trace import progress
 from tapeline.trace.events import NONE, Events, Health, Process
 from tapeline.trace.job.calls import CallFinder, Log
 from tapeline.trace.job.gaps import gaps_of
+from tapeline.trace.job.identity import life_of, move
 from tapeline.trace.job.matching import Match, match
 from tapeline.trace.structure import Structure
 
@@ -49,21 +50,18 @@ def _shifts(processes: list[Process], matches: list[Match]) -> list[int]:
     ]
     for process, offset in zip(processes, ahead, strict=True):
         process.clock_offset_ns = offset
-    first = min(one.start_ns - offset for one, offset in zip(processes, ahead, strict=True))
+    first = min(life_of(one)[0] - offset for one, offset in zip(processes, ahead, strict=True))
     return [-offset - first for offset in ahead]
 
 
 def _shift(events: Events, shifts: list[int]) -> None:
     for process, shift in zip(events.processes, shifts, strict=True):
-        process.start_ns += shift
-        process.end_ns += shift
-        process.epoch_ns = None if process.epoch_ns is None else process.epoch_ns - shift
-        if stated := process.stated_steps:
-            process.stated_steps = (*stated[:2], [edge + shift for edge in stated[2]])
+        move(process, shift)
     of_process = np.array(shifts)
     of_thread = of_process[[thread.process for thread in events.threads]]
     # Columns that are read later come from the reader's clocks.
     read = vars(events)
+    read.pop("latest_spans", None)
     events.shift_clocks(shifts)
     events.spans.start_ns += of_thread[events.spans.thread]
     for points in (read[name] for name in ("points", "samples") if name in read):
