@@ -10,12 +10,18 @@ import numpy as np
 
 from tapeline.trace import nesting
 from tapeline.trace.events import DEVICE_WORK, NONE, Column, Health, Label, Process
-from tapeline.trace.job.calls import CallFinder, Log, is_collective_kernel
+from tapeline.trace.job.calls import CallFinder, Log
 from tapeline.trace.job.identity import move
 from tapeline.trace.job.whole import ranks_in
 from tapeline.trace.nesting import NO_INTERVALS, Intervals
 from tapeline.trace.steps import PARTS, Steps
-from tapeline.trace.structure import Structure, is_communication
+from tapeline.trace.structure import (
+    PROFILER_STEP,
+    Structure,
+    is_collective,
+    is_communication,
+    plain_name,
+)
 
 _MOST_PLACES = 300
 _GAPS_PER_CALL = 4
@@ -66,7 +72,7 @@ def shares_of(structure: Structure, steps: Steps) -> Iterator[Share]:
 
 def _is_talk(label: Label) -> bool:
     is_noted = label.name == "record_param_comms"
-    return is_noted or is_communication(label) or is_collective_kernel(label)
+    return is_noted or is_communication(label) or is_collective(label)
 
 
 class _Reducer:
@@ -187,7 +193,7 @@ class _Reducer:
         by_name: Counter[Place] = Counter()
         for label in np.flatnonzero(by_label).tolist():
             name = events.labels[label].name
-            name = _OUTSIDE if name.startswith("ProfilerStep#") else name
+            name = _OUTSIDE if name.startswith(PROFILER_STEP) else plain_name(name)
             by_name[Place(None, None, name)] += int(by_label[label])
 
         measured = self._during(

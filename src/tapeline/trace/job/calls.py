@@ -11,6 +11,7 @@ import numpy as np
 import orjson
 
 from tapeline.trace.events import (
+    FLOW_KINDS,
     NONE,
     Column,
     Columns,
@@ -22,7 +23,7 @@ from tapeline.trace.events import (
     SpanFlag,
 )
 from tapeline.trace.job.identity import life_of
-from tapeline.trace.structure import Structure
+from tapeline.trace.structure import Structure, is_collective
 
 # As found in a name without its underscores. The first that fits counts.
 _NAMES = {
@@ -33,7 +34,6 @@ _NAMES = {
 }
 _BETWEEN_PEERS = ("send", "recv")
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
-_KERNEL = re.compile("[nr]ccl", re.IGNORECASE)
 _ITEM_BYTES = {"bool": 1, "byte": 1, "char": 1, "short": 2, "half": 2, "int": 4, "float": 4}
 _ITEM_BYTES |= {"long": 8, "double": 8}
 
@@ -110,10 +110,6 @@ class _Call:
         self.is_finished &= is_finished
 
 
-def is_collective_kernel(label: Label) -> bool:
-    return label.kind == "kernel" and bool(_KERNEL.search(label.name))
-
-
 class CallFinder:
     def __init__(self, structure: Structure) -> None:
         self._structure = structure
@@ -124,7 +120,10 @@ class CallFinder:
         if not self.finds_any:
             return
         spans, flows = events.spans, events.flows
-        launches = flows.take((flows.kind == 0) & self._is_relevant[spans.label[flows.target]])
+        launches = flows.take(
+            (flows.kind == FLOW_KINDS.index("launch"))
+            & self._is_relevant[spans.label[flows.target]]
+        )
         when = np.maximum(launches.queued_ns, spans.start_ns[launches.source])
         whence = zip(spans.thread[launches.source].tolist(), when.tolist(), strict=True)
         self._launches = dict(zip(launches.target.tolist(), whence, strict=True))
@@ -209,7 +208,7 @@ class CallFinder:
 
 
 def _meaning(label: Label, is_imported: bool) -> _Meaning | None:
-    if is_collective_kernel(label):
+    if is_collective(label):
         part = _Part.DEVICE_WORK
     elif label.kind not in ("op", "user"):
         return None
