@@ -7,6 +7,7 @@
 
 #include "core/hash.h"
 #include "torch/allocator.h"
+#include "torch/collectives.h"
 #include "torch/host.h"
 #include "torch/inputs.h"
 #include "torch/script.h"
@@ -26,6 +27,7 @@ thread_local constinit int optimizer_steps_open = 0;
 struct Range : at::ObserverContext {
   RangeHandle handle;
   int* optimizer_steps = nullptr;
+  CollectiveScope collective;
 };
 
 // A convolution's output, and so its FLOPs, depend on strides and padding as well as on shapes.
@@ -56,7 +58,7 @@ Description describe(const void* token) {
   const auto& function = *static_cast<const RecordFunction*>(token);
   thread_local InputJson inputs;
   thread_local std::string args;
-  args.clear();
+  args = CollectiveScope::args_of(function);
   if (const std::string_view argument = range_argument(function); !argument.empty()) {
     args = "{\"args\":" + json_string(argument) + '}';
   }
@@ -110,6 +112,7 @@ std::unique_ptr<at::ObserverContext> begin_range(const RecordFunction& function,
     range->optimizer_steps = &optimizer_steps_open;
     ++optimizer_steps_open;
   }
+  range->collective.open(function, event);
   range->handle = host->begin_range(event);
   return range;
 }
@@ -117,7 +120,8 @@ std::unique_ptr<at::ObserverContext> begin_range(const RecordFunction& function,
 std::unique_ptr<at::ObserverContext> on_begin(const RecordFunction& function) {
   const TorchEvent event = event_of(function);
   // Only what can end out of order or on another thread pays for a context on the heap.
-  if (event.kind > LabelKind::kBackward || function.isAsync()) [[unlikely]] {
+  if (event.kind > LabelKind::kBackward || function.isAsync() || CollectiveScope::is_call(function))
+      [[unlikely]] {
     return begin_range(function, event);
   }
   if (with_memory.load(std::memory_order_relaxed) && optimizer_steps_open) [[unlikely]] {

@@ -16,6 +16,17 @@ FORWARDED_SPAN = "tapeline label "
 FETCH_SPAN = "DataLoader fetch"
 RECEIVE_SPAN = "DataLoader receive"
 
+# Where launchers put a process's rank and the job's size, surest first.
+RANK_VARIABLES = {
+    "RANK": "WORLD_SIZE",
+    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
+    "MV2_COMM_WORLD_RANK": "MV2_COMM_WORLD_SIZE",
+    "PMI_RANK": "PMI_SIZE",
+    "SLURM_PROCID": "SLURM_NTASKS",
+}
+# Followed by a process group's name, the fact that lists its members.
+GROUP_FACT = "group "
+
 
 class NoteKind(IntEnum):
     PROCESS = 1

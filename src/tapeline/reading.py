@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from tapeline.analysis import device, findings, lines, memory, modules, operator
 from tapeline.errors import ArgumentError
 from tapeline.formats.export import export
 from tapeline.formats.opening import open_trace
+from tapeline.reducing import ranks_at
 from tapeline.render import device as draw_device
 from tapeline.render import memory as draw_memory
 from tapeline.render import source as draw_source
@@ -19,9 +21,11 @@ from tapeline.render import summary as draw_summary
 from tapeline.render import top as draw_top
 from tapeline.render import where as draw_where
 from tapeline.render.answer import Answer
+from tapeline.render.ranks import ranks_answer
 from tapeline.render.text import plain
 from tapeline.trace import public_tables
 from tapeline.trace.events import Events
+from tapeline.trace.job.whole import align
 from tapeline.trace.tables import Tables
 
 # For each ranking: its analysis, its table, and what to do when it has no rows.
@@ -45,12 +49,21 @@ class Trace:
 
     def __init__(self, events: Events, path: str) -> None:
         self.path = path
+        self._events, self._location = events, Path(path).absolute()
+
+    @cached_property
+    def _tables(self) -> Tables:
+        # Not at loading: this reads every rank's spans, which `ranks` and `where` must not.
+        align(self._events)
+        return self._new_tables()
+
+    def _new_tables(self) -> Tables:
         builders = {
             **public_tables.BUILDERS,
             "device_time": device.device_time_table,
             "findings": findings.findings_table,
         }
-        self._tables = Tables(events, builders)
+        return Tables(self._events, builders)
 
     def sql(self, query: str) -> duckdb.DuckDBPyRelation:
         """Ask anything of the tables, in DuckDB's SQL."""
@@ -94,8 +107,15 @@ class Trace:
 
     def where(self) -> Answer:
         """What each thread is inside, or was when it died. Like ones are grouped."""
-        places = where.places(self._tables)
+        places = where.places(self._new_tables())
         return Answer(places, lambda: draw_where.places(places, self.path))
+
+    def ranks(self, *, ray: str | None = None, limit: int | None = 16) -> Answer:
+        """Ranks side by side, and who is late. `ray` is the address of a cluster to read them on.
+
+        `limit` is how many ranks are printed; `data` has them all.
+        """
+        return ranks_answer(ranks_at(self._location, ray), self.path, limit)
 
     def export(
         self,

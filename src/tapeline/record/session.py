@@ -10,6 +10,7 @@ from tapeline import _native
 from tapeline.errors import RecordingError
 from tapeline.record import notes, process, sources
 from tapeline.record.config import Config, step_range
+from tapeline.record.groups import GroupNotes
 from tapeline.record.python_hooks import PythonHooks
 from tapeline.record.step_counter import StepCounter
 from tapeline.record.switch import Switch
@@ -25,6 +26,7 @@ class Session:
         self.python = PythonHooks(config)
         self.is_hooked = False
         self._torch = TorchHooks(config)
+        self._groups = GroupNotes()
         self._switch = Switch(tape, config)
         self.steps = StepCounter(self._on_step, counts_model_calls=config.steps is not None)
         self._file = self._leader = ""
@@ -32,6 +34,7 @@ class Session:
     def open(self) -> None:
         sources.configure(self.config.source)
         self._open_file()
+        self._groups.install()
         if self.config.steps or self.config.ring:
             self.steps.install()
         self._set_hooks(_native.is_recording())
@@ -55,6 +58,7 @@ class Session:
                 _native.hold_watching(True)
                 self._set_hooks(False)
                 self.steps.remove()
+                self._groups.remove()
                 self._switch.close()
                 if self.config.steps:
                     notes.describe_process(steps_counted=self.steps.finished)

@@ -104,6 +104,11 @@ class Process:
     state: str = "stopped"  # its recording, that is; or live, paused, exited or died
     cores: int | None = None
     is_worker: bool = False  # of a DataLoader
+    parent_pid: int | None = None
+    rank_from: str | None = None  # "process group", or a launcher's variable
+    world_size: int | None = None
+    groups: dict[str, Sequence[int]] | None = None  # the members of each, by name
+    clock_offset_ns: int = 0  # how far ahead its clock was, before it was aligned
     config: dict[str, Any] | None = None
     stated_steps: tuple[str, int, list[int]] | None = None  # by an export: how found, thread, edges
 
@@ -252,6 +257,10 @@ class Events:
         self.sources: dict[str, str] = {}
         self.health: list[Health] = []
         self.is_imported = False
+        self.origin_ns = 0  # time 0, on the clock that the files use
+
+    def shift_clocks(self, shifts_ns: Sequence[int]) -> None:
+        """Move each process's events that are not read yet."""
 
     @cached_property
     def spans(self) -> Spans:

@@ -26,6 +26,7 @@ from tapeline.trace.events import (
     Spans,
     Thread,
 )
+from tapeline.trace.job.identity import stated_groups
 from tapeline.trace.tape_clock import Clock
 from tapeline.trace.tape_format import EmptyFileError, Kind, State, TapeFile, last_ticks
 from tapeline.trace.tape_health import health_of, state_of
@@ -44,6 +45,7 @@ class Tape(Events):
             _ProcessReader(self, file, number, files[0].start.wall_ns)
             for number, file in enumerate(files)
         ]
+        self.origin_ns = files[0].start.wall_ns
         # What multiprocessing spawns is `python -c`, and runs its parent's script.
         names = {(process.host, process.pid): process.name for process in self.processes}
         for process, reader in zip(self.processes, self._readers, strict=True):
@@ -58,6 +60,10 @@ class Tape(Events):
             for number, reader in enumerate(self._readers)
             if reader.definitions.process.get("engine") == "kineto"
         }
+
+    def shift_clocks(self, shifts_ns: Sequence[int]) -> None:
+        for reader, shift in zip(self._readers, shifts_ns, strict=True):
+            reader._clock.offset_ns += shift
 
     def label_with_id(self, process: int, recorded_id: int) -> int:
         return int(self._readers[process].definitions.labels(np.array([recorded_id % 2**32]))[0])
@@ -156,6 +162,10 @@ class _ProcessReader:
             self._number,
             pid=fact("pid", int),
             rank=fact("rank", int),
+            parent_pid=self.parent_pid,
+            rank_from=fact("rank_from", str),
+            world_size=fact("world_size", int),
+            groups=stated_groups(self.definitions.process),
             host=fact("host", str),
             name=fact("name", str),
             source=file.path.name.encode(errors="backslashreplace").decode(),

@@ -2,7 +2,7 @@
 
 from dataclasses import astuple
 
-from tapeline.analysis.findings import device_rules, memory_rules, time_rules
+from tapeline.analysis.findings import device_rules, memory_rules, rank_rules, time_rules
 from tapeline.analysis.findings.evidence import Evidence, Finding
 from tapeline.analysis.memory import Heap, heaps
 from tapeline.analysis.scope import scopes
@@ -39,6 +39,7 @@ def findings_of(tables: Tables, known_heaps: list[Heap] | None = None) -> list[F
     ranked = [found for one in evidence for rule in _TIME_RULES for found in rule(one)]
     for heap in heaps(tables) if known_heaps is None else known_heaps:
         ranked += [found for rule in _MEMORY_RULES for found in rule(tables, heap)]
+    ranked += rank_rules.straggler(tables)
     distinct: dict[object, Finding] = {}
     for _, finding in sorted(ranked, key=lambda pair: -pair[0]):
         distinct.setdefault((finding.code, finding.file, finding.line), finding)

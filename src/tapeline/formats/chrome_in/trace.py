@@ -47,7 +47,7 @@ class ChromeTrace(Events):
                 self.health.append(Health(None, "not_a_trace", 1, f"{_name(path)} {reason}."))
         if not files:
             raise TraceError(f"{folder} holds no trace. {self.health[0].message}")
-        zero_ns = min(file.zero_ns for file in files)
+        self.origin_ns = zero_ns = min(file.zero_ns for file in files)
         if max(file.base_ns + file.last_ns for file in files) - zero_ns >= 2**63 - 1:
             raise TraceError(f"The times in {folder or paths[0]} lie over 292 years apart.")
 

@@ -101,6 +101,7 @@ class Tracks:
             len(self._events.processes),
             pid=whole(about.get("pid", pid)),
             rank=whole(rank, 2**31),
+            world_size=whole(job.get("world_size"), 2**31) if isinstance(job, dict) else None,
             host=text_of(about.get("host", header.get("host_name"))),
             name=self._name(pid) or (text_of(pid) if is_named_by_pid else None) or None,
             source=self._source,
