@@ -8,11 +8,24 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS native/core/*.cpp native/python/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS native/core/*.cpp native/gpu/*.cpp native/python/*.cpp)
 Python_add_library(_native MODULE WITH_SOABI ${sources})
 target_include_directories(_native PRIVATE native)
 target_compile_options(_native PRIVATE -Wall -fno-plt -fno-strict-aliasing)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+# NVTX is only headers. They come from the nvidia-nvtx wheel, or else from a CUDA toolkit. Without
+# them everything else still works, and asking for NVTX is an error.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import nvidia; print(*nvidia.__path__, sep=';', end='')"
+  OUTPUT_VARIABLE nvidia_wheels ERROR_QUIET)
+unset(nvtx_headers CACHE)  # an isolated build's wheels are gone by the next build
+find_path(nvtx_headers nvtx3/nvToolsExt.h
+  HINTS ${nvidia_wheels} ENV CUDA_HOME PATHS /usr/local/cuda
+  PATH_SUFFIXES cu13/include nvtx/include include)
+if(nvtx_headers)
+  target_include_directories(_native SYSTEM PRIVATE ${nvtx_headers})
+endif()
 
 # An operator's path crosses several files, and must be inlined across them.
 include(CheckIPOSupported)

@@ -4,6 +4,8 @@
 #include <vector>
 
 #include "core/recorder.h"
+#include "gpu/ranges.h"
+#include "python/devices.h"
 #include "python/lifetimes.h"
 #include "python/objects.h"
 #include "python/stacks.h"
@@ -37,6 +39,8 @@ struct Entry {
   const void* owner;
   const PyThreadState* thread;
   PyObject* forwarded;  // an entered context manager, or null
+  uint64_t nvtx_range;
+  Tick timed_start;  // 0 unless a device may be timing it
 };
 
 // A failure here must not reach the program.
@@ -45,8 +49,19 @@ PyObject* or_cleared(PyObject* result) {
   return result;
 }
 
-bool open_span(LabelKind kind, PyObject* name, PyObject* args, Entry& entry) {
-  entry = {{}, nullptr, PyThreadState_Get(), nullptr};
+// The program's own NVTX ranges and marks have reached NVTX already.
+enum class Source : bool { kTapeline, kNvtx };
+
+bool goes_to_nvtx(Source source) {
+  return gpu::ranges::is_on.load(std::memory_order_relaxed) && source == Source::kTapeline;
+}
+
+bool open_span(LabelKind kind, PyObject* name, PyObject* args, Source source, Entry& entry) {
+  entry = {{}, nullptr, PyThreadState_Get(), nullptr, 0, 0};
+  if (goes_to_nvtx(source)) [[unlikely]] {
+    // A span in a generator or coroutine stays open while other code runs.
+    entry.nvtx_range = gpu::ranges::begin(utf8(name), !owner_of_range(cpython::current_frame()));
+  }
   if (!is_recording()) return true;
   std::string json;
   if (!args_json(args, json)) return false;
@@ -60,6 +75,10 @@ bool open_span(LabelKind kind, PyObject* name, PyObject* args, Entry& entry) {
     entry.owner = placement.owner;
     return id;
   });
+  if (times_spans && entry.handle.span) [[unlikely]] {
+    entry.timed_start = entry.handle.span->start;
+    begin_timing_span(kind, name, entry.timed_start);
+  }
   if (forward_to) [[unlikely]] {
     const Owned manager(or_cleared(PyObject_CallFunction(forward_to, "I", label)));
     if (manager && Owned(or_cleared(PyObject_CallMethod(manager.get(), "__enter__", nullptr)))) {
@@ -74,7 +93,9 @@ void close_span(const Entry entry) {
     Py_XDECREF(or_cleared(
         PyObject_CallMethod(manager.get(), "__exit__", "OOO", Py_None, Py_None, Py_None)));
   }
+  if (entry.timed_start) end_timing_span(entry.timed_start);
   end_span(entry.handle);
+  if (entry.nvtx_range) gpu::ranges::end(entry.nvtx_range);
 }
 
 PyObject* add_point(LabelKind kind, PyObject* name, PyObject* args, double value) {
@@ -130,6 +151,7 @@ struct Span {
   PyObject* name;
   PyObject* args;
   LabelKind kind;
+  Source source;
   int open;                      // how many `with` blocks are in it
   Entry first;                   // the only one, usually
   std::vector<Entry>* overflow;  // all of them, from the second until none is left
@@ -138,7 +160,7 @@ struct Span {
 PyObject* span_enter(PyObject* self, PyObject*) {
   auto& span = *reinterpret_cast<Span*>(self);
   Entry entry;
-  if (!open_span(span.kind, span.name, span.args, entry)) return nullptr;
+  if (!open_span(span.kind, span.name, span.args, span.source, entry)) return nullptr;
   if (span.open++ == 0) {
     span.first = entry;
   } else {
@@ -191,7 +213,7 @@ PyTypeObject span_type = [] {
   return type;
 }();
 
-template <LabelKind kKind>
+template <LabelKind kKind, Source kSource = Source::kTapeline>
 PyObject* new_span(PyObject*, PyObject* const* values, Py_ssize_t count, PyObject* keywords) {
   NamedCall call;
   Span* span =
@@ -200,6 +222,7 @@ PyObject* new_span(PyObject*, PyObject* const* values, Py_ssize_t count, PyObjec
   span->name = Py_NewRef(call.name);
   span->args = call.args.release();
   span->kind = kKind;
+  span->source = kSource;
   span->open = 0;
   span->overflow = nullptr;
   return reinterpret_cast<PyObject*>(span);
@@ -212,7 +235,7 @@ PyObject* push(PyObject*, PyObject* const* values, Py_ssize_t count, PyObject* k
   NamedCall call;
   Entry entry;
   if (!call.parse("push", values, count, keywords) ||
-      !open_span(LabelKind::kUser, call.name, call.args.get(), entry)) {
+      !open_span(LabelKind::kUser, call.name, call.args.get(), Source::kTapeline, entry)) {
     return nullptr;
   }
   if (!entry.handle.span) entry.owner = owner_of_range(cpython::current_frame());
@@ -227,9 +250,11 @@ PyObject* pop(PyObject*, PyObject*) {
   Py_RETURN_NONE;
 }
 
+template <Source kSource>
 PyObject* mark(PyObject*, PyObject* const* values, Py_ssize_t count, PyObject* keywords) {
   NamedCall call;
   if (!call.parse("mark", values, count, keywords)) return nullptr;
+  if (goes_to_nvtx(kSource)) gpu::ranges::mark(utf8(call.name));
   return add_point(LabelKind::kMark, call.name, call.args.get(), 0);
 }
 
@@ -275,10 +300,13 @@ PyMethodDef functions[] = {
     {"compile_span", as_method(new_span<LabelKind::kCompile>), kNamed, nullptr},
     {"operator_span", as_method(new_span<LabelKind::kOperator>), kNamed, nullptr},
     {"internal_span", as_method(new_span<LabelKind::kOther>), kNamed, nullptr},
+    {"nvtx_span", as_method(new_span<LabelKind::kUser, Source::kNvtx>), kNamed, nullptr},
+    {"nvtx_mark", as_method(mark<Source::kNvtx>), kNamed, nullptr},
     {"push", as_method(push), kNamed,
      "push(name, **args)\n--\n\nOpen a span that the matching pop() on this thread closes."},
     {"pop", pop, METH_NOARGS, "pop()\n--\n\nClose the span that the latest push() opened."},
-    {"mark", as_method(mark), kNamed, "mark(name, **args)\n--\n\nRecord a moment."},
+    {"mark", as_method(mark<Source::kTapeline>), kNamed,
+     "mark(name, **args)\n--\n\nRecord a moment."},
     {"counter", as_method(counter), METH_VARARGS | METH_KEYWORDS,
      "counter(name, value)\n--\n\nRecord a number."},
     {"step", step, METH_NOARGS, "step()\n--\n\nEnd the current step and begin the next."},
@@ -291,7 +319,8 @@ PyMethodDef functions[] = {
 }  // namespace
 
 bool add_annotations(PyObject* module) {
-  return PyType_Ready(&span_type) == 0 && PyModule_AddFunctions(module, functions) == 0;
+  return PyType_Ready(&span_type) == 0 && PyModule_AddFunctions(module, functions) == 0 &&
+         PyModule_AddFunctions(module, device_functions) == 0;
 }
 
 bool is_span(PyObject* object) { return Py_IS_TYPE(object, &span_type); }

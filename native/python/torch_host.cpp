@@ -118,9 +118,6 @@ void has_role(const void* address, Role role, Id module) {
   }
 }
 
-constexpr Host kHost = {begin_operator, end_operator, begin_range, end_range,
-                        allocated,      freed,        found,       has_role};
-
 const void* impl_of(PyObject* tensor) {
   struct Call {
     PyObject* tensor;
@@ -157,10 +154,8 @@ PyObject* attach_torch(PyObject*, PyObject* args) {
     return nullptr;
   }
   const Owned owned_path(path);
-  if (!shim) {
-    std::string error;
-    shim = static_cast<Shim*>(os::load_symbol(PyBytes_AS_STRING(path), kShimEntryPoint, &error));
-    if (!shim) return PyErr_Format(PyExc_OSError, "%s", error.c_str());
+  if (!load_shim(PyBytes_AS_STRING(path))) return nullptr;
+  if (!tensor_impl_getter) {
     // Kept for good, as torch itself is.
     tensor_impl_getter = Py_NewRef(getter);
     stack_settings.module_type = reinterpret_cast<PyTypeObject*>(Py_NewRef(module_type));
@@ -185,12 +180,24 @@ PyObject* adopt_tensor(PyObject*, PyObject* args) {
   PyObject* tensor;
   int role;
   if (!PyArg_ParseTuple(args, "Oi", &tensor, &role)) return nullptr;
-  if (const void* impl = shim ? impl_of(tensor) : nullptr)
+  if (const void* impl = tensor_impl_getter ? impl_of(tensor) : nullptr)
     shim->adopt(impl, static_cast<Role>(role));
   Py_RETURN_NONE;
 }
 
 }  // namespace
+
+const Host kHost = {begin_operator, end_operator, begin_range, end_range,
+                    allocated,      freed,        found,       has_role};
+
+bool load_shim(const char* path) {
+  std::string error;
+  if (!shim) shim = static_cast<Shim*>(os::load_symbol(path, kShimEntryPoint, &error));
+  if (!shim) PyErr_SetString(PyExc_OSError, error.c_str());
+  return shim;
+}
+
+const Shim* loaded_shim() { return shim; }
 
 PyMethodDef torch_host_functions[] = {{"attach_torch", attach_torch, METH_VARARGS, nullptr},
                                       {"detach_torch", detach_torch, METH_NOARGS, nullptr},

@@ -2,10 +2,15 @@
 #pragma once
 
 #include "python/cpython.h"
+#include "torch/host.h"
 
 namespace tapeline {
 
 // attach_torch, detach_torch and adopt_tensor.
 extern PyMethodDef torch_host_functions[];
+
+extern const Host kHost;
+bool load_shim(const char* path);  // or sets a Python error
+const Shim* loaded_shim();         // null until then
 
 }  // namespace tapeline

@@ -52,6 +52,26 @@ struct Host {
   void (*has_role)(const void* address, Role role, Id module);
 };
 
+// A callback of its own for each of these, so that they cost nothing while they are off.
+struct DeviceHost {
+  // Returns 0 if the operator is not timed, and else what end_timing needs.
+  uint64_t (*begin_timing)(const void* token, const char* name, int type, int device);
+  void (*end_timing)(uint64_t timing);
+  uint64_t (*begin_nvtx)(std::string_view text, bool nests);
+  void (*end_nvtx)(uint64_t range);
+};
+
+// Torch's devices, by their c10::DeviceType. Each function returns an error's text, or null.
+struct TorchDevices {
+  const char* (*type_named)(const char* name, int* type);
+  const char* (*current)(int type, int* device);
+  const char* (*current_stream)(int type, int device, int64_t* stream, bool* is_capturing);
+  const char* (*record)(int type, int device, int64_t stream, void** event);
+  const char* (*is_finished)(int type, int device, void* event, bool* answer);
+  const char* (*elapsed_ms)(int type, int device, void* from, void* to, double* ms);
+  const char* (*synchronize)(int type, int device);
+};
+
 // What the views in a result point to lasts until the thread's next call.
 struct Shim {
   void (*attach)(const Host*, bool shapes, bool memory);
@@ -63,8 +83,25 @@ struct Shim {
   void (*poll)();  // for frees that nothing reports; from any thread
   // Runs `function` so that reading a tensor's attributes calls no Python override.
   void (*without_overrides)(void (*function)(void*), void* argument);
+  // Null turns each off. Timing must be turned on after attach(), whose spans it refers to.
+  void (*time_operators)(const DeviceHost*);
+  void (*send_to_nvtx)(const DeviceHost*, bool shapes);
+  const TorchDevices* devices;
 };
 
 inline constexpr char kShimEntryPoint[] = "tapeline_shim";
+
+// The second shim, which needs CUDA's headers. Its calls come with the allocator's lock held.
+struct CudaMemoryHost {
+  void (*allocated)(const void* address, size_t bytes, int device);
+  void (*freed)(const void* address);
+  void (*found)(const void* address, size_t bytes, int device);
+  void (*reserved)(int64_t bytes, int device);
+  void (*ran_out)(size_t bytes, size_t free_bytes, int device);
+};
+
+// Only once CUDA is initialised. Null turns it off. Returns an error's text, or null.
+using WatchCudaMemory = const char* (*)(const CudaMemoryHost*);
+inline constexpr char kCudaMemoryEntryPoint[] = "tapeline_watch_cuda_memory";
 
 }  // namespace tapeline

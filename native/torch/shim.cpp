@@ -7,8 +7,10 @@
 
 #include "core/hash.h"
 #include "torch/allocator.h"
+#include "torch/devices.h"
 #include "torch/host.h"
 #include "torch/inputs.h"
+#include "torch/nvtx.h"
 #include "torch/script.h"
 #include "torch/storages.h"
 
@@ -186,7 +188,9 @@ void without_overrides(void (*function)(void*), void* argument) {
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) const Shim tapeline_shim = {
-    attach, detach, describe, script_position, adopt, note_parameter, poll, without_overrides};
+extern "C" __attribute__((visibility("default")))
+const Shim tapeline_shim = {attach,         detach,         describe,      script_position,
+                            adopt,          note_parameter, poll,          without_overrides,
+                            time_operators, send_to_nvtx,   &kTorchDevices};
 
 }  // namespace tapeline

@@ -22,7 +22,9 @@ class KnownStorages {
   void adopt(const Host& host, const c10::TensorImpl& tensor, Role role) {
     c10::StorageImpl* storage = storage_of(tensor);
     if (!storage) return;
-    if (WatchingAllocator::instance().adopt(*storage)) {
+    if (!storage->device().is_cpu()) {
+      // A device's blocks are found by asking its allocator.
+    } else if (WatchingAllocator::instance().adopt(*storage)) {
       host.found(block_of(*storage).get(), storage->nbytes(), true);
     } else if (role == Role::kParameter) {
       follow(host, tensor, true);
@@ -33,7 +35,7 @@ class KnownStorages {
   void note_parameter(const Host& host, const c10::TensorImpl& tensor, Id module) {
     c10::StorageImpl* storage = storage_of(tensor);
     if (!storage) return;
-    if (module && !WatchingAllocator::is_watched(block_of(*storage))) follow(host, tensor, false);
+    if (module && is_foreign(*storage)) follow(host, tensor, false);
     host.has_role(address_of(*storage), Role::kParameter, module);
   }
 
@@ -63,15 +65,17 @@ class KnownStorages {
 
   static c10::StorageImpl* storage_of(const c10::TensorImpl& tensor) {
     c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
-    const bool has_data = storage && block_of(*storage).get() && storage->device().is_cpu();
-    return has_data ? storage : nullptr;
+    return storage && block_of(*storage).get() ? storage : nullptr;
+  }
+
+  static bool is_foreign(c10::StorageImpl& storage) {
+    return storage.device().is_cpu() && !WatchingAllocator::is_watched(block_of(storage));
   }
 
   // A foreign block's free is noticed late, when its address may be in use again. The storage's
   // own address is safe for as long as the weak reference lasts.
   static const void* address_of(c10::StorageImpl& storage) {
-    const c10::DataPtr& block = block_of(storage);
-    return WatchingAllocator::is_watched(block) ? block.get() : &storage;
+    return is_foreign(storage) ? &storage : block_of(storage).get();
   }
 
   // Pretrained weights are usually mapped from a file. Torch tells such blocks by their deleter,

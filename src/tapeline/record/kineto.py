@@ -24,7 +24,9 @@ class KinetoEngine:
         if torch.autograd._profiler_enabled():
             notes.report("no_operators", f"Operators are not recorded: {_TAKEN}", aloud=True)
             return
-        options = {"record_shapes": config.shapes, "profile_memory": config.memory}
+        options: dict[str, Any] = {"record_shapes": config.shapes, "profile_memory": config.memory}
+        if config.gpu == "off":
+            options["activities"] = [torch.profiler.ProfilerActivity.CPU]
         # torch's stacks come from the interpreter's one profile hook, which `calls` needs too.
         options["with_stack"] = config.stacks and not config.calls
         # torch sees either allocations or every thread, and older versions never the latter.

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from tapeline import _native
@@ -42,14 +43,50 @@ def find_compiler() -> list[str] | None:
 
 
 def ensure_built(torch: Path, *, quiet: bool = False) -> Path:
+    return _ensure_built(torch, "shim", lambda: ["-ltorch_cpu"], quiet)
+
+
+def ensure_cuda_memory_built(torch: Path, *, quiet: bool = False) -> Path:
+    """The shim that watches CUDA's caching allocator."""
+
+    def options() -> list[str]:
+        libraries = _folder_with(torch, "lib", "libc10.so")
+        # torch's wheels leave the generated header out of builds that have no CUDA.
+        found = ["-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE"]
+        found += [f"-isystem{folder}" for folder in _cuda_headers(torch)]
+        return found + ["-lc10_cuda"] * (libraries / "libc10_cuda.so").exists()
+
+    return _ensure_built(torch, "cuda_memory", options, quiet)
+
+
+def _cuda_headers(torch: Path) -> list[Path]:
+    """NVIDIA's wheels split the headers among them, and torch does not depend on all of those."""
+    roots = [torch.parent, *(Path(entry) for entry in sys.path if entry)]
+    in_wheels = ("nvidia/cu13", "nvidia/cuda_runtime", "nvidia/cuda_nvcc", "triton/backends/nvidia")
+    candidates = [root / folder for folder in in_wheels for root in roots]
+    candidates += [Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")]
+    candidates += Path(sys.prefix).glob("targets/*")
+    folders = []
+    for header in ("cuda_runtime_api.h", "crt/host_defines.h"):
+        holders = (one / "include" for one in candidates if (one / "include" / header).exists())
+        if not (folder := next(holders, None)):
+            raise RecordingError(
+                f"CUDA's header {header} was not found. Set CUDA_HOME to a CUDA toolkit, "
+                "or install triton, which has a copy."
+            )
+        folders.append(folder)
+    return folders
+
+
+def _ensure_built(torch: Path, name: str, options: Callable[[], list[str]], quiet: bool) -> Path:
     try:
-        library = _cache_folder() / f"shim-{_build_key(torch)}.so"
+        library = _cache_folder() / f"{name}-{_build_key(torch)}.so"
         if not library.exists():
             # Eight ranks start at once: one builds, and the others wait for it.
             with library.with_suffix(".lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if not library.exists():
-                    _build(torch, library, quiet)
+                    _build(torch, name, library, options(), quiet)
     except OSError as error:
         raise RecordingError(
             f"Cannot build the torch shim: {error}. Set TAPELINE_CACHE to a writable folder."
@@ -91,7 +128,7 @@ def _folder_with(torch: Path, folder: str, file: str) -> Path:
     raise RecordingError(f"The torch in {torch} has no {folder}/{file}. Reinstall torch.")
 
 
-def _build(torch: Path, library: Path, quiet: bool) -> None:
+def _build(torch: Path, name: str, library: Path, options: list[str], quiet: bool) -> None:
     compiler = find_compiler()
     if not compiler:
         named = os.environ.get("CXX")
@@ -101,7 +138,8 @@ def _build(torch: Path, library: Path, quiet: bool) -> None:
             "Install g++ 10 or newer, or set CXX."
         )
     if not quiet:
-        notes.say("compiling the recorder for this torch (once, about 10 s)")
+        what = "recorder" if name == "shim" else "recorder of CUDA memory"
+        notes.say(f"compiling the {what} for this torch (once, about 10 s)")
     libraries = _folder_with(torch, "lib", "libc10.so")
     # What torch._C._GLIBCXX_USE_CXX11_ABI says, without the seconds that importing torch takes.
     new_abi = b"SourceLocationENSt7__cxx11" in (libraries / "libc10.so").read_bytes()
@@ -112,8 +150,8 @@ def _build(torch: Path, library: Path, quiet: bool) -> None:
         f"-D_GLIBCXX_USE_CXX11_ABI={int(new_abi)}",
         *("-iquote", str(_SOURCE)),
         *("-isystem", str(_folder_with(torch, "include", "ATen/record_function.h"))),
-        str(_SOURCE / "torch" / "shim.cpp"),
-        *("-o", str(partial), "-L", str(libraries), "-lc10", "-ltorch_cpu"),
+        str(_SOURCE / "torch" / f"{name}.cpp"),
+        *("-o", str(partial), "-L", str(libraries), "-lc10", *options),
     ]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)

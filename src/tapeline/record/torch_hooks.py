@@ -12,9 +12,11 @@ from typing import Any
 from tapeline import _native
 from tapeline.errors import RecordingError
 from tapeline.layout import Role
-from tapeline.record import compiler_spans, imports, loader_spans, notes, sources
+from tapeline.record import compiler_spans, gpu_support, imports, loader_spans, notes, sources
 from tapeline.record.config import Config
+from tapeline.record.gpu_hooks import GpuHooks
 from tapeline.record.kineto import KinetoEngine
+from tapeline.record.nvtx import NvtxHooks, sends_to_nvtx
 from tapeline.record.patches import Patches
 
 
@@ -24,6 +26,8 @@ class TorchHooks:
         self._patches = Patches()
         self._file = ""
         self._kineto: KinetoEngine | None = None
+        self._gpu = GpuHooks(config, self._patches)
+        self._nvtx = NvtxHooks(config, self._patches)
         self._callbacks: dict[str, Callable[[ModuleType], None]] = {
             "torch": self._attach,
             "torch._dynamo": functools.partial(compiler_spans.time_compiling, self._patches),
@@ -34,6 +38,8 @@ class TorchHooks:
 
     def install(self, file: str) -> None:
         self._file = file
+        self._nvtx.install()
+        self._gpu.install()
         for name, callback in self._callbacks.items():
             imports.when_imported(name, callback)
 
@@ -45,6 +51,8 @@ class TorchHooks:
     def remove(self) -> None:
         for name, callback in self._callbacks.items():
             imports.cancel(name, callback)
+        self._gpu.remove()
+        self._nvtx.remove()
         _native.detach_torch()
         self._patches.undo()
         if self._kineto:
@@ -53,11 +61,12 @@ class TorchHooks:
     def _attach(self, torch: ModuleType) -> None:
         notes.describe_process(torch=str(torch.__version__))
         sources.configure(self._config.source)
+        self._nvtx.attach(torch)
         if self._config.engine != "kineto":
             try:
                 return self._attach_shim(torch)
             except (RecordingError, OSError) as error:
-                if self._config.engine == "native":
+                if self._config.engine != "auto":
                     return notes.report(
                         "no_operators", f"Operators are not recorded. {error}", aloud=True
                     )
@@ -68,8 +77,13 @@ class TorchHooks:
         self._kineto = KinetoEngine(torch, self._config, self._patches, self._file)
 
     def _attach_shim(self, torch: ModuleType) -> None:
+        shim = _shim_for(os.path.dirname(torch.__file__ or ""))
+        if sends_to_nvtx(self._config):
+            _native.send_operators_to_nvtx(os.fsencode(shim), self._config.shapes)
+        if self._config.engine == "nvtx":
+            return
         _native.attach_torch(
-            _shim_for(os.path.dirname(torch.__file__ or "")),
+            shim,
             torch.nn.Module,
             getattr(getattr(torch.nn.Module, "_wrapped_call_impl", None), "__code__", None),
             vars(torch._C.TensorBase)["_cdata"],
@@ -77,13 +91,21 @@ class TorchHooks:
             self._config.memory,
         )
         loader_spans.link_batches(self._patches, torch)
+        # Before the tensors are adopted: a role belongs to a block that is known already.
+        self._gpu.attach(torch)
         if self._config.memory:
             _adopt_tensors(torch)
 
 
+def needs_shim(config: Config) -> bool:
+    """Whether torch's own profiler cannot stand in for it."""
+    return config.engine in ("native", "nvtx") or config.nvtx or config.gpu == "events"
+
+
 def check_engine(config: Config) -> None:
-    """Asking for the native engine where it cannot work is an error, and an early one."""
-    if config.engine == "native":
+    """Asking for an engine or a GPU mode where it cannot work is an error, and an early one."""
+    gpu_support.check(config)
+    if needs_shim(config):
         from tapeline.record import shim
 
         if torch := shim.find_torch():
