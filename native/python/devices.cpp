@@ -53,6 +53,11 @@ const Timed& timed_for(const char* name, PyObject* hooks, int type) {
   });
   Timed& one = timed[{name, hooks}];
   if (one.timer && one.type == type) return one;
+  if (one.timer) {
+    // It was registered before torch was imported, and has turned out to be one of torch's.
+    const WithoutGil released;
+    one.timer->stop();
+  }
   if (hooks == Py_None) {
     one.device = new TorchDevice(*loaded_shim()->devices, type);
   } else {

@@ -104,7 +104,7 @@ bool is_news(Lane& lane, uint64_t key) {
 void found(const void* address, size_t bytes, bool is_from_before) {
   Lane* lane = current_lane();
   if (!lane || (is_from_before && !is_news(*lane, key_of(Key::kRole, address)))) return;
-  const Tick tick = is_from_before ? 0 : now();
+  const Tick tick = is_from_before ? lane->tape().tick_of_found() : now();
   lane->allocations.append(AllocationRecord{tick, number_of(address), bytes, 0, 0});
 }
 

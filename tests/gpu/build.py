@@ -42,7 +42,11 @@ def _recipes(name):
         device,
         ("libcuda.so.1", "driver", cuda),
         ("libcupti-stand-in.so", "cupti", [*cuda, "-l:libcuda.so.1", f'-DREAL_CUPTI="{real}"']),
-        ("allocator.so", "caching_allocator", [*torch, *cuda, "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE"]),
+        (
+            "allocator.so",
+            "caching_allocator",
+            [*torch, *cuda, "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE"],
+        ),
     ]
 
 

@@ -1,8 +1,11 @@
 """What was alive when a process used the most memory, and at its end."""
 
+import contextlib
 import itertools
+import json
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +18,8 @@ from tapeline.trace.private_tables import allocation_sites
 from tapeline.trace.tables import Tables
 
 _CURVE_POINTS = 60
+_MOST_FAILURES = 10
+OUT_OF_MEMORY = "out of memory"
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class Alive:
     by_role: list[RoleBytes]
     by_line: list[LineBytes]
     by_module: list[ModuleBytes]
+    reserved_bytes: int | None = None  # what a device's allocator held, in use or not
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,29 @@ class CurvePoint:
     time_ns: int
     bytes: int
     resident_bytes: int | None
+    reserved_bytes: int | None
+
+
+@dataclass(frozen=True)
+class FailedRequest:
+    """An allocation for which a device had no room."""
+
+    device: str
+    time_ns: int
+    step: int | None
+    bytes: int
+    free_bytes: int  # on the device, outside the allocator
+    allocated_bytes: int
+    reserved_bytes: int | None
+    file: str | None
+    line: int | None
+    source: str | None
+
+
+@dataclass(frozen=True)
+class DevicePeak:
+    device: str
+    bytes: int
 
 
 @dataclass(frozen=True)
@@ -69,6 +98,8 @@ class Memory:
     peak: Alive
     end: Alive
     curve: list[CurvePoint]
+    devices: list[DevicePeak]  # all that the process allocated on
+    out_of_memory: list[FailedRequest]
 
 
 class Heap:
@@ -117,23 +148,99 @@ def heaps(tables: Tables) -> list[Heap]:
     return sorted(found, key=lambda heap: -heap.peak_bytes)
 
 
-def memory_of(tables: Tables, process: int | None = None) -> Memory:
-    """Of the given process, or else of the one with the highest peak."""
+def memory_of(tables: Tables, process: int | None = None, device: str | None = None) -> Memory:
+    """Where the choice is open: a device that ran out of memory, else a GPU, else the CPU; and of
+    those, the one with the highest peak.
+    """
     candidates = heaps(tables)
     if not candidates:
         raise ArgumentError(
             "The trace has no tensor allocations. Record a program that uses torch, "
             "without --no-memory; in torch.profiler, set profile_memory=True."
         )
-    heap = next((heap for heap in candidates if process in (None, heap.process)), None)
-    if not heap:
-        numbers = ", ".join(map(str, sorted(heap.process for heap in candidates)))
+    of_process = [heap for heap in candidates if process in (None, heap.process)]
+    if not of_process:
+        numbers = ", ".join(map(str, sorted({heap.process for heap in candidates})))
         raise ArgumentError(f"Process {process} has no allocations. Choose from {numbers}.")
-    info = tables.events.processes[heap.process]
-    end = _alive(tables, heap, info.end_ns, np.flatnonzero(heap.freed == NONE))
-    return Memory(
-        heap.process, info.name, info.complete, peak_of(tables, heap), end, _curve(tables, heap)
+    wanted = (device or "").lower()
+    chosen = [heap for heap in of_process if wanted in ("", heap.device, heap.device.split(":")[0])]
+    if not chosen:
+        names = ", ".join(sorted({heap.device for heap in of_process}))
+        raise ArgumentError(f"Nothing was allocated on {device!r}. Choose from {names}.")
+    failed = {(one.process, one.device) for one in _failures(tables)}
+    heap = min(
+        chosen, key=lambda one: ((one.process, one.device) not in failed, one.device == "cpu")
     )
+    info = tables.events.processes[heap.process]
+    siblings = {one.device: one for one in candidates if one.process == heap.process}
+    return Memory(
+        heap.process,
+        info.name,
+        info.complete,
+        peak_of(tables, heap),
+        _alive(tables, heap, info.end_ns, np.flatnonzero(heap.freed == NONE)),
+        _curve(tables, heap),
+        [DevicePeak(one.device, one.peak_bytes) for one in siblings.values()],
+        [
+            _failed_request(tables, one, siblings.get(one.device))
+            for one in _failures(tables)
+            if one.process == heap.process
+        ][-_MOST_FAILURES:],
+    )
+
+
+class _Failure(NamedTuple):
+    time_ns: int
+    process: int
+    thread: int
+    device: str
+    bytes: int
+    free_bytes: int
+
+
+def _failures(tables: Tables) -> list[_Failure]:
+    events, found = tables.events, []
+    for index, label in enumerate(events.labels):
+        if label[:2] != ("mark", OUT_OF_MEMORY):
+            continue
+        # A program may make a mark of its own with this name.
+        with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
+            args, points = json.loads(label.args or ""), events.points
+            request = str(args["device"]), int(args["bytes"]), int(args["free_bytes"])
+            for row in np.flatnonzero(points.label == index):
+                thread = int(points.thread[row])
+                owner = events.threads[thread].process
+                found.append(_Failure(int(points.time_ns[row]), owner, thread, *request))
+    return sorted(found)
+
+
+def _failed_request(tables: Tables, failure: _Failure, heap: Heap | None) -> FailedRequest:
+    events, time_ns, spans = tables.events, failure.time_ns, tables.events.spans
+    around = (spans.thread == failure.thread) & (spans.start_ns <= time_ns)
+    around &= spans.start_ns + spans.dur_ns >= time_ns
+    innermost = np.flatnonzero(around & tables.structure.is_operator)[-1:]
+    own = [tables.structure.sites[site].own for site in tables.structure.charged_stack[innermost]]
+    frame = events.frames[own[0]] if own and own[0] else None
+    is_alive = heap and (heap.made <= time_ns) & ((heap.freed == NONE) | (heap.freed > time_ns))
+    reserved = _reserved(tables, failure.process, failure.device)
+    return FailedRequest(
+        failure.device,
+        time_ns,
+        _step_at(tables, failure.process, time_ns),
+        failure.bytes,
+        failure.free_bytes,
+        int(heap.bytes[is_alive].sum()) if heap else 0,
+        _highest(*reserved, np.array([time_ns, time_ns]))[0],
+        frame.file if frame else None,
+        frame.line if frame else None,
+        source_line(tables, frame.file, frame.line) if frame else None,
+    )
+
+
+def _step_at(tables: Tables, process: int, time_ns: int) -> int | None:
+    loop = tables.steps.loops.get(process)
+    step = int(loop.steps.index_of(np.array([time_ns]))[0]) if loop else NONE
+    return None if step == NONE else step
 
 
 def peak_of(tables: Tables, heap: Heap) -> Alive:
@@ -163,8 +270,6 @@ def _alive(tables: Tables, heap: Heap, time_ns: int, indices: Column) -> Alive:
         modules[events.modules[index][:2] if index else (None, None)] += size
     roles = Counter(bytes_by(tables.roles[rows], sizes))
 
-    loop = tables.steps.loops.get(heap.process)
-    step = int(loop.steps.index_of(np.array([time_ns]))[0]) if loop else NONE
     # Pages become resident as they are written, so look until something of this is freed.
     frees = heap.freed[indices]
     large = frees[(frees != NONE) & (sizes * 10 >= sizes.max(initial=0))]
@@ -172,9 +277,9 @@ def _alive(tables: Tables, heap: Heap, time_ns: int, indices: Column) -> Alive:
     return Alive(
         heap.device,
         time_ns,
-        None if step == NONE else step,
+        _step_at(tables, heap.process, time_ns),
         int(sizes.sum()),
-        _highest(*_resident(tables, heap.process), np.array([time_ns, until + 1]))[0],
+        _highest(*_resident(tables, heap), np.array([time_ns, until + 1]))[0],
         [RoleBytes(Role(role).name.lower(), size) for role, size in roles.most_common()],
         [
             LineBytes(*place, source_line(tables, *place), size)
@@ -183,12 +288,21 @@ def _alive(tables: Tables, heap: Heap, time_ns: int, indices: Column) -> Alive:
             for place, size in lines.most_common()
         ],
         [ModuleBytes(model, path, size) for (model, path), size in modules.most_common()],
+        _highest(*_reserved(tables, heap.process, heap.device), np.array([time_ns, time_ns]))[0],
     )
 
 
-def _resident(tables: Tables, process: int) -> tuple[Column, Column]:
-    points = tables.structure.points_of("resident", process)
-    return points.time_ns, points.value
+def _resident(tables: Tables, heap: Heap) -> tuple[Column, Column]:
+    """The host's memory says nothing about a device's."""
+    points = tables.structure.points_of("resident", heap.process)
+    kept = slice(None if heap.device == "cpu" else 0)
+    return points.time_ns[kept], points.value[kept]
+
+
+def _reserved(tables: Tables, process: int, device: str) -> tuple[Column, Column]:
+    points = tables.structure.points_of("counter", process)
+    is_wanted = np.array([one.name == f"{device} reserved bytes" for one in tables.events.labels])
+    return points.time_ns[is_wanted[points.label]], points.value[is_wanted[points.label]]
 
 
 def _highest(times: Column, values: Column, edges: Column) -> list[int | None]:
@@ -210,12 +324,14 @@ def _curve(tables: Tables, heap: Heap) -> list[CurvePoint]:
         at_edges, np.searchsorted(edges, heap.freed[is_freed], "right"), heap.bytes[is_freed]
     )
     at_edges = np.cumsum(at_edges)
-    resident = _highest(*_resident(tables, heap.process), edges)
+    resident = _highest(*_resident(tables, heap), edges)
+    reserved = _highest(*_reserved(tables, heap.process, heap.device), edges)
     return [
         CurvePoint(
             int(edges[i]),
             int(totals[firsts[i] : firsts[i + 1]].max(initial=at_edges[i])),
             resident[i],
+            reserved[i],
         )
         for i in range(_CURVE_POINTS)
     ]

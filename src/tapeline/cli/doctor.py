@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
 import typer
 from rich.text import Text
@@ -11,7 +12,7 @@ from rich.text import Text
 from tapeline import _native
 from tapeline.cli.output import JsonOption, console, write_json
 from tapeline.errors import Error
-from tapeline.record import environment, shim
+from tapeline.record import environment, gpu_support, shim
 from tapeline.record.config import Config
 from tapeline.render.text import printable
 
@@ -56,26 +57,57 @@ def _checks() -> Iterator[Check]:
     yield Check("torch", "ok", str(torch))
     try:
         yield Check("shim", "ok", str(shim.ensure_built(torch)))
-        yield _trial()
+        program = "import torch; torch.ones(2).sum()"
+        yield _trial("trial", program, "name = 'aten::sum'", "an operator")
     except Error as error:
         yield Check("shim", "failed", f"{error} Until then, torch's own profiler is used.")
+    if reason := gpu_support.why_no_nvtx():
+        yield Check("nvtx", "off", reason)
+    else:
+        yield Check("nvtx", "ok", "--nvtx sends ranges to Nsight")
+    yield from _gpu_checks(torch)
 
 
-def _trial() -> Check:
+def _gpu_checks(torch: Path) -> Iterator[Check]:
+    no_cupti, no_events = gpu_support.why_no_cupti(), gpu_support.why_no_events()
+    if no_cupti and no_events:
+        if gpu_support.torch_build("cuda"):
+            cause = "this machine has no NVIDIA driver"
+        else:
+            cause = "this torch was built without GPU support"
+        yield Check("gpu", "off", f"{cause}. {gpu_support.UNPROVEN}")
+        return
+    how = "operators are timed by device events" if no_cupti else "kernels are timed by CUPTI"
+    yield Check("gpu", "ok", f"{how}. {gpu_support.UNPROVEN}")
+    if not gpu_support.torch_build("cuda"):
+        return
+    if no_cupti:
+        yield Check("cupti", "off", no_cupti)
+    try:
+        yield Check("gpu shim", "ok", str(shim.ensure_cuda_memory_built(torch)))
+    except Error as error:
+        yield Check("gpu shim", "failed", f"{error} Until then, GPU memory is not recorded.")
+    program = "import torch; torch.ones(2, device='cuda').exp().cpu()"
+    yield _trial("gpu trial", program, "kind = 'kernel'", "work on the GPU")
+
+
+def _trial(name: str, program: str, wanted: str, what: str) -> Check:
     """In a process of its own, in case it crashes."""
     from tapeline.reading import load
 
     with tempfile.TemporaryDirectory() as tape:
         done = subprocess.run(
-            [sys.executable, "-c", "import torch; torch.ones(2).sum()"],
+            [sys.executable, "-c", program],
             env=environment.for_command(tape, Config(), os.environ),
             capture_output=True,
             text=True,
         )
-        if (
-            done.returncode == 0
-            and load(tape).sql("from spans where name = 'aten::sum'").fetchall()
-        ):
-            return Check("trial", "ok", "recorded an operator and read it back")
-    reason = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
-    return Check("trial", "failed", f"could not record an operator: {reason}")
+        reasons = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        if done.returncode == 0:
+            trace = load(tape)
+            if trace.sql(f"from spans where {wanted}").fetchall():
+                return Check(name, "ok", f"recorded {what} and read it back")
+            reasons += [
+                message for (message,) in trace.sql("select message from health").fetchall()
+            ]
+    return Check(name, "failed", f"could not record {what}: {reasons[-1]}")

@@ -43,7 +43,9 @@ def _refuse(what: str, reason: str | None) -> None:
 def why_no_nvtx() -> str | None:
     if _native.has_nvtx():
         return None
-    return "tapeline was built without NVTX's headers. Install nvidia-nvtx, and then tapeline again."
+    return (
+        "tapeline was built without NVTX's headers. Install nvidia-nvtx, and then tapeline again."
+    )
 
 
 def why_no_cupti() -> str | None:
@@ -118,7 +120,11 @@ def _find_cupti() -> str:
             return loaded[1]
     name = f"libcupti.so.{(torch_build('cuda') or '13').partition('.')[0]}"
     toolkit = os.environ.get("CUDA_HOME") or "/usr/local/cuda"
-    patterns = [os.path.join(glob.escape(entry), "nvidia", "*", "lib") for entry in sys.path if entry]
-    patterns += [os.path.join(glob.escape(toolkit), part) for part in ("lib64", "extras/CUPTI/lib64")]
+    patterns = [
+        os.path.join(glob.escape(entry), "nvidia", "*", "lib") for entry in sys.path if entry
+    ]
+    patterns += [
+        os.path.join(glob.escape(toolkit), part) for part in ("lib64", "extras/CUPTI/lib64")
+    ]
     found = (path for pattern in patterns for path in glob.glob(os.path.join(pattern, name)))
     return next(found, name)

@@ -12,7 +12,7 @@ from typing import Any
 from tapeline import _native
 from tapeline.errors import RecordingError
 from tapeline.layout import Role
-from tapeline.record import compiler_spans, gpu_support, imports, loader_spans, notes, sources
+from tapeline.record import compiler_spans, gpu_support, imports, notes, sources
 from tapeline.record.config import Config
 from tapeline.record.gpu_hooks import GpuHooks
 from tapeline.record.kineto import KinetoEngine
@@ -90,14 +90,13 @@ class TorchHooks:
             self._config.shapes,
             self._config.memory,
         )
-        loader_spans.link_batches(self._patches, torch)
         # Before the tensors are adopted: a role belongs to a block that is known already.
         self._gpu.attach(torch)
         if self._config.memory:
             _adopt_tensors(torch)
 
 
-def needs_shim(config: Config) -> bool:
+def _needs_shim(config: Config) -> bool:
     """Whether torch's own profiler cannot stand in for it."""
     return config.engine in ("native", "nvtx") or config.nvtx or config.gpu == "events"
 
@@ -105,11 +104,31 @@ def needs_shim(config: Config) -> bool:
 def check_engine(config: Config) -> None:
     """Asking for an engine or a GPU mode where it cannot work is an error, and an early one."""
     gpu_support.check(config)
-    if needs_shim(config):
+    if _needs_shim(config):
         from tapeline.record import shim
 
         if torch := shim.find_torch():
             _shim_for(str(torch))
+
+
+def build_shims(config: Config, quiet: bool) -> None:
+    """For a launcher: now, and not while the program waits in `import torch`."""
+    from tapeline.record import shim
+
+    gpu_support.check(config)
+    torch = shim.find_torch()
+    if not torch or config.engine == "kineto":
+        return
+    try:
+        shim.ensure_built(torch, quiet=quiet)
+        wants_gpu_memory = config.memory and config.gpu != "off" and config.engine != "nvtx"
+        if wants_gpu_memory and gpu_support.torch_build("cuda") and _native.has_nvidia_driver():
+            with contextlib.suppress(RecordingError):
+                shim.ensure_cuda_memory_built(torch, quiet=quiet)
+    except RecordingError:
+        # Otherwise the process that imports torch says what it does without, if any does.
+        if _needs_shim(config):
+            raise
 
 
 @functools.cache

@@ -5,9 +5,16 @@ from collections.abc import Iterator, Sequence
 from rich.console import RenderableType
 from rich.text import Text
 
-from tapeline.analysis.memory import Alive, CurvePoint, LineBytes, Memory, ModuleBytes
+from tapeline.analysis.memory import (
+    Alive,
+    CurvePoint,
+    FailedRequest,
+    LineBytes,
+    Memory,
+    ModuleBytes,
+)
 from tapeline.analysis.modules import display_name
-from tapeline.render.text import Column, Table, bar, file_names, heading
+from tapeline.render.text import Column, Paragraph, Table, bar, file_names, heading
 from tapeline.render.top import source_column
 from tapeline.units import duration, share, size
 
@@ -17,6 +24,8 @@ _LEVELS = " ▁▂▃▄▅▆▇█"
 
 def memory(found: Memory, at_end: bool) -> Iterator[RenderableType]:
     yield heading("Memory", f"of process {found.process} ({found.process_name})")
+    if found.out_of_memory:
+        yield from _failure(found.out_of_memory)
     if not at_end:
         yield heading("At the peak:", describe(found.peak))
         yield from _groups(found.peak)
@@ -28,13 +37,43 @@ def memory(found: Memory, at_end: bool) -> Iterator[RenderableType]:
             yield from _groups(found.end)
         yield Text()
     yield from _curves(found.curve)
+    if others := [one for one in found.devices if one.device != found.peak.device]:
+        peaks = ", ".join(f"{size(one.bytes)} on {one.device}" for one in others)
+        yield Text()
+        yield Paragraph(f"Other peaks: {peaks}. Choose with --device {others[0].device}.", 0)
+
+
+def _failure(requests: Sequence[FailedRequest]) -> Iterator[RenderableType]:
+    last = requests[-1]
+    which = " (the last of several)" * (len(requests) > 1)
+    yield heading("Out of memory", f"on {last.device} {_when(last)}{which}")
+    asker = f"{file_names([last.file])[last.file]}:{last.line}" if last.file else "The program"
+    held = f"Tensors held {size(last.allocated_bytes)}"
+    if last.reserved_bytes:
+        held += f" of the {size(last.reserved_bytes)} that torch had reserved"
+    yield Paragraph(
+        f"{asker} asked for {size(last.bytes)}. {held}, and the device had "
+        f"{size(last.free_bytes)} free."
+    )
+    if last.source:
+        yield Paragraph(last.source.strip(), 4)
+    if (last.reserved_bytes or 0) - last.allocated_bytes >= last.bytes:
+        yield Paragraph(
+            "Enough was reserved, but not in one piece. Try "
+            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+        )
+    yield Text()
+
+
+def _when(moment: Alive | FailedRequest) -> str:
+    return f"at {duration(moment.time_ns)}" if moment.step is None else f"in step {moment.step}"
 
 
 def describe(alive: Alive) -> str:
-    when = f"at {duration(alive.time_ns)}" if alive.step is None else f"in step {alive.step}"
     resident = f"; {size(alive.resident_bytes)} resident" if alive.resident_bytes else ""
+    reserved = f"; {size(alive.reserved_bytes)} reserved" if alive.reserved_bytes else ""
     where = "" if alive.device == "cpu" else f" on {alive.device}"
-    return f"{size(alive.bytes)} of tensors{where} {when}{resident}"
+    return f"{size(alive.bytes)} of tensors{where} {_when(alive)}{resident}{reserved}"
 
 
 def _groups(alive: Alive) -> Iterator[RenderableType]:
@@ -79,6 +118,7 @@ def _curves(curve: Sequence[CurvePoint]) -> Iterator[Text]:
     for title, values in (
         ("tensors", [point.bytes for point in curve]),
         ("resident", [point.resident_bytes or 0 for point in curve]),
+        ("reserved", [point.reserved_bytes or 0 for point in curve]),
     ):
         if highest := max(values):
             levels = "".join(_LEVELS[-(-value * 8 // highest)] for value in values)

@@ -17,9 +17,9 @@ from tapeline.trace.events import (
     Spans,
     Thread,
 )
+from tapeline.trace.tape_clock import Clock
 from tapeline.trace.tape_format import Kind, TapeFile
 from tapeline.trace.tape_notes import Definitions
-from tapeline.trace.tape_clock import Clock
 
 _DEVICE_SHIFT = 56
 _LONGEST_NS = 1 << 56
