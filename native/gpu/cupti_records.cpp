@@ -85,13 +85,13 @@ class Delivery {
   void add(const Activity* record) {
     switch (*record) {
       case Activity::kKernel:
-        return add(*reinterpret_cast<const Kernel*>(record));
+        return write(*reinterpret_cast<const Kernel*>(record));
       case Activity::kMemcpy:
-        return add(*reinterpret_cast<const Memcpy*>(record));
+        return write(*reinterpret_cast<const Memcpy*>(record));
       case Activity::kPeerMemcpy:
-        return add(*reinterpret_cast<const PeerMemcpy*>(record));
+        return write(*reinterpret_cast<const PeerMemcpy*>(record));
       case Activity::kMemset:
-        return add(*reinterpret_cast<const Memset*>(record));
+        return write(*reinterpret_cast<const Memset*>(record));
     }
   }
 
@@ -99,7 +99,7 @@ class Delivery {
 
  private:
   template <class Record>
-  void add(const Record& record) {
+  void write(const Record& record) {
     const auto start_ns = static_cast<int64_t>(record.start + offset_ns_);
     if (!record.start || record.end < record.start) {
       ++unfinished;

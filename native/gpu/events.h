@@ -5,6 +5,7 @@
 // captures a graph, and CUDA then abandons the capture.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <deque>
 #include <map>

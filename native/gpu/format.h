@@ -9,7 +9,6 @@
 
 namespace tapeline::gpu {
 
-inline constexpr auto kWorkChunk = ChunkKind{16};
 inline constexpr auto kStreamNote = NoteKind{32};  // id, device's index, stream | device's type
 
 inline constexpr auto kRuntimeCall = LabelKind{32};
@@ -18,6 +17,7 @@ inline constexpr auto kMemcpy = LabelKind{34};
 inline constexpr auto kMemset = LabelKind{35};
 inline constexpr auto kBetweenEvents = LabelKind{36};  // all the work of one operator or span
 
+// In chunks of kind kDeviceWork.
 #pragma pack(push, 4)
 struct WorkRecord {
   int64_t start_ns;  // on the host's monotonic clock

@@ -1,7 +1,6 @@
 """Compiles the stand-ins once, into the checkout's build folder."""
 
 import fcntl
-import functools
 import hashlib
 import importlib.util
 import os
@@ -10,6 +9,7 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
+FOLDER = HERE.parents[1] / "build" / "stand-ins"
 IS_REAL = os.environ.get("TAPELINE_TEST_GPU") == "1"
 TORCH = Path(importlib.util.find_spec("torch").origin).parent
 
@@ -50,23 +50,20 @@ def _recipes(name):
     ]
 
 
-@functools.cache
-def _folder():
-    sources = [TORCH / "version.py", Path(__file__), *sorted(HERE.glob("*.[ch]*"))]
-    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources))
-    folder = HERE.parents[1] / "build" / f"stand-ins-{digest.hexdigest()[:12]}"
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
 def _build(file, source, options):
-    with (_folder() / f"{file}.lock").open("w") as lock:
+    source, stamp = HERE / f"{source}.cpp", FOLDER / f"{file}.stamp"
+    flags = ["-std=c++20", "-DNDEBUG", "-fPIC", "-shared", "-w", f"-Wl,-soname,{file}"]
+    command = ["c++", *flags, source, *options, "-o", file]
+    inputs = b"".join(
+        one.read_bytes() for one in (source, HERE / "streams.h", TORCH / "version.py")
+    )
+    digest = hashlib.sha256(inputs + repr(command).encode()).hexdigest()
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    with (FOLDER / f"{file}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (_folder() / file).exists():
-            flags = ["-std=c++20", "-DNDEBUG", "-fPIC", "-shared", "-w", f"-Wl,-soname,{file}"]
-            command = ["c++", *flags, HERE / f"{source}.cpp", *options, "-o", f"{file}.partial"]
-            subprocess.run(command, cwd=_folder(), check=True)
-            (_folder() / f"{file}.partial").rename(_folder() / file)
+        if not stamp.exists() or stamp.read_text() != digest:
+            subprocess.run(command, cwd=FOLDER, check=True)
+            stamp.write_text(digest)
 
 
 def environment(*names):
@@ -79,7 +76,7 @@ def environment(*names):
         for recipe in _recipes(name):
             _build(*recipe)
     path = os.pathsep.join(filter(None, (str(HERE.parent), os.environ.get("PYTHONPATH"))))
-    found = {"PYTHONPATH": path, "RIG": " ".join(names), "RIG_FOLDER": str(_folder())}
+    found = {"PYTHONPATH": path, "RIG": " ".join(names), "RIG_FOLDER": str(FOLDER)}
     if "nvtx" in names:
-        found |= {"NVTX_INJECTION64_PATH": str(_folder() / "nvtx_tool.so"), "NVTX_LOG": "nvtx.log"}
+        found |= {"NVTX_INJECTION64_PATH": str(FOLDER / "nvtx_tool.so"), "NVTX_LOG": "nvtx.log"}
     return {**found, "OMP_NUM_THREADS": "1"}

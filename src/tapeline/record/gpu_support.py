@@ -114,7 +114,7 @@ def load_cupti() -> str | None:
 
 
 def _find_cupti() -> str:
-    """The copy that torch has loaded, if it has: two copies in one process fight over the driver."""
+    """The copy that torch has loaded, if any: two copies in one process would clash."""
     with contextlib.suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as maps:
         if loaded := re.search(r" (/.*/libcupti[-.][^/\n]*so[.\d]*)$", maps.read(), re.M):
             return loaded[1]

@@ -8,10 +8,12 @@ from types import ModuleType
 from typing import Any
 
 from tapeline import _native
+from tapeline.errors import ArgumentError
 from tapeline.record import devices, notes
 from tapeline.record.config import Config
 from tapeline.record.patches import Patches
 
+NO_TAPE = "NVTX"  # where a session would have its tape
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -19,10 +21,15 @@ def sends_to_nvtx(config: Config) -> bool:
     return config.nvtx or config.engine == "nvtx"
 
 
-def warn_if_nobody_listens(config: Config) -> None:
-    """Tools put their library into a process through this variable."""
-    has_listener = os.environ.get("NVTX_INJECTION64_PATH") or _annotators()
-    if config.engine == "nvtx" and not has_listener:
+def check_tapeless(path: str | None) -> None:
+    """Before the nvtx engine starts."""
+    if path is not None:
+        raise ArgumentError(
+            f"The nvtx engine writes no tape, so nothing would go to {path}. "
+            "For both ranges and a tape, use the option nvtx."
+        )
+    # Tools put their library into a process through this variable.
+    if not os.environ.get("NVTX_INJECTION64_PATH") and not _annotators():
         notes.say("no tool is collecting NVTX ranges, so nothing is recorded. Run under nsys.")
 
 
