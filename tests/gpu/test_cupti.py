@@ -162,7 +162,7 @@ def test_copies_and_fills_are_named_as_torch_names_them(run, kinds):
     assert (upload.device, upload.args, upload.launcher.name) == (
         "cuda:1",
         {"bytes": 400},
-        "aten::copy_",
+        "aten::_copy_from",
     )
     assert (fill.kind, fill.name) == ("memset", "Memset (Device)")
 

@@ -1,5 +1,6 @@
 """What only a real GPU can show. torch's own profiler and allocator are the truth."""
 
+import numpy as np
 import pytest
 
 from gpu.reading import Run, real_only
@@ -106,14 +107,10 @@ def test_memory_equals_the_allocators_own_figures(run):
     tape = run.read("train.tape")
     blocks, freed = tape.events.allocations, tape.events.fates.free_ns
     on_gpu = blocks.device == tape.events.devices.index("cuda:0")
-    changes = sorted(
-        [*zip(blocks.alloc_ns[on_gpu], blocks.bytes[on_gpu], strict=True)]
-        + [*zip(freed[on_gpu & (freed >= 0)], -blocks.bytes[on_gpu & (freed >= 0)], strict=True)]
-    )
-    alive = peak = 0
-    for _, change in changes:
-        alive += change
-        peak = max(peak, alive)
+    is_freed = on_gpu & (freed >= 0)
+    times = np.append(freed[is_freed], blocks.alloc_ns[on_gpu])
+    changes = np.append(-blocks.bytes[is_freed], blocks.bytes[on_gpu])
+    peak = changes[times.argsort(kind="stable")].cumsum().max()
     assert peak == run.facts["memory"]["requested_bytes.all.peak"]
     reserved = tape.points("cuda:0 reserved bytes")[-1].value
     assert reserved == run.facts["memory"]["reserved_bytes.all.current"]

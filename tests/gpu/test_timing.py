@@ -16,7 +16,7 @@ PROGRAM = """
             self.ms = ms
 
         def forward(self, x):
-            return rig.Slow.apply(x, *self.ms)  # layer
+            return rig.Slow.apply(x, *self.ms)
 
     model = torch.nn.Sequential(Layer(4, 12), Layer(8, 6))
     x = torch.ones(4, device=rig.DEVICE)
@@ -64,10 +64,10 @@ def test_planted_times_come_back_on_their_lines(run, tape, marker, ms):
     assert tape.health == {}
 
 
-def test_work_has_the_module_and_phase_of_what_launched_it(run, tape):
+def test_work_has_the_module_and_phase_of_what_launched_it(tape):
     times = {}
-    for span in tape.at(run.line("layer")):
-        if span.ms > 1:
+    for span in tape.work:
+        if span.module is not None and span.ms > 1:
             times.setdefault((span.module, span.phase), []).append(span.ms)
     assert {key: statistics.median(found) for key, found in times.items()} == pytest.approx(
         {("0", "forward"): 4, ("0", "backward"): 12, ("1", "forward"): 8, ("1", "backward"): 6},
