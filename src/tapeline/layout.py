@@ -8,11 +8,24 @@ PROCESS_SUFFIX = ".tapeline"
 SKIPPED_SUFFIX = ".tapeline-skipped"
 # Beside a process's file: torch's own JSON, in which tapeline's spans are named by label id.
 KINETO_SUFFIX = ".tapeline-kineto"
+# Says whether to record: one file for `tapeline pause`, and one for the option `steps`.
+SWITCH_SUFFIX = ".tapeline-switch"
 FORWARDED_SPAN = "tapeline label "
 
 # Names of tapeline's own spans around a DataLoader's batches.
 FETCH_SPAN = "DataLoader fetch"
 RECEIVE_SPAN = "DataLoader receive"
+
+# Where launchers put a process's rank and the job's size, surest first.
+RANK_VARIABLES = {
+    "RANK": "WORLD_SIZE",
+    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
+    "MV2_COMM_WORLD_RANK": "MV2_COMM_WORLD_SIZE",
+    "PMI_RANK": "PMI_SIZE",
+    "SLURM_PROCID": "SLURM_NTASKS",
+}
+# Followed by a process group's name, the fact that lists its members.
+GROUP_FACT = "group "
 
 
 class NoteKind(IntEnum):
@@ -27,6 +40,8 @@ class NoteKind(IntEnum):
     FRAME = 9
     SOURCE = 10
     ROLE = 11
+    PAUSE = 12
+    RESUME = 13
 
 
 class Origin(IntEnum):
@@ -51,7 +66,7 @@ class Role(IntEnum):
 
 def is_tape_file(name: str) -> bool:
     return name.lower().endswith(
-        (PROCESS_SUFFIX, SKIPPED_SUFFIX, KINETO_SUFFIX)
+        (PROCESS_SUFFIX, SKIPPED_SUFFIX, KINETO_SUFFIX, SWITCH_SUFFIX)
     ) and not name.startswith("._")
 
 
