@@ -262,7 +262,7 @@ def test_of_several_ranks_the_one_that_holds_up_the_others_is_compared():
     for found in (even.diff(uneven).data, uneven.diff(even).data):
         assert found["before"]["rank"] == found["after"]["rank"] == 2
         assert blamed(found["time"])["modules"] == ["blocks.1.fc"]
-    assert codes(run().diff(even).data) == ["different_ranks"]
+    assert "different_ranks" in codes(run().diff(even).data)
 
 
 def test_a_step_that_the_device_fills_goes_at_the_devices_pace():

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from tapeline.analysis.diff.rows import Breakdown, Change, Diff, Part, Run, TimeChange
 from tapeline.render.text import Column, Paragraph, Table, heading, plain
-from tapeline.render.top import short_name
+from tapeline.trace.structure import EVALUATE_NODE, plain_name
 from tapeline.units import duration, plural, size
 
 _NOTABLE = 0.05  # a smaller change of the machine's is not worth a remark
@@ -198,7 +198,7 @@ def _table(title: str, changes: Sequence[Change], total: Change) -> Iterator[Ren
 
 def _name(part: Part) -> str:
     if part.line is None and part.before_line is None:
-        return short_name(part.name)
+        return "evaluate " * part.name.startswith(EVALUATE_NODE) + plain_name(part.name)
     if part.line is None or part.before_line is None:
         return f"{part.name} ({'gone' if part.line is None else 'new'})"
     return part.name + f" (was {part.before_line})" * (part.line != part.before_line)

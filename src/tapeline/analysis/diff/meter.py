@@ -5,7 +5,6 @@ from functools import cached_property
 
 import numpy as np
 
-from tapeline.analysis.device import is_collective_kernel
 from tapeline.analysis.diff.interruptions import without_interruptions
 from tapeline.analysis.diff.timings import (
     COMPUTING,
@@ -23,44 +22,44 @@ from tapeline.analysis.findings.time_rules import oversubscribed
 from tapeline.analysis.scope import Scope
 from tapeline.layout import FETCH_SPAN, RECEIVE_SPAN
 from tapeline.trace.events import DEVICE_WORK, NONE, Column, Label
-from tapeline.trace.nesting import Intervals
-from tapeline.trace.steps import PARTS, Loop
-from tapeline.trace.structure import Phase, is_communication
+from tapeline.trace.nesting import Intervals, at
+from tapeline.trace.steps import PARTS
+from tapeline.trace.structure import PROFILER_STEP, Phase, is_collective, is_communication
 from tapeline.trace.tables import Tables
 
 _MOST_COLUMNS = 128
 _LEAST_CORE_WAIT = 0.03  # of the step; less could be the samples' own error
 _IS_HOST_TIME = f"""
     device is null and (kind in ('op', 'gc') or not in_work and kind != 'compile')
-    and category is distinct from 'Trace'
+    and category is distinct from 'Trace' and not starts_with(_labels.name, '{PROFILER_STEP}')
     and not (kind = 'other' and _labels.name in ('{FETCH_SPAN}', '{RECEIVE_SPAN}'))"""
 
 
 class Meter:
     def __init__(self, tables: Tables, scope: Scope) -> None:
         self.tables, self.scope = tables, scope
-        self._column = np.arange(scope.count) * min(scope.count, _MOST_COLUMNS) // scope.count
+        self._count = count = scope.count if scope.loop else 1
+        self._step_ns = max(1, scope.times.ns / count)
+        self._column = np.arange(count, dtype=np.int64) * min(count, _MOST_COLUMNS) // count
         self._steps = np.bincount(self._column)
-        numbers = np.flatnonzero(~scope.loop.is_warm_up) if scope.loop else np.array([NONE])
-        self._columns = tables.from_columns(step=numbers, col=self._column)
         samples, structure = tables.events.samples, tables.structure
         is_steady = scope.times.index_of(samples.time_ns) != NONE
         self._samples = samples.take(is_steady & (samples.thread == scope.thread))
         others = is_steady & samples.running & (samples.thread != scope.thread)
         # What the loop waits for may be another thread's or process's computing.
         self._has_company = len(structure.rows_of_process) > 1 or bool(
-            samples.weight_ns[others].sum() > 0.1 * scope.step_ns * scope.count
+            samples.weight_ns[others].sum() > 0.1 * scope.times.ns
         )
 
     @cached_property
     def core_wait_ns(self) -> int | None:
         """Per step, how long the loop was ready to run and had no core."""
-        samples, scope = self._samples, self.scope
+        samples = self._samples
         if not self.has_samples:
             return None
         waited = samples.weight_ns[samples.running].sum() - samples.cpu_ns.sum()
         share = waited / samples.weight_ns.sum()
-        return round(share * scope.step_ns) if share >= _LEAST_CORE_WAIT else 0
+        return round(share * self._step_ns) if share >= _LEAST_CORE_WAIT else 0
 
     @cached_property
     def is_oversubscribed(self) -> bool:
@@ -76,8 +75,8 @@ class Meter:
         timings = Timings(
             self._steps,
             spans + self._between(spans) + (self._sampled() if with_samples else []),
-            float(np.median(self._samples.weight_ns)) / self.scope.count if with_samples else 0,
-            (self.core_wait_ns or 0) / self.scope.step_ns,
+            float(np.median(self._samples.weight_ns)) / self._count if with_samples else 0,
+            (self.core_wait_ns or 0) / self._step_ns,
             self._device_share,
         )
         if self.core_wait_ns:
@@ -97,23 +96,34 @@ class Meter:
         is_work = structure.by_label(lambda label: label.kind in DEVICE_WORK)
         rows = is_work & (structure.process_of_thread[spans.thread] == self.scope.process)
         busy = Intervals.merged(spans.start_ns[rows], spans.end_ns(rows))
-        return float(busy.within(self.scope.times).mean()) / self.scope.step_ns
+        return float(busy.within(self.scope.times).sum()) / self._count / self._step_ns
+
+    def _columns_of(self, steps: Column) -> Column:
+        """From indices among all the loop's steps; NONE for what is in no step past warm-up."""
+        if not (loop := self.scope.loop):
+            return np.zeros(len(steps), np.int16)
+        column = np.full(len(loop.is_warm_up), NONE, np.int16)
+        column[~loop.is_warm_up] = self._column
+        # Another process may have more steps.
+        return at(column, np.where(steps < len(column), steps, NONE), NONE)
 
     def _per_step(self, columns: Column | list[int], ns: Column | list[int]) -> Column:
         return np.bincount(columns, ns, len(self._steps)) / self._steps
 
     def _spans(self, on_device: bool) -> list[Series]:
         tables, scope = self.tables, self.scope
-        in_work = tables.from_columns(in_work=tables.structure.in_work)
+        extra = tables.from_columns(
+            in_work=tables.structure.in_work, col=self._columns_of(tables.steps.of_spans)
+        )
         rows = tables.rows(f"""
             with by_label as (
                 select thread, site, label, phase, in_work, col, count(*) as calls,
                     sum({"dur_ns" if on_device else "work_ns"}) as ns
-                from _spans positional join {in_work} join {self._columns} using (step)
-                where not compiling group by all
+                from _spans positional join {extra}
+                where not compiling and col != {NONE} group by all
             ), by_column as (
                 select thread = {scope.thread} as leads, phase, model, module, file, line, kind,
-                    regexp_replace(_labels.name, '^(ProfilerStep#).*', '\\1') as name, col,
+                    _labels.name, col,
                     sum(calls) as calls, sum(ns)::double as ns,
                     list(distinct hash(shapes, dtypes)) filter (shapes is not null) as inputs
                 from by_label join _threads using (thread) join _labels using (label)
@@ -124,14 +134,12 @@ class Meter:
             )
             select * exclude (col, calls, ns, inputs), list(col), list(ns), sum(calls),
                 list_distinct(flatten(list(inputs)))
-            from by_column where name != 'ProfilerStep#' group by all order by all""")
-        tables.release(in_work)
+            from by_column group by all order by all""")
+        tables.release(extra)
         between = self._pace(self._is_between)
         found = []
         for leads, phase, model, module, file, line, kind, name, columns, ns, calls, inputs in rows:
-            is_comm = (
-                is_collective_kernel(name) if on_device else is_communication(Label(kind, name))
-            )
+            is_comm = (is_collective if on_device else is_communication)(Label(kind, name))
             is_backward = phase == Phase.BACKWARD and not (is_comm and on_device)
             part = "comm" if is_comm and not is_backward else phase_name(phase)
             is_work = on_device or kind in ("op", "gc")
@@ -146,7 +154,7 @@ class Meter:
                     Piece(views, part, model, module, file, line, name),
                     self._per_step(columns, ns),
                     UNSURE if is_comm else COMPUTING if is_work else between,
-                    Work(calls / scope.count, frozenset(inputs)) if computes else None,
+                    Work(calls / self._count, frozenset(inputs)) if computes else None,
                 )
             )
         return found
@@ -154,11 +162,17 @@ class Meter:
     def _between(self, spans: list[Series]) -> list[Series]:
         """What each phase took beyond its operators: Python, and waits."""
         scope, steps = self.scope, self.tables.steps
-        parts = steps.parts(Loop(scope.process, scope.thread, "", scope.times, np.zeros(0, bool)))
-        left = {part: self._per_step(self._column, parts[part]) for part in PARTS}
+        left = {part: np.zeros(len(self._steps)) for part in PARTS}
+        if loop := scope.loop:
+            for part in PARTS:
+                left[part] += self._per_step(
+                    self._column, steps.parts(loop)[part][~loop.is_warm_up]
+                )
+        else:
+            left["other"] += self._step_ns
         for one in spans:
             if View.STEP in one.piece.views:
-                left[one.piece.phase] -= one.ns
+                left[one.piece.phase if loop else "other"] -= one.ns
         part_of = np.full(len(self._samples), PARTS.index("other"))
         for part, times in (
             ("optimizer", steps.ranges(scope.process, Phase.OPTIMIZER, scope.thread)),
@@ -176,10 +190,13 @@ class Meter:
 
     def _sampled(self) -> list[Series]:
         ns = "if(running, cpu_ns, weight_ns)" if self.core_wait_ns else "weight_ns"
+        loop, times = self.scope.loop, self.tables.events.samples.time_ns
+        steps = (loop.steps if loop else self.scope.times).index_of(times)
+        extra = self.tables.from_columns(col=self._columns_of(steps))
         rows = self.tables.rows(f"""
             select model, module, file, line, running, list(col), list({ns})
-            from _samples join {self._columns} using (step) join _sites on site = stack
-            where process = {self.scope.process} and matters and not in_work
+            from _samples positional join {extra} join _sites on site = stack
+            where process = {self.scope.process} and col != {NONE} and matters and not in_work
             group by all order by all""")
         return [
             Series(
