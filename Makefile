@@ -3,9 +3,9 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 NATIVE := $(wildcard native/*/*.cpp native/*/*.h)
-CXX_FILES := $(NATIVE) $(wildcard tests/native/*.cpp benchmarks/*.cpp)
+CXX_FILES := $(NATIVE) $(wildcard tests/*/*.cpp tests/*/*.h benchmarks/*.cpp)
 
-.PHONY: demo test lint format test-native test-pythons test-conda stress bench install
+.PHONY: demo test lint format test-native test-pythons test-conda test-gpu stress bench install
 
 demo: install
 	$(BIN)/tapeline run --force -o demo.tape examples/train_transformer.py
@@ -48,6 +48,10 @@ test-conda:
 
 stress: install
 	STRESS=1 $(BIN)/python -m pytest -m stress $(ARGS)
+
+# On a machine with an NVIDIA GPU, with the torch that $(PYTHON) has. Needs no network.
+test-gpu:
+	PYTHON=$(PYTHON) tests/run_on_gpu.sh $(ARGS)
 
 bench: install
 	$(BIN)/python benchmarks/run.py $(ARGS)

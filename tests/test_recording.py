@@ -36,6 +36,7 @@ def test_public_names():
             "pop",
             "profile",
             "push",
+            "register_device",
             "span",
             "start",
             "step",

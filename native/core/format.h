@@ -96,6 +96,7 @@ enum class ChunkKind : uint32_t {
   kLineCounts,
   kAllocations,
   kFrees,
+  kDeviceWork = 16,  // see gpu/format.h, which also has note and label kinds from 32 to 47
 };
 
 struct ChunkHeader {

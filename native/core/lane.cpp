@@ -19,7 +19,8 @@ Lane::Lane(std::shared_ptr<Tape> tape, uint32_t number, uint64_t generation)
       samples(*tape_, ChunkKind::kSamples, number),
       line_counts(*tape_, ChunkKind::kLineCounts, number, Stream::FullChunks::kKeep),
       allocations(*tape_, ChunkKind::kAllocations, number),
-      frees(*tape_, ChunkKind::kFrees, number) {}
+      frees(*tape_, ChunkKind::kFrees, number),
+      device_work(*tape_, ChunkKind::kDeviceWork, number) {}
 
 void Lane::give_to_calling_thread() {
   // What the last thread left open stays open in the file, but encloses nothing from now on.

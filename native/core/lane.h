@@ -110,7 +110,7 @@ class Lane {
   const Tick created_;
 
  public:
-  Stream samples, line_counts, allocations, frees;
+  Stream samples, line_counts, allocations, frees, device_work;
 };
 
 [[gnu::always_inline]] inline OpenSpan* Lane::begin(Id label, const Placement& placement,

@@ -8,6 +8,7 @@ from tapeline.record import annotations as _annotations
 from tapeline.record import environment as _environment
 from tapeline.record.annotations import step
 from tapeline.record.config import Config
+from tapeline.record.devices import register_device
 from tapeline.recording import Recording, profile, start, stop
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ __all__ = [
     "pop",
     "profile",
     "push",
+    "register_device",
     "span",
     "start",
     "step",

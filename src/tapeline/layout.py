@@ -42,6 +42,7 @@ class NoteKind(IntEnum):
     ROLE = 11
     PAUSE = 12
     RESUME = 13
+    STREAM = 32
 
 
 class Origin(IntEnum):

@@ -100,9 +100,11 @@ class Trace:
         sources = self._tables.events.sources
         return Answer(rows, lambda: draw_source.annotated(rows, sources) if rows else [_NO_LINES])
 
-    def memory(self, *, process: int | None = None, end: bool = False) -> Answer:
-        """What was alive at the peak, or at the `end`, in the process with the highest peak."""
-        found = memory.memory_of(self._tables, process)
+    def memory(
+        self, *, process: int | None = None, device: str | None = None, end: bool = False
+    ) -> Answer:
+        """What was alive at the peak, or at the `end`: by default, on the fullest GPU if any."""
+        found = memory.memory_of(self._tables, process, device)
         return Answer(found, lambda: draw_memory.memory(found, end))
 
     def where(self) -> Answer:

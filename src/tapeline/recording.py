@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from tapeline.errors import ArgumentError, RecordingError
-from tapeline.record import folder, session, torch_hooks
+from tapeline.record import folder, nvtx, session, torch_hooks
 from tapeline.record.config import Config
 
 if TYPE_CHECKING:
@@ -27,6 +27,8 @@ class Recording:
     @property
     def path(self) -> str:
         """The tape's folder."""
+        if self.config.engine == "nvtx":
+            raise RecordingError('engine="nvtx" writes no tape. For both, use nvtx=True.')
         if self._path is None or not self._started:
             raise RecordingError("This recording has not started. Use it in a `with` statement.")
         return self._path
@@ -44,9 +46,13 @@ class Recording:
     def __enter__(self) -> Self:
         session.check_can_begin()
         torch_hooks.check_engine(self.config)
-        path = _temporary_tape() if self._path is None else self._path
-        self._path = folder.prepare(path, force=self._force, append=self._append)
-        session.begin(session.Session(self._path, self.config, owner=self))
+        if self.config.engine == "nvtx":
+            nvtx.check_tapeless(self._path)
+            tape = nvtx.NO_TAPE
+        else:
+            path = _temporary_tape() if self._path is None else self._path
+            tape = self._path = folder.prepare(path, force=self._force, append=self._append)
+        session.begin(session.Session(tape, self.config, owner=self))
         self._started, self._trace = True, None
         return self
 

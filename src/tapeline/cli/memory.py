@@ -10,10 +10,13 @@ def memory(
     process: Annotated[
         int | None, typer.Option(help="Its number; by default, the one with the highest peak.")
     ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="As in cpu or cuda:1; by default, the fullest GPU.")
+    ] = None,
     end: Annotated[bool, typer.Option("--end", help="Show the end instead of the peak.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """What was alive at the peak, by role, line and module."""
     with opened(path) as trace:
-        answer = trace.memory(process=process, end=end)
+        answer = trace.memory(process=process, device=device, end=end)
     show(answer, as_json)

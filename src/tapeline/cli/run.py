@@ -10,9 +10,10 @@ from typer.core import TyperCommand
 
 from tapeline.cli import child
 from tapeline.cli.output import console, opened
-from tapeline.errors import ArgumentError, Error, RecordingError
-from tapeline.record import environment, folder, notes, shim
+from tapeline.errors import ArgumentError, Error
+from tapeline.record import environment, folder, notes, torch_hooks
 from tapeline.record.config import Config
+from tapeline.record.nvtx import NO_TAPE, check_tapeless
 
 _USAGE = "Give a script, -m module, or -- and a command: tapeline run train.py"
 
@@ -71,13 +72,21 @@ def run(
         str | None, typer.Option(metavar="SIZE", help="Stop when a process has written this much.")
     ] = None,
     engine: Annotated[
-        str, typer.Option(help="native, kineto (torch's own profiler), or auto: native if it can.")
+        str, typer.Option(help="auto, native, kineto (torch's own profiler) or nvtx (no tape).")
     ] = Config.engine,
+    gpu: Annotated[
+        str, typer.Option(help="What times the GPU: auto, cupti, events or off.")
+    ] = Config.gpu,
+    nvtx: Annotated[bool, _switch("Send ranges to Nsight too.", "--nvtx")] = Config.nvtx,
 ) -> None:
     """Record a program, and every Python process that it starts. Then print the summary."""
     config = Config.from_dict({name: context.params[name] for name in Config().to_dict()})
     command, name = _command(context.meta["program"])
-    _build_shim(config, quiet)
+    torch_hooks.build_shims(config, quiet)
+    if config.engine == "nvtx":
+        check_tapeless(output)
+        variables = environment.for_command(NO_TAPE, config, os.environ)
+        child.end_like(child.run_command(command, variables))
     if output is None:
         tape = folder.prepare_new(name)
     else:
@@ -92,17 +101,6 @@ def run(
     with contextlib.suppress(KeyboardInterrupt, OSError, SystemExit):
         _conclude(tape, output or os.path.basename(tape), quiet, is_named=output is not None)
     child.end_like(code)
-
-
-def _build_shim(config: Config, quiet: bool) -> None:
-    """Now, and not while the program waits in `import torch`."""
-    try:
-        if config.engine != "kineto" and (torch := shim.find_torch()):
-            shim.ensure_built(torch, quiet=quiet)
-    except RecordingError:
-        # With auto, the process that imports torch says that it falls back, if any does.
-        if config.engine == "native":
-            raise
 
 
 def _command(program: list[str]) -> tuple[list[str], str]:

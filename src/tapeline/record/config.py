@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from tapeline.errors import ArgumentError
 
-_ENGINES = ("auto", "native", "kineto")
+_ENGINES = ("auto", "native", "kineto", "nvtx")
+_GPU_MODES = ("auto", "cupti", "events", "off")
 _SMALLEST_BYTES = 1_000_000
 _LARGEST_BYTES = 1 << 50
 
@@ -39,7 +40,12 @@ class Config:
     max_size: str | int | None = None
     """Stop recording a process when its file reaches this size."""
     engine: str = "auto"
-    """What records operators: native, kineto (torch's profiler), or auto: native if it can."""
+    """What records operators: native, kineto (torch's profiler), or auto: native if it can.
+    With nvtx, they only go to NVTX, and there is no tape."""
+    gpu: str = "auto"
+    """What times a device: cupti, events, off, or auto: the best that the machine has."""
+    nvtx: bool = False
+    """Send operators and spans to Nsight too, as NVTX ranges."""
 
     def __post_init__(self) -> None:
         if self.engine not in _ENGINES:
@@ -49,6 +55,20 @@ class Config:
         for name, value in self.to_dict().items():
             if isinstance(getattr(Config, name), bool) and not isinstance(value, bool):
                 raise ArgumentError(f"The option {name} must be True or False, not {value!r}.")
+        if self.gpu not in _GPU_MODES:
+            raise ArgumentError(
+                f"There is no gpu mode {self.gpu!r}. Choose from {', '.join(_GPU_MODES)}."
+            )
+        if self.engine == "kineto" and (self.nvtx or self.gpu == "events"):
+            raise ArgumentError('nvtx and gpu="events" need the native engine, and not kineto.')
+        if self.engine == "nvtx":
+            names = ("calls", "lines", "paused", "steps", "ring", "max_size")
+            asked = [name for name in names if getattr(self, name)]
+            if asked := asked + ["gpu"] * (self.gpu in ("cupti", "events")):
+                raise ArgumentError(
+                    f"The nvtx engine writes no tape, and {asked[0]} needs one. "
+                    "For both ranges and a tape, use the option nvtx."
+                )
         step_range(self)
         most_bytes(self)
         if self.ring is not None and self.max_size is not None:

@@ -32,6 +32,8 @@ class Session:
         self._file = self._leader = ""
 
     def open(self) -> None:
+        if self.config.engine == "nvtx":
+            return self._torch.install("")
         sources.configure(self.config.source)
         self._open_file()
         self._groups.install()
@@ -40,6 +42,8 @@ class Session:
         self._set_hooks(_native.is_recording())
 
     def open_in_child(self) -> None:
+        if self.config.engine == "nvtx":
+            return
         # When the program stops its recording, workers that live on stop theirs.
         self._leader = self._leader or (self._file if self.owner else "")
         self.python.remove()
@@ -53,6 +57,8 @@ class Session:
         self._set_hooks(_native.is_recording())
 
     def close(self, *, at_exit: bool) -> None:
+        if self.config.engine == "nvtx":
+            return self._torch.remove()
         try:
             with notes.contained("finish the recording"):
                 _native.hold_watching(True)

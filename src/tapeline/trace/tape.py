@@ -16,6 +16,7 @@ from tapeline.trace.events import (
     Column,
     Events,
     Fates,
+    Flows,
     Frame,
     Health,
     LineCounts,
@@ -28,6 +29,7 @@ from tapeline.trace.events import (
 )
 from tapeline.trace.job.identity import stated_groups
 from tapeline.trace.tape_clock import Clock
+from tapeline.trace.tape_device import DeviceWork, devices_of
 from tapeline.trace.tape_format import EmptyFileError, Kind, State, TapeFile, last_ticks
 from tapeline.trace.tape_health import health_of, state_of
 from tapeline.trace.tape_notes import Definitions
@@ -95,6 +97,11 @@ class Tape(Events):
         return Spans.joined(parts)
 
     @cached_property
+    def flows(self) -> Flows:
+        readers = [reader.device for reader in self._readers if reader.definitions.streams]
+        return Flows.joined([device.read_flows(self.spans) for device in readers])
+
+    @cached_property
     def latest_spans(self) -> Spans:
         return Spans.joined([part for one in self._readers for part in one.read_latest_spans()])
 
@@ -117,6 +124,7 @@ class Tape(Events):
 
     @cached_property
     def fates(self) -> Fates:
+        self.allocations  # noqa: B018 - which puts the rows in order
         progress.announce("matching frees to allocations")
         return Fates.joined([reader.read_fates() for reader in self._readers])
 
@@ -143,6 +151,7 @@ class _ProcessReader:
         # These add to the pools, which must be whole before anything is derived from them.
         self._tenures = {lane: self._threads_of(lane) for lane in self._lanes_with_events()}
         self._sampled_threads = {tid: self._thread(tid) for tid in self._sampled_tids()}
+        self.device = DeviceWork(events, events.processes[-1], file, definitions, self._clock)
         self.line_counts = list(self._read_line_counts())
 
     def _describe(self, epoch_ns: int) -> Process:
@@ -226,6 +235,7 @@ class _ProcessReader:
             self._span_rows[lane] = slice(first_row, first_row + len(spans))
             first_row += len(spans)
             yield spans
+        yield self.device.read_spans(first_row)
 
     def read_latest_spans(self) -> Iterator[Spans]:
         for lane in self._tenures:
@@ -292,6 +302,7 @@ class _ProcessReader:
                     Allocations.of(
                         len(records),
                         process=self._number,
+                        device=devices_of(self._events, records["bytes"]),
                         alloc_ns=self._alloc_ns(records["tick"]),
                         bytes=records["bytes"] & ((1 << 56) - 1),
                         span=np.where(is_found, span + rows.start, NONE),
@@ -300,6 +311,8 @@ class _ProcessReader:
                 )
         allocations = Allocations.joined(parts)
         _sort_by(allocations.alloc_ns, *vars(allocations).values())
+        self._devices = allocations.device.copy()  # in order of time, as the fates will be
+        _sort_by(self._devices, *vars(allocations).values())
         return allocations
 
     def _alloc_ns(self, ticks: Column) -> Column:
@@ -336,6 +349,7 @@ class _ProcessReader:
             if row != NONE and not 0 <= fates.free_ns[row] < time and 0 < role <= Role.OPTIMIZER:
                 fates.role[row] = fates.role[row] or role
                 fates.module[row] = fates.module[row] or module
+        _sort_by(self._devices, *vars(fates).values())
         return fates
 
 

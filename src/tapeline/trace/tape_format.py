@@ -44,6 +44,7 @@ class Kind(IntEnum):
     LINE_COUNTS = 6
     ALLOCATIONS = 7
     FREES = 8
+    WORK = 16
 
 
 def _record(layout: str) -> np.dtype[np.void]:
@@ -63,6 +64,9 @@ RECORDS = {
     Kind.LINE_COUNTS: _record("hits:i8 ticks:i8 code:u4 line:u4"),
     Kind.ALLOCATIONS: _record("tick:i8 address:i8 bytes:i8 span_start:i8 stack:u4"),
     Kind.FREES: _record("tick:i8 address:i8"),
+    Kind.WORK: _record(
+        "start_ns:i8 duration_ns:i8 launcher_start:i8 launcher:u4 label:u4 stream:u4"
+    ),
 }
 
 

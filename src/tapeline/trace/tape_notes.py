@@ -31,7 +31,8 @@ _LABEL_KINDS = [
     "busy",
     "count",
 ]
-_BACKWARD = 1
+_DEVICE_KINDS = {32: "runtime", 33: "kernel", 34: "memcpy", 35: "memset", 36: "kernel"}
+_BACKWARD, _BETWEEN_EVENTS = 1, 36
 _CONTAINERS = ("ModuleList", "ModuleDict", "Sequential")
 _DTYPES = {
     **{"Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32", "Long": "int64"},
@@ -49,6 +50,7 @@ class Definitions:
         self.roles: list[tuple[int, int, int, int]] = []  # tick, address, role, module
         self.codes: dict[int, tuple[str, str, Origin]] = {}
         self.switches: list[tuple[int, bool]] = []  # tick, and whether it resumed or paused
+        self.streams: dict[int, tuple[str, int]] = {}  # device and stream
         self.damaged = 0
         self._events = events
         self._labels: dict[int, int] = {}
@@ -108,6 +110,8 @@ class Definitions:
                 self._frames[identifier] = events.frames.add(frame)
             case NoteKind.PAUSE | NoteKind.RESUME:
                 self.switches.append((numbers[0], note.kind == NoteKind.RESUME))
+            case NoteKind.STREAM:
+                self.streams[numbers[0]] = (f"{texts[0]}:{numbers[1]}", numbers[2])
             case NoteKind.ROLE:
                 tick, address, role, module = numbers[:4]
                 self.roles.append((tick, address, role, self._modules.get(module, 0)))
@@ -137,11 +141,12 @@ def _label(kind: int, name: str, shapes: str, dtypes: str, args: str) -> Label:
     for text in filter(None, (shapes, args)):
         json.loads(text)  # a damaged note is counted here, and does not fail a later query
     return Label(
-        _LABEL_KINDS[kind] if 0 <= kind < len(_LABEL_KINDS) else "other",
+        _LABEL_KINDS[kind] if 0 <= kind < len(_LABEL_KINDS) else _DEVICE_KINDS.get(kind, "other"),
         name,
         shapes or None,
         _python_dtypes(dtypes) if dtypes else None,
         args or None,
+        category="device_events" if kind == _BETWEEN_EVENTS else None,
         is_autograd_node=kind == _BACKWARD,
     )
 
