@@ -111,6 +111,44 @@ def test_flows_bind_to_the_span_around_them_or_the_next():
     assert health(trace) == {"unmatched_flow": 1}
 
 
+def test_an_async_id_holds_within_its_category_and_scope():
+    trace = load(
+        *(event("b", "x", ts, id=1, cat="c", scope=scope) for ts, scope in ((0, "a"), (1, "b"))),
+        *(event("e", "x", ts, id=1, cat="c", scope=scope) for ts, scope in ((5, "a"), (9, "b"))),
+        *(event(ph, "y", ts, id=1, cat="other", scope="a") for ph, ts in (("b", 2), ("e", 3))),
+    )
+    found = rows(trace, "select dur_ns // 1000, parent_id from spans order by id")
+    assert found == [(5, None), (8, None), (1, None)]
+
+
+@pytest.mark.parametrize(("key", "finished"), [("global", True), ("local", False)])
+def test_only_a_global_id_crosses_processes(key, finished):
+    trace = load(event("b", "x", 0, id2={key: "0x1"}), event("e", "x", 4, pid=2, id2={key: "0x1"}))
+    assert column(trace, "select finished from spans") == [finished]
+
+
+def test_slices_with_a_bind_id_are_linked():
+    trace = load(
+        event("X", "send", 0, 2, bind_id="0x7", flow_out=True),
+        event("X", "relay", 3, 2, tid=2, bind_id="0x7", flow_in=True, flow_out=True),
+        event("X", "receive", 6, 2, tid=3, bind_id="0x7", flow_in=1),
+        event("X", "unrelated", 9, 2, bind_id="0x7"),
+    )
+    assert rows(trace, LINKS) == [("other", "relay", "receive"), ("other", "send", "relay")]
+    assert health(trace) == {}
+
+
+def test_an_end_may_spell_its_thread_otherwise():
+    trace = load(event("B", "x", 0, tid=5), event("E", "x", 4, tid="5"))
+    assert rows(trace, "select dur_ns, finished from spans") == [(4 * US, True)]
+
+
+def test_samples_beside_the_events_are_counted_as_skipped():
+    document = {"traceEvents": [event("X", "x", 0, 1)], "samples": [{"ts": 0}, {"ts": 1}]}
+    Path("trace.json").write_text(json.dumps(document))
+    assert health(tapeline.load("trace.json")) == {"unsupported_event": 2}
+
+
 def test_counters_marks_and_names():
     trace = load(
         event("M", "process_name", None, pid="web", args={"name": "server"}),

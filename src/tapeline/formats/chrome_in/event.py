@@ -34,7 +34,11 @@ class Event(msgspec.Struct, gc=False):
     args: dict[str, Raw] = {}
     id: Id = None
     id2: ScopedId | None = None
+    scope: str | None = None
     bp: str | None = None
+    bind_id: Id = None
+    flow_in: bool | None = None
+    flow_out: bool | None = None
 
 
 decode_events = msgspec.json.Decoder(list[Event]).decode
@@ -56,12 +60,13 @@ def salvage(text: bytes, losses: Losses) -> Event | None:
     if isinstance(fields, dict):
         args = fields.pop("args", None)
         fields["args"] = args if isinstance(args, dict) else {} if args is None else {"value": args}
-        for name in ("name", "cat", "pid", "tid", "id"):
+        for name in ("name", "cat", "pid", "tid", "id", "scope", "bind_id"):
             value = fields.get(name)
             if isinstance(value, Decimal) and name.endswith("id") and value.adjusted() < 20:
                 value = int(value) if value == int(value) else value
             if value is not None and not isinstance(value, str):
                 fields[name] = encode(value).decode()
+        fields.update({name: bool(fields.get(name)) for name in ("flow_in", "flow_out")})
         for _ in range(2):
             with contextlib.suppress(*REJECTED):
                 return _decode_event(encode(fields))

@@ -29,6 +29,7 @@ _SERIAL_ARGS = frozenset(
 _WITH_ID = frozenset("stfbeSF")
 _KNOWN = _WITH_ID | frozenset("XBEMCiInR")
 _SORT = attrgetter("ph", "cat")
+_FLOWS_IN, _FLOWS_OUT = attrgetter("flow_in"), attrgetter("flow_out")
 _UNKNOWN = Raw(b"-1")
 _integers = msgspec.json.Decoder(list[int]).decode
 
@@ -90,6 +91,8 @@ class Records:
         is_empty = self.by_template(lambda t: not any(t[:-1]) and t.args == b"{}")[rows.template]
         losses.add("not_an_event", (is_blank & ~(is_empty & (rows.time_ns == times.MISSING))).sum())
         losses.add("unsupported_event", (~is_known & ~is_blank).sum())
+        beside = (self.header.get(key) for key in ("samples", "systemTraceEvents"))
+        losses.add("unsupported_event", sum(len(v) if type(v) is list else bool(v) for v in beside))
         losses.add("no_timestamp", (is_timed & (rows.time_ns == times.MISSING)).sum())
         self.rows = rows.take(is_timed & (rows.time_ns != times.MISSING))
         self.memory = self.memory.take(self.memory.time_ns != times.MISSING)
@@ -113,6 +116,7 @@ class _Reducer:
         return list(map(Template._make, self._templates))
 
     def rows(self, batch: list[Event]) -> Rows:
+        batch += _bound_flows(batch)
         rows = Rows.of(len(batch), dur_ns=times.MISSING, number=NONE)
         rows.time_ns = times.timestamps([event.ts for event in batch])
         # Events of one phase and category have the same fields, and are handled together.
@@ -136,7 +140,7 @@ class _Reducer:
             elif cat in TORCH_KINDS and ph == "X":
                 rows.number[chosen] = _pop_serials(args)
             if ph in _WITH_ID:
-                rows.number[chosen] = _hashed_ids(events)
+                rows.number[chosen] = _hashed_ids(ph, cat, events)
             rows.template[chosen] = self._numbers(ph, cat, events, args)
         return rows
 
@@ -163,14 +167,29 @@ class _Reducer:
         return numbered(keys, self._templates, len(events))
 
 
-def _hashed_ids(events: Sequence[Event]) -> list[int]:
+def _hashed_ids(ph: str, cat: str | None, events: Sequence[Event]) -> list[int]:
+    """An id holds within its category and scope. As in Perfetto, `b` and `e` keep to a process."""
+    is_local = ph in ("b", "e")
     return [
-        hash(str(event.id))
+        hash((cat, event.scope, str(event.id), is_local and str(event.pid)))
         if not event.id2
-        else hash(str(event.id2.anywhere))
+        else hash((cat, event.scope, str(event.id2.anywhere), False))
         if event.id2.local is None
-        else hash(f"{event.pid} {event.id2.local}")
+        else hash((cat, event.scope, str(event.id2.local), str(event.pid)))
         for event in events
+    ]
+
+
+def _bound_flows(batch: list[Event]) -> list[Event]:
+    """The flow events that slices with a `bind_id` stand for."""
+    if not any(map(_FLOWS_IN, batch)) and not any(map(_FLOWS_OUT, batch)):
+        return []
+    stages = {(False, True): "s", (True, True): "t", (True, False): "f"}
+    return [
+        Event(stage, "bind_id", None, event.pid, event.tid, event.ts, id=event.bind_id, bp="e")
+        for event in batch
+        if event.bind_id is not None
+        and (stage := stages.get((bool(event.flow_in), bool(event.flow_out))))
     ]
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tapeline.formats.chrome_in import forest, times
-from tapeline.formats.chrome_in.records import Records, Rows, Template, numbered, numbering
+from tapeline.formats.chrome_in.records import Records, Rows, numbered, numbering
+from tapeline.formats.chrome_in.tracks import id_key
 from tapeline.trace.events import NONE, Column, Int32s, SpanFlag, Uint8s
 
 
@@ -22,17 +23,14 @@ def slices_of(records: Records, last_ns: int) -> Slices:
     parts = [Slices.of(len(complete), **vars(complete), closer=NONE)]
 
     rows = _in_order(records, "B", "E")
-    tracks = numbered(((t.pid, t.tid) for t in records.templates), numbering())
+    tracks = numbered(((id_key(t.pid), id_key(t.tid)) for t in records.templates), numbering())
     parts.append(_paired(records, rows, tracks[rows.template], last_ns))
 
     rows = _in_order(records, "b", "e", "S", "F")
     has_names = all(t.name for t in records.templates if t.ph in ("e", "F"))
-
-    def series(t: Template) -> tuple[object, ...]:
-        # Only the older S and F events may cross from one process to another.
-        return t.cat, has_names and t.name, t.ph in ("S", "F") or (t.pid,)
-
-    keys = numbered(map(series, records.templates), numbering())[rows.template]
+    keys = numbered(
+        ((has_names and t.name, t.ph in ("S", "F")) for t in records.templates), numbering()
+    )[rows.template]
     overlapping = _paired(records, rows, combined(keys, rows.number), last_ns)
     overlapping.flags |= np.uint8(SpanFlag.OVERLAPS)
     return Slices.joined([*parts, overlapping])

@@ -32,7 +32,7 @@ def number_of(value: Id) -> int | None:
     return whole(value)
 
 
-def _key(value: Id) -> Id:
+def id_key(value: Id) -> Id:
     return value if (number := number_of(value)) is None else number
 
 
@@ -51,7 +51,7 @@ class Tracks:
         used: dict[Id, None] = {}
         counts = np.bincount(records.rows.template, minlength=len(records.templates)).tolist()
         for template, count in zip(records.templates, counts, strict=True):
-            pid, tid = _key(template.pid), _key(template.tid)
+            pid, tid = id_key(template.pid), id_key(template.tid)
             if template.ph == "M":
                 self._note(template, pid, tid)
             elif count:
@@ -128,7 +128,7 @@ class Tracks:
 
     def give_device(self, device: Template, launcher: Template) -> None:
         """In a file merged from several programs, a device is that of whoever launches on it."""
-        self._owners.setdefault(_key(device.pid), _key(launcher.pid))
+        self._owners.setdefault(id_key(device.pid), id_key(launcher.pid))
 
     def tensorflow_kind(self, template: Template) -> str | None:
         if self._is_tensorflow and (row := TENSORFLOW_STREAM.search(self._title(template.pid))):
@@ -138,14 +138,14 @@ class Tracks:
         return None
 
     def _title(self, pid: Id) -> str:
-        return self._name(_key(pid)) or ""
+        return self._name(id_key(pid)) or ""
 
     def thread_of(self, template: Template, args: dict[str, Any] | None = None) -> int:
         """`args` are those of one of tapeline's own spans, which may name the track's device."""
         is_async = template.ph in ("b", "S") and not self._records.is_own
         # Python calls can have pid 0 and tid 0, as can the first GPU's rows.
         on_host = "python" if template.cat == "python_function" else None
-        key = (_key(template.pid), _key(template.tid), is_async, on_host)
+        key = (id_key(template.pid), id_key(template.tid), is_async, on_host)
         if self._records.is_own:
             key = (*key[:3], None)
         if key not in self._threads:
