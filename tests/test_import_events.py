@@ -149,6 +149,13 @@ def test_samples_beside_the_events_are_counted_as_skipped():
     assert health(tapeline.load("trace.json")) == {"unsupported_event": 2}
 
 
+def test_sizes_may_be_spelled_as_floats_or_text():
+    trace = load(
+        event("X", "aten::mm", 0, 1, cat="cpu_op", args={"Input Dims": [[2.0, "3"], [3, 4]]})
+    )
+    assert rows(trace, "select shapes, flops from spans") == [("[[2,3],[3,4]]", 48)]
+
+
 def test_counters_marks_and_names():
     trace = load(
         event("M", "process_name", None, pid="web", args={"name": "server"}),
@@ -385,6 +392,20 @@ def test_coroutines_that_share_a_thread_keep_their_parents_through_an_export():
     edited["traceEvents"] = [e for e in edited["traceEvents"] if e["name"] != "slow step"]
     Path("run.json").write_text(json.dumps(edited))
     assert health(tapeline.load("run.json")) == {"guessed_nesting": 1}
+
+
+def test_steps_with_holes_keep_their_numbers_through_an_export_and_a_selection():
+    stated = {"steps": ["tapeline.step()", 1, [0, 10, 20, 50, 60]], "step_numbers": [4, 5, -1, 9]}
+    events = [event("X", f"at {ts}", ts / US, 0.002) for ts in (1, 11, 30, 51)]
+    events.append(event("M", "process_name", 0, args=stated))
+    Path("trace.json").write_text(json.dumps({"tapeline": {}, "traceEvents": events}))
+    trace = tapeline.load(tapeline.load("trace.json").export("again.json"))
+    found = rows(trace, "select step, start_ns, dur_ns, warm_up from steps")
+    assert found == [(4, 0, 10, False), (5, 10, 10, False), (9, 50, 10, False)]
+    assert column(trace, "select step from spans order by id") == [4, 5, None, 9]
+    for steps, names in (("5:", ["at 11", "at 51"]), ("-1", ["at 51"])):
+        part = tapeline.load(trace.export("part.json", steps=steps, force=True))
+        assert column(part, "select name from spans order by id") == names
 
 
 def test_declared_steps_survive_an_export():

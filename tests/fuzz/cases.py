@@ -13,10 +13,10 @@ import warnings
 from pathlib import Path
 
 from device_support import Machine
-from fuzz import chrome, tapes
 from support import cli
 
 import tapeline
+from fuzz import chrome, tapes
 from tapeline.formats.timeline import ExportWarning
 
 CPU_SECONDS, MEMORY_BYTES = 10, 1 << 30  # for one question about a trace of under 1 MB

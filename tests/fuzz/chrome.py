@@ -5,7 +5,6 @@ import gzip
 import json
 
 from fuzz.tapes import NUMBERS, TEXTS
-
 from tapeline.formats.chrome_in.vocabulary import KINDS, TORCH_KINDS
 
 VALUES = [

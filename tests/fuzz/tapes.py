@@ -65,7 +65,7 @@ def _bytes(data, chunks, chance):
 
 
 def _body(data, chunks, chance, kinds):
-    """A chunk of one of these kinds: the kind, where its body starts, and its used and full size."""
+    """A chunk of one of these kinds: its kind, and its body's start, use and size."""
     heads = [(at, *struct.unpack_from("<III", data, at + 4)) for at in chunks]
     heads = [(at, kind, length, used) for at, kind, length, used in heads if kind in kinds]
     heads = [head for head in heads if 0 < head[3] < head[2] <= len(data) - head[0]]

@@ -109,8 +109,8 @@ def device_parts(tables: Tables, scope: Scope) -> dict[str, int] | None:
 
 
 def _use(tables: Tables, scope: Scope, device: str | None, timeline: DeviceTimeline) -> DeviceUse:
-    time = _device_time(tables, scope.process, device, timeline.rows, timeline.windows)
     count, gaps = timeline.count, timeline.gaps
+    time = _device_time(tables, scope.process, device, timeline.rows, timeline.windows, count)
     known = gaps.take(gaps.thread != NONE)
     unlaunched_ns = int((known.launched - known.start).sum()) // count
     queued_ns = known.ns // count - unlaunched_ns
@@ -144,11 +144,16 @@ def _devices(tables: Tables) -> Iterator[tuple[int, str | None, Column]]:
 
 
 def _device_time(
-    tables: Tables, process: int, device: str | None, rows: Column, windows: Intervals
+    tables: Tables,
+    process: int,
+    device: str | None,
+    rows: Column,
+    windows: Intervals,
+    count: int = 1,
 ) -> DeviceTime:
-    """For the average window."""
+    """Over the windows, divided by `count`."""
     spans, labels = tables.events.spans, tables.events.labels
-    start, end, count = spans.start_ns[rows], spans.end_ns(rows), len(windows.start)
+    start, end = spans.start_ns[rows], spans.end_ns(rows)
     used, label = np.unique(spans.label[rows], return_inverse=True)
     is_kernel = np.array([labels[one].kind == "kernel" for one in used])[label]
     is_comm = np.array([is_collective(labels[one]) for one in used])[label]

@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from tapeline.analysis.scope import Scope
+from tapeline.analysis.scope import Scope, unrecorded
 from tapeline.trace import nesting
 from tapeline.trace.events import NONE, Column
-from tapeline.trace.nesting import Intervals, at
+from tapeline.trace.nesting import NO_INTERVALS, Intervals, at
 from tapeline.trace.structure import PROFILER_STEP
 from tapeline.trace.tables import Tables
 
@@ -52,6 +52,7 @@ class DeviceTimeline:
 
         self.steps: Intervals | None = None  # all of them, warm-up included
         self.windows = Intervals(self.busy.start[:1], self.busy.end[-1:])
+        self.windows = self.windows.without(unrecorded(tables.events.processes[scope.process]))
         self.is_counted = np.ones(len(chosen), bool)
         if loop := scope.loop:
             step = tables.steps.of_spans[self.rows]
@@ -66,7 +67,7 @@ class DeviceTimeline:
 
     @property
     def count(self) -> int:
-        return len(self.windows.start)
+        return len(self.windows.start) if self.steps else 1
 
     def done_by(self, times: Column) -> Column:
         """When all the work that was launched before each time had ended."""
@@ -160,14 +161,14 @@ def _hosts(tables: Tables, scope: Scope, gaps: Gaps) -> Iterator[tuple[slice, Co
     """
     spans = tables.events.spans
     rows_of = dict(nesting.runs(spans.thread))
-    left = Intervals(gaps.start, gaps.launched)
     waits = {}
     for thread in set(np.unique(gaps.thread).tolist()) - {scope.thread}:
         if rows := rows_of.get(thread):
             mine = gaps.take(gaps.thread == thread)
             in_span = Intervals.merged(spans.start_ns[rows], spans.end_ns(rows))
             waits[thread] = Intervals(mine.start, mine.launched).both(in_span)
-            left = left.without(waits[thread])
+    helped = Intervals.merged(*map(np.concatenate, zip(NO_INTERVALS, *waits.values(), strict=True)))
+    left = Intervals(gaps.start, gaps.launched).without(helped)
     for thread, times in (waits | {scope.thread: left}).items():
         if rows := rows_of.get(thread):
             parent = spans.parent[rows]

@@ -9,6 +9,7 @@ from tapeline.trace.structure import Phase
 from tapeline.trace.tables import Tables
 
 _Key = tuple[str, str]  # model, path
+_DEEPEST = 64
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,8 @@ def parent_path(path: str) -> str:
 
 
 def paths_down_to(path: str) -> list[str]:
-    """The model's own empty path first."""
-    parts = path.split(".") if path else []
+    """The model's own empty path first. What lies too deep counts as its ancestor."""
+    parts = path.split(".")[:_DEEPEST] if path else []
     return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tapeline.trace.events import Process
 from tapeline.trace.nesting import Intervals
 from tapeline.trace.steps import Loop
 from tapeline.trace.tables import Tables
@@ -20,11 +21,11 @@ class Scope:
 
     @property
     def count(self) -> int:
-        return len(self.times.start)
+        return len(self.times.start) if self.loop else 1
 
     @property
     def step_ns(self) -> int:
-        return max(1, int((self.times.end - self.times.start).mean()))
+        return max(1, self.times.ns // self.count)
 
 
 def scopes(tables: Tables) -> list[Scope]:
@@ -43,8 +44,18 @@ def scopes(tables: Tables) -> list[Scope]:
         order by sum(ns) filter (operators > 0) desc nulls last,
             process, sum(ns) desc nulls last""")
     thread, number = next((row for row in threads if not processes[row[1]].is_worker), (0, 0))
-    whole = Intervals(np.array([processes[number].start_ns]), np.array([processes[number].end_ns]))
-    return [Scope(number, thread, whole, None)]
+    return [Scope(number, thread, recorded(processes[number]), None)]
+
+
+def unrecorded(process: Process) -> Intervals:
+    return Intervals.merged(*np.array(process.gaps, np.int64).reshape(-1, 2).T)
+
+
+def recorded(process: Process) -> Intervals:
+    """At least one interval, which may have no length."""
+    start = np.array([process.start_ns])
+    found = Intervals(start, np.array([process.end_ns])).without(unrecorded(process))
+    return found if len(found.start) else Intervals(start, start)
 
 
 def steady_step_count(tables: Tables) -> int:

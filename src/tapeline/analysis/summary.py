@@ -1,5 +1,6 @@
 """The one screen that answers first."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 
@@ -10,7 +11,9 @@ from tapeline.analysis.lines import CodeTime, time_by_line
 from tapeline.analysis.memory import Alive, heaps, peak_of
 from tapeline.analysis.modules import ModuleTime, ranked_ns, time_by_module
 from tapeline.analysis.operators import OperatorTime, time_by_operator
-from tapeline.analysis.scope import Scope, scopes
+from tapeline.analysis.scope import Scope, recorded, scopes
+from tapeline.trace.events import Process
+from tapeline.trace.nesting import Intervals
 from tapeline.trace.steps import PARTS
 from tapeline.trace.structure import LOOP_RANGES
 from tapeline.trace.tables import Tables
@@ -58,6 +61,7 @@ class Summary:
     rank: int | None
     processes: int
     dur_ns: int
+    has_gaps: bool  # it also ran unrecorded, which `dur_ns` leaves out
     spans: int
     steps: StepTime | None
     compiling: Compiling | None
@@ -86,7 +90,8 @@ def summarize(tables: Tables) -> Summary:
         process=main.process,
         rank=main.rank,
         processes=len(events.processes),
-        dur_ns=max(process.end_ns for process in events.processes),
+        dur_ns=_recorded_ns(events.processes),
+        has_gaps=any(process.gaps for process in events.processes),
         spans=len(events.spans),
         steps=_step_time(tables, scope),
         compiling=_compiling(tables, scope),
@@ -99,6 +104,12 @@ def summarize(tables: Tables) -> Summary:
         findings=findings_of(tables, highest_first),
         health=problems(tables),
     )
+
+
+def _recorded_ns(processes: list[Process]) -> int:
+    if any(process.gaps for process in processes):
+        return functools.reduce(Intervals.union, map(recorded, processes)).ns
+    return max(process.end_ns for process in processes)
 
 
 def _is_worth_naming(row: OperatorTime) -> bool:
@@ -133,9 +144,7 @@ def _step_time(tables: Tables, scope: Scope) -> StepTime | None:
         mean_ns=sum(parts.values()),
         median_ns=round(median),
         parts_ns=parts,
-        outside_ns=max(
-            0, main.end_ns - main.start_ns - int((scope.times.end - scope.times.start).sum())
-        ),
+        outside_ns=recorded(main).without(scope.times).ns,
         outside_file=file,
         outside_line=line,
         device_parts_ns=device_parts(tables, scope),

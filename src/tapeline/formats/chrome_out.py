@@ -20,6 +20,7 @@ from tapeline.formats.timeline import (
     zipped,
 )
 from tapeline.trace.events import FLOW_KINDS, NONE, Column
+from tapeline.trace.steps import Loop
 from tapeline.units import plural
 
 _MOST_BYTES = 8 << 20  # joined at once, however long the names are
@@ -107,8 +108,10 @@ def _names(timeline: Timeline) -> Iterator[bytes]:
     for process, pid in zip(timeline.events.processes, timeline.pids, strict=True):
         args = _known(name=process.name, rank=process.rank, host=process.host)
         if (loop := timeline.loops.get(process.process)) and loop.thread in timeline.tracks:
-            edges = [*loop.steps.start.tolist(), int(loop.steps.end[-1])]
+            edges, numbers = _edges(loop)
             args["steps"] = [loop.found_by, timeline.tracks[loop.thread].tid, edges]
+            if numbers != list(range(len(numbers))):
+                args["step_numbers"] = numbers
         if process.is_worker:
             args["worker"] = True
         if pid != process.pid:
@@ -123,6 +126,18 @@ def _names(timeline: Timeline) -> Iterator[bytes]:
             args["tid"] = _value(timeline.events.threads[index].tid)
         if args:
             yield _event(ph="M", name="thread_name", pid=track.pid, tid=track.tid, args=args)
+
+
+def _edges(loop: Loop) -> tuple[list[int], list[int]]:
+    """And the number of the step between each two, which for a hole is NONE."""
+    edges, numbers = [int(loop.steps.start[0])], []
+    for start, end, number in zipped(*loop.steps, loop.numbers):
+        if start != edges[-1]:
+            edges.append(start)
+            numbers.append(NONE)
+        edges.append(end)
+        numbers.append(number)
+    return edges, numbers
 
 
 def _flows(timeline: Timeline) -> Iterator[bytes]:

@@ -10,6 +10,7 @@ from tapeline.errors import ArgumentError
 from tapeline.trace import nesting
 from tapeline.trace.events import NONE, Column
 from tapeline.trace.nesting import NO_INTERVALS, Intervals
+from tapeline.trace.steps import Loop
 from tapeline.trace.tables import Tables
 from tapeline.units import duration, plural
 
@@ -35,7 +36,7 @@ class Selection:
             return [self._time_window for _ in processes]
         own, shared = {}, NO_INTERVALS
         for process, loop in self._tables.steps.loops.items():
-            start, end = (edge[self._steps].clip(*self._time) for edge in loop.steps)
+            start, end = (edge[self._is_chosen(loop)].clip(*self._time) for edge in loop.steps)
             own[process] = Intervals.merged(start[start < end], end[start < end])
             shared = shared.union(own[process])
         return [own.get(process, shared) for process in processes]
@@ -77,11 +78,11 @@ class Selection:
             return
         asked, extent = [], []
         if self._steps is not None:
-            count = max((len(x.steps.start) for x in self._tables.steps.loops.values()), default=0)
-            if not count:
+            loops = (loop.numbers for loop in self._tables.steps.loops.values())
+            if not len(numbers := max(loops, key=len, default=np.zeros(0))):
                 raise ArgumentError("The trace has no steps. Select by time instead.")
             asked.append(f"steps {self._steps_text}")
-            extent.append(f"has {plural(count, 'step')}, counted from 0")
+            extent.append(f"has {plural(len(numbers), 'step')}, counted from {numbers[0]}")
         if self._time_text is not None:
             end_ns = max((process.end_ns for process in self._tables.events.processes), default=0)
             asked.append(f"time {self._time_text}")
@@ -103,8 +104,13 @@ class Selection:
         if self._steps is None or owner.device is None:
             return None
         loop = self._tables.steps.loops.get(owner.process)
-        chosen = np.arange(len(loop.steps.start) if loop else 0)[self._steps]
+        chosen = np.flatnonzero(self._is_chosen(loop) if loop else [])
         return np.isin(self._tables.steps.of_spans[rows], chosen)
+
+    def _is_chosen(self, loop: Loop) -> Column:
+        """The slice is of the program's steps up to the last recorded one."""
+        chosen = range(loop.numbers.max() + 1)[self._steps or slice(None)]
+        return np.array([number in chosen for number in loop.numbers.tolist()])
 
 
 def _reaches(windows: Intervals, start: Column, end: Column) -> Column:

@@ -34,7 +34,7 @@ class Track(NamedTuple):
 class Timeline:
     def __init__(self, tables: Tables, selection: Selection) -> None:
         self.events, self.spans = tables.events, tables.events.spans
-        self.step = tables.steps.of_spans
+        self.step = tables.steps.number_of_spans
         # A part of a run has its steps found afresh when it is loaded.
         self.loops = tables.steps.loops if selection.is_everything else {}
         self.is_async = self.spans.has(SpanFlag.OVERLAPS)

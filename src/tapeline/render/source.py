@@ -67,7 +67,7 @@ def _file(
         row = rows.get(number)
         margin = " ".join((values[t](row) if row else "").rjust(w) for t, w in margins.items())
         style = "bold red" if weights.get(number, 0) > highest / 4 else ""
-        text = texts[number - 1] if number <= len(texts) else Text()
+        text = texts[number - 1] if 0 < number <= len(texts) else Text()
         head = Text.assemble((margin, style), (f" {number:>{digits}} ", "dim"))
         if weights.get(number, 0) > highest / 100:
             yield _Wrapped(head, text)

@@ -33,7 +33,8 @@ def summary(found: Summary, path: str) -> Iterator[RenderableType]:
     processes = f"{plural(found.processes, 'process')}, " * (found.processes > 1)
     yield heading(
         printable(found.name or path),
-        f"ran for {duration(found.dur_ns)}: {processes}{plural(found.spans, 'span')}",
+        f"{'was recorded' if found.has_gaps else 'ran'} for {duration(found.dur_ns)}: "
+        f"{processes}{plural(found.spans, 'span')}",
     )
     if found.steps:
         yield Text()

@@ -84,7 +84,9 @@ def shapes(rows: Sequence[ShapeTime], shown: slice) -> Table[ShapeTime]:
 
 def _inputs(shapes: list[Any]) -> str:
     return ", ".join(
-        f"({_inputs(shape)})" if isinstance(shape[0], list) else "x".join(map(str, shape))
+        f"({_inputs(shape)})"
+        if all(isinstance(one, list) for one in shape)
+        else "x".join(map(str, shape))
         for shape in shapes
         if shape
     )

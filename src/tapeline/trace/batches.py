@@ -18,7 +18,7 @@ def batch_links(structure: Structure) -> tuple[Column, Column]:
         rows = np.flatnonzero(structure.by_label(lambda label: label[:2] == ("other", name)))
         processes = structure.process_of_thread[spans.thread[rows]]
         return [
-            (row, events.processes[process].host, json.loads(events.labels[label].args or "{}"))
+            (row, events.processes[process].host, _numbers_in(events.labels[label].args))
             for row, process, label in zip(rows.tolist(), processes, spans.label[rows], strict=True)
         ]
 
@@ -38,3 +38,7 @@ def batch_links(structure: Structure) -> tuple[Column, Column]:
             pairs.append((earlier[-1], wait))
     made, awaited = np.array(pairs, np.int64).reshape(-1, 2).T
     return made, awaited
+
+
+def _numbers_in(args: str | None) -> dict[str, int]:
+    return {key: value for key, value in json.loads(args or "{}").items() if type(value) is int}

@@ -13,16 +13,28 @@ from tapeline.trace.events import Label
 Shape = list[int]
 Formula = Callable[[list[Shape], list[Any]], int]
 
+_MOST_DIMENSIONS = 64
+
 
 def flops_of(label: Label) -> int | None:
     formula = _FORMULAS.get(label.name.removeprefix("aten::")) if label.shapes else None
     if not formula or not label.shapes:
         return None
     try:
-        flops = formula(json.loads(label.shapes), json.loads(label.args or "{}").get("inputs"))
+        # Anything but numbers is dropped: multiplying a list or a text would repeat it.
+        shapes: list[Any] = [one if _are_whole(one) else None for one in json.loads(label.shapes)]
+        inputs = json.loads(label.args or "{}").get("inputs") or []
+        flops = formula(
+            shapes, [x if _are_whole(x) or isinstance(x, int) else None for x in inputs]
+        )
     except (IndexError, TypeError, ValueError, ZeroDivisionError, AttributeError):
         return None  # nested or symbolic shapes
     return flops if isinstance(flops, int) and 0 <= flops < 2**63 else None
+
+
+def _are_whole(values: Any) -> bool:
+    is_short = isinstance(values, list) and len(values) <= _MOST_DIMENSIONS
+    return is_short and all(isinstance(value, int) for value in values)
 
 
 def _product(first: int) -> Formula:

@@ -107,6 +107,7 @@ def _spans(tables: Tables) -> str:
         stack=spans.stack,
         site=structure.charged_stack,
         step=steps.of_spans,
+        step_number=steps.number_of_spans,
         steady=steady,
         phase=steps.phase,
         outermost=structure.is_outermost,

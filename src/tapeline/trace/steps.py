@@ -15,19 +15,22 @@ from tapeline.trace.structure import (
     Structure,
     is_communication,
 )
+from tapeline.trace.whole_steps import whole_steps
 
 PARTS = ("data", "forward", "backward", "optimizer", "comm", "other")
+_BY_CALLS = "model calls"
 
 
 @dataclass
 class Loop:
-    """One process's steps."""
+    """One process's steps. There may be holes between them, where it was not recorded."""
 
     process: int
     thread: int
     found_by: str
     steps: Intervals
     is_warm_up: Column
+    numbers: Column  # what the user calls them; all else goes by their index
 
 
 class Steps:
@@ -43,6 +46,7 @@ class Steps:
 
     @cached_property
     def of_spans(self) -> Column:
+        """An index into the steps of the span's process."""
         spans = self._events.spans
         step = np.full(len(spans), NONE, np.int32)
         for process, loop in self.loops.items():
@@ -50,10 +54,23 @@ class Steps:
             step[rows] = loop.steps.index_of(spans.start_ns[rows])
         return self._given_to_launched(step)
 
+    @cached_property
+    def number_of_spans(self) -> Column:
+        number = self.of_spans
+        for process, loop in self.loops.items():
+            if not np.array_equal(loop.numbers, np.arange(len(loop.numbers))):
+                number = number.copy() if number is self.of_spans else number
+                rows = self._rows(process)
+                number[rows] = at(loop.numbers, self.of_spans[rows], NONE)
+        return number
+
     def _given_to_launched(self, values: Column) -> Column:
         """Device work belongs where it was queued, and not where it happened to run."""
         launcher, launched = self._events.flows.of_kind("launch")
-        values[launched] = values[launcher]
+        thread = self._events.spans.thread
+        process = self._structure.process_of_thread[thread[np.stack([launcher, launched])]]
+        is_own = process[0] == process[1]
+        values[launched[is_own]] = values[launcher[is_own]]
         return values
 
     @cached_property
@@ -91,15 +108,26 @@ class Steps:
             ("tapeline.step()", self._declared),
             ("ProfilerStep", self._by_profiler_steps),
             ("optimizer steps", self._by_optimizer),
-            ("model calls", self._by_model_calls),
+            (_BY_CALLS, self._by_model_calls),
         ):
             if found := find(process):
                 thread, edges = found
-                edges = np.maximum.accumulate(edges)
-                steps = Intervals(edges[:-1], edges[1:])
-                is_warm_up = _warm_up(steps, self.compiling(process.process))
-                return Loop(process.process, int(thread), found_by, steps, is_warm_up)
+                steps, numbers = self._numbered(process, np.maximum.accumulate(edges), found_by)
+                if not len(numbers):
+                    return None
+                is_warm_up = _warm_up(steps, self.compiling(process.process), numbers[0] == 0)
+                return Loop(process.process, int(thread), found_by, steps, is_warm_up, numbers)
         return None
+
+    def _numbered(self, process: Process, edges: Column, found_by: str) -> tuple[Intervals, Column]:
+        if stated := process.stated_steps:
+            numbers = np.array(stated[3], np.int64)
+            is_step = numbers != NONE
+            return Intervals(edges[:-1][is_step], edges[1:][is_step]), numbers[is_step]
+        counts = self._structure.points_of("count", process.process)
+        if process.gaps or len(counts):
+            return whole_steps(edges, process, counts, found_by == _BY_CALLS)
+        return Intervals(edges[:-1], edges[1:]), np.arange(len(edges) - 1)
 
     def _stated(self, process: Process) -> tuple[int, Column] | None:
         stated = process.stated_steps
@@ -278,6 +306,8 @@ class Steps:
 def _last_of_each_round(rows: Column, optimizer: Column) -> Column:
     """With several optimizers, as in a GAN, a step ends when the last of them has stepped."""
     _, first, which, counts = np.unique(optimizer, True, True, True)
+    if counts.max() == 1:
+        return rows[-1:]
     last = np.zeros(len(first), np.int64)
     np.maximum.at(last, which, np.arange(len(which)))
     # Optimizers that take turns form rounds. Those that follow one another are stages of the run.
@@ -287,11 +317,11 @@ def _last_of_each_round(rows: Column, optimizer: Column) -> Column:
     return rows[ends_steps[which]]
 
 
-def _warm_up(steps: Intervals, compiling: Intervals) -> Column:
+def _warm_up(steps: Intervals, compiling: Intervals, from_the_first: bool) -> Column:
     """The first step, the slow ones straight after it, and any that compiled; never all."""
     duration = steps.end - steps.start
     is_slow = duration > 1.5 * np.median(duration)
-    is_slow[0] = True
+    is_slow[0] = from_the_first
     is_warm_up: Column = np.logical_and.accumulate(is_slow) | (compiling.within(steps) > 0)
     if is_warm_up.all():
         is_warm_up[1 if len(duration) > 1 else 0 :] = False

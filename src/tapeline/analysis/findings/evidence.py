@@ -93,7 +93,7 @@ class Evidence:
 
     @property
     def data_ns(self) -> int:
-        return int(self.data_by_step.mean())
+        return int(self.data_by_step.sum()) // self.scope.count
 
     @cached_property
     def _batches(self) -> tuple[Column, Column]:

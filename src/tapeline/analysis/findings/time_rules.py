@@ -206,7 +206,8 @@ def slow_step(evidence: Evidence) -> Iterator[Ranked]:
     others = f" ({plural(len(slow), 'step')} are slow)" if len(slow) > 1 else ""
     where = "outside the phases" if part == "other" else f"in {part}"
     message = (
-        f"Step {worst} took {duration(lengths[worst])}, and a usual one {duration(usual)}{others}. "
+        f"Step {scope.loop.numbers[worst]} took {duration(lengths[worst])}, "
+        f"and a usual one {duration(usual)}{others}. "
         f"It spent {duration(extra[part])} more {where}, most on this line. {advice}"
     )
     yield (

@@ -58,7 +58,7 @@ def own_label(template: Template, args: dict[str, Any]) -> Label:
     return Label(
         kind if kind in KINDS else "other",
         template.name or "",
-        json_of(_shapes(args.get("shapes"))),
+        json_of(_shapes(args["shapes"]) if "shapes" in args else None),
         json_of(_list(args.get("dtypes"))),
         _own_args(template, args["args"]) if "args" in args else None,
         template.cat if "kind" in args or kind not in KINDS else None,
@@ -86,7 +86,7 @@ def foreign_label(template: Template, args: dict[str, Any], kind: str | None = N
     if not is_node and (name.startswith(_RANGES) or (category == "Operator" and "::" not in name)):
         kind = "user"
     dims = args.get("Input Dims", args.get("Input dims"))
-    shapes = _shapes(dims)
+    shapes = _shapes(dims) if dims else None
     dtypes = _list(args.get("Input type"))
     rest = {key: value for key, value in args.items() if key not in _DESCRIBED}
     if dims and shapes is None:
@@ -120,14 +120,11 @@ def _list(value: Any) -> list[Any] | None:
 
 def _shapes(value: Any) -> list[Any] | None:
     """For each input, its sizes, or those of each tensor in a list. Analyses rely on that."""
-
-    def are_sizes(sizes: Any) -> bool:
-        return isinstance(sizes, list) and all(type(size) is int for size in sizes)
-
-    def is_input(one: Any) -> bool:
-        return are_sizes(one) or (isinstance(one, list) and all(map(are_sizes, one)))
-
-    return value if isinstance(value, list) and all(map(is_input, value)) else None
+    try:
+        # Not strictly: a tool that rewrites a file may spell 2 as 2.0 or "2".
+        return msgspec.convert(value, list[list[int | list[int]]], strict=False)
+    except msgspec.ValidationError:
+        return None
 
 
 def _dtype(value: Any) -> str | None:

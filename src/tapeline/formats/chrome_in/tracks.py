@@ -18,9 +18,10 @@ from tapeline.formats.chrome_in.vocabulary import (
     TENSORFLOW_STREAM,
     TORCH_KINDS,
 )
-from tapeline.trace.events import DEVICE_WORK, Events, Process, Thread
+from tapeline.trace.events import DEVICE_WORK, NONE, Events, Process, Thread
 
 _Time = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+_StepNumber = Annotated[int, msgspec.Meta(ge=NONE, lt=2**31)]
 _Steps = tuple[str, int, Annotated[list[_Time], msgspec.Meta(min_length=2)]]
 _NUMBER = re.compile(r"(?:stream )?(-?\d{1,18})")
 
@@ -112,10 +113,12 @@ class Tracks:
     def add_stated_steps(self, shift_ns: int) -> None:
         """tapeline's export states its steps, since it lacks some of what they were found by."""
         for pid, process in self._processes.items() if self._records.is_own else ():
-            if (stated := self._about_pid.get(pid, {}).get("steps")) is None:
+            about = self._about_pid.get(pid, {})
+            if about.get("steps") is None:
                 continue
             try:
-                found_by, tid, edges = msgspec.convert(stated, _Steps)
+                found_by, tid, edges = msgspec.convert(about["steps"], _Steps)
+                numbers = msgspec.convert(about.get("step_numbers", []), list[_StepNumber])
             except msgspec.ValidationError:
                 self._records.losses.add("damaged")
                 continue
@@ -124,6 +127,7 @@ class Tracks:
                 found_by,
                 thread,
                 [min(max(e + shift_ns, 0), 2**62) for e in edges],
+                numbers if len(numbers) == len(edges) - 1 else list(range(len(edges) - 1)),
             )
 
     def give_device(self, device: Template, launcher: Template) -> None:

@@ -1,0 +1,68 @@
+"""A short slice of `make fuzz`, and inputs of the kinds that it has found or that cost too much."""
+
+import contextlib
+import json
+import struct
+from pathlib import Path
+
+import pytest
+from fuzz import cases
+from support import column
+
+import tapeline
+from tapeline.layout import NoteKind
+from tapeline.trace.tape_format import Kind
+
+FORMAT_1 = Path(__file__).with_name("data") / "format-1.tape"
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("originals")):
+        return cases.originals()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_mutation_gives_answers_or_a_clear_error(originals, seed):
+    assert cases.faults_of(cases.write_case(seed, originals))[1] == {}
+
+
+def test_a_fault_is_noticed(monkeypatch):
+    monkeypatch.setattr(tapeline, "load", lambda _: [][0], raising=False)
+    (fault,) = cases.faults_of(FORMAT_1)[1]
+    assert fault.startswith("IndexError")
+
+
+def note(kind, numbers, texts):
+    body = struct.pack(f"<{len(numbers)}q", *numbers)
+    body += b"".join(struct.pack("<I", len(text)) + text for text in texts)
+    return struct.pack("<IHBB", 8 + len(body), kind, len(numbers), len(texts)) + body
+
+
+def test_a_note_whose_json_is_not_what_the_recorder_writes_is_counted_as_damage():
+    odd = [b"[" * 5000, b'["\\ud800"]', b"NaN", b"1", b'{"a":%b}' % (b"[" * 500 + b"]" * 500)]
+    notes = [note(NoteKind.PROCESS, [], odd[:1])]
+    for text in odd:
+        for texts in ([text, b"", b""], [b"", text, b""], [b"", b"", text]):
+            notes.append(note(NoteKind.LABEL, [999, 0], [b"name", *texts]))
+    body = b"".join(notes)
+    chunk = struct.pack("<4sIII48x", b"CHNK", Kind.NOTES, 1 << 16, len(body)) + body
+    (original,) = FORMAT_1.iterdir()
+    Path("one.tapeline").write_bytes(original.read_bytes() + chunk.ljust(1 << 16, b"\0"))
+    trace = tapeline.load("one.tapeline")
+    assert column(trace, "select count from health where code = 'damaged'") == [len(notes)]
+
+
+def test_odd_shapes_layers_batches_and_lines_give_answers():
+    def span(name, cat="op", **args):
+        return {"ph": "X", "name": name, "cat": cat, "ts": 0, "dur": 1, "pid": 1, "args": args}
+
+    events = [
+        span("aten::mm", shapes=[[10**6, 10**6], [[1], [2]]]),
+        span("aten::add", model="Net", module="a." * 5000, file="<string>", line=0),
+        span("DataLoader fetch", "other", args={"batch": []}),
+    ]
+    sources = {"files": {"<string>": ["pass", 1]}}
+    document = {"tapeline": {}, "file_info": sources, "traceEvents": events}
+    Path("odd.json").write_text(json.dumps(document))
+    assert cases.faults_of("odd.json") == (True, {})
