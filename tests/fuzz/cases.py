@@ -21,8 +21,6 @@ from tapeline.formats.timeline import ExportWarning
 
 CPU_SECONDS, MEMORY_BYTES = 10, 1 << 30  # for one question about a trace of under 1 MB
 RANKINGS = ["op", "shape", "module", "line", "function", "kernel", "thread"]
-SHARED = ["hta/mi250_minitoy.json", "hta/cpu_only_rank34.json", "catapult/nestable_async.json"]
-SHARED += ["tensorflow/gpu_timeline.json", "viztracer/logging_integration.json"]
 KILLED = """
 import os, threading, time, tapeline
 def work(name):
@@ -44,14 +42,19 @@ with tapeline.span("job"):
 """
 
 
-def originals(shared=None):
-    """Each is a name and its files. Some are made in the current folder."""
+def originals(others=()):
+    """Each is a suffix and its files. Some are made in the current folder."""
     Path("killed.py").write_text(KILLED)
-    cli("run", "-q", "--force", "-o", "killed.tape", "killed.py", status=None)
-    found = [*sorted((Path(__file__).parents[1] / "data").glob("*.tape")), Path("killed.tape")]
+    cli("run", "-q", "-o", "killed.tape", "killed.py", status=None)
+    job = {"RANK": "1", "WORLD_SIZE": "2"}
+    cli("run", "-q", "-o", "part.tape", "--steps", "1:", "killed.py", status=None, env=job)
+    found = [
+        *sorted((Path(__file__).parents[1] / "data").glob("*.tape")),
+        *sorted(Path().glob("*.tape")),
+    ]
     found.append(tapeline.load(found[0]).export("training.json", force=True))
     found += [Machine().run(_step, 6).trace().export("device.json", force=True), Path("made.json")]
-    found += [shared / "traces" / name for name in SHARED if shared]
+    found += others
     return [
         (path.suffix, [file.read_bytes() for file in (sorted(path.glob("*.tapeline")) or [path])])
         for path in found

@@ -160,7 +160,7 @@ def _hosts(tables: Tables, scope: Scope, gaps: Gaps) -> Iterator[tuple[slice, Co
     A helper such as autograd's thread answers only while it is in a span, and else the loop does.
     """
     spans = tables.events.spans
-    rows_of = dict(nesting.runs(spans.thread))
+    rows_of = tables.structure.rows_of_thread
     waits = {}
     for thread in set(np.unique(gaps.thread).tolist()) - {scope.thread}:
         if rows := rows_of.get(thread):

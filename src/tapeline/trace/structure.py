@@ -85,6 +85,10 @@ class Structure:
     def rows_of_process(self) -> dict[int, slice]:
         return dict(nesting.runs(self.process_of_thread[self.spans.thread]))
 
+    @cached_property
+    def rows_of_thread(self) -> dict[int, slice]:
+        return dict(nesting.runs(self.spans.thread))
+
     def points_of(self, kind: str, process: int) -> Points:
         """In order of time."""
         points = self.events.points
