@@ -18,9 +18,10 @@ from tapeline.formats.chrome_in.vocabulary import (
     TENSORFLOW_STREAM,
     TORCH_KINDS,
 )
-from tapeline.trace.events import DEVICE_WORK, Events, Process, Thread
+from tapeline.trace.events import DEVICE_WORK, NONE, Events, Process, Thread
 
 _Time = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+_StepNumber = Annotated[int, msgspec.Meta(ge=NONE, lt=2**31)]
 _Steps = tuple[str, int, Annotated[list[_Time], msgspec.Meta(min_length=2)]]
 _NUMBER = re.compile(r"(?:stream )?(-?\d{1,18})")
 
@@ -32,7 +33,7 @@ def number_of(value: Id) -> int | None:
     return whole(value)
 
 
-def _key(value: Id) -> Id:
+def id_key(value: Id) -> Id:
     return value if (number := number_of(value)) is None else number
 
 
@@ -51,7 +52,7 @@ class Tracks:
         used: dict[Id, None] = {}
         counts = np.bincount(records.rows.template, minlength=len(records.templates)).tolist()
         for template, count in zip(records.templates, counts, strict=True):
-            pid, tid = _key(template.pid), _key(template.tid)
+            pid, tid = id_key(template.pid), id_key(template.tid)
             if template.ph == "M":
                 self._note(template, pid, tid)
             elif count:
@@ -113,10 +114,12 @@ class Tracks:
     def add_stated_steps(self, shift_ns: int) -> None:
         """tapeline's export states its steps, since it lacks some of what they were found by."""
         for pid, process in self._processes.items() if self._records.is_own else ():
-            if (stated := self._about_pid.get(pid, {}).get("steps")) is None:
+            about = self._about_pid.get(pid, {})
+            if about.get("steps") is None:
                 continue
             try:
-                found_by, tid, edges = msgspec.convert(stated, _Steps)
+                found_by, tid, edges = msgspec.convert(about["steps"], _Steps)
+                numbers = msgspec.convert(about.get("step_numbers", []), list[_StepNumber])
             except msgspec.ValidationError:
                 self._records.losses.add("damaged")
                 continue
@@ -125,11 +128,12 @@ class Tracks:
                 found_by,
                 thread,
                 [min(max(e + shift_ns, 0), 2**62) for e in edges],
+                numbers if len(numbers) == len(edges) - 1 else list(range(len(edges) - 1)),
             )
 
     def give_device(self, device: Template, launcher: Template) -> None:
         """In a file merged from several programs, a device is that of whoever launches on it."""
-        self._owners.setdefault(_key(device.pid), _key(launcher.pid))
+        self._owners.setdefault(id_key(device.pid), id_key(launcher.pid))
 
     def tensorflow_kind(self, template: Template) -> str | None:
         if self._is_tensorflow and (row := TENSORFLOW_STREAM.search(self._title(template.pid))):
@@ -139,14 +143,14 @@ class Tracks:
         return None
 
     def _title(self, pid: Id) -> str:
-        return self._name(_key(pid)) or ""
+        return self._name(id_key(pid)) or ""
 
     def thread_of(self, template: Template, args: dict[str, Any] | None = None) -> int:
         """`args` are those of one of tapeline's own spans, which may name the track's device."""
         is_async = template.ph in ("b", "S") and not self._records.is_own
         # Python calls can have pid 0 and tid 0, as can the first GPU's rows.
         on_host = "python" if template.cat == "python_function" else None
-        key = (_key(template.pid), _key(template.tid), is_async, on_host)
+        key = (id_key(template.pid), id_key(template.tid), is_async, on_host)
         if self._records.is_own:
             key = (*key[:3], None)
         if key not in self._threads:
