@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NATIVE := $(wildcard native/*/*.cpp native/*/*.h)
 CXX_FILES := $(NATIVE) $(wildcard tests/*/*.cpp tests/*/*.h benchmarks/*.cpp)
 
-.PHONY: demo test lint format test-native test-pythons test-conda test-gpu stress bench install
+.PHONY: demo test lint format test-native test-pythons test-conda test-gpu stress fuzz bench install
 
 demo: install
 	$(BIN)/tapeline run --force -o demo.tape examples/train_transformer.py
@@ -52,6 +52,9 @@ stress: install
 # On a machine with an NVIDIA GPU, with the torch that $(PYTHON) has. Needs no network.
 test-gpu:
 	PYTHON=$(PYTHON) tests/run_on_gpu.sh $(ARGS)
+
+fuzz: install
+	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
 
 bench: install
 	$(BIN)/python benchmarks/run.py $(ARGS)

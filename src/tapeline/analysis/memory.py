@@ -239,8 +239,9 @@ def _failed_request(tables: Tables, failure: _Failure, heap: Heap | None) -> Fai
 
 def _step_at(tables: Tables, process: int, time_ns: int) -> int | None:
     loop = tables.steps.loops.get(process)
-    step = int(loop.steps.index_of(np.array([time_ns]))[0]) if loop else NONE
-    return None if step == NONE else step
+    if not loop or (step := loop.steps.index_of(np.array([time_ns]))[0]) == NONE:
+        return None
+    return int(loop.numbers[step])
 
 
 def peak_of(tables: Tables, heap: Heap) -> Alive:

@@ -110,7 +110,8 @@ class Process:
     groups: dict[str, Sequence[int]] | None = None  # the members of each, by name
     clock_offset_ns: int = 0  # how far ahead its clock was, before it was aligned
     config: dict[str, Any] | None = None
-    stated_steps: tuple[str, int, list[int]] | None = None  # by an export: how found, thread, edges
+    # By an export: how found, thread, edges, and the number between each two (NONE for a hole).
+    stated_steps: tuple[str, int, list[int], list[int]] | None = None
 
 
 class SpanFlag(IntFlag):

@@ -31,7 +31,7 @@ def _spans(_: Tables) -> str:
         select id::bigint as id, nullif(parent, {NONE})::bigint as parent_id,
             process, tid, _threads.name as thread, kind, category, _labels.name,
             start_ns, dur_ns, self_ns, finished,
-            nullif(step, {NONE}) as step, {phases}[phase] as phase,
+            nullif(step_number, {NONE}) as step, {phases}[phase] as phase,
             model, module, file, line, function,
             shapes::json as shapes, dtypes::json as dtypes, if(bears_flops, flops, null) as flops,
             device, stream, args::json as args,
@@ -99,7 +99,7 @@ def _steps(tables: Tables) -> str:
         for loop in tables.steps.loops.values():
             start, end = loop.steps
             parts = tables.steps.parts(loop)
-            columns = (np.arange(len(start)), start, end - start, *(parts[p] for p in _STEP_PARTS))
+            columns = (loop.numbers, start, end - start, *(parts[p] for p in _STEP_PARTS))
             for row in zip(*(c.tolist() for c in (*columns, loop.is_warm_up)), strict=True):
                 yield loop.process, *row
 

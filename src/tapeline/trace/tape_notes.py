@@ -9,6 +9,7 @@ import tokenize
 from collections import defaultdict
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from tapeline.layout import NoteKind, Origin
@@ -33,6 +34,7 @@ _LABEL_KINDS = [
 ]
 _DEVICE_KINDS = {32: "runtime", 33: "kernel", 34: "memcpy", 35: "memset", 36: "kernel"}
 _BACKWARD, _BETWEEN_EVENTS = 1, 36
+_DEEPEST_JSON = 100
 _CONTAINERS = ("ModuleList", "ModuleDict", "Sequential")
 _DTYPES = {
     **{"Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32", "Long": "int64"},
@@ -65,7 +67,7 @@ class Definitions:
             except KeyError:
                 # In a ring, a note that nothing needs any more can outlive those it refers to.
                 self.damaged += not has_dropped_notes
-            except (ValueError, TypeError, IndexError):
+            except (ValueError, TypeError, IndexError, RecursionError, msgspec.DecodeError):
                 self.damaged += 1
 
     def thread_name(self, tid: int) -> str | None:
@@ -95,7 +97,8 @@ class Definitions:
             case NoteKind.ANCHOR:
                 self.anchors.append(Anchor(*numbers[:3]))
             case NoteKind.HEALTH:
-                self.health[texts[0], texts[1]] += numbers[0]
+                count = self.health[texts[0], texts[1]] + numbers[0]
+                self.health[texts[0], texts[1]] = count % 2**63
             case NoteKind.LABEL:
                 self._labels[numbers[0]] = events.labels.add(_label(numbers[1], *texts[:4]))
             case NoteKind.CODE:
@@ -137,9 +140,22 @@ class Definitions:
         return module
 
 
+def _check_json(text: str, form: Any) -> None:
+    value = msgspec.json.decode(text, type=form) if text else None
+    # Queries and exports nest it further, and so need room.
+    if text.count("[") + text.count("{") > _DEEPEST_JSON and _depth(value) > _DEEPEST_JSON:
+        raise ValueError
+
+
+def _depth(value: object) -> int:
+    items = list(value.values()) if isinstance(value, dict) else value
+    return 1 + max(map(_depth, items), default=0) if isinstance(items, list) else 0
+
+
 def _label(kind: int, name: str, shapes: str, dtypes: str, args: str) -> Label:
-    for text in filter(None, (shapes, args)):
-        json.loads(text)  # a damaged note is counted here, and does not fail a later query
+    # A damaged note is counted here, and does not fail a later query.
+    _check_json(shapes, list[list[Any]])
+    _check_json(args, dict[str, Any])
     return Label(
         _LABEL_KINDS[kind] if 0 <= kind < len(_LABEL_KINDS) else _DEVICE_KINDS.get(kind, "other"),
         name,
@@ -153,7 +169,7 @@ def _label(kind: int, name: str, shapes: str, dtypes: str, args: str) -> Label:
 
 @functools.lru_cache(maxsize=1024)
 def _python_dtypes(dtypes: str) -> str:
-    json.loads(dtypes)
+    _check_json(dtypes, list[Any])
     return re.sub(r'(?<=")\w+(?=")', lambda name: _DTYPES.get(name[0], name[0].lower()), dtypes)
 
 

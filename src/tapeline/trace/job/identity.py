@@ -49,7 +49,7 @@ def move(process: Process, ns: int) -> None:
     process.gaps = [(start + ns, end + ns) for start, end in process.gaps]
     process.epoch_ns = None if process.epoch_ns is None else process.epoch_ns - ns
     if stated := process.stated_steps:
-        process.stated_steps = (*stated[:2], [edge + ns for edge in stated[2]])
+        process.stated_steps = (*stated[:2], [edge + ns for edge in stated[2]], stated[3])
 
 
 def _doubt(process: Process) -> int:
