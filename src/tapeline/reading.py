@@ -10,11 +10,13 @@ import duckdb
 from rich.console import RenderableType
 
 from tapeline.analysis import device, findings, lines, memory, modules, operators, summary, where
+from tapeline.analysis.diff import compare
 from tapeline.errors import ArgumentError
 from tapeline.formats.export import export
 from tapeline.formats.opening import open_trace
 from tapeline.reducing import ranks_at
 from tapeline.render import device as draw_device
+from tapeline.render import diff as draw_diff
 from tapeline.render import memory as draw_memory
 from tapeline.render import source as draw_source
 from tapeline.render import summary as draw_summary
@@ -118,6 +120,21 @@ class Trace:
         `limit` is how many ranks are printed; `data` has them all.
         """
         return ranks_answer(ranks_at(self._location, ray), self.path, limit)
+
+    def diff(
+        self,
+        after: "Trace | str | os.PathLike[str]",
+        *,
+        fail_over: float | None = None,
+        limit: int | None = 5,
+    ) -> Answer:
+        """What changed from this run to a later one, and whether it is noise.
+
+        `data["gate"]["failed"]` says whether the step is over `fail_over` percent slower.
+        """
+        later = after if isinstance(after, Trace) else load(after)
+        found = compare(self._tables, later._tables, (self.path, later.path), fail_over)
+        return Answer(found, lambda: draw_diff.diff(found, limit))
 
     def export(
         self,

@@ -167,16 +167,22 @@ def allocation_sites(tables: Tables, rows: Column | slice = slice(None)) -> Colu
     )
 
 
-def _allocated(tables: Tables) -> str:
-    """Bytes by site, and by the innermost operator that does more than allocate."""
-    structure, spans, allocations = tables.structure, tables.events.spans, tables.events.allocations
-    if not len(allocations):
-        return "from " + tables.from_rows("process int, site int, label int, bytes bigint", [])
+def allocation_owners(tables: Tables) -> Column:
+    """For each span, the innermost one at or around it that does more than allocate."""
+    structure, spans = tables.structure, tables.events.spans
     only_allocates = structure.by_label(
         lambda label: label.name.startswith(("aten::empty", "aten::resize_", "aten::new_empty"))
     )
     only_allocates &= at(structure.is_operator, spans.parent)
-    owner = nesting.nearest(~only_allocates, spans.parent)
+    return nesting.nearest(~only_allocates, spans.parent)
+
+
+def _allocated(tables: Tables) -> str:
+    """Bytes by site, and by the operator that owns them."""
+    spans, allocations = tables.events.spans, tables.events.allocations
+    if not len(allocations):
+        return "from " + tables.from_rows("process int, site int, label int, bytes bigint", [])
+    owner = allocation_owners(tables)
     columns = tables.from_columns(
         process=allocations.process,
         site=allocation_sites(tables),
