@@ -60,7 +60,7 @@ def run(*ranks, steps=40, seed=0, path="/old/train.py", above="", source=True, *
 class _Writer:
     def __init__(self, path, first_line, random):
         self.events, self.path, self.first_line = model.Events(), path, first_line
-        self.random = random
+        self.random, self.points = random, []
         self.spans, self.samples, self.allocations, self.launches = [], [], [], []
 
     def process(
@@ -106,8 +106,10 @@ class _Writer:
             self._sample(thread, stretches)
         if busy := facts.pop("busy_threads", 0):
             label = events.labels.add(Label("busy", "busy"))
-            events.points = model.Points.of(1, time_ns=now // 2, label=label, value=busy)
-        facts.setdefault("stated_steps", ("tapeline.step()", thread, edges) if steps > 1 else None)
+            self.points.append((thread, now // 2, label, busy))
+        if steps > 1:
+            label = events.labels.add(Label("step", "step"))
+            self.points += [(thread, end, label, 0) for end in edges[1:]]
         events.processes.append(Process(number, 100 + number, rank, end_ns=now, **facts))
 
     def _stack(self, index, job):
@@ -152,6 +154,10 @@ class _Writer:
             parent=NONE,
             label=label,
             stack=stack,
+        )
+        thread, time, label, value = np.array(self.points, np.int64).reshape(-1, 4).T
+        events.points = model.Points.of(
+            len(time), thread=thread, time_ns=time, label=label, value=value
         )
         events.samples = model.Samples.joined(self.samples)
         source, target = np.array(self.launches, np.int64).reshape(-1, 2).T
