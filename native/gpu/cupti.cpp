@@ -23,6 +23,20 @@ std::string failure(const char* function, Result result) {
   return std::string(function) + " failed with " + (text ? text : std::to_string(result));
 }
 
+// torch's profiler leaves a clock of its own behind, which counts the CPU's cycles.
+bool counts_nanoseconds() {
+  uint64_t first = 0, last = 0;
+  const int64_t before_first = os::monotonic_ns();
+  api.cuptiGetTimestamp(&first);
+  const int64_t after_first = os::monotonic_ns();
+  int64_t before_last = after_first;
+  while (before_last - after_first < 100'000) before_last = os::monotonic_ns();
+  api.cuptiGetTimestamp(&last);
+  const double counted = last - first;
+  return counted > 0.9 * (before_last - after_first) &&
+         counted < 1.1 * (os::monotonic_ns() - before_first);
+}
+
 // Only contexts that exist already. It makes them current, so it needs a thread of its own.
 void synchronize_devices() {
   int count = 0;
@@ -172,6 +186,8 @@ std::string start(PlaceCall place) {
   open_captures = 0;
   wants_calls = true;
   std::string error = choose_calls(subscriber);
+  if (!counts_nanoseconds() && !counts_nanoseconds())
+    error = "another tool has changed CUPTI's clock";
   if (error.empty()) {
     const Result result = api.cuptiActivityRegisterCallbacks(give_buffer, take_buffer);
     if (result != kSuccess) error = failure("cuptiActivityRegisterCallbacks", result);

@@ -125,6 +125,7 @@ inline bool only_views(std::string_view name) {
                                                 "view_as",
                                                 "view_as_complex",
                                                 "view_as_real"};
+  static_assert(std::is_sorted(std::begin(kNames), std::end(kNames)));
   if (!name.starts_with("aten::")) return name == "detach";
   return std::binary_search(std::begin(kNames), std::end(kNames), name.substr(6));
 }

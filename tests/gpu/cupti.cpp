@@ -19,7 +19,7 @@
 // What the tests set and read, through ctypes.
 extern "C" {
 int cupti_is_taken = 0, cupti_drops_next = 0, cupti_is_subscribed = 0;
-int cupti_calls_before_init = 0, cupti_finalized = 0;
+int cupti_calls_before_init = 0, cupti_finalized = 0, cupti_ticks_per_ns = 1;
 uint32_t cupti_correlation = 0;
 extern int cuda_is_initialized;
 }
@@ -191,7 +191,7 @@ CUptiResult cuptiActivityGetNextRecord(uint8_t* buffer, size_t used, CUpti_Activ
 }
 
 CUptiResult cuptiGetTimestamp(uint64_t* time) {
-  *time = on_cuptis_clock(sim::now_ns());
+  *time = on_cuptis_clock(sim::now_ns()) * cupti_ticks_per_ns;
   return CUPTI_SUCCESS;
 }
 

@@ -78,6 +78,11 @@ PROGRAM = """
         facts["refusal"] = str(error)
     cupti("is_taken").value = 0
 
+    cupti("ticks_per_ns").value = 3
+    with tapeline.profile("clock.tape"):
+        x.exp()
+    cupti("ticks_per_ns").value = 1
+
     os.environ["TEARDOWN_CUPTI"] = "1"
     with tapeline.profile(gpu="cupti"):
         pass
@@ -215,6 +220,12 @@ def test_when_cupti_is_taken_auto_falls_back_and_asking_for_it_fails(run):
     assert "another tool has CUPTI" in tape.health["events_fallback"].message
     assert [span.name for span in tape.work] == ["aten::exp"]
     assert "another tool has CUPTI" in run.facts["refusal"]
+
+
+def test_cupti_is_not_used_on_another_tools_clock(run):
+    tape = run.read("clock.tape")
+    assert "changed CUPTI's clock" in tape.health["events_fallback"].message
+    assert kernels(tape) == []
 
 
 def test_a_kill_keeps_what_was_flushed_and_shows_the_wait(run):

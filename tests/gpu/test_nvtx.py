@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support import TAPELINE, cli, refusal
+from support import TAPELINE, cli, line_of, refusal, rows, value
 
 import tapeline
 from gpu.reading import Run, simulated_only
@@ -116,6 +116,31 @@ def test_the_programs_own_ranges_become_spans_and_reach_the_tool_once(run):
     ] * 3
 
 
+@simulated_only
+def test_ranges_of_the_nvtx_package_become_spans(script):
+    program = script("""
+        import os, nvtx, tapeline
+
+        @nvtx.annotate()
+        def load():
+            with nvtx.annotate("read", domain="io"), tapeline.span("mine"):  # read
+                nvtx.mark("opened")
+
+        nvtx.pop_range()
+        handle = nvtx.start_range("whole")
+        load()
+        nvtx.end_range(handle), nvtx.end_range(handle)
+        os.system("printenv NVTX_INJECTION64_PATH")
+    """)
+    assert cli("run", "-q", "-o", "run.tape", program).stdout == ""
+    trace = tapeline.load("run.tape")
+    nesting = """select a.name, b.name from spans a join spans b on b.parent_id = a.id
+        where b.kind = 'user' order by b.id"""
+    assert rows(trace, nesting) == [("whole", "load"), ("load", "read"), ("read", "mine")]
+    assert value(trace, "select line from spans where name = 'read'") == line_of(program, "read")
+    assert value(trace, "select name from marks") == "opened"
+
+
 def test_a_registered_device_gets_the_ranges_too(run):
     assert run.facts["hooks"] == ["job", "half", "aten::empty", "pop", "pop"]
 
@@ -130,8 +155,7 @@ def test_the_nvtx_engine_follows_the_program_and_writes_no_tape(tmp_path):
             torch.ones(2).cos()
             os._exit(0)
         os.wait()
-        with tapeline.span("mine"):
-            torch.ones(2).exp()
+        tapeline.span("mine")(torch.ones(2).exp)()
     """
     launcher = (TAPELINE, "run", "--engine", "nvtx", "--", sys.executable)
     done = Run(tmp_path, program, "nvtx", launcher=launcher).done

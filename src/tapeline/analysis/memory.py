@@ -131,6 +131,10 @@ class Heap:
             np.subtract.at(changes, next_made, self.bytes[block][is_freed])
         return np.cumsum(changes, out=changes)[:-1]
 
+    def bytes_at(self, time_ns: int) -> int:
+        is_alive = (self.made <= time_ns) & ((self.freed == NONE) | (self.freed > time_ns))
+        return int(self.bytes[is_alive].sum())
+
     def alive_at_peak(self) -> Column:
         """Indices within this heap."""
         freed = self.freed[: self.peak_index + 1]
@@ -221,7 +225,6 @@ def _failed_request(tables: Tables, failure: _Failure, heap: Heap | None) -> Fai
     innermost = np.flatnonzero(around & tables.structure.is_operator)[-1:]
     own = [tables.structure.sites[site].own for site in tables.structure.charged_stack[innermost]]
     frame = events.frames[own[0]] if own and own[0] else None
-    is_alive = heap and (heap.made <= time_ns) & ((heap.freed == NONE) | (heap.freed > time_ns))
     reserved = _reserved(tables, failure.process, failure.device)
     return FailedRequest(
         failure.device,
@@ -229,7 +232,7 @@ def _failed_request(tables: Tables, failure: _Failure, heap: Heap | None) -> Fai
         _step_at(tables, failure.process, time_ns),
         failure.bytes,
         failure.free_bytes,
-        int(heap.bytes[is_alive].sum()) if heap else 0,
+        heap.bytes_at(time_ns) if heap else 0,
         _highest(*reserved, np.array([time_ns, time_ns]))[0],
         frame.file if frame else None,
         frame.line if frame else None,

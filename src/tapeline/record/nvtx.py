@@ -9,10 +9,11 @@ from typing import Any
 
 from tapeline import _native
 from tapeline.errors import ArgumentError
-from tapeline.record import devices, notes
+from tapeline.record import devices, imports, notes
 from tapeline.record.config import Config
 from tapeline.record.patches import Patches
 
+_TOOL = "NVTX_INJECTION64_PATH"  # by which a tool puts its library into a process
 NO_TAPE = "NVTX"  # where a session would have its tape
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -28,8 +29,7 @@ def check_tapeless(path: str | None) -> None:
             f"The nvtx engine writes no tape, so nothing would go to {path}. "
             "For both ranges and a tape, use the option nvtx."
         )
-    # Tools put their library into a process through this variable.
-    if not os.environ.get("NVTX_INJECTION64_PATH") and not _annotators():
+    if not os.environ.get(_TOOL) and not _annotators():
         notes.say("no tool is collecting NVTX ranges, so nothing is recorded. Run under nsys.")
 
 
@@ -47,6 +47,8 @@ class NvtxHooks:
         if sends_to_nvtx(self._config):
             devices.listeners.append(self._send)
             self._send()
+        if self._config.engine != "nvtx":
+            imports.when_imported("nvtx", _listen_to_package)
 
     def _send(self) -> None:
         _native.start_nvtx(_annotators())
@@ -70,6 +72,7 @@ class NvtxHooks:
     def remove(self) -> None:
         with contextlib.suppress(ValueError):
             devices.listeners.remove(self._send)
+        imports.cancel("nvtx", _listen_to_package)
         _native.stop_nvtx()
         self._open.clear()
 
@@ -99,6 +102,18 @@ class NvtxHooks:
             return wrapper
 
         return wrap
+
+
+def _listen_to_package(package: ModuleType) -> None:
+    """Each library looks for a tool once, at its first call. Only this one is to find tapeline:
+    NCCL and its like would add a range for each of their calls.
+    """
+    if hasattr(package, "get_domain") and _TOOL not in os.environ and _native.has_nvtx():
+        os.putenv(_TOOL, _native.__file__)
+        try:
+            package.get_domain()
+        finally:
+            os.unsetenv(_TOOL)
 
 
 def _marking(mark: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """A process's device work, and its links to the host. `native/gpu/format.h` defines the records."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -33,6 +34,7 @@ class DeviceWork:
     ) -> None:
         self._events, self._process, self._file = events, process, file
         self._notes, self._clock = notes, clock
+        self._launchers: Column = np.zeros(0)  # of the work that has been read, row for row
         self._threads = {
             identifier: events.threads.add(
                 Thread(process.process, stream, f"stream {stream}", device, stream)
@@ -53,13 +55,13 @@ class DeviceWork:
         if not any(map(len, wanted)):
             return 0
         is_call = np.array([label.kind == "runtime" for label in self._events.labels])
-        batches = (*self._file.open_spans.values(), *self._batches(Kind.SPANS))
+        batches = itertools.chain(self._file.open_spans.values(), self._batches(Kind.SPANS))
         seen = [one["link"][is_call[self._notes.labels(one["label"])]] for one in batches]
         return int(np.isin(np.concatenate(wanted), np.concatenate([*seen, []]), invert=True).sum())
 
     def read_spans(self, first_row: int) -> Spans:
         """`first_row` is that of the first of these. The process's other spans come just before."""
-        self._first_row, self._launchers = first_row, np.zeros(0)
+        self._first_row = first_row
         if not self._threads or not self._file.count(Kind.WORK):
             return Spans.of()
         records = np.concatenate(list(self._batches(Kind.WORK)))
