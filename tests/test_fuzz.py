@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from fuzz import cases
-from support import column
+from support import column, rows
 
 import tapeline
 from tapeline.layout import NoteKind
@@ -51,6 +51,20 @@ def test_a_note_whose_json_is_not_what_the_recorder_writes_is_counted_as_damage(
     Path("one.tapeline").write_bytes(original.read_bytes() + chunk.ljust(1 << 16, b"\0"))
     trace = tapeline.load("one.tapeline")
     assert column(trace, "select count from health where code = 'damaged'") == [len(notes)]
+
+
+def test_very_deep_calls_keep_their_lines_at_a_bounded_cost():
+    calls = [
+        {"ph": "X", "cat": "python_function", "name": f"f.py({n}): f", "ts": n, "dur": 3000 - 2 * n}
+        for n in range(1200)
+    ]
+    Path("deep.json").write_text(json.dumps(calls))
+    trace = tapeline.load("deep.json")
+    assert rows(trace, "select line, len(stack) from spans where id = 1199") == [(1199, 301)]
+    assert column(trace, "select code from health") == ["stack_cut"]
+    folded = [line.rpartition(" ") for line in trace.export("out.folded").read_text().splitlines()]
+    assert max(stack.count(";") + 1 for stack, _, _ in folded) == 1000
+    assert sum(int(ns) for _, _, ns in folded) == 3_000_000
 
 
 def test_odd_shapes_layers_batches_and_lines_give_answers():

@@ -21,6 +21,7 @@ from tapeline.units import place
 
 # torch's profiler draws these over its whole recording, or over a stream's idle time.
 _NOT_WORK = ("Trace", *DRAWN_OVER_STREAMS)
+_DEEPEST = 1000  # each line spells its whole stack, so a file grows with the square of this
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
@@ -40,11 +41,18 @@ class _Tree:
     def __init__(self, tables: Tables) -> None:
         self._tables, self._events = tables, tables.events
         self._nodes = Pool((0, ""))
+        self._depths = {0: 0}
         self._frames = functools.cache(self._find_frames)
 
     def child(self, node: int, name: str) -> int:
         name = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], name).replace(";", ":")
-        return self._nodes.add((node, name.strip() or "(no name)"))
+        if self._depths[node] == _DEEPEST:
+            return node
+        if self._depths[node] == _DEEPEST - 1:
+            name = "[deeper]"
+        child = self._nodes.add((node, name.strip() or "(no name)"))
+        self._depths[child] = self._depths[node] + 1
+        return child
 
     def root(self, index: int) -> int:
         thread = self._events.threads[index]

@@ -1,6 +1,7 @@
 """What the reader refuses. Each limit is far above anything that a real writer makes."""
 
 NESTING = 200
+STACK_FRAMES = 300  # not refused, but cut: whole stacks cost the square of their depth
 EVENT_BYTES = 64 << 20
 EXPANSION = 400
 EXPANSION_GRACE_BYTES = 32 << 20

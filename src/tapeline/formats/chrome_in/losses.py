@@ -18,6 +18,7 @@ MESSAGES = {
     "guessed_nesting": "The events changed since the export, so overlapping spans nest by time.",
     "unmatched_flow": "Flow events with no other end, or with no span under them, were skipped.",
     "no_launch": "Device work has no launch in the file, and so no operator or line.",
+    "stack_cut": "Stacks over 300 frames deep lost frames, which totals with callees leave out.",
     "bad_counter": "Counter values that are not numbers were skipped.",
     "guessed_free": "Memory events have no address: frees went to the latest block of that size.",
     "unseen_free": "Addresses were allocated again with no free between; the old block ends there.",

@@ -35,7 +35,7 @@ def spans_of(
             own_threads.append(tracks.thread_of(template, args))
         else:
             label = labels.foreign_label(template, args, tracks.tensorflow_kind(template))
-            stack = stacks.stated_stack(events, args) if "Call stack" in args else 0
+            stack = stacks.stated_stack(events, args, records.losses) if "Call stack" in args else 0
         flags = SpanFlag.UNFINISHED if records.is_own and args.get("finished") is False else 0
         described.append((events.labels.add(label), stack, KINDS.index(label.kind), flags))
     label_of, stack_of, kind_of, flags_of = np.array(described, np.int32).reshape(-1, 4).T
@@ -86,7 +86,7 @@ def spans_of(
     if records.is_own:
         corrections.apply(records, tracks, spans)
     else:
-        stacks.add_traced_stacks(events, spans)
+        stacks.add_traced_stacks(events, spans, records.losses)
     row_of = np.empty(len(order), np.int32)
     row_of[order] = np.arange(len(order))
     return spans, row_of[calls], row_of[work]

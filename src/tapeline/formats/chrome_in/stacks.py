@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tapeline.formats.chrome_in import limits
 from tapeline.formats.chrome_in.event import text_of, whole
+from tapeline.formats.chrome_in.losses import Losses
 from tapeline.layout import Origin
 from tapeline.trace import nesting
 from tapeline.trace.events import NONE, Events, Frame, Module, SpanFlag, Spans
@@ -42,10 +44,12 @@ def origin_of(file: str, function: str = "") -> Origin:
     return Origin.RUNTIME if is_standard or _STANDARD.search(parts[-1]) else Origin.USER
 
 
-def stated_stack(events: Events, args: dict[str, Any]) -> int:
+def stated_stack(events: Events, args: dict[str, Any], losses: Losses) -> int:
     """That of a `Call stack` argument, which lists the innermost frame first."""
     stack = 0
-    for call in reversed((text_of(args.get("Call stack")) or "").split(";")):
+    calls = (text_of(args.get("Call stack")) or "").split(";")
+    losses["stack_cut"] |= len(calls) > limits.STACK_FRAMES
+    for call in reversed(calls[: limits.STACK_FRAMES]):
         stack = _called(events, stack, call.strip())
     return stack
 
@@ -64,7 +68,7 @@ def own_stack(events: Events, args: dict[str, Any]) -> int:
     return events.frames.add(Frame(0, file or "", function, line, origin, module))
 
 
-def add_traced_stacks(events: Events, spans: Spans) -> None:
+def add_traced_stacks(events: Events, spans: Spans, losses: Losses) -> None:
     """Gives each span the stack of the traced Python calls that it lies in."""
     is_call = np.array([label.kind == "python" for label in events.labels])[spans.label]
     calls = np.flatnonzero(is_call)
@@ -75,12 +79,21 @@ def add_traced_stacks(events: Events, spans: Spans) -> None:
     callers = nesting.at(within, spans.parent[calls], NONE)
     found = [0] * (len(calls) + 1)  # the last is for NONE
     known: dict[tuple[int, int], int] = {}
+    depths = {0: 0}
     for index, (caller, label) in enumerate(
         zip(callers.tolist(), spans.label[calls].tolist(), strict=True)
     ):
         key = (found[caller], label)
         if (stack := known.get(key)) is None:
-            stack = known[key] = _called(events, key[0], events.labels[label].name)
+            outer, name = key[0], events.labels[label].name
+            if depths[outer] < limits.STACK_FRAMES:
+                stack = _called(events, outer, name)
+                depths[stack] = depths[outer] + (stack != outer)
+            else:
+                stack = _called_too_deep(events, outer, depths[outer], name)
+                depths.setdefault(stack, limits.STACK_FRAMES + 1)
+                losses["stack_cut"] = 1
+            known[key] = stack
         found[index] = stack
     stacks = np.array(found, np.int32)
     spans.stack = np.where(spans.stack, spans.stack, stacks[within])
@@ -95,12 +108,26 @@ def _called(events: Events, caller: int, name: str) -> int:
     if name.startswith(_MODULE_CALL):
         module = _entered(events, module, name.removeprefix(_MODULE_CALL))
         return events.frames.add(Frame(caller, "nn.Module", name, 0, Origin.RUNTIME, module))
-    call = len(name) < 4096 and (_TORCH_CALL.fullmatch(name) or _VIZTRACER_CALL.fullmatch(name))
-    if not call:
+    if not (call := _parsed(name)):
         return caller
     file, function = call["file"], call["function"]
     origin = origin_of(file, function)
     return events.frames.add(Frame(caller, file, function, int(call["line"]), origin, module))
+
+
+def _called_too_deep(events: Events, caller: int, depth: int, name: str) -> int:
+    """Past the limit there is one more frame: the innermost of the user's own."""
+    call = _parsed(name)
+    if not call or origin_of(call["file"], call["function"]) != Origin.USER:
+        return caller
+    is_extra = depth > limits.STACK_FRAMES
+    return _called(events, events.frames[caller].caller if is_extra else caller, name)
+
+
+def _parsed(name: str) -> re.Match[str] | None:
+    if len(name) >= 4096:
+        return None
+    return _TORCH_CALL.fullmatch(name) or _VIZTRACER_CALL.fullmatch(name)
 
 
 def _entered(events: Events, outer: int, instance: str) -> int:
