@@ -9,6 +9,7 @@ import tokenize
 from collections import defaultdict
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from tapeline.layout import NoteKind, Origin
@@ -31,7 +32,9 @@ _LABEL_KINDS = [
     "busy",
     "count",
 ]
-_BACKWARD = 1
+_DEVICE_KINDS = {32: "runtime", 33: "kernel", 34: "memcpy", 35: "memset", 36: "kernel"}
+_BACKWARD, _BETWEEN_EVENTS = 1, 36
+_DEEPEST_JSON = 100
 _CONTAINERS = ("ModuleList", "ModuleDict", "Sequential")
 _DTYPES = {
     **{"Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32", "Long": "int64"},
@@ -49,6 +52,7 @@ class Definitions:
         self.roles: list[tuple[int, int, int, int]] = []  # tick, address, role, module
         self.codes: dict[int, tuple[str, str, Origin]] = {}
         self.switches: list[tuple[int, bool]] = []  # tick, and whether it resumed or paused
+        self.streams: dict[int, tuple[str, int]] = {}  # device and stream
         self.damaged = 0
         self._events = events
         self._labels: dict[int, int] = {}
@@ -63,7 +67,7 @@ class Definitions:
             except KeyError:
                 # In a ring, a note that nothing needs any more can outlive those it refers to.
                 self.damaged += not has_dropped_notes
-            except (ValueError, TypeError, IndexError):
+            except (ValueError, TypeError, IndexError, RecursionError, msgspec.DecodeError):
                 self.damaged += 1
 
     def thread_name(self, tid: int) -> str | None:
@@ -93,7 +97,8 @@ class Definitions:
             case NoteKind.ANCHOR:
                 self.anchors.append(Anchor(*numbers[:3]))
             case NoteKind.HEALTH:
-                self.health[texts[0], texts[1]] += numbers[0]
+                count = self.health[texts[0], texts[1]] + numbers[0]
+                self.health[texts[0], texts[1]] = count % 2**63
             case NoteKind.LABEL:
                 self._labels[numbers[0]] = events.labels.add(_label(numbers[1], *texts[:4]))
             case NoteKind.CODE:
@@ -108,6 +113,8 @@ class Definitions:
                 self._frames[identifier] = events.frames.add(frame)
             case NoteKind.PAUSE | NoteKind.RESUME:
                 self.switches.append((numbers[0], note.kind == NoteKind.RESUME))
+            case NoteKind.STREAM:
+                self.streams[numbers[0]] = (f"{texts[0]}:{numbers[1]}", numbers[2])
             case NoteKind.ROLE:
                 tick, address, role, module = numbers[:4]
                 self.roles.append((tick, address, role, self._modules.get(module, 0)))
@@ -133,22 +140,36 @@ class Definitions:
         return module
 
 
+def _check_json(text: str, form: Any) -> None:
+    value = msgspec.json.decode(text, type=form) if text else None
+    # Queries and exports nest it further, and so need room.
+    if text.count("[") + text.count("{") > _DEEPEST_JSON and _depth(value) > _DEEPEST_JSON:
+        raise ValueError
+
+
+def _depth(value: object) -> int:
+    items = list(value.values()) if isinstance(value, dict) else value
+    return 1 + max(map(_depth, items), default=0) if isinstance(items, list) else 0
+
+
 def _label(kind: int, name: str, shapes: str, dtypes: str, args: str) -> Label:
-    for text in filter(None, (shapes, args)):
-        json.loads(text)  # a damaged note is counted here, and does not fail a later query
+    # A damaged note is counted here, and does not fail a later query.
+    _check_json(shapes, list[list[Any]])
+    _check_json(args, dict[str, Any])
     return Label(
-        _LABEL_KINDS[kind] if 0 <= kind < len(_LABEL_KINDS) else "other",
+        _LABEL_KINDS[kind] if 0 <= kind < len(_LABEL_KINDS) else _DEVICE_KINDS.get(kind, "other"),
         name,
         shapes or None,
         _python_dtypes(dtypes) if dtypes else None,
         args or None,
+        category="device_events" if kind == _BETWEEN_EVENTS else None,
         is_autograd_node=kind == _BACKWARD,
     )
 
 
 @functools.lru_cache(maxsize=1024)
 def _python_dtypes(dtypes: str) -> str:
-    json.loads(dtypes)
+    _check_json(dtypes, list[Any])
     return re.sub(r'(?<=")\w+(?=")', lambda name: _DTYPES.get(name[0], name[0].lower()), dtypes)
 
 
