@@ -3,7 +3,7 @@
 import numpy as np
 
 from tapeline.trace import nesting
-from tapeline.trace.events import NONE, Column, SpanFlag
+from tapeline.trace.events import NONE, Column, Pool, SpanFlag
 from tapeline.trace.nesting import at
 from tapeline.trace.sites import starts_process
 from tapeline.trace.structure import Phase, is_collective
@@ -253,19 +253,26 @@ def _traced_python(tables: Tables) -> str:
 
 def _stack_lines(tables: Tables) -> str:
     """The lines outside Python and torch that each stack passes through, each once."""
-    events, sites = tables.events, tables.structure.sites
-    lines = set()
-    for (stack,) in tables.rows("""
+    frames, sites = tables.events.frames, tables.structure.sites
+    lines: Pool[tuple[str, int, str, bool]] = Pool()
+    line = np.full(len(frames), NONE, np.int64)
+    for index, (frame, site) in enumerate(zip(frames, sites, strict=True)):
+        if index and site.library == index:
+            line[index] = lines.add((frame.file, frame.line, frame.function, site.own == index))
+    caller = np.array([0 if starts_process(frame) else frame.caller for frame in frames])
+    used = tables.rows("""
         select stack from _costs union select site from _costs
-        union select site from _device_costs"""):
-        for index in frames_of(tables, stack):
-            if sites[index].library == index:
-                frame = events.frames[index]
-                lines.add(
-                    (stack, frame.file, frame.line, frame.function, sites[index].own == index)
-                )
-    schema = "stack int, file varchar, line int, function varchar, is_own boolean"
-    return "from " + tables.from_rows(schema, lines)
+        union select site from _device_costs""")
+    stack = inner = np.array([one for (one,) in used], np.int64)
+    pairs = [stack[:0]]
+    while len(stack):
+        pairs.append((stack << 32 | line[inner])[line[inner] != NONE])
+        stack, inner = stack[caller[inner] != 0], caller[inner][caller[inner] != 0]
+    found = np.unique(np.concatenate(pairs))
+    columns = tables.from_columns(stack=(found >> 32).astype(np.int32), place=found & 0xFFFFFFFF)
+    schema = "place bigint, file varchar, line int, function varchar, is_own boolean"
+    places = tables.from_rows(schema, ((index, *one) for index, one in enumerate(lines)))
+    return f"select * exclude (place) from {columns} join {places} using (place)"
 
 
 def _line_counts(tables: Tables) -> str:
