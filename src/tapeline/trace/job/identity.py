@@ -16,22 +16,18 @@ def settle_ranks(processes: Sequence[Process]) -> None:
     claims = [process for process in processes if process.rank is not None]
     by_rank, by_parent = defaultdict(list), defaultdict(list)
     for process in claims:
-        by_rank[process.host, process.rank].append(process)
+        by_rank[process.rank].append(process)
         by_parent[process.host, process.parent_pid].append(process)
 
     def is_beaten(process: Process) -> bool:
-        mine = _doubt(process)
-        born, ended = life_of(process)
-        same = [
-            (_doubt(other), life_of(other)[0])
-            for other in by_rank[process.host, process.rank]
-            if life_of(other)[0] < ended and born < life_of(other)[1]
-        ]
-        return (
-            process.is_worker
-            or any(other < (mine, born) for other in same)
-            or any(_doubt(child) < mine for child in by_parent[process.host, process.pid])
-        )
+        mine, (born, ended) = _doubt(process), life_of(process)
+        for other in by_rank[process.rank]:
+            since, until = life_of(other)
+            is_elder = _doubt(other) == mine and other.host == process.host and since < born
+            if since < ended and born < until and (_doubt(other) < mine or is_elder):
+                return True
+        children = by_parent[process.host, process.pid]
+        return process.is_worker or any(_doubt(child) < mine for child in children)
 
     for process in [one for one in claims if _doubt(one) and is_beaten(one)]:
         process.rank = None
