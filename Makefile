@@ -3,9 +3,9 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 NATIVE := $(wildcard native/*/*.cpp native/*/*.h)
-CXX_FILES := $(NATIVE) $(wildcard tests/native/*.cpp benchmarks/*.cpp)
+CXX_FILES := $(NATIVE) $(wildcard tests/*/*.cpp tests/*/*.h benchmarks/*.cpp)
 
-.PHONY: demo test lint format test-native test-pythons test-conda bench install
+.PHONY: demo test lint format test-native test-pythons test-conda test-gpu stress fuzz bench install
 
 demo: install
 	$(BIN)/tapeline run --force -o demo.tape examples/train_transformer.py
@@ -45,6 +45,16 @@ test-pythons:
 SPECS ?= python=3.14
 test-conda:
 	tests/run_in_conda.sh $(SPECS)
+
+stress: install
+	STRESS=1 $(BIN)/python -m pytest -m stress $(ARGS)
+
+# On a machine with an NVIDIA GPU, with the torch that $(PYTHON) has. Needs no network.
+test-gpu:
+	PYTHON=$(PYTHON) tests/run_on_gpu.sh $(ARGS)
+
+fuzz: install
+	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
 
 bench: install
 	$(BIN)/python benchmarks/run.py $(ARGS)
