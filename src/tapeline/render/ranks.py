@@ -65,7 +65,7 @@ def _verdict(found: Ranks) -> Iterator[RenderableType]:
     if not late:
         is_known = any(rank.wait_ns is not None for rank in found.ranks)
         yield heading(
-            "No rank holds the others up."
+            f"No rank {'in the trace ' * bool(found.missing)}holds the others up."
             if is_known
             else "Who is late is unknown: no collective is in the trace for two ranks."
         )

@@ -170,7 +170,7 @@ class CallFinder:
         calls: list[_Call] = []
         latest: dict[int, _Call] = {}  # of each thread
         numbered: dict[tuple[str | None, str | None, int], _Call] = {}
-        queues: defaultdict[str, deque[_Call]] = defaultdict(deque)
+        queues: defaultdict[object, deque[_Call]] = defaultdict(deque)  # by name and group
         for issued, _, row, thread, start, end, label, link, is_finished in rows:
             meaning = self._meanings[label]
             assert meaning
@@ -180,13 +180,14 @@ class CallFinder:
                 link if meaning.seq is None else meaning.seq,
             )
             call = latest.get(thread)
-            if call and issued > call.returned_ns:
+            # On a coarse clock, the next call can begin just as the last returns.
+            if call and issued + (part is _Part.CALL and end > start) > call.returned_ns:
                 call = None
             if part is _Part.HOST_WORK and not call:
                 # A backend takes the calls in turn, so unnumbered work is that of the oldest.
                 call = numbered.get((kind.group, kind.device, seq)) if seq else None
-                while not seq and queues[kind.name] and (not call or call.has_work):
-                    call = queues[kind.name].popleft()
+                while not seq and queues[kind[:2]] and (not call or call.has_work):
+                    call = queues[kind[:2]].popleft()
                 call = None if call and call.has_work and not seq else call
             if call:
                 call.learn(kind, seq)
@@ -199,7 +200,7 @@ class CallFinder:
                 if part is _Part.CALL:
                     latest[thread] = call
                     if not seq:
-                        queues[kind.name].append(call)
+                        queues[kind[:2]].append(call)
             # A monitored barrier is the one call that does its work itself.
             if part in (_Part.HOST_WORK, _Part.DEVICE_WORK) or kind.name == "monitored_barrier":
                 call.add_work(start, end, bool(is_finished))

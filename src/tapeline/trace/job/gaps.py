@@ -40,9 +40,11 @@ def gaps_of(ranks: Sequence[Process], matches: Sequence[Match]) -> Iterator[Gap]
         )
     yield from _hang(matches)
     if guessed := those(one.inferred > _monitored(one) for one in matches):
+        # The first rank is not matched to any, but the others are to it.
+        guessed += those(len(one.log.calls) and not one.log.calls.seq.any() for one in matches)
         yield Gap(
             "collectives_inferred",
-            guessed,
+            sorted(set(guessed)),
             "Collectives have no usable sequence numbers here, and were matched by name, size and "
             "time. Subgroups that run in step may be taken for one.",
         )

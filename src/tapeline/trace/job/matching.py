@@ -35,7 +35,9 @@ class Match:
 def match(logs: Sequence[Log]) -> list[Match]:
     """`logs` are those of ranks, on their hosts' clocks. A restart is a job of its own."""
     order = sorted(range(len(logs)), key=lambda at: logs[at].process.start_ns)
-    attempts = dict(zip(order, attempts_of(logs[at].process for at in order), strict=True))
+    working = [at for at in order if len(logs[at].calls)]
+    attempts = dict.fromkeys(order, 0)
+    attempts.update(zip(working, attempts_of(logs[at].process for at in working), strict=True))
     found: dict[int, Match] = {}
     board = _Board()
     for attempt in sorted(set(attempts.values())):
