@@ -1,7 +1,7 @@
 """Faults, repeated. `make stress` runs the whole counts, and CI a slice of each.
 
-A full disk, a deleted tape and a file-size limit are in test_run.py; deep nesting and a huge name in
-test_annotations.py.
+A full disk, a deleted tape and a file-size limit are in test_run.py; deep nesting and a huge name
+in test_annotations.py.
 """
 
 import array
@@ -13,9 +13,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import cli, column, execute, rows, value, wait_until
 
 import tapeline
-from support import cli, column, execute, rows, value, wait_until
 from tapeline.record import shim
 
 PROGRAMS = Path(__file__).with_name("stress")

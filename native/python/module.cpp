@@ -141,7 +141,8 @@ PyMODINIT_FUNC PyInit__native() {
        {torch_host_functions, call_functions, line_functions, watcher_functions}) {
     if (PyModule_AddFunctions(module.get(), group) < 0) return nullptr;
   }
-  if (PyModule_AddIntConstant(module.get(), "KNOWS_FRAMES", cpython::kKnowsFrames) < 0 ||
+  if (PyModule_AddIntConstant(module.get(), "IS_NATIVE", 1) < 0 ||
+      PyModule_AddIntConstant(module.get(), "KNOWS_FRAMES", cpython::kKnowsFrames) < 0 ||
       PyModule_AddIntConstant(module.get(), "USES_CPU_COUNTER", kClockIsCpuCounter) < 0) {
     return nullptr;
   }

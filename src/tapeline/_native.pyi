@@ -4,6 +4,7 @@ from typing import Any, Self, SupportsFloat, TypeVar
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+IS_NATIVE: int
 KNOWS_FRAMES: int
 USES_CPU_COUNTER: int
 

@@ -1,7 +1,14 @@
 """The names and numbers that the recorder and the reader share. See `native/core/format.h`."""
 
-import os
+import struct
 from enum import IntEnum
+
+FORMAT_VERSION = 1
+FILE_MAGIC = b"TAPELINE"
+CHUNK_MAGIC = b"CHNK"
+FILE_HEADER = struct.Struct("<8sIIIi10q16Q3q")
+CHUNK_HEADER = struct.Struct("<4sIIIIIqQ24x")
+NOTE_HEADER = struct.Struct("<IHBB")
 
 PROCESS_SUFFIX = ".tapeline"
 # Left by a Python that could not load the recorder. Holds the reason, as text.
@@ -28,6 +35,26 @@ RANK_VARIABLES = {
 GROUP_FACT = "group "
 
 
+class FileState(IntEnum):
+    RECORDING = 0
+    EXITED = 1
+    STOPPED = 2
+    FAILED = 3
+    FULL = 4
+
+
+class ChunkKind(IntEnum):
+    NOTES = 1
+    OPEN_SPANS = 2
+    SPANS = 3
+    POINTS = 4
+    SAMPLES = 5
+    LINE_COUNTS = 6
+    ALLOCATIONS = 7
+    FREES = 8
+    WORK = 16
+
+
 class NoteKind(IntEnum):
     PROCESS = 1
     THREAD = 2
@@ -43,6 +70,28 @@ class NoteKind(IntEnum):
     PAUSE = 12
     RESUME = 13
     STREAM = 32
+
+
+class LabelKind(IntEnum):
+    OPERATOR = 0
+    BACKWARD = 1
+    USER = 2
+    PYTHON = 3
+    GARBAGE_COLLECTION = 4
+    COMPILE = 5
+    SCRIPT = 6
+    OTHER = 7
+    MARK = 8
+    COUNTER = 9
+    STEP = 10
+    RESIDENT = 11
+    BUSY_THREADS = 12
+    STEP_COUNT = 13
+    RUNTIME = 32
+    KERNEL = 33
+    MEMCPY = 34
+    MEMSET = 35
+    BETWEEN_EVENTS = 36
 
 
 class Origin(IntEnum):
@@ -69,17 +118,3 @@ def is_tape_file(name: str) -> bool:
     return name.lower().endswith(
         (PROCESS_SUFFIX, SKIPPED_SUFFIX, KINETO_SUFFIX, SWITCH_SUFFIX)
     ) and not name.startswith("._")
-
-
-def has_live_writer(path: "str | os.PathLike[str]") -> bool:
-    """Whether the process that writes this file still runs. It holds a lock for that long."""
-    import fcntl
-
-    try:
-        with open(path, "rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except OSError:
-        pass
-    return False

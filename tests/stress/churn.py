@@ -1,4 +1,4 @@
-"""Repeats something while other threads run operators, and prints the growth: churn.py WHAT COUNT."""
+"""Repeats something beside threads that run operators, and prints the growth: churn.py WHAT COUNT."""
 
 import faulthandler
 import gc

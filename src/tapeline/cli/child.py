@@ -1,21 +1,17 @@
 """Runs the user's command so that, from outside, `tapeline run` behaves as the command would."""
 
 import os
-import resource
 import signal
+import subprocess
 import sys
 from typing import NoReturn
 
 from tapeline.errors import ArgumentError
 
 _PASSED_ON = {
-    signal.SIGINT,
-    signal.SIGTERM,
-    signal.SIGHUP,
-    signal.SIGQUIT,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGALRM,
+    getattr(signal, f"SIG{name}")
+    for name in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM")
+    if hasattr(signal, f"SIG{name}")
 }
 
 
@@ -55,6 +51,8 @@ class _Witness:
 
 def run_command(command: list[str], environment: dict[str, str]) -> int:
     """Return its exit code, or minus the signal that ended it."""
+    if not hasattr(signal, "sigtimedwait"):
+        return _run_without_witness(command, environment)
     awaited = {*_PASSED_ON, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
@@ -77,6 +75,29 @@ def run_command(command: list[str], environment: dict[str, str]) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+def _run_without_witness(command: list[str], environment: dict[str, str]) -> int:
+    """On macOS and Windows. Ctrl-C reaches the program by itself, and the rest is passed on."""
+    try:
+        program = subprocess.Popen(command, env=environment, close_fds=False)
+    except OSError as error:
+        raise _cannot_run(command, error) from None
+
+    def pass_on(number: int, _: object) -> None:
+        if number != signal.SIGINT:
+            program.send_signal(number)
+
+    before = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
+    try:
+        return program.wait()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _cannot_run(command: list[str], error: OSError) -> ArgumentError:
+    return ArgumentError(f"Cannot run {command[0]}: {error.strerror}.")
+
+
 def _spawn(
     command: list[str], environment: dict[str, str], mask: "set[int | signal.Signals]"
 ) -> int:
@@ -87,11 +108,13 @@ def _spawn(
             command[0], command, environment, setsigmask=mask, setsigdef=defaults
         )
     except OSError as error:
-        raise ArgumentError(f"Cannot run {command[0]}: {error.strerror}.") from None
+        raise _cannot_run(command, error) from None
 
 
 def end_like(code: int) -> NoReturn:
     if code < 0:
+        import resource
+
         # The program has left its own core file, if any.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if -code != signal.SIGKILL:

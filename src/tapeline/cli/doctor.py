@@ -39,6 +39,9 @@ def doctor(as_json: JsonOption = False) -> None:
 
 
 def _checks() -> Iterator[Check]:
+    if not _native.IS_NATIVE:
+        yield from _portable_checks()
+        return
     version = sys.version.split()[0]
     if _native.KNOWS_FRAMES:
         yield Check("python", "ok", f"{version}: lines and layers are recorded")
@@ -57,8 +60,7 @@ def _checks() -> Iterator[Check]:
     yield Check("torch", "ok", str(torch))
     try:
         yield Check("shim", "ok", str(shim.ensure_built(torch)))
-        program = "import torch; torch.ones(2).sum()"
-        yield _trial("trial", program, "name = 'aten::sum'", "an operator")
+        yield _operator_trial()
     except Error as error:
         yield Check("shim", "failed", f"{error} Until then, torch's own profiler is used.")
     if reason := gpu_support.why_no_nvtx():
@@ -66,6 +68,18 @@ def _checks() -> Iterator[Check]:
     else:
         yield Check("nvtx", "ok", "--nvtx sends ranges to Nsight")
     yield from _gpu_checks(torch)
+
+
+def _portable_checks() -> Iterator[Check]:
+    yield Check("recorder", "off", "not built, as it needs Linux: torch's own profiler is used")
+    if shim.find_torch():
+        yield _operator_trial()
+    else:
+        yield Check("torch", "off", "not installed for this Python: only spans are recorded")
+
+
+def _operator_trial() -> Check:
+    return _trial("trial", "import torch; torch.ones(2).sum()", "name = 'aten::sum'", "an operator")
 
 
 def _gpu_checks(torch: Path) -> Iterator[Check]:

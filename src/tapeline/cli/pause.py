@@ -1,17 +1,16 @@
 """`pause` and `resume`."""
 
 import contextlib
-import socket
 import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tapeline import units
+from tapeline import system, units
 from tapeline.cli.output import console
 from tapeline.errors import Error, TraceError
-from tapeline.layout import PROCESS_SUFFIX
+from tapeline.layout import PROCESS_SUFFIX, FileState
 from tapeline.record import switch
 from tapeline.render.text import plain
 
@@ -55,14 +54,14 @@ def _turn(tape: Path, is_on: bool) -> None:
 
 def _are_paused(files: list[Path]) -> list[bool]:
     """For each process that has not ended."""
-    from tapeline.trace.tape_format import FileHeader, State
+    from tapeline.trace.tape_format import FileHeader
 
     paused = []
     for file in files:
         with contextlib.suppress(Error):
             header = FileHeader(file)
             # Not every network filesystem shows the lock of a writer on another host.
-            is_remote = not file.name.startswith(f"{socket.gethostname()}-")
-            if header.is_live or (is_remote and header.state == State.RECORDING):
+            is_remote = not file.name.startswith(f"{system.host_name()}-")
+            if header.is_live or (is_remote and header.state == FileState.RECORDING):
                 paused.append(bool(header.is_paused))
     return paused

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tapeline.errors import TraceError
-from tapeline.layout import PROCESS_SUFFIX, is_tape_file
+from tapeline.layout import FILE_MAGIC, PROCESS_SUFFIX, is_tape_file
 from tapeline.trace.events import Events, Health
 from tapeline.trace.job.identity import settle_ranks
 from tapeline.trace.tape import Tape
-from tapeline.trace.tape_format import MAGIC
 
 _EXPECTED = "Give the NAME.tape folder that `tapeline run` wrote, or a Chrome trace JSON file."
 _JSON_SUFFIXES = (".json", ".json.gz")
@@ -48,7 +47,7 @@ def find_files(path: Path) -> Files:
         raise TraceError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
     _refuse_compressed_tape(path, f"gunzip {path}")
     # One process's file of a tape will do too.
-    return Files([path], are_tapes=start.startswith(MAGIC))
+    return Files([path], are_tapes=start.startswith(FILE_MAGIC))
 
 
 def _start_of(path: Path) -> bytes:

@@ -1,5 +1,6 @@
 """Writes one of the public tables as Parquet."""
 
+import os
 from pathlib import Path
 
 import duckdb
@@ -32,9 +33,8 @@ def write(tables: Tables, selection: Selection, table: str, path: Path) -> None:
     try:
         # By descriptor, since DuckDB reads meaning into paths, and takes only those in UTF-8.
         with path.open("wb") as file:
-            relation.write_parquet(
-                f"/dev/fd/{file.fileno()}", compression="zstd", use_tmp_file=False
-            )
+            target = str(path.absolute()) if os.name == "nt" else f"/dev/fd/{file.fileno()}"
+            relation.write_parquet(target, compression="zstd", use_tmp_file=False)
     except duckdb.IOException as error:
         raise OSError(None, str(error).splitlines()[0].rpartition(": ")[2]) from None
 

@@ -7,9 +7,10 @@ import sys
 from collections.abc import Mapping
 
 from tapeline.errors import ArgumentError, Error
-from tapeline.layout import SWITCH_SUFFIX, has_live_writer, is_tape_file
+from tapeline.layout import SWITCH_SUFFIX, is_tape_file
 from tapeline.record import folder, notes, process, session
 from tapeline.record.config import Config
+from tapeline.system import has_live_writer
 
 _TRACE = "TAPELINE_TRACE"
 _OPTIONS = "TAPELINE_OPTIONS"

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tapeline import _native
+from tapeline import _native, system
 from tapeline.errors import RecordingError
 from tapeline.record import devices, gpu_support, notes
 from tapeline.record.config import Config
@@ -206,4 +206,4 @@ def _forget_lock() -> None:
     _lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_forget_lock)
+system.at_fork(after_in_child=_forget_lock)

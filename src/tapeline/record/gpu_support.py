@@ -43,6 +43,8 @@ def _refuse(what: str, reason: str | None) -> None:
 def why_no_nvtx() -> str | None:
     if _native.has_nvtx():
         return None
+    if not _native.IS_NATIVE:
+        return "this tapeline has no native recorder, which needs Linux."
     return (
         "tapeline was built without NVTX's headers. Install nvidia-nvtx, and then tapeline again."
     )

@@ -63,7 +63,7 @@ class LineProfile:
         if self._enabled:
             return
         if not _native.KNOWS_FRAMES:
-            raise RecordingError("LineProfile needs Python 3.11 to 3.14, with the GIL.")
+            raise RecordingError("LineProfile needs Linux, and Python 3.11 to 3.14 with the GIL.")
         if not _native.is_recording():
             sources.configure(store_source=False)
         hook = _native.trace_lines(False)

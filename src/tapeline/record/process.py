@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 
-from tapeline import _native
+from tapeline import _native, system
 from tapeline.layout import PROCESS_SUFFIX, RANK_VARIABLES
 from tapeline.record import folder, notes, sources
 from tapeline.record.config import Config, most_bytes
@@ -13,7 +13,7 @@ from tapeline.record.config import Config, most_bytes
 
 def open_file(tape: str, config: Config, leader: str, is_paused: bool) -> str:
     """Start recording into a new file of the tape, and return its path."""
-    host = os.uname().nodename
+    host = system.host_name()
     stem = os.path.join(tape, _file_stem(host))
     # A pid comes again after an exec, on a second run, and in another container.
     for number in itertools.count(1):
@@ -33,7 +33,7 @@ def open_file(tape: str, config: Config, leader: str, is_paused: bool) -> str:
         name="Ray worker" if is_ray_worker() else program_name(),
         pool=is_ray_worker(),  # Ray ends idle workers with a signal
         **launched_as(),
-        cores=len(os.sched_getaffinity(0)),
+        cores=system.usable_cores(),
         python=sys.version.split()[0],
         torch=str(getattr(sys.modules.get("torch"), "__version__", "")) or None,
         config=config.to_dict(),

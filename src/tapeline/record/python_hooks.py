@@ -24,6 +24,12 @@ class PythonHooks:
             gc.callbacks.append(_native.on_collection)
         if _native.KNOWS_FRAMES:
             self._install_frame_readers()
+        elif not _native.IS_NATIVE:
+            notes.report(
+                "no_sampler",
+                "Python time, calls and lines are not recorded: that needs Linux.",
+                aloud=config.calls or config.lines,
+            )
         elif asked := [
             name for name in ("stacks", "sample", "calls", "lines") if vars(config)[name]
         ]:

@@ -1,16 +1,18 @@
 """The process's one recording: starts it, stops it, and carries it across forks and to the exit."""
 
 import atexit
+import functools
 import os
 import sys
 import threading
 from typing import Any
 
-from tapeline import _native
+from tapeline import _native, system
 from tapeline.errors import RecordingError
-from tapeline.record import notes, process, sources
+from tapeline.record import imports, loader_spans, notes, process, sources
 from tapeline.record.config import Config, step_range
 from tapeline.record.groups import GroupNotes
+from tapeline.record.patches import Patches
 from tapeline.record.python_hooks import PythonHooks
 from tapeline.record.step_counter import StepCounter
 from tapeline.record.switch import Switch
@@ -27,6 +29,9 @@ class Session:
         self.is_hooked = False
         self._torch = TorchHooks(config)
         self._groups = GroupNotes()
+        # A loader's batches are counted through a pause too, so that both sides keep in step.
+        self._lasting_patches = Patches()
+        self._link_batches = functools.partial(loader_spans.link_batches, self._lasting_patches)
         self._switch = Switch(tape, config)
         self.steps = StepCounter(self._on_step, counts_model_calls=config.steps is not None)
         self._file = self._leader = ""
@@ -37,6 +42,7 @@ class Session:
         sources.configure(self.config.source)
         self._open_file()
         self._groups.install()
+        imports.when_imported("torch", self._link_batches)
         if self.config.steps or self.config.ring:
             self.steps.install()
         self._set_hooks(_native.is_recording())
@@ -65,6 +71,8 @@ class Session:
                 self._set_hooks(False)
                 self.steps.remove()
                 self._groups.remove()
+                imports.cancel("torch", self._link_batches)
+                self._lasting_patches.undo()
                 self._switch.close()
                 if self.config.steps:
                     notes.describe_process(steps_counted=self.steps.finished)
@@ -248,6 +256,6 @@ def _in_multiprocessing_child(_: Any) -> None:
 
 
 atexit.register(_at_exit)
-os.register_at_fork(
+system.at_fork(
     before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
 )

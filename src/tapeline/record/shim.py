@@ -1,6 +1,5 @@
 """Compiles the torch shim against the user's torch, once, into a per-user cache."""
 
-import fcntl
 import hashlib
 import importlib.util
 import os
@@ -79,6 +78,10 @@ def _cuda_headers(torch: Path) -> list[Path]:
 
 
 def _ensure_built(torch: Path, name: str, options: Callable[[], list[str]], quiet: bool) -> Path:
+    if not _native.IS_NATIVE:
+        raise RecordingError("This tapeline has no native recorder, which needs Linux.")
+    import fcntl
+
     try:
         library = _cache_folder() / f"{name}-{_build_key(torch)}.so"
         if not library.exists():
@@ -86,6 +89,8 @@ def _ensure_built(torch: Path, name: str, options: Callable[[], list[str]], quie
             with library.with_suffix(".lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if not library.exists():
+                    for left_by_a_killed_build in library.parent.glob(f"{library.stem}.*.partial"):
+                        left_by_a_killed_build.unlink(missing_ok=True)
                     _build(torch, name, library, options(), quiet)
     except OSError as error:
         raise RecordingError(

@@ -62,7 +62,7 @@ class TorchHooks:
         notes.describe_process(torch=str(torch.__version__))
         sources.configure(self._config.source)
         self._nvtx.attach(torch)
-        if self._config.engine != "kineto":
+        if self._config.engine != "kineto" and _native.IS_NATIVE:
             try:
                 return self._attach_shim(torch)
             except (RecordingError, OSError) as error:
@@ -101,9 +101,15 @@ def _needs_shim(config: Config) -> bool:
     return config.engine in ("native", "nvtx") or config.nvtx or config.gpu == "events"
 
 
+def _check_options(config: Config) -> None:
+    if not _native.IS_NATIVE and (config.paused or config.ring or config.max_size):
+        raise RecordingError("paused, ring and max_size need the native recorder, and so Linux.")
+    gpu_support.check(config)
+
+
 def check_engine(config: Config) -> None:
     """Asking for an engine or a GPU mode where it cannot work is an error, and an early one."""
-    gpu_support.check(config)
+    _check_options(config)
     if _needs_shim(config):
         from tapeline.record import shim
 
@@ -115,7 +121,7 @@ def build_shims(config: Config, quiet: bool) -> None:
     """For a launcher: now, and not while the program waits in `import torch`."""
     from tapeline.record import shim
 
-    gpu_support.check(config)
+    _check_options(config)
     torch = shim.find_torch()
     if not torch or config.engine == "kineto":
         return

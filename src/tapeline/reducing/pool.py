@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 
+from tapeline import system
 from tapeline.reducing.task import Reduced, Task, reduce_file
 
 # Work is weighed in bytes of tape. Less than this is done before workers would have started.
@@ -41,12 +42,12 @@ def _weight(task: Task) -> int:
 
 
 def _worker_count(weights: list[int]) -> int:
-    if not weights or not sys.executable:
+    if not weights or not sys.executable or not hasattr(os, "sysconf"):  # Windows cannot poll pipes
         return 0
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     that_fit = memory // (_MEMORY_PER_WORKER + _MEMORY_PER_BYTE * max(weights))
     useful = min(len(weights), sum(weights) // _WORTH_A_WORKER)
-    return min(len(os.sched_getaffinity(0)), _MOST_WORKERS, that_fit, useful)
+    return min(system.usable_cores(), _MOST_WORKERS, that_fit, useful)
 
 
 def in_workers(tasks: list[Task], count: int) -> Iterator[Reduced]:

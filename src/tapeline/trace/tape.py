@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tapeline.errors import TraceError
-from tapeline.layout import KINETO_SUFFIX, SKIPPED_SUFFIX, SWITCH_SUFFIX, Role
+from tapeline.layout import KINETO_SUFFIX, SKIPPED_SUFFIX, SWITCH_SUFFIX, ChunkKind, FileState, Role
 from tapeline.trace import lifetimes, progress, tape_spans
 from tapeline.trace.events import (
     NONE,
@@ -30,7 +30,7 @@ from tapeline.trace.events import (
 from tapeline.trace.job.identity import stated_groups
 from tapeline.trace.tape_clock import Clock
 from tapeline.trace.tape_device import DeviceWork, devices_of
-from tapeline.trace.tape_format import EmptyFileError, Kind, State, TapeFile, last_ticks
+from tapeline.trace.tape_format import EmptyFileError, TapeFile, last_ticks
 from tapeline.trace.tape_health import health_of, state_of
 from tapeline.trace.tape_notes import Definitions
 from tapeline.trace.tape_windows import Windows
@@ -179,7 +179,7 @@ class _ProcessReader:
             name=fact("name", str),
             source=file.path.name.encode(errors="backslashreplace").decode(),
             epoch_ns=epoch_ns,
-            complete=file.state in (State.EXITED, State.STOPPED) and not file.is_cut_short,
+            complete=file.state in (FileState.EXITED, FileState.STOPPED) and not file.is_cut_short,
             start_ns=self._clock.ns_at(self._windows.first_tick),
             end_ns=self._clock.ns_at(self._windows.last_tick),
             gaps=[(self._clock.ns_at(a), self._clock.ns_at(b)) for a, b in self._windows.gaps],
@@ -195,17 +195,23 @@ class _ProcessReader:
         yield from file.latest.values()
         for slots in file.open_spans.values():
             yield int(slots["ended"].max(initial=0))
-        for kind in (Kind.SPANS, Kind.POINTS, Kind.SAMPLES, Kind.ALLOCATIONS, Kind.FREES):
+        for kind in (
+            ChunkKind.SPANS,
+            ChunkKind.POINTS,
+            ChunkKind.SAMPLES,
+            ChunkKind.ALLOCATIONS,
+            ChunkKind.FREES,
+        ):
             for lane in file.lanes(kind) if not file.end.tick else ():
                 yield int(last_ticks(file.records(kind, lane, slice(-2, None))).max(initial=0))
 
     def _lanes_with_events(self) -> list[int]:
-        kinds = (Kind.OPEN_SPANS, Kind.SPANS, Kind.POINTS)
+        kinds = (ChunkKind.OPEN_SPANS, ChunkKind.SPANS, ChunkKind.POINTS)
         return sorted({lane for kind in kinds for lane in self._file.lanes(kind)})
 
     def _sampled_tids(self) -> list[int]:
-        lanes = self._file.lanes(Kind.SAMPLES)
-        batches = (batch for lane in lanes for batch in self._file.batches(Kind.SAMPLES, lane))
+        lanes = self._file.lanes(ChunkKind.SAMPLES)
+        batches = (batch for lane in lanes for batch in self._file.batches(ChunkKind.SAMPLES, lane))
         return sorted({int(tid) for batch in batches for tid in np.unique(batch["tid"])})
 
     def _thread(self, tid: int | None) -> int:
@@ -249,8 +255,8 @@ class _ProcessReader:
             yield spans.take(is_kept)
 
     def read_points(self) -> Iterator[Points]:
-        for lane in self._file.lanes(Kind.POINTS):
-            records = self._file.records(Kind.POINTS, lane)
+        for lane in self._file.lanes(ChunkKind.POINTS):
+            records = self._file.records(ChunkKind.POINTS, lane)
             yield Points.of(
                 thread=self._threads_at(lane, records["tick"]),
                 time_ns=self._clock.ns(records["tick"]),
@@ -260,8 +266,8 @@ class _ProcessReader:
 
     def read_samples(self) -> Iterator[Samples]:
         tids, threads = list(self._sampled_threads), np.array([*self._sampled_threads.values(), 0])
-        for lane in self._file.lanes(Kind.SAMPLES):
-            records = self._file.records(Kind.SAMPLES, lane)
+        for lane in self._file.lanes(ChunkKind.SAMPLES):
+            records = self._file.records(ChunkKind.SAMPLES, lane)
             yield Samples.of(
                 thread=threads[np.searchsorted(tids, records["tid"])],
                 time_ns=self._clock.ns(records["tick"]),
@@ -273,8 +279,8 @@ class _ProcessReader:
 
     def _read_line_counts(self) -> Iterator[LineCounts]:
         codes = self.definitions.codes
-        for lane in self._file.lanes(Kind.LINE_COUNTS):
-            records = self._file.records(Kind.LINE_COUNTS, lane)
+        for lane in self._file.lanes(ChunkKind.LINE_COUNTS):
+            records = self._file.records(ChunkKind.LINE_COUNTS, lane)
             records = records[np.isin(records["code"], list(codes))]
             frames = [
                 self._events.frames.add(Frame(0, *codes[code][:2], line % 2**31, codes[code][2]))
@@ -290,9 +296,9 @@ class _ProcessReader:
 
     def read_allocations(self, spans: Spans) -> Allocations:
         parts = []
-        for lane in self._file.lanes(Kind.ALLOCATIONS):
+        for lane in self._file.lanes(ChunkKind.ALLOCATIONS):
             rows = self._span_rows.get(lane, slice(0, 0))
-            for records in self._file.batches(Kind.ALLOCATIONS, lane):
+            for records in self._file.batches(ChunkKind.ALLOCATIONS, lane):
                 span_ns = self._clock.ns(records["span_start"])
                 # Of spans that began in the same nanosecond, the last is the innermost.
                 span = np.searchsorted(spans.start_ns[rows], span_ns, "right") - 1
@@ -318,7 +324,7 @@ class _ProcessReader:
     def _alloc_ns(self, ticks: Column) -> Column:
         return np.where(ticks <= self._windows.first_tick, NONE, self._clock.ns(ticks))
 
-    def _times_and_addresses(self, kind: Kind) -> tuple[Column, Column]:
+    def _times_and_addresses(self, kind: ChunkKind) -> tuple[Column, Column]:
         times, addresses = (np.empty(self._file.count(kind), np.int64) for _ in range(2))
         first = 0
         for lane in self._file.lanes(kind):
@@ -331,8 +337,8 @@ class _ProcessReader:
         return times, addresses
 
     def read_fates(self) -> Fates:
-        allocs = self._times_and_addresses(Kind.ALLOCATIONS)
-        free_ns, free_address = self._times_and_addresses(Kind.FREES)
+        allocs = self._times_and_addresses(ChunkKind.ALLOCATIONS)
+        free_ns, free_address = self._times_and_addresses(ChunkKind.FREES)
         free = lifetimes.match(*allocs, free_ns, free_address)
         del free_address
         fates = Fates.of(len(free), free_ns=np.append(free_ns, NONE)[free])

@@ -5,13 +5,13 @@ from typing import BinaryIO
 
 import numpy as np
 
+from tapeline.layout import CHUNK_MAGIC, ChunkKind
 from tapeline.trace.events import Column
 
 _PAGE = 4096
 _HEAD_WORDS = 16  # of a chunk's header, as uint32: magic, kind, bytes and so on
-_MAGIC = int.from_bytes(b"CHNK", "little")
+_MAGIC = int.from_bytes(CHUNK_MAGIC, "little")
 _HORIZON = slice(240, 248)
-_NOTES, _OPEN_SPANS = 1, 2
 _MOST_ROUNDS = 10_000
 
 
@@ -26,11 +26,11 @@ def copy_of_ring(file: BinaryIO) -> bytes | None:
         ring.copy[:_PAGE] = ring.live[:_PAGE]
         # In this order, so that a span is found open or finished, and its label defined.
         kinds, is_changed = ring.look()
-        ring.update(kinds == _OPEN_SPANS)
+        ring.update(kinds == ChunkKind.OPEN_SPANS)
         kinds, is_changed = ring.look()
-        ring.update(is_changed & (kinds != _OPEN_SPANS))
+        ring.update(is_changed & (kinds != ChunkKind.OPEN_SPANS))
         kinds, is_changed = ring.look()
-        ring.update(is_changed & (kinds == _NOTES))
+        ring.update(is_changed & (kinds == ChunkKind.NOTES))
         if ring.copy[_HORIZON] == ring.live[_HORIZON]:
             return bytes(ring.copy)
     return None

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tapeline.layout import ChunkKind
 from tapeline.trace import nesting
 from tapeline.trace.events import (
     FLOW_KINDS,
@@ -18,7 +19,7 @@ from tapeline.trace.events import (
     Thread,
 )
 from tapeline.trace.tape_clock import Clock
-from tapeline.trace.tape_format import Kind, TapeFile
+from tapeline.trace.tape_format import TapeFile
 from tapeline.trace.tape_notes import Definitions
 
 _DEVICE_SHIFT = 56
@@ -44,25 +45,27 @@ class DeviceWork:
             message = "Device work has no line or module, because its launch was not seen."
             events.health.append(Health(process.process, "no_launch", count, message))
 
-    def _batches(self, kind: Kind) -> Iterator[Column]:
+    def _batches(self, kind: ChunkKind) -> Iterator[Column]:
         for lane in self._file.lanes(kind):
             yield from self._file.batches(kind, lane)
 
     def _orphans(self) -> int:
-        wanted = [one["launcher"][one["launcher_start"] == 0] for one in self._batches(Kind.WORK)]
+        wanted = [
+            one["launcher"][one["launcher_start"] == 0] for one in self._batches(ChunkKind.WORK)
+        ]
         if not any(map(len, wanted)):
             return 0
         is_call = np.array([label.kind == "runtime" for label in self._events.labels])
-        batches = (*self._file.open_spans.values(), *self._batches(Kind.SPANS))
+        batches = (*self._file.open_spans.values(), *self._batches(ChunkKind.SPANS))
         seen = [one["link"][is_call[self._notes.labels(one["label"])]] for one in batches]
         return int(np.isin(np.concatenate(wanted), np.concatenate([*seen, []]), invert=True).sum())
 
     def read_spans(self, first_row: int) -> Spans:
         """`first_row` is that of the first of these. The process's other spans come just before."""
         self._first_row, self._launchers = first_row, np.zeros(0)
-        if not self._threads or not self._file.count(Kind.WORK):
+        if not self._threads or not self._file.count(ChunkKind.WORK):
             return Spans.of()
-        records = np.concatenate(list(self._batches(Kind.WORK)))
+        records = np.concatenate(list(self._batches(ChunkKind.WORK)))
         streams, stream = np.unique(records["stream"], return_inverse=True)
         thread = np.array([self._threads.get(one, NONE) for one in streams.tolist()])[stream]
         since_start = records["start_ns"] - self._file.start.monotonic_ns

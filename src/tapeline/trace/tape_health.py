@@ -4,7 +4,8 @@ import errno
 import os
 from collections.abc import Iterator
 
-from tapeline.trace.tape_format import Kind, State, TapeFile
+from tapeline.layout import ChunkKind, FileState
+from tapeline.trace.tape_format import TapeFile
 from tapeline.trace.tape_notes import Definitions
 from tapeline.trace.tape_windows import Windows
 
@@ -20,33 +21,33 @@ _LOSSES = [
 
 
 def state_of(file: TapeFile) -> str:
-    if file.state == State.RECORDING:
+    if file.state == FileState.RECORDING:
         return "died" if not file.is_live else "paused" if file.is_paused else "live"
-    return "exited" if file.state == State.EXITED else "stopped"
+    return "exited" if file.state == FileState.EXITED else "stopped"
 
 
 def health_of(
     file: TapeFile, definitions: Definitions, windows: Windows
 ) -> Iterator[tuple[str, int, str]]:
-    has_events = file.latest or file.count(Kind.SAMPLES)
+    has_events = file.latest or file.count(ChunkKind.SAMPLES)
     if file.is_live and has_events:
         yield "live", 1, "Still recording: this is what it had written so far."
-    elif file.state == State.RECORDING and has_events and not _was_dismissed(file, definitions):
+    elif file.state == FileState.RECORDING and has_events and not _was_dismissed(file, definitions):
         yield "died", 1, "Ended abruptly (killed, crashed or os._exit). Finished spans are kept."
-    elif file.state == State.FAILED:
+    elif file.state == FileState.FAILED:
         is_full = file.error in (errno.ENOSPC, errno.EDQUOT)
         yield (
             "disk_full" if is_full else "write_failed",
             1,
             f"Recording stopped early: {os.strerror(file.error)}. The program ran on.",
         )
-    elif file.state == State.FULL and file.ring_bytes:
+    elif file.state == FileState.FULL and file.ring_bytes:
         yield (
             "ring_too_small",
             1,
             "Recording stopped: its threads filled the ring. Use a larger one.",
         )
-    elif file.state == State.FULL:
+    elif file.state == FileState.FULL:
         yield "size_limit", 1, "Recording stopped at max_size. The program ran on."
     yield from _gaps(file, definitions, windows)
     if file.is_cut_short:
@@ -59,7 +60,7 @@ def health_of(
         )
     for index, ((code, message), count) in enumerate(zip(_LOSSES, file.losses, strict=False)):
         # No time is lost with a torn sample, and a few move no figure.
-        harmless = max(5, file.count(Kind.SAMPLES) // 50) if index == _TORN_SAMPLE else 0
+        harmless = max(5, file.count(ChunkKind.SAMPLES) // 50) if index == _TORN_SAMPLE else 0
         if count > harmless:
             yield code, count % 2**63, message
     for (code, message), count in definitions.health.items():
@@ -86,5 +87,5 @@ def _was_dismissed(file: TapeFile, definitions: Definitions) -> bool:
     """Idle workers are ended with a signal, and a fork on its way to an exec just vanishes."""
     facts = definitions.process
     is_idle = not any(slots["start"].any() for slots in file.open_spans.values())
-    is_bare_fork = facts.get("forked") and not file.count(Kind.SPANS)
+    is_bare_fork = facts.get("forked") and not file.count(ChunkKind.SPANS)
     return is_idle and bool(facts.get("pool") or facts.get("worker") or is_bare_fork)

@@ -12,28 +12,18 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tapeline.layout import NoteKind, Origin
+from tapeline.layout import LabelKind, NoteKind, Origin
 from tapeline.trace.events import Column, Events, Frame, Label, Module
 from tapeline.trace.tape_format import Anchor, Note
 
-_LABEL_KINDS = [
-    "op",
-    "op",
-    "user",
-    "python",
-    "gc",
-    "compile",
-    "op",
-    "other",
-    "mark",
-    "counter",
-    "step",
-    "resident",
-    "busy",
-    "count",
-]
-_DEVICE_KINDS = {32: "runtime", 33: "kernel", 34: "memcpy", 35: "memset", 36: "kernel"}
-_BACKWARD, _BETWEEN_EVENTS = 1, 36
+_LABEL_KINDS: dict[int, str] = {
+    **{kind: kind.name.lower() for kind in LabelKind},
+    **dict.fromkeys((LabelKind.OPERATOR, LabelKind.BACKWARD, LabelKind.SCRIPT), "op"),
+    LabelKind.GARBAGE_COLLECTION: "gc",
+    LabelKind.BUSY_THREADS: "busy",
+    LabelKind.STEP_COUNT: "count",
+    LabelKind.BETWEEN_EVENTS: "kernel",
+}
 _DEEPEST_JSON = 100
 _CONTAINERS = ("ModuleList", "ModuleDict", "Sequential")
 _DTYPES = {
@@ -157,13 +147,13 @@ def _label(kind: int, name: str, shapes: str, dtypes: str, args: str) -> Label:
     _check_json(shapes, list[list[Any]])
     _check_json(args, dict[str, Any])
     return Label(
-        _LABEL_KINDS[kind] if 0 <= kind < len(_LABEL_KINDS) else _DEVICE_KINDS.get(kind, "other"),
+        _LABEL_KINDS.get(kind, "other"),
         name,
         shapes or None,
         _python_dtypes(dtypes) if dtypes else None,
         args or None,
-        category="device_events" if kind == _BETWEEN_EVENTS else None,
-        is_autograd_node=kind == _BACKWARD,
+        category="device_events" if kind == LabelKind.BETWEEN_EVENTS else None,
+        is_autograd_node=kind == LabelKind.BACKWARD,
     )
 
 

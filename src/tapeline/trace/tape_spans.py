@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from tapeline.layout import ChunkKind
 from tapeline.trace.events import NONE, Column, SpanFlag, Spans
 from tapeline.trace.tape_clock import Clock
-from tapeline.trace.tape_format import FLAG_SHIFT, Kind, TapeFile
+from tapeline.trace.tape_format import FLAG_SHIFT, TapeFile
 from tapeline.trace.tape_notes import Definitions
 from tapeline.trace.tape_windows import Windows
 
@@ -61,9 +62,9 @@ def find_rows(start: Column, ticks: Column) -> Column:
 def _all_records(file: TapeFile, lane: int, windows: Windows, chunks: slice) -> Column:
     slots = file.open_spans.get(lane)
     if slots is None or not slots["start"].any():
-        return file.records(Kind.SPANS, lane, chunks)
+        return file.records(ChunkKind.SPANS, lane, chunks)
     slots = slots[(slots["start"] != 0) & (windows.end_of(slots["start"]) >= file.horizon)]
-    records = file.records(Kind.SPANS, lane, chunks, spare=len(slots))
+    records = file.records(ChunkKind.SPANS, lane, chunks, spare=len(slots))
     finished = len(records) - len(slots)
     appended = records["start"][:finished]
     slots = slots[~np.isin(slots["start"], appended[np.isin(appended, slots["start"])])]

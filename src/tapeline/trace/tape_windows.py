@@ -4,8 +4,9 @@ import itertools
 
 import numpy as np
 
+from tapeline.layout import FileState
 from tapeline.trace.events import Column
-from tapeline.trace.tape_format import State, TapeFile
+from tapeline.trace.tape_format import TapeFile
 
 
 class Windows:
@@ -16,7 +17,10 @@ class Windows:
             if is_resume == (len(edges) % 2 == 0):
                 edges.append(max(tick, born))
         last_tick = max(last_tick, edges[-1])
-        ends_recording = len(edges) % 2 == 1 and file.state not in (State.FULL, State.FAILED)
+        ends_recording = len(edges) % 2 == 1 and file.state not in (
+            FileState.FULL,
+            FileState.FAILED,
+        )
         edges += [last_tick] * (len(edges) % 2)
         self._starts, self._ends = np.array(edges[::2]), np.array(edges[1::2])
 

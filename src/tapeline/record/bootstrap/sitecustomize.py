@@ -29,7 +29,7 @@ except Exception as _error:
     for _name in [_name for _name in sys.modules if _name.split(".")[0] == "tapeline"]:
         del sys.modules[_name]
     try:
-        _stem = os.uname()[1] + "-" + str(os.getpid())
+        _stem = __import__("socket").gethostname() + "-" + str(os.getpid())
         with open(
             os.path.join(os.environ["TAPELINE_TRACE"], _stem + ".tapeline-skipped"), "w"
         ) as _f:

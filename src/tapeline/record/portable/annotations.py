@@ -1,0 +1,220 @@
+"""Spans, marks and counters."""
+
+import contextlib
+import contextvars
+import functools
+import itertools
+import struct
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tapeline.layout import ChunkKind, LabelKind, NoteKind
+from tapeline.record.portable.tape import CodeSettings, PortableTape, now
+
+_SPAN = struct.Struct("<qqqQIII")
+_OPEN_SPAN = struct.Struct("<qqq16xII80x")
+_POINT = struct.Struct("<qdII")
+_LONGEST_TEXT = 64 << 10
+_OVERLAPS = 1 << 56
+
+
+@dataclass(eq=False)
+class _Entry:
+    tape: PortableTape
+    lane: int
+    start: int
+    parent: "_Entry | None"
+    label: int
+    stack: int
+    covered: int = 0
+    forwarded: Any = None
+
+    @property
+    def parent_start(self) -> int:
+        return self.parent.start if self.parent else 0
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.tape: PortableTape | None = None
+        self.lane = self.latest = 0
+        self.pushed: list[Span] = []
+
+
+class _State:
+    encode_args: Callable[..., Any]
+    decorate: Callable[..., Any]
+    on_unmatched_pop: Callable[..., Any]
+
+    def __init__(self) -> None:
+        self.tape: PortableTape | None = None
+        self.is_paused = self.has_stacks = False
+        self.forward_to: Callable[[int], Any] | None = None
+        self.code_settings: CodeSettings = {}, False
+
+
+state = _State()
+_thread = _Thread()
+_lanes = itertools.count(1)
+_open: set[_Entry] = set()
+# Each asyncio task has its own value, so tasks do not become each other's children.
+_innermost: contextvars.ContextVar[_Entry | None] = contextvars.ContextVar("span", default=None)
+
+
+class Span:
+    def __init__(self, kind: LabelKind, name: str, /, **args: object) -> None:
+        if not isinstance(name, str):
+            raise TypeError(
+                'span() takes a name, as a string, and then keywords: span("load", n=3)'
+            )
+        self._kind, self._name, self._args = kind, name, args
+        self._entries: list[tuple[int, _Entry | None]] = []
+
+    def __enter__(self) -> Self:
+        self._entries.append((threading.get_ident(), _begin(self._kind, self._name, self._args)))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        mine = [pair for pair in self._entries if pair[0] == threading.get_ident()]
+        for pair in (mine or self._entries)[-1:]:
+            self._entries.remove(pair)
+            if pair[1]:
+                _end(pair[1])
+
+    def __call__(self, function: Any, /) -> Any:
+        return state.decorate(function, self._name, self._args)
+
+
+def span(name: str, **args: object) -> Span:
+    """Time a `with` block, or each call of a decorated function."""
+    return Span(LabelKind.USER, name, **args)
+
+
+compile_span = functools.partial(Span, LabelKind.COMPILE)
+operator_span = functools.partial(Span, LabelKind.OPERATOR)
+internal_span = functools.partial(Span, LabelKind.OTHER)
+nvtx_span = span
+
+
+def push(name: str, **args: object) -> None:
+    """Open a span that the matching pop() on this thread closes."""
+    _thread.pushed.append(span(name, **args).__enter__())
+
+
+def pop() -> None:
+    """Close the span that the latest push() opened."""
+    if _thread.pushed:
+        _thread.pushed.pop().__exit__()
+    elif is_recording():
+        state.on_unmatched_pop()
+
+
+def mark(name: str, **args: object) -> None:
+    """Record a moment."""
+    _point(LabelKind.MARK, name, args, 0)
+
+
+nvtx_mark = mark
+
+
+def counter(name: str, value: Any) -> None:
+    """Record a number."""
+    if is_recording():
+        _point(
+            LabelKind.COUNTER, name, {}, float(value.item() if hasattr(value, "item") else value)
+        )
+
+
+def step() -> None:
+    _point(LabelKind.STEP, "step", {}, 0)
+
+
+def count_steps(finished: int) -> None:
+    _point(LabelKind.STEP_COUNT, "", {}, finished)
+
+
+def is_recording() -> bool:
+    """Whether this process is being recorded."""
+    return state.tape is not None and not state.is_paused and not state.tape.error
+
+
+def on_collection(phase: str, info: dict[str, int]) -> None:
+    if phase == "start":
+        name = f"gc generation {info['generation']}"
+        _thread.pushed.append(Span(LabelKind.GARBAGE_COLLECTION, name).__enter__())
+    elif _thread.pushed and _thread.pushed[-1]._kind == LabelKind.GARBAGE_COLLECTION:
+        pop()
+
+
+def _tape_with_lane() -> PortableTape | None:
+    tape = state.tape if is_recording() else None
+    if tape and _thread.tape is not tape:
+        _thread.tape, _thread.lane, tid = tape, next(_lanes), threading.get_native_id()
+        tape.note(NoteKind.THREAD, (tid, now(), _thread.lane), threading.current_thread().name)
+        tape.append(ChunkKind.OPEN_SPANS, _thread.lane, bytes(_OPEN_SPAN.size))
+    return tape
+
+
+def _label(tape: PortableTape, kind: LabelKind, name: str, args: dict[str, object]) -> int:
+    text = state.encode_args(args) if args else ""
+    if max(len(name), len(text)) > _LONGEST_TEXT:
+        tape.note(
+            NoteKind.HEALTH, (1,), "text_cut", "Long names were cut, and long arguments left out."
+        )
+        name, text = name[:_LONGEST_TEXT], text if len(text) <= _LONGEST_TEXT else ""
+    return tape.define(NoteKind.LABEL, (kind,), name, "", "", text)
+
+
+def _stack(tape: PortableTape) -> int:
+    return tape.define_stack(sys._getframe(), state.code_settings) if state.has_stacks else 0
+
+
+def _begin(kind: LabelKind, name: str, args: dict[str, object]) -> _Entry | None:
+    if not (tape := _tape_with_lane()):
+        return None
+    parent = _innermost.get()
+    while parent and (parent not in _open or parent.lane != _thread.lane):
+        parent = parent.parent
+    label, stack = _label(tape, kind, name, args), _stack(tape)
+    _thread.latest = max(now(), _thread.latest + 1)
+    entry = _Entry(tape, _thread.lane, _thread.latest, parent, label, stack)
+    _open.add(entry)
+    _innermost.set(entry)
+    if state.forward_to and kind != LabelKind.GARBAGE_COLLECTION:
+        with contextlib.suppress(Exception):
+            entry.forwarded = state.forward_to(label).__enter__()
+    return entry
+
+
+def _end(entry: _Entry) -> None:
+    if entry.forwarded:
+        with contextlib.suppress(Exception):
+            entry.forwarded.__exit__(None, None, None)
+    if entry not in _open:
+        return
+    _open.discard(entry)
+    duration = max(0, now() - entry.start)
+    if entry.parent:
+        entry.parent.covered += duration
+    is_nested = _innermost.get() is entry and entry.covered <= duration
+    if _innermost.get() is entry:
+        _innermost.set(entry.parent)
+    covered = min(entry.covered, duration) | (0 if is_nested else _OVERLAPS)
+    record = (entry.start, entry.parent_start, duration, covered, entry.label, entry.stack, 0)
+    entry.tape.append(ChunkKind.SPANS, entry.lane, _SPAN.pack(*record))
+
+
+def _point(kind: LabelKind, name: str, args: dict[str, object], value: float) -> None:
+    if tape := _tape_with_lane():
+        record = _POINT.pack(now(), value, _label(tape, kind, name, args), _stack(tape))
+        tape.append(ChunkKind.POINTS, _thread.lane, record)
+
+
+def leave_open_spans() -> None:
+    while _open:
+        one = _open.pop()
+        slot = _OPEN_SPAN.pack(one.start, one.parent_start, one.covered, one.label, one.stack)
+        one.tape.append(ChunkKind.OPEN_SPANS, one.lane, slot)

@@ -1,0 +1,122 @@
+"""The package without its native part, as on macOS and Windows, which these tests imitate."""
+
+import json
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from support import MS, column, execute, line_of, rows, value
+
+import tapeline
+
+ROOT = Path(__file__).parents[1]
+# What Python lacks on each. torch's Linux build needs the rest of what Windows lacks.
+IMITATION = """
+import os, signal, sys
+del os.sched_getaffinity, signal.sigtimedwait, signal.sigwaitinfo
+if os.environ.get("AS_WINDOWS"):
+    import subprocess
+    del os.uname, os.fork, os.register_at_fork, os.getuid, os.sysconf, os.pread, os.pwrite
+    del signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM
+    del signal.SIGCHLD, signal.SIGKILL, signal.pthread_sigmask, signal.sigwait
+    sys.modules["fcntl"] = sys.modules["resource"] = None
+"""
+
+
+@pytest.fixture(scope="module")
+def portable(tmp_path_factory):
+    """Runs the `tapeline` command of an installation that had no compiler."""
+    env = tmp_path_factory.mktemp("portable")
+    execute(sys.executable, "-m", "venv", "--without-pip", env)
+    (packages,) = env.glob("lib/*/site-packages")
+    borrowed = [sysconfig.get_path("platlib"), str(Path(pytest.__file__).parents[1])]
+    (packages / "borrowed.pth").write_text("\n".join(borrowed))
+    options = ("--no-deps", "--no-build-isolation", "--ignore-installed")
+    settings = {"TAPELINE_NO_NATIVE": "1", "CXX": "false"}
+    execute(env / "bin/python", "-m", "pip", "install", *options, ROOT, env=settings)
+    assert not list(packages.rglob("*.so"))
+    assert "py3-none-any" in next(packages.glob("tapeline-*/WHEEL")).read_text()
+    (packages / "imitation.py").write_text(IMITATION)
+    (packages / "imitation.pth").write_text("import imitation")
+    return lambda *arguments, **options: execute(env / "bin/tapeline", *arguments, **options)
+
+
+def test_operators_come_from_torchs_profiler(portable, script):
+    program = script("""
+        import torch, tapeline
+        def forward(model, size):
+            return model(torch.ones(size, 4)).sum()
+        model = torch.nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for size in range(1, 6):
+            with tapeline.span("work", size=size):
+                forward(model, size).backward()
+            optimizer.step()
+    """)
+    done = portable("run", "--steps", "1:4", "-o", "run.tape", program)
+    assert "A step takes" in done.stderr
+    assert "def forward(model, size):" in portable("lines", "run.tape").stdout
+    trace = tapeline.load("run.tape")
+    assert rows(
+        trace,
+        """select op.step, op.shapes->>'$[0][0]', work.args.size::int, op.function
+        from spans op join spans work on op.parent_id = work.id
+        where op.name = 'aten::linear' order by 1""",
+    ) == [(step, str(step + 1), step + 1, "forward") for step in (1, 2, 3)]
+    assert column(trace, "select code from health") == ["no_sampler"]
+
+
+def test_annotations_are_recorded_and_every_verb_reads_them(portable, script):
+    program = script("""
+        import asyncio, sys, threading, time, tapeline
+        @tapeline.span("task")
+        async def task():
+            with tapeline.span("inner"):
+                await asyncio.sleep(0.02)
+        async def tasks():
+            await asyncio.gather(task(), task())
+        asyncio.run(tasks())
+        for number in range(3):
+            with tapeline.span("outer", number=number):  # outer
+                tapeline.push("sleep")
+                time.sleep(0.02)
+                tapeline.pop()
+            tapeline.counter("loss", number / 2)
+            tapeline.step()
+        threading.Thread(target=tapeline.mark, args=("\\N{SNOWMAN}",), name="other").start()
+        tapeline.push("left open")
+        sys.exit(3)
+    """)
+    windows = {"env": {"AS_WINDOWS": "1"}}
+    portable("run", "-q", "-o", "run.tape", program, status=3, **windows)
+    trace = tapeline.load("run.tape")
+    assert rows(
+        trace,
+        """select parent.name, child.name, count(distinct parent.id), count(*),
+            min(child.dur_ns) >= 20e6, bool_and(parent.self_ns = parent.dur_ns - child.dur_ns)
+        from spans child join spans parent on child.parent_id = parent.id
+        where child.kind = 'user' group by 1, 2 order by 1""",
+    ) == [("outer", "sleep", 3, 3, True, True), ("task", "inner", 2, 2, True, True)]
+    assert rows(trace, "select args.number::int, line, step from spans where name = 'outer'") == [
+        (number, line_of(program, "outer"), number) for number in range(3)
+    ]
+    assert column(trace, "select name from spans where not finished") == ["left open"]
+    assert column(trace, "select value from counters order by time_ns") == [0, 0.5, 1]
+    assert column(trace, "select name from marks") == ["\N{SNOWMAN}"]
+    assert value(trace, "select min(dur_ns) from steps") >= 20 * MS
+    for verb in ("summary", "where", "lines"):
+        shown = portable(verb, "run.tape", "--json", **windows).stdout
+        assert json.loads(shown) == getattr(trace, verb)().data
+
+
+def test_other_machines_traces_are_read(portable, shared):
+    for path in (ROOT / "tests/data/format-1.tape", shared / "traces/hta/a100_triton.json"):
+        shown = portable("top", path, "--json", env={"AS_WINDOWS": "1"}).stdout
+        assert json.loads(shown) == tapeline.load(path).top().data
+
+
+@pytest.mark.parametrize("option", ["--ring=9MB", "--paused", "--nvtx", "--engine=native"])
+def test_what_needs_the_native_recorder_is_refused(portable, script, option):
+    (message,) = portable("run", option, script("print()"), status=2).stderr.splitlines()
+    assert "Linux" in message
