@@ -1,4 +1,4 @@
-"""Repeats something beside threads that run operators, and prints the growth: churn.py WHAT COUNT."""
+"""Repeats something beside busy threads, and prints what has grown: churn.py WHAT COUNT."""
 
 import faulthandler
 import gc
