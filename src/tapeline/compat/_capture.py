@@ -1,0 +1,133 @@
+"""One stretch of profiling: a recording of its own, or a part of one that runs already."""
+
+import itertools
+import os
+import threading
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tapeline import _native, recording
+from tapeline.compat import _torch
+from tapeline.compat._config import Request
+from tapeline.compat._temporary import TemporaryTape
+from tapeline.errors import RecordingError, TraceError
+from tapeline.layout import PROFILE_START_MARK
+from tapeline.record import annotations, session
+from tapeline.record.config import Config
+
+if TYPE_CHECKING:
+    from tapeline.compat._events import Listing
+    from tapeline.compat._excerpt import Excerpt
+    from tapeline.reading import Trace
+
+_STOP_MARK = "profiler stop"
+# What a recording may collect more or less of, and still hold every operator.
+_HARMLESS = ("shapes", "stacks", "memory", "sample", "source", "calls", "lines")
+
+lock = threading.RLock()
+running: "Capture | None" = None
+_numbers = itertools.count()
+
+
+class Capture:
+    """Runs from when it is made. `owner` names what made it, and so what may stop it."""
+
+    def __init__(self, request: Request, owner: str) -> None:
+        global running
+        self.request, self.owner = request, owner
+        self.threads = [threading.current_thread()]  # those that enabled it
+        self.local = threading.local()
+        self._number = next(_numbers)
+        self._tape: TemporaryTape | None = None
+        self._recording: recording.Recording | None = None
+        with lock:
+            if running:
+                raise RecordingError(f"{running.owner} is profiling already. Stop that first.")
+            # Taking over from `tapeline run` would leave a hole in its tape.
+            if not _can_share(request.recorder_config):
+                self._tape = TemporaryTape()
+                self._recording = recording.start(self._tape.path, config=request.recorder_config)
+            current = session.current()
+            assert current
+            self._file = Path(current.file)
+            running = self
+            _native.mark(PROFILE_START_MARK, number=self._number)
+
+    def end_step(self) -> None:
+        # Another's recording finds its own steps, of which these would be only a few.
+        if self._recording:
+            annotations.step()
+
+    def stop(self) -> None:
+        global running
+        with lock:
+            if running is not self:
+                return
+            running = None
+            _native.mark(_STOP_MARK, number=self._number)
+            if self._recording:
+                self._recording.__exit__()
+
+    @cached_property
+    def trace(self) -> "Trace":
+        from tapeline.reading import load
+
+        return self._tape.load() if self._tape else load(self._file.parent)
+
+    @cached_property
+    def excerpt(self) -> "Excerpt":
+        from tapeline.compat._excerpt import Excerpt, time_of_mark
+        from tapeline.formats.opening import open_trace
+
+        events = open_trace(self._file)
+        start_ns = time_of_mark(events, PROFILE_START_MARK, self._number)
+        if start_ns is None:
+            raise TraceError(
+                f"{self._file.parent} lacks this profile's start: its recording was paused, or "
+                "its disk was full. Profile again."
+            )
+        end_ns = time_of_mark(events, _STOP_MARK, self._number) or events.processes[0].end_ns
+        for row in events.health:
+            if row.code != "live":
+                _torch.warn(f"The profile may be incomplete. {row.message}")
+        return Excerpt(events, self.request, start_ns, end_ns)
+
+    @cached_property
+    def listing(self) -> "Listing":
+        from tapeline.compat._events import Listing
+
+        return Listing(self.excerpt)
+
+
+def _can_share(wanted: Config) -> bool:
+    current = session.current()
+    if not current:
+        return False
+    has = current.config.to_dict()
+    differences = [
+        f"{name}={has[name]!r}"
+        for name, value in wanted.to_dict().items()
+        if has[name] != value
+        and (name not in _HARMLESS or (value and name in ("shapes", "stacks", "memory")))
+        and (name, has[name]) != ("engine", "native")
+    ]
+    if not differences and not _native.is_recording():
+        differences.append("a pause")
+    # There the operators are saved only when the recording ends.
+    if _torch.is_profiling_itself():
+        differences.append("torch's own profiler")
+    if differences and current.owner:
+        raise RecordingError(
+            f"tapeline is recording to {current.tape} with {', '.join(differences)}, which cannot "
+            "serve this profile. Stop that recording first, or change its options."
+        )
+    return not differences
+
+
+def _forget_in_child() -> None:
+    global lock, running
+    lock, running = threading.RLock(), None
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
