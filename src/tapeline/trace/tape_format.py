@@ -1,5 +1,6 @@
 """One process's file, as chunks, records and notes. `native/core/format.h` defines the format."""
 
+import io
 import os
 import struct
 from collections import defaultdict
@@ -13,13 +14,16 @@ import numpy as np
 from tapeline.errors import TraceError
 from tapeline.layout import has_live_writer
 from tapeline.trace.events import Column
+from tapeline.trace.tape_copy import copy_of_ring
 
 VERSION = 1
 MAGIC = b"TAPELINE"
 FLAG_SHIFT = 56
 
-_HEADER = struct.Struct("<8sIIIi10q16Q")
-_CHUNK = struct.Struct("<4sIIIIIq32x")
+_RESTATED_LANE = 2**32 - 2
+
+_HEADER = struct.Struct("<8sIIIi10q16Q3q")
+_CHUNK = struct.Struct("<4sIIIIIqQ24x")
 _NOTE = struct.Struct("<IHBB")
 
 
@@ -28,6 +32,7 @@ class State(IntEnum):
     EXITED = 1
     STOPPED = 2
     FAILED = 3
+    FULL = 4
 
 
 class Kind(IntEnum):
@@ -75,6 +80,7 @@ class Note(NamedTuple):
 
 
 class _Extent(NamedTuple):
+    sequence: int
     offset: int
     used: int
     latest: int
@@ -87,47 +93,11 @@ class EmptyFileError(TraceError):
     """The file ends within its header."""
 
 
-class TapeFile:
-    """The file as it was at one moment. Records are read when asked for; it may grow meanwhile."""
-
+class FileHeader:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.lost_bytes = 0
-        self.is_cut_short = False
         with self._open() as file:
             self._read_header(file)
-            self.is_live = self.state == State.RECORDING and has_live_writer(path)
-            # In this order, so that a live span is found open or finished, and its label defined.
-            self._extents = self._scan(file)
-            self.latest = {
-                lane: max(extent.latest for extent in self._extents[Kind.OPEN_SPANS, lane])
-                for lane in self.lanes(Kind.OPEN_SPANS)
-            }
-            self.open_spans = {
-                lane: self._read(file, Kind.OPEN_SPANS, lane) for lane in self.latest
-            }
-            notes = self._extents
-            if self.state == State.RECORDING:
-                self._extents, notes = self._scan(file), self._scan(file)
-            self.notes = list(self._read_notes(file, notes))
-
-    def lanes(self, kind: Kind) -> list[int]:
-        return sorted(lane for found, lane in self._extents if found == kind)
-
-    def count(self, kind: Kind) -> int:
-        extents = (extent for lane in self.lanes(kind) for extent in self._extents[kind, lane])
-        return sum(extent.used for extent in extents) // RECORDS[kind].itemsize
-
-    def records(self, kind: Kind, lane: int, chunks: slice = slice(None), spare: int = 0) -> Column:
-        """A lane's records, and then `spare` more for the caller to fill."""
-        with self._open() as file:
-            if file.read(_HEADER.size)[24:72] != self._identity:
-                raise TraceError(f"{self.path} was replaced after it was loaded. Load it again.")
-            return self._read(file, kind, lane, chunks, spare)
-
-    def batches(self, kind: Kind, lane: int) -> Iterator[Column]:
-        for first in range(0, len(self._extents.get((kind, lane), ())), 16):
-            yield self.records(kind, lane, slice(first, first + 16))
 
     def _open(self) -> BinaryIO:
         try:
@@ -150,28 +120,90 @@ class TapeFile:
         _, _, self._first_chunk, self.state, self.error, *rest = _HEADER.unpack(head)
         self.calibration, self.start, self.end = (Anchor(*rest[at : at + 3]) for at in (0, 3, 6))
         self._least_bytes: int = rest[9]
-        self.losses: list[int] = rest[10:]
+        self.losses: list[int] = rest[10:-3]
+        self.ring_bytes, self.horizon, self.is_paused = rest[-3:]
         self._identity = head[24:72]
+        self.is_live = self.state == State.RECORDING and has_live_writer(self.path)
+
+
+class TapeFile(FileHeader):
+    """The file as it was at one moment. Records are read when asked for; it may grow meanwhile."""
+
+    def __init__(self, path: Path) -> None:
+        self._copy: bytes | None = None
+        super().__init__(path)
+        self.lost_bytes = 0
+        self.is_cut_short = False
+        if self.ring_bytes and self.state == State.RECORDING:
+            with self._open() as file:
+                self._copy = copy_of_ring(file)
+            if self._copy is None:
+                raise TraceError(f"The ring {path} turns too fast to be read. Pause it first.")
+        with self._open() as file:
+            self._read_header(file)
+            # In this order, so that a live span is found open or finished, and its label defined.
+            self._extents = self._scan(file)
+            self.latest = {
+                lane: max(extent.latest for extent in self._extents[Kind.OPEN_SPANS, lane])
+                for lane in self.lanes(Kind.OPEN_SPANS)
+            }
+            self.open_spans = {
+                lane: self._read(file, Kind.OPEN_SPANS, lane) for lane in self.latest
+            }
+            notes = self._extents
+            if self.state == State.RECORDING:
+                self._extents, notes = self._scan(file), self._scan(file)
+            self.notes = list(self._read_notes(file, notes))
+
+    def _open(self) -> BinaryIO:
+        return io.BytesIO(self._copy) if self._copy else super()._open()
+
+    def lanes(self, kind: Kind) -> list[int]:
+        return sorted(lane for found, lane in self._extents if found == kind)
+
+    def count(self, kind: Kind) -> int:
+        """At most this many records: of a ring, some are from before its horizon."""
+        extents = (extent for lane in self.lanes(kind) for extent in self._extents[kind, lane])
+        return sum(extent.used for extent in extents) // RECORDS[kind].itemsize
+
+    def records(self, kind: Kind, lane: int, chunks: slice = slice(None), spare: int = 0) -> Column:
+        """A lane's records, and then `spare` more for the caller to fill."""
+        with self._open() as file:
+            if file.read(_HEADER.size)[24:72] != self._identity:
+                raise TraceError(f"{self.path} was replaced after it was loaded. Load it again.")
+            records = self._read(file, kind, lane, chunks, spare)
+        if not self.horizon or lane == _RESTATED_LANE:
+            return records
+        is_kept = last_ticks(records) >= self.horizon
+        is_kept[len(records) - spare :] = True
+        return records if is_kept.all() else records[is_kept]
+
+    def batches(self, kind: Kind, lane: int) -> Iterator[Column]:
+        for first in range(0, len(self._extents.get((kind, lane), ())), 16):
+            yield self.records(kind, lane, slice(first, first + 16))
 
     def _scan(self, file: BinaryIO) -> _Extents:
         extents: _Extents = defaultdict(list)
-        size, offset = os.fstat(file.fileno()).st_size, max(self._first_chunk, _HEADER.size)
+        size, offset = file.seek(0, os.SEEK_END), max(self._first_chunk, _HEADER.size)
         self.lost_bytes, self.is_cut_short = 0, max(offset, self._least_bytes) > size
         while offset < size:
             file.seek(offset)
             head = file.read(_CHUNK.size)
             if len(head) < _CHUNK.size:
                 break
-            magic, kind, length, used, lane, _, latest = _CHUNK.unpack(head)
+            magic, kind, length, used, lane, _, latest, sequence = _CHUNK.unpack(head)
             if magic != b"CHNK" or not _CHUNK.size + used <= length or length % 4096:
                 # Chunks start on page boundaries, so the next good one can be found again.
                 self.lost_bytes += min(4096, size - offset)
                 offset += 4096
                 continue
             present = min(used, size - offset - _CHUNK.size)
-            extents[kind, lane].append(_Extent(offset + _CHUNK.size, present, latest))
+            if lane != _RESTATED_LANE or latest == self.horizon:
+                extents[kind, lane].append(_Extent(sequence, offset + _CHUNK.size, present, latest))
             offset += length
-        return dict(extents)
+        # Restated notes come first, since the others may refer to them.
+        order = sorted(extents, key=lambda key: key[1] != _RESTATED_LANE)
+        return {key: sorted(extents[key]) for key in order}
 
     def _read(
         self, file: BinaryIO, kind: Kind, lane: int, chunks: slice = slice(None), spare: int = 0
@@ -201,6 +233,14 @@ class TapeFile:
                         break
                     yield note
                     at += length
+
+
+def last_ticks(records: Column) -> Column:
+    """When each record's event ended."""
+    names = records.dtype.names or ()
+    if "duration" in names:
+        return np.add(records["start"], records["duration"])
+    return records["tick"] if "tick" in names else np.full(len(records), np.iinfo(np.int64).max)
 
 
 def _parse_note(data: bytes, start: int, lane: int) -> tuple[Note, int]:
