@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _STOP_MARK = "profiler stop"
 # What a recording may collect more or less of, and still hold every operator.
-_HARMLESS = ("shapes", "stacks", "memory", "sample", "source", "calls", "lines")
+_HARMLESS = ("shapes", "stacks", "memory", "sample", "source", "calls", "lines", "nvtx", "gpu")
 
 lock = threading.RLock()
 running: "Capture | None" = None
@@ -45,7 +45,9 @@ class Capture:
             if running:
                 raise RecordingError(f"{running.owner} is profiling already. Stop that first.")
             # Taking over from `tapeline run` would leave a hole in its tape.
-            if not _can_share(request.recorder_config):
+            if request.recorder_config.engine == "nvtx":
+                self._recording = recording.start(config=request.recorder_config)
+            elif not _can_share(request.recorder_config):
                 self._tape = TemporaryTape()
                 self._recording = recording.start(self._tape.path, config=request.recorder_config)
             current = session.current()
@@ -68,6 +70,8 @@ class Capture:
             _native.mark(_STOP_MARK, number=self._number)
             if self._recording:
                 self._recording.__exit__()
+            elif self.request.device and (current := session.current()):
+                current.flush_devices()
 
     @cached_property
     def trace(self) -> "Trace":
@@ -112,6 +116,8 @@ def _can_share(wanted: Config) -> bool:
         and (name not in _HARMLESS or (value and name in ("shapes", "stacks", "memory")))
         and (name, has[name]) != ("engine", "native")
     ]
+    if has["gpu"] == "off" and wanted.gpu != "off":
+        differences.append("gpu='off'")
     if not differences and not _native.is_recording():
         differences.append("a pause")
     # There the operators are saved only when the recording ends.

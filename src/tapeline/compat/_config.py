@@ -77,9 +77,14 @@ class Request:
 
     @property
     def recorder_config(self) -> Config:
+        state = self.config.state
+        if state is ProfilerState.NVTX:
+            return Config(engine="nvtx", shapes=self.wants_shapes)
+        gpu = "auto" if state is ProfilerState.KINETO else "events"
         # Stacks cost little, and without them a trace could name no line and no layer.
         return Config(
             shapes=self.wants_shapes,
             memory=self.config.profile_memory,
             sample=self.config.with_stack,
+            gpu=gpu if self.device else "off",
         )

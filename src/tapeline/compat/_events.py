@@ -54,8 +54,8 @@ class Listing:
             if parent != NONE:
                 event.cpu_parent = by_row[parent]
                 event.cpu_parent.cpu_children.append(event)
-        for launcher, launched in zip(*(rows.tolist() for rows in tree.launches), strict=True):
-            work = by_row[launched]
+        launchers, launched = tree.launches
+        for launcher, work in zip(launchers.tolist(), self._events_at(launched), strict=True):
             duration = work.time_range.elapsed_us()
             by_row[launcher].append_kernel(work.name, work.device_index, duration)
         events = [*by_row.values(), *map(self._memory_event, self._loose_changes.tolist())]
@@ -100,12 +100,14 @@ class Listing:
             (start_ns + excerpt.dur_ns[rows]) / 1000,
             excerpt.structure.charged_stack[rows] if with_stack else np.zeros(len(rows), int),
             tree.is_async[rows],
+            tree.is_legacy[rows],
             tree.memory["cpu_memory_usage"][rows],
             tree.memory["device_memory_usage"][rows],
             tree.flops[rows],
         )
         for values in zip(*(column.tolist() for column in columns), strict=True):
-            row, index, track, start, end, stack, is_async, cpu_bytes, device_bytes, flops = values
+            row, index, track, start, end, stack, is_async, is_legacy, *amounts = values
+            cpu_bytes, device_bytes, flops = amounts
             if row == NONE:
                 yield None
                 continue
@@ -127,6 +129,7 @@ class Listing:
                 cpu_memory_usage=cpu_bytes,
                 device_memory_usage=device_bytes,
                 is_async=is_async,
+                is_legacy=is_legacy,
                 device_type=_DEVICE_TYPES.get(device, _DEVICE_TYPES["privateuse1"]),
                 device_index=int(number or -1),
                 device_resource_id=thread.stream,

@@ -46,13 +46,15 @@ class Excerpt:
         self.start_ns, self.end_ns = start_ns, end_ns
         self.structure = structure = Structure(events)
         self.spans = spans = events.spans
-        self.is_work = structure.by_label(lambda label: label.kind in DEVICE_WORK)
-        self.on_device = np.array([bool(one.device) for one in events.threads], bool)[spans.thread]
+        kinds = [thread.device and thread.device.partition(":")[0] for thread in events.threads]
+        self.on_device = np.array([bool(kind) for kind in kinds], bool)[spans.thread]
+        is_wanted = np.array([kind in (None, request.device) for kind in kinds], bool)
 
         launcher, launched = events.flows.of_kind("launch")
         began = spans.start_ns.copy()
         began[launched] = began[launcher]
         self.is_kept = structure.by_label(self._is_listed) & (start_ns <= began) & (began <= end_ns)
+        self.is_kept &= is_wanted[spans.thread]
         self.dur_ns = np.where(
             self.on_device, spans.dur_ns, np.minimum(spans.dur_ns, end_ns - spans.start_ns)
         )

@@ -34,12 +34,12 @@ def request_for(
         names = None
     needs_cuda = state in _NEED_CUDA or "CUDA" in (names or ())
     may_use_cuda = needs_cuda or (state is ProfilerState.KINETO and names is None)
-    has_cuda = may_use_cuda and _torch.has_device("cuda")
-    if needs_cuda and not has_cuda:
+    device = _torch.main_device() if may_use_cuda else None
+    if needs_cuda and not device:
         raise RecordingError(
             f"{state.name} profiling needs CUDA, which is not available. Use ProfilerState.CPU."
         )
-    return Request(config, "cuda" if has_cuda else None, names is None or "CPU" in names)
+    return Request(config, device, names is None or "CPU" in names)
 
 
 def _enable_profiler(

@@ -23,7 +23,7 @@ def lists_of(excerpt: Excerpt, enabler: int) -> list[list[ProfilerEvent]]:
         start_ns = excerpt.start_ns
         first += [
             ProfilerEvent("mark", "__cuda_start_event", enabler, start_ns, (device, start_ns))
-            for device in range(_torch.module().cuda.device_count())
+            for device in _torch.devices_of(excerpt.request.device or "cuda")
         ]
     lists = defaultdict(list, {enabler: first})
     is_listed = excerpt.is_kept & ~excerpt.on_device

@@ -31,7 +31,7 @@ def warn_about(**arguments: object) -> None:
 
 
 def usable_device(device: str | None) -> str | None:
-    if device and not _torch.has_device(device):
+    if device and not _torch.devices_of(device):
         _torch.warn(f"{device.upper()} is not available, so only the CPU is profiled.")
         return None
     return device

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tapeline.errors import RecordingError
+from tapeline.record import devices, gpu_support
 
 
 def module(name: str = "torch") -> Any:
@@ -28,9 +29,19 @@ def lend(borrower: str, name: str, owners: Mapping[str, str]) -> Any:
     return getattr(module(owners[name]), name)
 
 
-def has_device(device: str) -> bool:
-    backend = getattr(module(), device, None)
-    return bool(backend and backend.is_available())
+def devices_of(kind: str) -> list[int]:
+    """The numbers of this machine's devices of a kind such as "cuda"."""
+    if registered := devices.registered.get(kind):
+        return registered.each_device() if registered.enabled() else []
+    backend: Any = getattr(module(), kind, None)
+    is_there = hasattr(backend, "is_available") and backend.is_available()
+    return list(range(getattr(backend, "device_count", lambda: 1)())) if is_there else []
+
+
+def main_device() -> str | None:
+    """CUDA, or else whatever takes its place on this machine."""
+    kinds = ("cuda", gpu_support.accelerator(module()))
+    return next((kind for kind in kinds if kind and devices_of(kind)), None)
 
 
 def is_profiling_itself() -> bool:

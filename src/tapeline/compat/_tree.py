@@ -44,6 +44,16 @@ class Tree:
         self.owner = nesting.nearest(nests & ~is_repeat, spans.parent)
         self.parent = at(self.owner, parent, NONE)
         self.parent[is_repeat] = NONE
+
+        # What device events time is an operator and no kernel. torch calls that legacy timing, and
+        # lists no device row for it.
+        is_work = is_listed & excerpt.on_device
+        by_events = by_label(lambda label: label.category == "device_events")[is_work]
+        self.is_legacy = np.zeros(len(spans), bool)
+        if len(by_events) and by_events.all() and excerpt.request.lists_operators:
+            is_listed &= ~is_work
+            self.is_legacy |= excerpt.structure.is_operator
+            self.is_legacy[self.launches[0]] = True
         self.rows = np.flatnonzero(is_listed & ~is_repeat)
 
     def times(self) -> dict[str, Column]:

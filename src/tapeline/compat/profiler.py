@@ -31,7 +31,7 @@ def __getattr__(name: str) -> Any:
 def supported_activities() -> set[Any]:
     """The CPU, and each kind of device that this machine has."""
     known = _torch.module("torch.profiler").ProfilerActivity.__members__
-    present = [name for name in _DEVICES if name in known and _torch.has_device(_device_of(name))]
+    present = [name for name in _DEVICES if name in known and _torch.devices_of(_device_of(name))]
     return {known[name] for name in ("CPU", *present)}
 
 
