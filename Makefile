@@ -10,7 +10,7 @@ CXX_FILES := $(NATIVE) $(wildcard tests/*/*.cpp tests/*/*.h benchmarks/*.cpp)
 demo: install
 	$(BIN)/tapeline run --force -o demo.tape examples/train_transformer.py
 
-test: install
+test: install $(VENV)/hta
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: install
@@ -70,3 +70,7 @@ $(VENV)/.tools: pyproject.toml
 $(VENV)/.built: $(VENV)/.tools CMakeLists.txt $(NATIVE)
 	$(BIN)/pip install --quiet --no-build-isolation -C build-dir=build/{wheel_tag} --editable .
 	touch $@
+
+$(VENV)/hta: tests/hta-requirements.txt $(VENV)/.tools
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ --requirement $<

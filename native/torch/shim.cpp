@@ -101,6 +101,8 @@ void find_parameters(const RecordFunction& function) {
   const c10::IValue& first = function.inputs()[0];
   for (const c10::IValue& item : first.isList() ? first.toListRef() : c10::ArrayRef(first)) {
     if (!item.isTensor() || !item.toTensor().requires_grad() || c10::GradMode::is_enabled()) return;
+    // A closure, as Lightning uses, runs the backward pass in the step too, on saved activations.
+    if (!item.toTensor().is_leaf()) return;
     KnownStorages::instance().note_parameter(*host, *item.toTensor().unsafeGetTensorImpl(), 0);
   }
 }

@@ -51,5 +51,12 @@ def __getattr__(name: str) -> object:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+def load_ipython_extension(shell: object) -> None:
+    """What `%load_ext tapeline` calls."""
+    from tapeline import notebook
+
+    notebook.register(shell)
+
+
 _annotations.install()
 _environment.start_if_asked()

@@ -15,6 +15,8 @@ FORWARDED_SPAN = "tapeline label "
 # Names of tapeline's own spans around a DataLoader's batches.
 FETCH_SPAN = "DataLoader fetch"
 RECEIVE_SPAN = "DataLoader receive"
+# The mark with which a stand-in for torch's profiler says that it is ready.
+PROFILE_START_MARK = "profiler start"
 
 # Where launchers put a process's rank and the job's size, surest first.
 RANK_VARIABLES = {

@@ -26,6 +26,7 @@ class GpuHooks:
         self._is_wanted = config.gpu != "off" and config.engine != "nvtx"
         self._torch: ModuleType | None = None
         self._has_cuda = self._has_cupti = False
+        self._timed: dict[str, tuple[object, list[int]]] = {}
         # Only a recording's very start may wait for a device. A resume comes within the steps.
         self._may_synchronize = not (config.paused or config.steps)
 
@@ -59,9 +60,23 @@ class GpuHooks:
             self._has_cuda = self._may_synchronize = False
             self._stop_cupti()
             _native.stop_timing()
+            self._timed.clear()
             _native.watch_cuda_memory(None)
 
+    def flush(self) -> None:
+        """Put all the work that is queued into the tape, as stopping does, and record on."""
+        with _lock:
+            if self._has_cupti and self._torch:
+                _native.stop_cupti(False)
+                if reason := _native.start_cupti():
+                    self._has_cupti = False
+                    self._do_without_cupti(self._torch, reason)
+            _native.stop_timing()
+            for name, (hooks, in_use) in self._timed.items():
+                _native.time_device(name, hooks, in_use, True)
+
     def _time(self, name: str, hooks: object, in_use: list[int]) -> None:
+        self._timed[name] = hooks, in_use
         _native.time_device(name, hooks, in_use, self._may_synchronize)
 
     def _time_registered(self) -> None:

@@ -31,6 +31,11 @@ class Session:
         self.steps = StepCounter(self._on_step, counts_model_calls=config.steps is not None)
         self._file = self._leader = ""
 
+    @property
+    def file(self) -> str:
+        """This process's, within the tape."""
+        return self._file
+
     def open(self) -> None:
         if self.config.engine == "nvtx":
             return self._torch.install("")
@@ -72,6 +77,10 @@ class Session:
             error = _native.stop(at_exit)
         if error:
             notes.say(f"recording to {self.tape} stopped early: {os.strerror(error)}.")
+
+    def flush_devices(self) -> None:
+        with _lock, notes.contained("collect the devices' work"):
+            self._torch.flush_devices()
 
     def follow_switch(self) -> None:
         is_on = self._switch.is_on()
@@ -125,6 +134,10 @@ class Session:
 _lock = threading.RLock()
 _current: Session | None = None
 _interrupted: Session | None = None  # the environment's, while the program runs its own
+
+
+def current() -> Session | None:
+    return _current
 
 
 def was_started_by_program() -> bool:

@@ -48,6 +48,9 @@ class TorchHooks:
         if self._kineto:
             self._kineto.abandon_in_child()
 
+    def flush_devices(self) -> None:
+        self._gpu.flush()
+
     def remove(self) -> None:
         for name, callback in self._callbacks.items():
             imports.cancel(name, callback)

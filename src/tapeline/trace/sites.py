@@ -19,6 +19,7 @@ class Site(NamedTuple):
     moves_parameters: bool = False  # as model.to() does
     makes_parameter: bool = False
     in_backward: bool = False
+    clips_gradients: bool = False
     in_checkpoint: bool = False
     is_recomputed: bool = False  # model code that a checkpoint runs
     awaits_device: bool = False
@@ -42,6 +43,7 @@ def sites_of(events: Events) -> list[Site]:
                 moves_parameters=outer.moves_parameters or frame.function == "Module._apply",
                 makes_parameter=_makes_parameter(frame),
                 in_backward=outer.in_backward or _runs_backward(frame),
+                clips_gradients=outer.clips_gradients or frame.file.endswith("utils/clip_grad.py"),
                 in_checkpoint=outer.in_checkpoint or frame.file.endswith("utils/checkpoint.py"),
                 is_recomputed=outer.is_recomputed or (outer.in_checkpoint and is_model_code),
                 awaits_device=_awaits_device(frame),

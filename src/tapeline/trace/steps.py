@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tapeline.layout import PROFILE_START_MARK
 from tapeline.trace import nesting
 from tapeline.trace.events import NONE, Column, Process, SpanFlag
 from tapeline.trace.nesting import NO_INTERVALS, Intervals, at
@@ -135,7 +136,14 @@ class Steps:
 
     def _declared(self, process: Process) -> tuple[int, Column] | None:
         ends = self._structure.points_of("step", process.process)
-        return (ends.thread[0], np.append(process.start_ns, ends.time_ns)) if len(ends) else None
+        if not len(ends):
+            return None
+        # A profile's first step leaves out the time that the recorder took to start.
+        marks = self._structure.points_of("mark", process.process).take(slice(1))
+        names = [self._events.labels[label].name for label in marks.label]
+        is_ready = names == [PROFILE_START_MARK] and marks.time_ns[0] < ends.time_ns[0]
+        start_ns = marks.time_ns[0] if is_ready else process.start_ns
+        return ends.thread[0], np.append(start_ns, ends.time_ns)
 
     def _by_profiler_steps(self, process: Process) -> tuple[int, Column] | None:
         # Beside tapeline, torch's profiler marks only the steps that it records.
@@ -291,7 +299,9 @@ class Steps:
             "backward": self.passes(process, Phase.BACKWARD),
             "data": self.ranges(process, Phase.DATA, thread),
             "forward": self.passes(process, Phase.FORWARD, thread),
-            "optimizer": self.ranges(process, Phase.OPTIMIZER, thread),
+            "optimizer": self.ranges(process, Phase.OPTIMIZER, thread).union(
+                self.passes(process, Phase.OPTIMIZER, thread)  # gradient clipping has no range
+            ),
             "comm": self._intervals(self._where(self._is_communication, process)),
         }
         parts, claimed, taken = {}, NO_INTERVALS, np.zeros(len(loop.steps.start), np.int64)

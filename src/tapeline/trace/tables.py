@@ -1,5 +1,6 @@
 """A trace as SQL tables, each built when a query first names it."""
 
+import contextlib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -36,7 +37,9 @@ class Tables:
             # No query of ours needs the network, or the caller's variables.
             config={"autoinstall_known_extensions": False, "python_enable_replacements": False}
         )
-        self._connection.execute("set enable_progress_bar = false")
+        # In a Jupyter kernel without ipywidgets there is no bar, and DuckDB refuses the setting.
+        with contextlib.suppress(duckdb.InvalidInputException):
+            self._connection.execute("set enable_progress_bar = false")
 
     @cached_property
     def roles(self) -> Column:
