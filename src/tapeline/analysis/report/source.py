@@ -1,0 +1,62 @@
+"""Each file that has a cost, with its text, and what each of its lines ran."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+
+from tapeline.analysis.lines import AnnotatedLine, annotated_lines
+from tapeline.trace.tables import Tables
+
+_OPERATORS = 6
+_LIBRARY_FILES = 20
+_CHARACTERS = 8_000_000
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    file: str
+    is_library: bool
+    text: str | None
+    lines: list[AnnotatedLine]
+    operators: dict[int, list[tuple[str, int, int]]]  # by line: name, calls and self time
+
+
+def source_files(tables: Tables) -> list[SourceFile]:
+    """The user's files, costliest first, and then those of libraries that hold a model's code."""
+    own = {
+        file: list(lines)
+        for file, lines in itertools.groupby(annotated_lines(tables), lambda row: row.file)
+    }
+    in_libraries = tables.rows(f"""
+        select library_file from _costs join _sites using (site)
+        where library_file is distinct from file and library_file is not null
+        group by all order by sum(ns) desc, library_file limit {_LIBRARY_FILES}""")
+    files = own | {f: annotated_lines(tables, f) for (f,) in in_libraries if f not in own}
+    operators, room, found = _operators(tables), _CHARACTERS, []
+    for file, lines in files.items():
+        text = tables.events.sources.get(file)
+        room -= len(text or "")
+        shown = text if room >= 0 else None
+        found.append(SourceFile(file, file not in own, shown, lines, dict(operators[file])))
+    return found
+
+
+def _operators(tables: Tables) -> dict[str, dict[int, list[tuple[str, int, int]]]]:
+    rows = tables.rows(f"""
+        with times as (
+            select site, label, count(*) as calls, sum(self_ns) as ns
+            from _spans where not compiling group by all
+        ), places as (
+            select site, file, line from _sites
+            union select site, library_file, library_line from _sites
+        )
+        select file, line, name, sum(calls), sum(ns) as self_ns
+        from times join places using (site) join _labels using (label)
+        where file is not null and kind = 'op' group by file, line, name
+        qualify row_number() over (partition by file, line order by self_ns desc, name)
+            <= {_OPERATORS}
+        order by self_ns desc, name""")
+    found: dict[str, dict[int, list[tuple[str, int, int]]]] = defaultdict(lambda: defaultdict(list))
+    for file, line, name, calls, self_ns in rows:
+        found[file][line].append((name, calls, self_ns))
+    return found

@@ -1,0 +1,40 @@
+import webbrowser
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tapeline.cli.output import JsonOption, TraceArgument, console, opened, write_json
+from tapeline.render.text import plain
+from tapeline.units import size
+
+
+def report(
+    path: TraceArgument,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="The .html file. By default, named after the trace."),
+    ] = None,
+    opens: Annotated[bool, typer.Option("--open", help="Open it in a browser.")] = False,
+    steps: Annotated[
+        str | None,
+        typer.Option(metavar="A:B", help="Show every span of these steps, and outline the rest."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """One page that shows the whole run, and needs no server or network."""
+    from tapeline.reporting import target_of
+
+    output = target_of(path, output)  # before a long load
+    with opened(path) as trace:
+        trace.report(output, force=force, steps=steps)
+    written = output.stat().st_size
+    if as_json:
+        write_json({"path": str(output), "bytes": written})
+    else:
+        advice = "" if opens else " Open it in any browser."
+        console().print(plain(f"Wrote {output} ({size(written)}).{advice}"), soft_wrap=True)
+    if opens and not webbrowser.open(output.absolute().as_uri()):
+        message = f"tapeline: found no browser here. Copy {output} to a machine that has one."
+        console(stderr=True).print(plain(message), soft_wrap=True)

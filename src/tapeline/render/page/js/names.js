@@ -1,0 +1,61 @@
+// What things are called, and the links to them.
+
+import { link } from "./state.js";
+
+export const PARTS = ["data", "forward", "backward", "optimizer", "comm", "other"];
+
+export function baseName(file) {
+  return file.slice(file.search(/[^/\\]*$/));
+}
+
+export function place(file, line) {
+  return file ? `${baseName(file)}:${line}` : "";
+}
+
+/** Plain text where the page does not have the file. */
+export function lineLink(data, file, line) {
+  const isKnown = data.files.some((one) => one.file === file);
+  return isKnown ? link({ view: "source", file, line }, place(file, line)) : place(file, line);
+}
+
+/** A bare "0" names nothing. */
+export function moduleName(model, path) {
+  return /^\d/.test(path) ? `${model}.${path}` : path || model;
+}
+
+export function moduleLink(model, module) {
+  return link({ view: "layers", model, module }, moduleName(model, module));
+}
+
+/** Without what most of torch's wrappers and kernels have in common. */
+export function shortName(name) {
+  return name
+    .replace("autograd::engine::evaluate_function: ", "evaluate ")
+    .replace(/^(enumerate\(DataLoader\))#.*/, "$1")
+    .replace(/^void |at::native::|\(anonymous namespace\)::/g, "");
+}
+
+export function spansLink(name) {
+  const found = link({ view: "timeline", name }, shortName(name));
+  found.title = name;
+  return found;
+}
+
+export function stepLink(step, text) {
+  return link({ view: "timeline", t: `${step.start_ns}:${step.end_ns}` }, text);
+}
+
+export function shapeText(shape) {
+  if (!Array.isArray(shape)) return String(shape ?? "");
+  return Array.isArray(shape[0]) ? `(${shape.map(shapeText).join(", ")})` : shape.join("×");
+}
+
+export function processName(data, number) {
+  const { name, rank } = data.processes[number];
+  return `${rank == null ? "" : `rank ${rank} · `}${name || `process ${number}`}`;
+}
+
+export function threadName([, tid, name, device, stream]) {
+  if (device) return stream == null ? device : `${device} stream ${stream}`;
+  return name || `thread ${tid ?? ""}`;
+}

@@ -1,0 +1,212 @@
+// The summary: findings, steps, where the time went, and health.
+
+import { el } from "./dom.js";
+import { findingOf } from "./findings.js";
+import { lineLink, moduleLink, PARTS, processName, spansLink, stepLink } from "./names.js";
+import { link } from "./state.js";
+import { stepChart } from "./steps.js";
+import { number, portion, table, text } from "./table.js";
+import { count, duration, plural, share, size } from "./units.js";
+import { bar, card, choices, empty, legend, prose } from "./widgets.js";
+
+function tiles({ summary }) {
+  const tile = (name, value, detail) =>
+    el("div.tile", el("span", name), el("b", value), el("small", detail));
+  const { steps, peak, compiling, devices } = summary;
+  const warmUp = steps?.warm_up ? ` after ${count(steps.warm_up)} of warm-up` : "";
+  const processes = summary.processes > 1 ? ` in ${plural(summary.processes, "process")}` : "";
+  return el(
+    "div.tiles",
+    steps &&
+      tile("A step takes", duration(steps.mean_ns), `mean of ${count(steps.count)}${warmUp}`),
+    tile("The run took", duration(summary.dur_ns), plural(summary.spans, "span") + processes),
+    devices.slice(0, 1).map((use) => {
+      const busy = share(use.busy_ns, use.span_ns) || "0%";
+      return tile(`${use.device ?? "The device"} was busy`, busy, `of ${duration(use.span_ns)}`);
+    }),
+    peak &&
+      tile(
+        "Peak memory",
+        size(peak.bytes),
+        `of tensors on ${peak.device}${peak.step == null ? "" : `, in step ${peak.step}`}`,
+      ),
+    compiling &&
+      tile("Compiling took", duration(compiling.total_ns), plural(compiling.compilations, "time")),
+  );
+}
+
+function stepsCard(data, state) {
+  const { summary } = data;
+  if (!data.steps.length) {
+    const advice =
+      "They are found by optimizer steps or model calls. Or call `tapeline.step()` after each.";
+    return card("Steps", "", el("p.dim", "The trace has no steps. ", prose(advice)));
+  }
+  const owners = [...new Set(data.steps.map((step) => step.process))];
+  const process = owners.find((one) => `${one}` === state.process) ?? summary.process;
+  const option = (one) => {
+    const { rank } = data.processes[one];
+    const name = rank == null ? `${one} ${processName(data, one)}` : `rank ${rank}`;
+    return [name, { view: "overview", process: one }, one === process];
+  };
+  const { parts_ns, mean_ns, found_by, outside_ns, outside_file, outside_line } = summary.steps;
+  const isMain = process === summary.process;
+  const mean = (part) =>
+    isMain && `${duration(parts_ns[part])} · ${share(parts_ns[part], mean_ns)}`;
+  const steps = data.steps.filter((step) => step.process === process);
+  const parts = PARTS.filter((part) => steps.some((step) => step.parts_ns[part]));
+  return card(
+    "Steps",
+    `found by ${found_by}`,
+    choices("Process", owners.map(option)),
+    legend(parts.map((part) => [part, part, mean(part)])),
+    stepChart(steps),
+    isMain &&
+      el(
+        "nav.links",
+        { "aria-label": "Steps" },
+        stepLink(data.typical_step, `A typical step (${data.typical_step.step})`),
+        stepLink(data.slowest_step, `The slowest (${data.slowest_step.step})`),
+        outside_ns > 0 &&
+          el(
+            "span.dim",
+            `The rest of the run took ${duration(outside_ns)}`,
+            outside_file && [", most at ", lineLink(data, outside_file, outside_line)],
+          ),
+      ),
+  );
+}
+
+function deviceCard(use) {
+  const parts = [
+    ["forward", "busy", use.busy_ns],
+    ["backward", "idle: the host had not launched the next kernel", use.unlaunched_ns],
+    ["comm", "idle: the next kernel had not begun", use.queued_ns],
+    ["other", "idle: the trace lacks the launch", use.unexplained_ns],
+  ].filter(([, , ns]) => ns);
+  const hidden = `${share(use.overlap_ns, use.comm_ns)} of it hidden by compute`;
+  const activities = use.host.map(({ name, ns }) => `${name} ${duration(ns)}`).join(", ");
+  return card(
+    `Device ${use.device ?? ""}`,
+    use.comm_ns && `communication ${duration(use.comm_ns)}, ${hidden}`,
+    el(
+      "div.wide",
+      bar(
+        parts.map(([color, , ns]) => [color, ns]),
+        use.span_ns,
+      ),
+    ),
+    legend(parts.map(([color, name, ns]) => [color, name, duration(ns)])),
+    activities && el("p.dim", `Before it launched, the host was in: ${activities}.`),
+  );
+}
+
+export function phaseParts(row) {
+  return [
+    ["forward", row.forward_ns],
+    ["backward", row.backward_ns],
+    ["other", (row.self_ns ?? row.total_ns) - row.forward_ns - row.backward_ns],
+  ];
+}
+
+function leaders(data) {
+  const { summary } = data;
+  const leader = (
+    title,
+    rows,
+    name,
+    time,
+    parts,
+    more,
+    per = summary.steps ? "per step" : "time",
+  ) => {
+    const longest = Math.max(...rows.map(time));
+    const bars = { ...portion(time, 0, parts, longest), title: "" };
+    return (
+      rows.length &&
+      card(title, link(more, "See all"), table(rows, [name, number(per, time), bars]))
+    );
+  };
+  const own = (row) => (summary.steps ? row.self_per_step_ns : row.self_ns);
+  const total = (row) => row.total_ns;
+  const named = text(
+    "name",
+    (row) => row.name,
+    (row) => spansLink(row.name),
+  );
+  const line = (row) => [lineLink(data, row.file, row.line), el("code.dim", row.source?.trim())];
+  return el(
+    "div.columns",
+    leader(
+      "Lines",
+      summary.lines,
+      text("line", (row) => row.file, line),
+      (row) => row.self_ns,
+      phaseParts,
+      {
+        view: "tables",
+        table: "line",
+      },
+    ),
+    leader(
+      "Layers",
+      summary.modules,
+      text(
+        "module",
+        (row) => row.model,
+        (row) => moduleLink(row.model, row.module),
+      ),
+      total,
+      phaseParts,
+      { view: "layers" },
+    ),
+    leader("Operators", summary.operators, named, own, (row) => [["plain", own(row)]], {
+      view: "tables",
+    }),
+    leader(
+      "Kernels",
+      summary.devices[0]?.kernels ?? [],
+      named,
+      total,
+      (row) => [["plain", row.total_ns]],
+      { view: "tables", table: "kernel" },
+      "time",
+    ),
+  );
+}
+
+function healthCard({ health }) {
+  const problem = ({ code, count: times, processes, message }) => {
+    const who = processes.slice(0, 8).join(", ") + (processes.length > 8 ? ", …" : "");
+    const details = [
+      who && `process ${who}`,
+      times > Math.max(1, processes.length) && plural(times, "time"),
+    ];
+    return el(
+      "article.finding",
+      el("header", el("h3", code), el("span.dim", details.filter(Boolean).join(", "))),
+      el("p", prose(message)),
+    );
+  };
+  const allWell = el("p.dim", "Nothing was lost, cut or guessed.");
+  return card("Health", "", health.length ? health.map(problem) : allWell);
+}
+
+export function overview(data, state) {
+  const { summary } = data;
+  if (!summary.spans && !summary.lines.length) {
+    const advice =
+      "Record a program with `tapeline run train.py`, or open a trace of torch.profiler's.";
+    return [empty("The trace has no spans or samples", advice), healthCard(summary)];
+  }
+  const findings = summary.findings.map((finding) => findingOf(data, finding));
+  return [
+    tiles(data),
+    findings.length && card("Findings", "worst first", el("div.findings", findings)),
+    stepsCard(data, state),
+    summary.devices.map(deviceCard),
+    leaders(data),
+    !findings.length && card("Findings", "", el("p.dim", "No rule found anything worth fixing.")),
+    healthCard(summary),
+  ];
+}

@@ -1,0 +1,155 @@
+// Source files, with each line's cost in the margin.
+
+import { el, percent } from "./dom.js";
+import { findingOf } from "./findings.js";
+import { highlighted } from "./highlight.js";
+import { baseName, shortName } from "./names.js";
+import { href, link } from "./state.js";
+import { number, table, tableOf, text, usedColumns } from "./table.js";
+import { count, flops, plural, size } from "./units.js";
+import { card, choices, empty, note } from "./widgets.js";
+
+// In a file this long, only the lines near a cost are shown.
+const LONG_FILE = 400;
+const CONTEXT = 6;
+const MARGINS = [
+  number("hits", "hits", count),
+  number("time", "time_ns"),
+  number("forward", "forward_ns"),
+  number("backward", "backward_ns"),
+  number("device", "device_ns"),
+  number("work", "flops", flops),
+  number("allocated", "alloc_bytes", size),
+].map((column) => ({ ...column, style: column.title === "time" ? "cost" : "cost.spare" }));
+
+function weight(row) {
+  return Math.max(row.time_ns, row.forward_ns + row.backward_ns, row.device_ns ?? 0);
+}
+
+/** What a line ran, and what was found about it. */
+function lineDetails(data, { file, operators }, line, findings) {
+  const spans = (name) => link({ view: "timeline", file, line, name }, shortName(name));
+  return [
+    findings.map((finding) => findingOf(data, finding)),
+    operators[line] &&
+      table(operators[line], [
+        text(
+          "costliest operators",
+          (row) => row[0],
+          (row) => spans(row[0]),
+        ),
+        number("calls", 1, count),
+        number("self", 2),
+      ]),
+    el(
+      "nav.links",
+      { "aria-label": "Line" },
+      link({ view: "timeline", file, line }, "Its spans on the timeline"),
+    ),
+  ];
+}
+
+function shownLines(texts, costs, chosen, showsAll) {
+  const numbers = new Set(costs.keys());
+  const isWhole = showsAll || texts.length <= LONG_FILE;
+  const near = (line, reach) => {
+    for (let n = Math.max(1, line - reach); n <= Math.min(texts.length, line + reach); n++)
+      numbers.add(n);
+  };
+  if (isWhole) near(1, texts.length);
+  else for (const line of [...costs.keys(), chosen]) near(line, CONTEXT);
+  return [...numbers].sort((a, b) => a - b);
+}
+
+function listing(data, source, state) {
+  const { file } = source;
+  const texts = source.text == null ? [] : highlighted(source.text);
+  const costs = new Map(source.lines.map((row) => [row.line, row]));
+  const margins = usedColumns(source.lines, MARGINS);
+  const highest = source.lines.reduce((most, row) => Math.max(most, weight(row)), 1);
+  const columns = [
+    ...margins,
+    { title: "", style: "heat" },
+    { title: "line" },
+    { title: "", style: "code" },
+  ];
+  const across = (style, ...children) => el(style, el("td", { colspan: columns.length }, children));
+  const numbers = shownLines(texts, costs, Number(state.line), state.all);
+
+  const rows = numbers.map((line, index) => {
+    const [cost, isChosen] = [costs.get(line), `${line}` === state.line];
+    const findings = data.summary.findings.filter((one) => one.file === file && one.line === line);
+    const target = href({ view: "source", file, line: isChosen ? null : line, all: state.all });
+    const heat = cost ? weight(cost) / highest : 0;
+    const row = el(
+      isChosen ? "tr.chosen" : "tr",
+      margins.map((column) => el(`td.${column.style}`, cost && column.cell(cost))),
+      el("td.heat", heat > 0.004 && el("i", { style: { width: percent(heat, 1) } })),
+      el(
+        "td.dim",
+        cost ? el("a", { href: target, "aria-expanded": isChosen }, `${line}`) : `${line}`,
+      ),
+      el(
+        "td.code",
+        texts[line - 1],
+        findings.map((finding) => el("span.badge", finding.code)),
+      ),
+    );
+    row.style.setProperty("--heat-share", percent(heat * 0.22, 1));
+    if (cost) {
+      row.classList.add("costly");
+      row.addEventListener("click", (event) => {
+        if (!event.target.closest("a") && getSelection().isCollapsed)
+          row.querySelector("a").click();
+      });
+    }
+    const skipped = line - (numbers[index - 1] ?? 0) - 1;
+    const unfold = link(
+      { view: "source", file, line: state.line, all: 1 },
+      `⋯ ${plural(skipped, "line")}`,
+    );
+    return [
+      skipped > 0 && texts.length && across("tr.gap", unfold),
+      row,
+      isChosen && across("tr.details", el("div", lineDetails(data, source, line, findings))),
+    ];
+  });
+  return el("div.listing", tableOf(columns, el("tbody", rows)));
+}
+
+export function source(data, state) {
+  if (!data.files.length) {
+    const advice = data.is_imported
+      ? "In torch.profiler, set `with_stack=True`. Or record with `tapeline run train.py`, which keeps the source too."
+      : "Record without `--no-stacks` and `--no-sample`.";
+    return empty("The trace has no lines of your own code", advice);
+  }
+  const chosen = data.files.find((one) => one.file === state.file) ?? data.files[0];
+  const option = ({ file, is_library }) => {
+    const hasTwin = data.files.some(
+      (one) => one.file !== file && baseName(one.file) === baseName(file),
+    );
+    const name = hasTwin ? file.split("/").slice(-2).join("/") : baseName(file);
+    return [
+      [name, is_library && el("small", "library")],
+      { view: "source", file },
+      file === chosen.file,
+    ];
+  };
+  const why = data.is_imported
+    ? "An imported trace has no source. tapeline run keeps it."
+    : "This file's text is not in the page: it is a library's or too large, or the run had --no-source.";
+  return [
+    choices("File", data.files.map(option)),
+    card(
+      baseName(chosen.file),
+      chosen.file,
+      chosen.text == null && note(why),
+      listing(data, chosen, state),
+      el(
+        "p.dim",
+        "Over the whole run. Time includes what a line calls. Backward time is on the forward line.",
+      ),
+    ),
+  ];
+}
