@@ -33,6 +33,7 @@ _SPANS_AROUND_CHOSEN = 10_000
 class Ranking:
     rows: Sequence[Any]
     count: int  # of rows, before any were cut
+    key: str  # the time that they are ranked by
     whole_ns: int  # what each row's share is of
 
 
@@ -171,7 +172,9 @@ def _notable_steps(tables: Tables) -> tuple[Step | None, Step | None]:
 
 
 def _ranking(rows: Sequence[Any], key: str) -> Ranking:
-    return Ranking(rows[:_ROWS], len(rows), sum(getattr(row, key) for row in rows))
+    if any(getattr(row, "device_ns", None) for row in rows):
+        key = "device_ns"
+    return Ranking(rows[:_ROWS], len(rows), key, sum(getattr(row, key) or 0 for row in rows))
 
 
 def _held_at_peak(modules: list[ModuleTime], peak: Alive | None) -> list[int | None]:

@@ -18,6 +18,7 @@ class SourceFile:
     is_library: bool
     text: str | None
     lines: list[AnnotatedLine]
+    own_ns: dict[int, int]  # by line, without callees: the device's time if there is any
     operators: dict[int, list[tuple[str, int, int]]]  # by line: name, calls and self time
 
 
@@ -37,8 +38,16 @@ def source_files(tables: Tables) -> list[SourceFile]:
         text = tables.events.sources.get(file)
         room -= len(text or "")
         shown = text if room >= 0 else None
-        found.append(SourceFile(file, file not in own, shown, lines, dict(operators[file])))
+        own_ns = _own_ns(tables, "_lines" if file in own else "_library_lines", file)
+        found.append(SourceFile(file, file not in own, shown, lines, own_ns, dict(operators[file])))
     return found
+
+
+def _own_ns(tables: Tables, table: str, file: str) -> dict[int, int]:
+    query = f"select line, sum(self_ns), sum(device_ns) from {table} where file = $file group by 1"
+    rows = tables.rows(query, file=file)
+    on_device = any(device_ns for _, _, device_ns in rows)
+    return {line: (device_ns if on_device else self_ns) or 0 for line, self_ns, device_ns in rows}
 
 
 def _operators(tables: Tables) -> dict[str, dict[int, list[tuple[str, int, int]]]]:

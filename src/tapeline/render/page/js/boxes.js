@@ -1,12 +1,24 @@
 // The timeline's boxes, by lane, and what can be asked of them. A box is an index into columns.
 
 import { bisect } from "./dom.js";
-import { moduleName, place, shortName } from "./names.js";
+import { briefName, moduleName, place } from "./names.js";
 
 const PHASES = [null, "data", "forward", "backward", "optimizer"];
 const KIND_COLORS = { user: "frame", python: "python", gc: "library", compile: "library" };
 const COMMUNICATION = /^(c10d::|_c10d_functional::|gloo:|mpi:)|[nr]ccl/i;
 const MOST_LINKS = 200;
+
+function colorOf(kind, name, phase) {
+  if (COMMUNICATION.test(name)) return "comm";
+  // The ranges around a loader and an optimizer are what make those phases.
+  if (kind === "user" && (phase === "data" || phase === "optimizer")) return phase;
+  return KIND_COLORS[kind] ?? phase ?? "other";
+}
+
+/** An opacity for each name, so that neighbours of one colour can be told apart. */
+function toneOf(name) {
+  return [1, 0.9, 0.8][(name.length + name.charCodeAt(name.length >> 1) || 0) % 3];
+}
 
 export class Boxes {
   constructor({ boxes, looks, links, labels, frames }) {
@@ -18,7 +30,7 @@ export class Boxes {
       const [site, stack] = [looks.site[index], looks.stack[index]];
       const [, , , , own, model, module] = frames[site] ?? [];
       const [, file, , line] = frames[own] ?? [];
-      const color = COMMUNICATION.test(name) ? "comm" : (KIND_COLORS[kind] ?? phase ?? "other");
+      const color = colorOf(kind, name, phase);
       const look = {
         kind,
         name,
@@ -34,7 +46,9 @@ export class Boxes {
         line,
         color,
       };
-      look.title = shortName(name);
+      look.title = briefName(name);
+      look.longTitle = module && kind === "op" ? `${look.title} · ${module}` : look.title;
+      look.tone = toneOf(name);
       look.flops = looks.bears_flops[index] ? flops : null;
       look.finished = looks.finished[index];
       return look;

@@ -102,6 +102,11 @@ function inputsOf({ shapes, dtypes }) {
   return found.length && found;
 }
 
+function argumentsOf({ args }) {
+  const text = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+  return Object.entries(JSON.parse(args) ?? {}).map(([name, value]) => [name, text(value)]);
+}
+
 /** Runs of frames that are not the user's are folded. */
 function stackOf(data, frames) {
   const item = ({ name, file, line }) =>
@@ -175,7 +180,7 @@ export function spanDetails(data, scene, select) {
       ["start", when],
       ["inputs", inputsOf(look)],
       ["work", flops(look.flops)],
-      ["arguments", look.args && el("code", look.args)],
+
       ["thread", `${threadName(thread)} of ${processName(data, thread[0])}`],
     ]),
     facts([
@@ -196,6 +201,9 @@ export function spanDetails(data, scene, select) {
         ),
       ],
     ]),
-    facts([["stack", frames.length ? stackOf(data, frames) : el("span.dim", "not recorded")]]),
+    facts([
+      ["stack", frames.length ? stackOf(data, frames) : el("span.dim", "not recorded")],
+      ...argumentsOf(look),
+    ]),
   ];
 }

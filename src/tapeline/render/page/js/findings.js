@@ -1,21 +1,23 @@
 // A finding, with links to its evidence.
 
 import { el } from "./dom.js";
-import { lineLink, stepLink } from "./names.js";
+import { highlighted } from "./highlight.js";
+import { lineLink, moduleLink, place, sourceLine, stepLink } from "./names.js";
 import { link } from "./state.js";
 import { duration, size } from "./units.js";
 import { prose } from "./widgets.js";
 
-function evidence(data, { code, file, line }) {
-  const flame = link({ view: "flame" }, "Flame graph");
+function evidence(data, { code, file, line, model, module }) {
   const memory = link({ view: "memory" }, "Memory");
+  const sought = (q, text) => link({ view: "timeline", q }, text);
   const byCode = new Map([
     ["slow_step", data.slowest_step && stepLink(data.slowest_step, "The slowest step")],
-    ["hot_module", link({ view: "layers" }, "Layers")],
-    ["python_bound", flame],
+    ["hot_module", link({ view: "layers", model, module }, "Layers")],
+    ["python_bound", link({ view: "flame", q: place(file, line) }, "Flame graph")],
     ["tiny_ops", link({ view: "tables", sort: "-calls" }, "Operators by calls")],
     ["gc_pause", link({ view: "timeline", kind: "gc" }, "The collections")],
     ["recompile", link({ view: "timeline", kind: "compile" }, "The compilations")],
+    ["pageable_copy", sought("memcpy pageable", "The copies")],
     ["memory_peak", memory],
     ["memory_growth", memory],
     ["straggler", link({ view: "ranks" }, "Ranks")],
@@ -25,6 +27,7 @@ function evidence(data, { code, file, line }) {
   return [
     byCode.get(code) ?? step,
     ranOperators && link({ view: "timeline", file, line }, "The line's spans"),
+    module && code !== "hot_module" && moduleLink(model, module),
   ];
 }
 
@@ -32,9 +35,7 @@ export function findingOf(data, finding) {
   const { code, file, line, cost_ns, cost_bytes, message } = finding;
   const cost = cost_ns ? duration(cost_ns) : size(cost_bytes);
   const isPerStep = data.summary.steps && cost && code !== "memory_peak";
-  const source = data.files
-    .find((one) => one.file === file)
-    ?.lines.find((row) => row.line === line);
+  const source = sourceLine(data, file, line);
   return el(
     "article.finding",
     el(
@@ -43,7 +44,7 @@ export function findingOf(data, finding) {
       lineLink(data, file, line),
       el("span.cost", el("b", cost), isPerStep && " per step"),
     ),
-    source?.source && el("code.quote", source.source.trim()),
+    source && el("code.quote", highlighted(source)),
     el("p", prose(message)),
     el("nav.links", { "aria-label": `Evidence for ${code}` }, evidence(data, finding)),
   );

@@ -1,12 +1,12 @@
 // The flame graph, with callers above callees.
 
 import { el, fill, percent } from "./dom.js";
-import { lineLink, place, processName, shortName } from "./names.js";
+import { briefName, lineLink, place, processName, shortName, sourceLine } from "./names.js";
 import { link, remember } from "./state.js";
 import { duration, share } from "./units.js";
 import { card, choices, empty, facts, hideTip, legend, searchBox, showTip } from "./widgets.js";
 
-const ROW_HEIGHT = 22;
+const ROW_HEIGHT = 24;
 const THINNEST = 0.0012;
 const KIND_COLORS = { frame: "frame", library: "library", python: "python", waiting: "other" };
 const LEGEND = [
@@ -109,11 +109,12 @@ function graph(data, nodes, state) {
         onpointermove: (event) => showTip(event, node.name, facts(tip)),
         onpointerleave: hideTip,
       },
-      width > 0.015 &&
+      width > 0.02 &&
         el(
           "span",
-          shortName(node.name),
+          briefName(node.name),
           el("small", width > 0.25 ? where : node.line && `:${node.line}`),
+          el("code", sourceLine(data, node.file, node.line)),
         ),
     );
     return node.box;

@@ -1,9 +1,9 @@
 // The module tree.
 
+import { isOnDevice, leadingColumns, passColumns } from "./costs.js";
 import { el, fill } from "./dom.js";
-import { phaseParts } from "./overview.js";
 import { link } from "./state.js";
-import { number, portion, tableOf, tableRow, text, usedColumns } from "./table.js";
+import { number, tableOf, tableRow, text, usedColumns } from "./table.js";
 import { flops, rate, size } from "./units.js";
 import { button, card, empty, legend } from "./widgets.js";
 
@@ -61,16 +61,15 @@ export function layers(data, state) {
     return [twist, spans, row.depth && el("span.dim", row.class_name)];
   }
 
-  const whole = rows.reduce((sum, row) => sum + (row.depth ? 0 : row.total_ns), 0);
+  const onDevice = isOnDevice(rows);
+  const key = onDevice ? "device_ns" : "total_ns";
+  const whole = rows.reduce((sum, row) => sum + (row.depth ? 0 : row[key]), 0);
   const columns = usedColumns(rows, [
     text("module", (row) => row.model, name),
-    number("total", "total_ns"),
-    portion((row) => row.total_ns, whole, phaseParts),
-    number("forward", "forward_ns"),
-    number("backward", "backward_ns"),
-    number("python", "python_ns"),
-    number("device", "device_ns"),
-    number("per step", "total_per_step_ns"),
+    ...leadingColumns(onDevice ? "device" : "total", key, rows, whole),
+    ...passColumns(onDevice),
+    onDevice ? number("host", "total_ns") : number("python", "python_ns"),
+    number("per step", onDevice ? "device_per_step_ns" : "total_per_step_ns"),
     number("work", "flops", flops),
     number("rate", "flops_per_s", rate),
     number("allocated", "alloc_bytes", size),
@@ -101,11 +100,13 @@ export function layers(data, state) {
     "over the whole run, children included; a name leads to its spans",
     el(
       "div.toolbar",
-      legend([
-        ["forward", "forward"],
-        ["backward", "backward"],
-        ["other", "Python between operators"],
-      ]),
+      legend(
+        [
+          ["forward", "forward"],
+          ["backward", "backward"],
+          !onDevice && ["other", "Python between operators"],
+        ].filter(Boolean),
+      ),
       button("Expand all", null, () => openAll(true)),
       button("Collapse all", null, () => openAll(false)),
     ),

@@ -1,11 +1,13 @@
 // The page: its header, its theme, and which view is shown.
 
 import { themeChanged } from "./canvas.js";
+import { diff } from "./diff.js";
 import { el, fill } from "./dom.js";
 import { flame } from "./flame.js";
 import { layers } from "./layers.js";
 import { memory } from "./memory.js";
 import { overview } from "./overview.js";
+import { ranks } from "./ranks.js";
 import { source } from "./source.js";
 import { href, remember, state, watch } from "./state.js";
 import { tables } from "./tables.js";
@@ -15,7 +17,7 @@ import { button, hideTip } from "./widgets.js";
 
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
-function viewsOf() {
+function viewsOf(data) {
   return [
     ["overview", "Overview", overview],
     ["timeline", "Timeline", timeline],
@@ -24,12 +26,16 @@ function viewsOf() {
     ["flame", "Flame graph", flame],
     ["memory", "Memory", memory],
     ["tables", "Tables", tables],
-  ].map(([id, title, draw]) => ({
-    id,
-    title,
-    draw,
-    tab: el("a", { href: href({ view: id }) }, title),
-  }));
+    data.ranks && ["ranks", "Ranks", ranks],
+    data.comparison && ["diff", "Changes", diff],
+  ]
+    .filter(Boolean)
+    .map(([id, title, draw]) => ({
+      id,
+      title,
+      draw,
+      tab: el("a", { href: href({ view: id }) }, title),
+    }));
 }
 
 function applyTheme() {
@@ -50,7 +56,7 @@ function header(data, views) {
       "h1",
       el("span.logo", el("i"), el("i"), el("i")),
       "tapeline",
-      el("span.trace", data.summary.name ?? data.name),
+      el("span.trace", (!data.is_imported && data.summary.name) || data.name),
     ),
     el(
       "nav",
@@ -81,7 +87,8 @@ async function main() {
   const packs = [...document.querySelectorAll('script[type="text/plain"]')];
   const data = Object.assign(...(await Promise.all(packs.map((pack) => unpack(pack.text)))));
   const [views, content] = [viewsOf(data), el("main", { tabindex: -1 })];
-  const viewOf = ({ view }) => views.find(({ id }) => id === view) ?? views[0];
+  const viewOf = ({ view }) =>
+    views.find(({ id }) => id === view) ?? (data.comparison ? views.at(-1) : views[0]);
   fill(document.body, header(data, views), content);
   prefersDark.addEventListener("change", applyTheme);
   addEventListener("keydown", (event) => onKey(event, views, content));
@@ -100,8 +107,8 @@ async function main() {
     fill(content, view.draw(data, state()));
     content.scrollTop = scrolled;
     const chosen = content.querySelector("tr.chosen");
-    if (chosen && view !== left)
-      content.scrollTop = chosen.getBoundingClientRect().top - innerHeight / 3;
+    const top = chosen?.getBoundingClientRect().top;
+    if (top < 80 || top > innerHeight - 200) content.scrollTop += top - innerHeight / 3;
     // In a notebook, taking the focus unasked would take it from the cell being typed in.
     if (!document.hasFocus()) return;
     const same =

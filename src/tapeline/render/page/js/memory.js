@@ -1,11 +1,12 @@
 // Tensor memory over time by role, and what was alive at the peak.
 
 import { label, rectangle, surface, ticks, valueAxis } from "./canvas.js";
+import { leadingColumns } from "./costs.js";
 import { heapCurve, highestRow, paintCurve, rolesAt, rolesOf } from "./curves.js";
 import { clamp, el } from "./dom.js";
-import { lineLink, moduleLink, processName } from "./names.js";
+import { moduleLink, processName, quotedLine } from "./names.js";
 import { go } from "./state.js";
-import { number, portion, table, text } from "./table.js";
+import { table, text } from "./table.js";
 import { count, duration, moment, size } from "./units.js";
 import { card, choices, empty, hideTip, legend, note, showTip } from "./widgets.js";
 
@@ -93,12 +94,7 @@ function holders(title, rows, whole, cell) {
     "",
     table(shown, [
       text(title, () => title, name),
-      number("size", "bytes", size),
-      portion(
-        (row) => row.bytes,
-        whole,
-        (row) => [["plain", row.bytes]],
-      ),
+      ...leadingColumns("size", "bytes", shown, whole, size),
     ]),
   );
 }
@@ -116,10 +112,7 @@ export function memory(data, state) {
   const when = peak.step == null ? `at ${duration(peak.time_ns)}` : `in step ${peak.step}`;
   const resident = peak.resident_bytes ? `; ${size(peak.resident_bytes)} resident` : "";
   const atPeak = (role) => size(peak.by_role.find((row) => row.role === role)?.bytes ?? 0);
-  const line = (row) =>
-    row.file
-      ? [lineLink(data, row.file, row.line), el("code.dim", row.source?.trim())]
-      : el("span.dim", "no line known");
+  const line = (row) => (row.file ? quotedLine(data, row) : el("span.dim", "no line known"));
   const module = (row) =>
     row.model ? moduleLink(row.model, row.module) : el("span.dim", "outside any module");
   return [

@@ -1,6 +1,8 @@
 // What things are called, and the links to them.
 
+import { el } from "./dom.js";
 import { link } from "./state.js";
+import { plural } from "./units.js";
 
 export const PARTS = ["data", "forward", "backward", "optimizer", "comm", "other"];
 
@@ -15,7 +17,13 @@ export function place(file, line) {
 /** Plain text where the page does not have the file. */
 export function lineLink(data, file, line) {
   const isKnown = data.files.some((one) => one.file === file);
-  return isKnown ? link({ view: "source", file, line }, place(file, line)) : place(file, line);
+  return isKnown
+    ? link({ view: "source", file, line }, place(file, line))
+    : file && el("span", place(file, line));
+}
+
+export function quotedLine(data, { file, line, source }) {
+  return [lineLink(data, file, line), el("code.dim", source?.trim())];
 }
 
 /** A bare "0" names nothing. */
@@ -35,6 +43,19 @@ export function shortName(name) {
     .replace(/^void |at::native::|\(anonymous namespace\)::/g, "");
 }
 
+/** For a box, where every letter counts. */
+export function briefName(name) {
+  return shortName(name).replace(/^(aten::|evaluate )/, "");
+}
+
+/** The text of a line, if the page has it. */
+export function sourceLine(data, file, line) {
+  return data.files
+    .find((one) => one.file === file)
+    ?.lines.find((row) => row.line === line)
+    ?.source?.trim();
+}
+
 export function spansLink(name) {
   const found = link({ view: "timeline", name }, shortName(name));
   found.title = name;
@@ -42,7 +63,10 @@ export function spansLink(name) {
 }
 
 export function stepLink(step, text) {
-  return link({ view: "timeline", t: `${step.start_ns}:${step.end_ns}` }, text);
+  return link(
+    { view: "timeline", t: `${step.start_ns}:${step.end_ns}`, process: step.process },
+    text,
+  );
 }
 
 export function shapeText(shape) {
@@ -53,6 +77,14 @@ export function shapeText(shape) {
 export function processName(data, number) {
   const { name, rank } = data.processes[number];
   return `${rank == null ? "" : `rank ${rank} · `}${name || `process ${number}`}`;
+}
+
+/** As in "ranks 1, 2, …". */
+export function listed(noun, numbers) {
+  const name = numbers.length > 1 ? plural(2, noun).slice(2) : noun;
+  return numbers.length
+    ? `${name} ${numbers.slice(0, 8).join(", ")}${numbers.length > 8 ? ", …" : ""}`
+    : "";
 }
 
 export function threadName([, tid, name, device, stream]) {

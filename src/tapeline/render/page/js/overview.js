@@ -1,17 +1,27 @@
 // The summary: findings, steps, where the time went, and health.
 
+import { isOnDevice, leadingColumns } from "./costs.js";
 import { el } from "./dom.js";
 import { findingOf } from "./findings.js";
-import { lineLink, moduleLink, PARTS, processName, spansLink, stepLink } from "./names.js";
+import {
+  lineLink,
+  listed,
+  moduleLink,
+  PARTS,
+  processName,
+  quotedLine,
+  spansLink,
+  stepLink,
+} from "./names.js";
 import { link } from "./state.js";
-import { stepChart } from "./steps.js";
-import { number, portion, table, text } from "./table.js";
+import { stepChart, stepRows } from "./steps.js";
+import { number, table, text } from "./table.js";
 import { count, duration, plural, share, size } from "./units.js";
-import { bar, card, choices, empty, legend, prose } from "./widgets.js";
+import { bar, card, choices, empty, legend, problem, prose, tile } from "./widgets.js";
+
+const FEW_STEPS = 5;
 
 function tiles({ summary }) {
-  const tile = (name, value, detail) =>
-    el("div.tile", el("span", name), el("b", value), el("small", detail));
   const { steps, peak, compiling, devices } = summary;
   const warmUp = steps?.warm_up ? ` after ${count(steps.warm_up)} of warm-up` : "";
   const processes = summary.processes > 1 ? ` in ${plural(summary.processes, "process")}` : "";
@@ -22,7 +32,11 @@ function tiles({ summary }) {
     tile("The run took", duration(summary.dur_ns), plural(summary.spans, "span") + processes),
     devices.slice(0, 1).map((use) => {
       const busy = share(use.busy_ns, use.span_ns) || "0%";
-      return tile(`${use.device ?? "The device"} was busy`, busy, `of ${duration(use.span_ns)}`);
+      return tile(
+        `${use.device ?? "The device"} was busy`,
+        busy,
+        `of ${duration(use.span_ns)}${use.steps ? " per step" : ""}`,
+      );
     }),
     peak &&
       tile(
@@ -60,13 +74,14 @@ function stepsCard(data, state) {
     `found by ${found_by}`,
     choices("Process", owners.map(option)),
     legend(parts.map((part) => [part, part, mean(part)])),
-    stepChart(steps),
+    steps.length > FEW_STEPS ? stepChart(steps) : stepRows(steps),
     isMain &&
       el(
         "nav.links",
         { "aria-label": "Steps" },
         stepLink(data.typical_step, `A typical step (${data.typical_step.step})`),
-        stepLink(data.slowest_step, `The slowest (${data.slowest_step.step})`),
+        summary.steps.count > 1 &&
+          stepLink(data.slowest_step, `The slowest (${data.slowest_step.step})`),
         outside_ns > 0 &&
           el(
             "span.dim",
@@ -87,7 +102,7 @@ function deviceCard(use) {
   const hidden = `${share(use.overlap_ns, use.comm_ns)} of it hidden by compute`;
   const activities = use.host.map(({ name, ns }) => `${name} ${duration(ns)}`).join(", ");
   return card(
-    `Device ${use.device ?? ""}`,
+    `Device ${use.device ?? ""}${use.steps ? ", per step" : ""}`,
     use.comm_ns && `communication ${duration(use.comm_ns)}, ${hidden}`,
     el(
       "div.wide",
@@ -101,95 +116,66 @@ function deviceCard(use) {
   );
 }
 
-export function phaseParts(row) {
-  return [
-    ["forward", row.forward_ns],
-    ["backward", row.backward_ns],
-    ["other", (row.self_ns ?? row.total_ns) - row.forward_ns - row.backward_ns],
-  ];
-}
-
 function leaders(data) {
-  const { summary } = data;
-  const leader = (
+  const { lines, modules, operators, devices, steps } = data.summary;
+  function leader(
     title,
     rows,
-    name,
-    time,
-    parts,
     more,
-    per = summary.steps ? "per step" : "time",
-  ) => {
-    const longest = Math.max(...rows.map(time));
-    const bars = { ...portion(time, 0, parts, longest), title: "" };
-    return (
-      rows.length &&
-      card(title, link(more, "See all"), table(rows, [name, number(per, time), bars]))
-    );
-  };
-  const own = (row) => (summary.steps ? row.self_per_step_ns : row.self_ns);
-  const total = (row) => row.total_ns;
-  const named = text(
+    name,
+    [hostKey, deviceKey = "device_ns"],
+    per = steps ? "per step" : "time",
+  ) {
+    const onDevice = isOnDevice(rows);
+    const columns = onDevice
+      ? [...leadingColumns(`device ${per}`, deviceKey, rows), number("host", hostKey)]
+      : leadingColumns(per, hostKey, rows);
+    return rows.length && card(title, link(more, "See all"), table(rows, [name, ...columns]));
+  }
+  const line = text(
+    "line",
+    (row) => row.file,
+    (row) => quotedLine(data, row),
+  );
+  const module = text(
+    "module",
+    (row) => row.model,
+    (row) => moduleLink(row.model, row.module),
+  );
+  const name = text(
     "name",
     (row) => row.name,
     (row) => spansLink(row.name),
   );
-  const line = (row) => [lineLink(data, row.file, row.line), el("code.dim", row.source?.trim())];
+  const own = steps ? ["self_per_step_ns", "device_per_step_ns"] : ["self_ns"];
+  const [use] = devices;
   return el(
     "div.columns",
-    leader(
-      "Lines",
-      summary.lines,
-      text("line", (row) => row.file, line),
-      (row) => row.self_ns,
-      phaseParts,
-      {
-        view: "tables",
-        table: "line",
-      },
-    ),
-    leader(
-      "Layers",
-      summary.modules,
-      text(
-        "module",
-        (row) => row.model,
-        (row) => moduleLink(row.model, row.module),
+    leader("Lines", lines, { view: "tables", table: "line" }, line, ["self_ns"]),
+    leader("Layers", modules, { view: "layers" }, module, ["total_ns"]),
+    leader("Operators", operators, { view: "tables" }, name, own),
+    use &&
+      leader(
+        "Kernels",
+        use.kernels,
+        { view: "tables", table: "kernel" },
+        name,
+        ["total_ns"],
+        use.steps ? "per step" : "time",
       ),
-      total,
-      phaseParts,
-      { view: "layers" },
-    ),
-    leader("Operators", summary.operators, named, own, (row) => [["plain", own(row)]], {
-      view: "tables",
-    }),
-    leader(
-      "Kernels",
-      summary.devices[0]?.kernels ?? [],
-      named,
-      total,
-      (row) => [["plain", row.total_ns]],
-      { view: "tables", table: "kernel" },
-      "time",
-    ),
   );
 }
 
 function healthCard({ health }) {
-  const problem = ({ code, count: times, processes, message }) => {
-    const who = processes.slice(0, 8).join(", ") + (processes.length > 8 ? ", …" : "");
+  const entry = ({ code, count: times, processes, message }) => {
     const details = [
-      who && `process ${who}`,
+      listed("process", processes),
       times > Math.max(1, processes.length) && plural(times, "time"),
     ];
-    return el(
-      "article.finding",
-      el("header", el("h3", code), el("span.dim", details.filter(Boolean).join(", "))),
-      el("p", prose(message)),
-    );
+    return problem(code, details.filter(Boolean).join(", "), message);
   };
   const allWell = el("p.dim", "Nothing was lost, cut or guessed.");
-  return card("Health", "", health.length ? health.map(problem) : allWell);
+  return card("Health", "", health.length ? health.map(entry) : allWell);
 }
 
 export function overview(data, state) {

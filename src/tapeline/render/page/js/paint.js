@@ -10,34 +10,41 @@ import { count, duration, moment, plural } from "./units.js";
 const FADED = 0.22;
 const SPARSE = 0.5;
 
-function paintBox(context, scene, box, y, alpha) {
+function paintBox(context, scene, box, { y, height, alpha }) {
   const { boxes } = scene;
   const [look, merged] = [boxes.lookOf(box), boxes.merged[box]];
   const left = Math.max(Math.round(scene.xOf(boxes.start_ns[box])), scene.gutter);
   const width = Math.min(Math.round(scene.xOf(boxes.end(box))), scene.width) - left;
   if (width <= 0) return;
-  context.globalAlpha = alpha * (merged ? SPARSE : 1);
-  rectangle(context, look.color, left, y, width > 3 ? width - 1 : width, LANE - 1);
-  if (width < 28) return;
-  const isFaint = merged || alpha < 1;
+  context.globalAlpha = alpha * (merged ? SPARSE : look.tone);
+  rectangle(context, look.color, left, y, width > 3 ? width - 1 : width, height);
+  if (width < 28 || height < 11) return;
   context.globalAlpha = alpha < 1 ? 0.45 : 1;
-  const title = merged ? plural(merged, "short span") : look.title;
-  label(context, isFaint ? "text" : "ink", title, left + 4, y + LANE / 2, width - 8);
+  const title = merged ? plural(merged, "short span") : width > 150 ? look.longTitle : look.title;
+  label(
+    context,
+    merged || alpha < 1 ? "text" : "ink",
+    title,
+    left + 4,
+    y + (height + 1) / 2,
+    width - 6,
+  );
 }
 
 /** Boxes thinner than a pixel share one, which is paler where they fill little of it. */
-function paintLane(context, scene, lane, y, alpha) {
+function paintLane(context, scene, lane, strip) {
+  const { y, height, alpha } = strip;
   const { boxes, scale } = scene;
   const run = { left: 0, right: 0, color: null, alpha };
   const flush = () => {
     context.globalAlpha = run.alpha;
-    if (run.color) rectangle(context, run.color, run.left, y, run.right - run.left, LANE - 1);
+    if (run.color) rectangle(context, run.color, run.left, y, run.right - run.left, height);
   };
   let position = Math.max(0, boxes.firstFrom(lane, scene.from) - 1);
   while (position < lane.boxes.length && boxes.start_ns[lane.boxes[position]] < scene.to) {
     const box = lane.boxes[position];
     if (boxes.dur_ns[box] * scale >= 2) {
-      paintBox(context, scene, box, y, alpha);
+      paintBox(context, scene, box, strip);
       position++;
       continue;
     }
@@ -45,10 +52,8 @@ function paintLane(context, scene, lane, y, alpha) {
     let next = boxes.firstFrom(lane, scene.timeAt(x + 1), position + 1);
     if (boxes.dur_ns[lane.boxes[next - 1]] * scale >= 2) next--;
     const filled = (lane.covered[next] - lane.covered[position]) * scale;
-    const [name, shade] = [
-      boxes.lookOf(box).color,
-      filled < 0.25 && !scene.matches ? alpha * SPARSE : alpha,
-    ];
+    const { color: name, tone } = boxes.lookOf(box);
+    const shade = scene.matches ? alpha : filled < 0.25 || boxes.merged[box] ? SPARSE : tone;
     if (x > run.right || name !== run.color || shade !== run.alpha) {
       flush();
       Object.assign(run, { left: x, color: name, alpha: shade });
@@ -60,13 +65,13 @@ function paintLane(context, scene, lane, y, alpha) {
   context.globalAlpha = 1;
 }
 
-function paintThread(context, scene, row, y, bottom) {
+function paintThread(context, scene, row, top, bottom) {
   const matches = scene.matchLanes?.get(row.thread);
   for (let index = 0; index < row.shown; index++) {
-    const top = y + 3 + index * LANE;
-    if (top + LANE < HEADER || top > bottom || !row.lanes[index]) continue;
-    paintLane(context, scene, row.lanes[index], top, scene.matches ? FADED : 1);
-    if (matches?.[index]) paintLane(context, scene, matches[index], top, 1);
+    const [y, height] = [top + 3 + index * row.laneHeight, row.laneHeight - 1];
+    if (y + height < HEADER || y > bottom || !row.lanes[index]) continue;
+    paintLane(context, scene, row.lanes[index], { y, height, alpha: scene.matches ? FADED : 1 });
+    if (matches?.[index]) paintLane(context, scene, matches[index], { y, height, alpha: 1 });
   }
 }
 
@@ -126,32 +131,39 @@ function paintTitle(context, scene, row, y) {
   rectangle(context, "card", 0, y, gutter, row.height);
   rectangle(context, "line", 0, y + row.height - 1, width, 1);
   // A tall row keeps its name in view.
-  const top = clamp(HEADER, y, y + row.height - 24);
+  const top = clamp(HEADER, y, y + row.height - (row.canOpen ? 40 : 24));
   label(context, "text", row.title, 10, top + 12, gutter - 16);
   if (row.curve) label(context, "dim", `to ${row.format(row.curve.high)}`, 10, y + 26, gutter - 16);
   if (row.canOpen) {
-    const text = row.isOpen ? "▴ fewer" : `▾ ${count(row.lanes.length - row.shown)} deeper`;
-    label(context, "accent", text, 10, y + row.height - 13, gutter - 16);
+    const text = row.isOpen ? "▴ squeeze" : `▾ expand ${count(row.lanes.length)} levels`;
+    label(context, "accent", text, 10, top + 28, gutter - 16);
   }
 }
 
 function paintSelection(context, scene) {
   const { boxes, selected } = scene;
-  const top = (box) => scene.yOf(box) + HEADER - scene.scroll;
+  const top = (box) => scene.placeOf(box).y + HEADER - scene.scroll;
+  const middle = (box) => top(box) + scene.placeOf(box).height / 2;
   // Far outside the canvas, a curve is slow to draw and no different to see.
   const xOf = (ns) => clamp(scene.xOf(ns), -4 * scene.width, 5 * scene.width);
   const outline = (box) => {
     const left = xOf(boxes.start_ns[box]);
-    context.strokeRect(left, top(box), Math.max(xOf(boxes.end(box)) - left, 1), LANE - 1);
+    context.strokeRect(
+      left,
+      top(box),
+      Math.max(xOf(boxes.end(box)) - left, 1),
+      scene.placeOf(box).height,
+    );
   };
   context.strokeStyle = context.fillStyle = color("text");
   context.lineWidth = 1.2;
-  for (const { source, target, other } of scene.links) {
+  for (const { source, target, other, isOutgoing } of scene.links) {
+    // An arrow of a span inside the selected one is drawn from the selected one.
     const [x1, y1] = [
       xOf(Math.min(boxes.end(source), boxes.start_ns[target])),
-      top(source) + LANE / 2,
+      middle(isOutgoing ? selected : source),
     ];
-    const [x2, y2] = [xOf(boxes.start_ns[target]), top(target) + LANE / 2];
+    const [x2, y2] = [xOf(boxes.start_ns[target]), middle(isOutgoing ? target : selected)];
     const reach = clamp(Math.abs(x2 - x1) / 2, 24, 160);
     const sag = Math.abs(y2 - y1) < 2 * LANE ? reach / 3 : 0;
     context.beginPath();

@@ -9,7 +9,9 @@ import { size } from "./units.js";
 export const LANE = 18;
 export const MAP_HEIGHT = 22;
 export const HEADER = MAP_HEIGHT + 24;
-const FIRST_LANES = 10;
+// A thread with more lanes is squeezed into this height until it is opened.
+const FULL_LANES = 12;
+const THINNEST_LANE = 3;
 const SHORTEST_NS = 20;
 
 function rowsOfProcess(data, boxes, process) {
@@ -23,7 +25,8 @@ function rowsOfProcess(data, boxes, process) {
       return { kind: "thread", title: threadName(data.threads[thread]), thread, lanes, order };
     })
     .sort((a, b) => a.order - b.order);
-  const heaps = mine(data.heaps).map((heap) => ({
+  const isNotable = (heap) => heap.peak.bytes * 1000 >= data.heaps[0].peak.bytes;
+  const heaps = mine(data.heaps.filter(isNotable)).map((heap) => ({
     kind: "curve",
     title: `${heap.peak.device} tensors`,
     curve: heapCurve(data, heap),
@@ -78,9 +81,11 @@ export class Scene {
     this.height = 0;
     for (const row of this.rows) {
       if (row.kind === "thread") {
-        row.shown = row.isOpen ? row.lanes.length : Math.min(row.lanes.length, FIRST_LANES);
-        row.canOpen = row.lanes.length > FIRST_LANES;
-        row.height = row.shown * LANE + 6;
+        const room = (row.isOpen ? row.lanes.length : FULL_LANES) * LANE;
+        row.laneHeight = clamp(Math.floor(room / row.lanes.length), THINNEST_LANE, LANE);
+        row.shown = Math.min(row.lanes.length, Math.floor(room / row.laneHeight));
+        row.canOpen = row.lanes.length > FULL_LANES;
+        row.height = row.shown * row.laneHeight + 6;
         this.rowOfThread.set(row.thread, row);
       }
       row.y = this.height;
@@ -94,14 +99,25 @@ export class Scene {
     const isItsRow = (row) => row.thread === thread;
     const group = this.processes.find(({ rows }) => rows.some(isItsRow));
     group.isOpen = true;
-    group.rows.find(isItsRow).isOpen ||= this.boxes.lane[box] >= FIRST_LANES;
+    const row = group.rows.find(isItsRow);
+    row.isOpen ||= this.boxes.lane[box] >= row.shown;
     this.layOut();
   }
 
-  /** Of a box's top, among the rows. A hidden lane counts as the last one shown. */
-  yOf(box) {
+  /** A box's top among the rows, and its height. A hidden one is at what hides it. */
+  placeOf(box) {
     const row = this.rowOfThread.get(this.boxes.thread[box]);
-    return row && row.y + 3 + Math.min(this.boxes.lane[box], row.shown - 1) * LANE;
+    if (!row)
+      return {
+        y: this.processes.find(({ rows }) =>
+          rows.some((one) => one.thread === this.boxes.thread[box]),
+        ).y,
+        height: LANE,
+      };
+    return {
+      y: row.y + 3 + Math.min(this.boxes.lane[box], row.shown - 1) * row.laneHeight,
+      height: row.laneHeight - 1,
+    };
   }
 
   /** Pixels for each nanosecond. */
@@ -144,7 +160,8 @@ export class Scene {
     const down = y - HEADER + this.scroll;
     const row = y < HEADER ? undefined : this.rows.find((one) => down < one.y + one.height);
     if (row?.kind !== "thread" || x < this.gutter) return { row };
-    const lane = row.lanes[Math.min(Math.floor((down - row.y - 3) / LANE), row.shown - 1)];
+    const lane =
+      row.lanes[Math.min(Math.floor((down - row.y - 3) / row.laneHeight), row.shown - 1)];
     return { row, box: this.boxes.near(lane, this.timeAt(x), 3 / this.scale) };
   }
 }

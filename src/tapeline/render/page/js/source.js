@@ -1,13 +1,14 @@
 // Source files, with each line's cost in the margin.
 
+import { isOnDevice } from "./costs.js";
 import { el, percent } from "./dom.js";
 import { findingOf } from "./findings.js";
 import { highlighted } from "./highlight.js";
 import { baseName, shortName } from "./names.js";
 import { href, link } from "./state.js";
 import { number, table, tableOf, text, usedColumns } from "./table.js";
-import { count, flops, plural, size } from "./units.js";
-import { card, choices, empty, note } from "./widgets.js";
+import { count, duration, flops, plural, size } from "./units.js";
+import { bar, card, choices, empty, legend, note } from "./widgets.js";
 
 // In a file this long, only the lines near a cost are shown.
 const LONG_FILE = 400;
@@ -22,8 +23,24 @@ const MARGINS = [
   number("allocated", "alloc_bytes", size),
 ].map((column) => ({ ...column, style: column.title === "time" ? "cost" : "cost.spare" }));
 
-function weight(row) {
-  return Math.max(row.time_ns, row.forward_ns + row.backward_ns, row.device_ns ?? 0);
+/** A line's own time is solid, and that of what it calls is pale. */
+function heatOf({ lines, own_ns }) {
+  const hottest = Object.values(own_ns).reduce((most, ns) => Math.max(most, ns), 1);
+  const onDevice = isOnDevice(lines);
+  return (cost) => {
+    const own = own_ns[cost.line];
+    const called = onDevice ? 0 : Math.min(cost.time_ns, hottest) - own;
+    return [
+      bar(
+        [
+          ["heat", own],
+          ["heat-pale", called],
+        ],
+        hottest,
+      ),
+      own / hottest,
+    ];
+  };
 }
 
 /** What a line ran, and what was found about it. */
@@ -66,7 +83,7 @@ function listing(data, source, state) {
   const texts = source.text == null ? [] : highlighted(source.text);
   const costs = new Map(source.lines.map((row) => [row.line, row]));
   const margins = usedColumns(source.lines, MARGINS);
-  const highest = source.lines.reduce((most, row) => Math.max(most, weight(row)), 1);
+  const heated = heatOf(source);
   const columns = [
     ...margins,
     { title: "", style: "heat" },
@@ -80,11 +97,11 @@ function listing(data, source, state) {
     const [cost, isChosen] = [costs.get(line), `${line}` === state.line];
     const findings = data.summary.findings.filter((one) => one.file === file && one.line === line);
     const target = href({ view: "source", file, line: isChosen ? null : line, all: state.all });
-    const heat = cost ? weight(cost) / highest : 0;
+    const [heatBar, heat] = cost ? heated(cost) : [null, 0];
     const row = el(
       isChosen ? "tr.chosen" : "tr",
       margins.map((column) => el(`td.${column.style}`, cost && column.cell(cost))),
-      el("td.heat", heat > 0.004 && el("i", { style: { width: percent(heat, 1) } })),
+      el("td.heat", heatBar),
       el(
         "td.dim",
         cost ? el("a", { href: target, "aria-expanded": isChosen }, `${line}`) : `${line}`,
@@ -117,6 +134,19 @@ function listing(data, source, state) {
   return el("div.listing", tableOf(columns, el("tbody", rows)));
 }
 
+function hottestLines({ file, own_ns }) {
+  const lines = Object.entries(own_ns)
+    .filter(([, ns]) => ns)
+    .sort((a, b) => b[1] - a[1])
+    .slice(0, 6);
+  const item = ([line, ns]) =>
+    el("span", link({ view: "source", file, line }, `line ${line}`), ` ${duration(ns)}`);
+  return (
+    lines.length > 1 &&
+    el("nav.links.dim", { "aria-label": "Hottest lines" }, "Hottest:", lines.map(item))
+  );
+}
+
 export function source(data, state) {
   if (!data.files.length) {
     const advice = data.is_imported
@@ -145,6 +175,15 @@ export function source(data, state) {
       baseName(chosen.file),
       chosen.file,
       chosen.text == null && note(why),
+      legend(
+        isOnDevice(chosen.lines)
+          ? [["heat", "device time that the line launched"]]
+          : [
+              ["heat", "the line's own time, backward pass included"],
+              ["heat-pale", "what it calls"],
+            ],
+      ),
+      hottestLines(chosen),
       listing(data, chosen, state),
       el(
         "p.dim",

@@ -2,15 +2,15 @@
 
 import { label, rectangle, surface, ticks, valueAxis } from "./canvas.js";
 import { clamp, el } from "./dom.js";
-import { PARTS } from "./names.js";
+import { PARTS, stepLink } from "./names.js";
 import { go } from "./state.js";
 import { count, duration } from "./units.js";
-import { facts, hideTip, showTip, swatch } from "./widgets.js";
+import { bar, facts, hideTip, showTip, swatch } from "./widgets.js";
 
 const MARGIN = { left: 56, top: 16, bottom: 22 };
 const WIDEST_BAR = 64;
 
-export function stepTitle({ step, count: steps, warm_up }) {
+function stepTitle({ step, count: steps, warm_up }) {
   const which = steps > 1 ? `Mean of steps ${step} to ${step + steps - 1}` : `Step ${step}`;
   return which + (warm_up ? " (warm-up)" : "");
 }
@@ -21,6 +21,21 @@ export function showStepTip(point, step) {
     step.parts_ns[part] && duration(step.parts_ns[part]),
   ];
   showTip(point, `${stepTitle(step)}: ${duration(step.dur_ns)}`, facts(PARTS.map(pair)));
+}
+
+/** For a few steps, which would be lost in a chart. */
+export function stepRows(steps) {
+  const longest = Math.max(...steps.map((step) => step.dur_ns));
+  const row = (step) => {
+    const parts = bar(
+      PARTS.map((part) => [part, step.parts_ns[part]]),
+      longest,
+    );
+    parts.addEventListener("pointermove", (event) => showStepTip(event, step));
+    parts.addEventListener("pointerleave", hideTip);
+    return [stepLink(step, stepTitle(step)), parts, el("span", duration(step.dur_ns))];
+  };
+  return el("div.bars", steps.map(row));
 }
 
 /** A warm-up step that compiled for a minute must not flatten all the others. */
@@ -41,8 +56,8 @@ export function stepChart(steps) {
       width: width - MARGIN.left,
       height: height - MARGIN.top - MARGIN.bottom,
     };
-    pitch = Math.min(area.width / steps.length, WIDEST_BAR);
-    const thickness = Math.max(1, pitch > 5 ? Math.round(pitch * 0.78) : Math.ceil(pitch));
+    pitch = area.width / steps.length;
+    const thickness = Math.min(pitch > 5 ? Math.round(pitch * 0.74) : Math.ceil(pitch), WIDEST_BAR);
     const left = (index) => Math.round(area.x + (index + 0.5) * pitch - thickness / 2);
     if (chosen >= 0) rectangle(context, "hover", area.x + chosen * pitch, 0, pitch, height);
     valueAxis(context, area, highest, duration);

@@ -5,6 +5,7 @@ import { count, duration, share } from "./units.js";
 import { bar } from "./widgets.js";
 
 const PAGE_ROWS = 200;
+const NAME_ORDER = new Intl.Collator("en", { numeric: true });
 
 // A column has a `title`, a `value` to sort by, and a `cell` to show.
 
@@ -20,7 +21,7 @@ export function text(title, value, cell = value, style = "name") {
 /** A row's share of `whole`, with a bar of its `parts` that is full at `longest`. */
 export function portion(value, whole, parts, longest = whole) {
   const cell = (row) => el("span", share(value(row), whole), bar(parts(row), longest));
-  return { title: "share", value, cell, style: "portion" };
+  return { title: whole ? "share" : "", value, cell, style: "portion" };
 }
 
 function cellOf(tag, column, ...rest) {
@@ -50,7 +51,7 @@ export function table(rows, allColumns) {
 function sorted(rows, column, isRising) {
   if (!column) return rows;
   const order = (a, b) =>
-    column.style?.startsWith("text") ? (a ?? "").localeCompare(b ?? "") : a - b;
+    column.style?.startsWith("text") ? NAME_ORDER.compare(a ?? "", b ?? "") : a - b;
   return rows.toSorted((a, b) => order(column.value(a), column.value(b)) * (isRising ? 1 : -1));
 }
 
@@ -78,12 +79,13 @@ export function sortableTable(rows, allColumns, firstSort, onSort = () => {}) {
     return words.every((word) => all.toLowerCase().includes(word));
   }
 
-  const heading = (column) => el("button", { onclick: () => sortBy(column) }, column.title);
+  const heading = (column) =>
+    column.title && el("button", { onclick: () => sortBy(column) }, column.title);
   const node = el("div", tableOf(columns, body, heading), footer);
 
   function draw() {
     const [isRising, title] = [!sort.startsWith("-"), sort.replace(/^-/, "")];
-    const index = columns.findIndex((column) => column.title === title);
+    const index = columns.findIndex((column) => title && column.title === title);
     node.querySelectorAll("th").forEach((cell, position) => {
       const order = isRising ? "ascending" : "descending";
       cell.setAttribute("aria-sort", position === index ? order : "none");

@@ -271,7 +271,7 @@ class Timeline {
     const { boxes } = scene;
     scene.uncover(box);
     this.resized();
-    const [y, room] = [scene.yOf(box), this.scroller.clientHeight - HEADER];
+    const [y, room] = [scene.placeOf(box).y, this.scroller.clientHeight - HEADER];
     if (y < this.scroller.scrollTop || y + LANE > this.scroller.scrollTop + room)
       this.scroller.scrollTop = y - room / 2;
     if (!inTime) return;

@@ -32,6 +32,11 @@ export function rate(perSecond) {
   return perSecond == null ? "" : `${flops(perSecond)}/s`;
 }
 
+/** A format that also shows a plus sign. */
+export function signed(format) {
+  return (value) => (value > 0 ? "+" : "") + format(value);
+}
+
 export function count(number) {
   return number == null ? "" : fixed(number, 0);
 }

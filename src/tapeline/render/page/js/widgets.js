@@ -20,6 +20,18 @@ export function note(...children) {
   return el("p.note", children);
 }
 
+export function problem(code, detail, message) {
+  return el(
+    "article.finding",
+    el("header", el("h3", code), el("span.dim", detail)),
+    el("p", prose(message)),
+  );
+}
+
+export function tile(name, value, detail) {
+  return el("div.tile", el("span", name), el("b", value), el("small", detail));
+}
+
 export function swatch(color) {
   return el("i.swatch", { style: { background: `var(--${color})` } });
 }
