@@ -1,57 +1,95 @@
 """Making a trace's page: what it shows, and as much of the timeline as fits."""
 
+import os
 from pathlib import Path
+from typing import NamedTuple
 
-from tapeline.analysis.report import report_of, timeline_of
-from tapeline.errors import ArgumentError
-from tapeline.formats.export import whole_or_not_at_all
+from tapeline.analysis.diff import compare
+from tapeline.analysis.report import report_of
+from tapeline.analysis.report.detail import Timeline, chosen_timeline, fitted_timeline
+from tapeline.errors import ArgumentError, TraceError
+from tapeline.formats.export import check_free, whole_or_not_at_all
 from tapeline.formats.selection import Selection
-from tapeline.render.page import framed, packed, page
+from tapeline.render import diff
+from tapeline.render.page import framed, page
+from tapeline.render.page.packing import packed
 from tapeline.trace import progress
 from tapeline.trace.tables import Tables
 
 # The most spans that are shown one by one, and the most bytes for the page's data.
-_FILE_ROOM = (1_500_000, 29_000_000)
-_NOTEBOOK_ROOM = (100_000, 3_000_000)  # a notebook saves it with every cell that shows it
+_SMALL_FILE = (1_000_000, 14_500_000)
+_LARGE_FILE = (1_500_000, 29_000_000)
+_NOTEBOOK = (100_000, 3_000_000)  # a notebook saves it with every cell that shows it
 _FEWEST_SPANS = 10_000
-_SUFFIXES = (".html", ".htm")
 
 
-def target_of(trace_path: str, path: Path | None) -> Path:
+class Run(NamedTuple):
+    tables: Tables
+    path: str
+
+    @property
+    def name(self) -> str:
+        """The page goes to people who have no use for the folders above it."""
+        return _name(self.path)
+
+
+def target_of(trace_path: str, path: "str | os.PathLike[str] | None", force: bool) -> Path:
     """By default, `run.html` in the current folder for `any/where/run.tape`."""
     if path is None:
-        name = Path(trace_path).absolute().name
+        name = _name(trace_path)
         for suffix in (".gz", ".json", ".tape"):
             name = name[: -len(suffix)] if name.lower().endswith(suffix) else name
-        return Path(f"{name or 'report'}.html")
-    if path.suffix.lower() not in _SUFFIXES:
-        raise ArgumentError(f"A report is a web page. End {path} in .html.")
-    return path
+        path = f"{name or 'report'}.html"
+    target = Path(path)
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise ArgumentError(f"A report is a web page. End {target} in .html.")
+    try:
+        check_free(target, force)
+    except OSError as error:
+        raise TraceError(f"Cannot write {target}: {error.strerror}. Choose another path.") from None
+    return target
 
 
-def write_report(
-    tables: Tables, trace_path: str, path: Path, force: bool, steps: str | None
-) -> None:
+def write(run: Run, path: Path, force: bool, steps: str | None, before: Run | None) -> None:
     with whole_or_not_at_all(path, force) as partial:
-        partial.write_text(_page(tables, trace_path, steps, *_FILE_ROOM), encoding="utf-8")
+        room = _SMALL_FILE if len(run.tables.events.spans) <= _SMALL_FILE[0] else _LARGE_FILE
+        partial.write_text(_page(run, *room, steps, before), encoding="utf-8")
 
 
-def inline_report(tables: Tables, trace_path: str) -> str:
-    return framed(_page(tables, trace_path, None, *_NOTEBOOK_ROOM))
+def inline(run: Run) -> str:
+    return framed(_page(run, *_NOTEBOOK))
 
 
-def _page(tables: Tables, trace_path: str, steps: str | None, spans: int, room: int) -> str:
-    selection = Selection(tables, steps, None)
-    is_chosen = None if selection.is_everything else selection.spans
-    selection.require(is_chosen is not None and is_chosen.any(), "spans")
-    # Only the name: the page goes to people who have no use for the folders above it.
-    name = Path(trace_path).absolute().name
-    views = packed({"name": name, "chosen_steps": steps, **vars(report_of(tables))})
-    while True:
-        timeline = timeline_of(tables, spans, is_chosen)
-        progress.announce("packing the timeline")
-        tracks = packed({"timeline": timeline})
-        # Spans that each have a name or arguments of their own take far more room than most.
-        if len(views) + len(tracks) <= room or is_chosen is not None or spans <= _FEWEST_SPANS:
-            return page(name, views, tracks)
+def _name(path: str) -> str:
+    return os.path.basename(os.path.abspath(path))
+
+
+def _page(
+    run: Run, spans: int, room: int, steps: str | None = None, before: Run | None = None
+) -> str:
+    tables, selection = run.tables, Selection(run.tables, steps, None)
+    chosen = None
+    if not selection.is_everything:
+        selection.require(selection.spans.any(), "spans")
+        chosen = _packed(chosen_timeline(tables, selection.spans, selection.windows))
+    about = {"name": run.name, "chosen_steps": steps, "comparison": _comparison(before, run)}
+    views = packed(about | vars(report_of(tables)))
+    timeline = chosen or _packed(fitted_timeline(tables, spans))
+    # Spans that each have a name or arguments of their own take far more room than most.
+    while not chosen and len(views) + len(timeline) > room and spans > _FEWEST_SPANS:
         spans = min(spans, len(tables.events.spans)) // 2
+        timeline = _packed(fitted_timeline(tables, spans))
+    return page(run.name, views, timeline)
+
+
+def _packed(timeline: Timeline) -> str:
+    progress.announce("packing the timeline")
+    return packed({"timeline": timeline})
+
+
+def _comparison(before: Run | None, after: Run) -> dict[str, object] | None:
+    if not before:
+        return None
+    names = (before.name, after.name) if before.name != after.name else (before.path, after.path)
+    found = compare(before.tables, after.tables, names)
+    return {"diff": found, "headline": diff.headline(found), "remarks": diff.remarks(found)}

@@ -20,15 +20,19 @@ def report(
         str | None,
         typer.Option(metavar="A:B", help="Show every span of these steps, and outline the rest."),
     ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="BEFORE", help="Also show what changed since this earlier trace."),
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """One page that shows the whole run, and needs no server or network."""
     from tapeline.reporting import target_of
 
-    output = target_of(path, output)  # before a long load
+    output = target_of(path, output, force)  # before a long load
     with opened(path) as trace:
-        trace.report(output, force=force, steps=steps)
+        trace.report(output, force=force, steps=steps, against=against)
     written = output.stat().st_size
     if as_json:
         write_json({"path": str(output), "bytes": written})

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tapeline.analysis.memory import Alive, Heap, peak_of
+from tapeline.analysis.scope import scopes
 from tapeline.layout import Role
 from tapeline.trace import nesting
 from tapeline.trace.events import NONE, Column
@@ -135,10 +136,28 @@ def marks_of(tables: Tables) -> tuple[list[Mark], int]:
 
 def step_bars(tables: Tables) -> list[StepBar]:
     count = sum(len(loop.is_warm_up) for loop in tables.steps.loops.values())
+    width = max(1, math.ceil(count / _STEPS))
+    return _bars(tables, f"group by process, step // {width} order by process, first")
+
+
+def notable_steps(tables: Tables) -> tuple[StepBar | None, StepBar | None]:
+    """The main process's median step past warm-up, and its slowest."""
+    scope = scopes(tables)[0]
+    if not scope.loop:
+        return None, None
+    by_length = f"""where process = {scope.process} and not warm_up
+        group by process, step order by max(dur_ns), step limit 1"""
+    typical, slowest = (
+        _bars(tables, f"{by_length} offset {rank}")[0]
+        for rank in (scope.count // 2, scope.count - 1)
+    )
+    return typical, slowest
+
+
+def _bars(tables: Tables, clauses: str) -> list[StepBar]:
     means = ", ".join(f"round(avg({part}_ns))::bigint" for part in PARTS)
     rows = tables.rows(f"""
         select process, min(step) as first, count(*), min(start_ns), max(start_ns + dur_ns),
             round(avg(dur_ns))::bigint, bool_and(warm_up), [{means}]
-        from steps group by process, step // {max(1, math.ceil(count / _STEPS))}
-        order by process, first""")
+        from steps {clauses}""")
     return [StepBar(*row[:7], dict(zip(PARTS, row[7], strict=True))) for row in rows]  # type: ignore[call-arg]

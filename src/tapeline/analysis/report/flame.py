@@ -13,7 +13,7 @@ from tapeline.trace import nesting
 from tapeline.trace.events import DEVICE_WORK, NONE, Column, Label, Pool
 from tapeline.trace.nesting import at
 from tapeline.trace.private_tables import frames_of
-from tapeline.trace.structure import EVALUATE_NODE, Phase
+from tapeline.trace.structure import PROFILER_STEP, Phase, plain_name
 from tapeline.trace.tables import Tables
 
 _NODES = 20_000
@@ -62,30 +62,27 @@ def flames(tables: Tables) -> list[Flame]:
 
 def _costs(tables: Tables) -> dict[str, list[_Cost]]:
     events, structure, spans = tables.events, tables.structure, tables.events.spans
-    # With no stacks, the ranges around the operators are the only outline that there is.
-    has_stacks = len(events.frames) > 1
-    on_device = structure.by_label(lambda label: label.kind in DEVICE_WORK)
-    on_host = ~np.array([bool(thread.device) for thread in events.threads], bool)[spans.thread]
-    on_host &= ~structure.is_compiling & ~on_device
-    on_host &= structure.by_label(
+    # With no stacks or samples, the ranges around the operators are the only outline there is.
+    has_python = len(events.frames) > 1 or len(events.samples) > 0
+    on_host = structure.by_label(
         lambda label: (
-            label.kind in ("op", "compile", "gc")
-            or (not has_stacks and not len(events.samples) and label.category != "Trace")
+            label.kind in ("op", "compile", "gc") if has_python else label.category != "Trace"
         )
     )
-    source = np.arange(len(spans), dtype=np.int32)
-    launcher, launched = events.flows.of_kind("launch")
-    source[launched] = launcher
-    above = spans.parent.copy()
-    above[on_device] = np.where(source == np.arange(len(spans)), NONE, source)[on_device]
-    paths, path = _paths(
-        tables, on_host | on_device, at(nesting.nearest(on_host, spans.parent), above, NONE)
-    )
-    own_ns = structure.work_ns if has_stacks or len(events.samples) else spans.self_ns
+    on_host &= np.array([not thread.device for thread in events.threads], bool)[spans.thread]
+    on_host &= ~structure.is_compiling
+    # Device work goes under what launched it.
+    work, launcher = structure.launches.work, structure.launches.launcher
+    on_device, above, owner = np.zeros(len(spans), bool), spans.parent.copy(), spans.thread.copy()
+    on_device[work], on_host[work], above[work] = True, False, launcher
+    owner[work] = spans.thread[np.where(launcher == NONE, work, launcher)]
+    parent = at(nesting.nearest(on_host, spans.parent), above, NONE)
+    paths, path = _paths(tables, on_host | on_device, parent)
+    own_ns = structure.work_ns if has_python else spans.self_ns
     columns = tables.from_columns(
         path=path,
         on_device=on_device,
-        owner=spans.thread[source],
+        owner=owner,
         ns=np.where(on_device, spans.dur_ns, own_ns),
     )
     rows = tables.rows(f"""
@@ -134,7 +131,8 @@ def _paths(
 
 
 def _name(label: Label) -> tuple[str, str]:
-    return label.kind, "ProfilerStep" if label.name.startswith("ProfilerStep#") else label.name
+    is_step = label.name.startswith(PROFILER_STEP)
+    return label.kind, PROFILER_STEP.rstrip("#") if is_step else plain_name(label.name)
 
 
 def _flame(tables: Tables, costs: list[_Cost], measure: str, is_folded: bool) -> Flame:
@@ -161,10 +159,9 @@ def _flame(tables: Tables, costs: list[_Cost], measure: str, is_folded: bool) ->
         node = node_of(cost.thread, cost.site)
         for kind, name in cost.path:
             # The engine wraps each autograd node in a span that only repeats its name.
-            short = name.removeprefix(f"{EVALUATE_NODE}: ")
-            if (kind, short) != nodes[node][1:3]:
+            if (kind, name) != nodes[node][1:3]:
                 phase = cost.phase if kind in ("op", "runtime", *DEVICE_WORK) else None
-                node = nodes.add(Node(node, kind, short, phase=phase))
+                node = nodes.add(Node(node, kind, name, phase=phase))
         leaves.append(node)
     times = np.zeros((len(nodes), 2), np.int64)
     np.add.at(times, leaves, [cost[-2:] for cost in costs])

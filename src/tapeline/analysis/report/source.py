@@ -11,6 +11,8 @@ _OPERATORS = 6
 _LIBRARY_FILES = 20
 _CHARACTERS = 8_000_000
 
+_Operator = tuple[str, int, int, int]  # name, calls, self time and device time
+
 
 @dataclass(frozen=True)
 class SourceFile:
@@ -19,7 +21,7 @@ class SourceFile:
     text: str | None
     lines: list[AnnotatedLine]
     own_ns: dict[int, int]  # by line, without callees: the device's time if there is any
-    operators: dict[int, list[tuple[str, int, int]]]  # by line: name, calls and self time
+    operators: dict[int, list[_Operator]]  # by line
 
 
 def source_files(tables: Tables) -> list[SourceFile]:
@@ -50,22 +52,23 @@ def _own_ns(tables: Tables, table: str, file: str) -> dict[int, int]:
     return {line: (device_ns if on_device else self_ns) or 0 for line, self_ns, device_ns in rows}
 
 
-def _operators(tables: Tables) -> dict[str, dict[int, list[tuple[str, int, int]]]]:
+def _operators(tables: Tables) -> dict[str, dict[int, list[_Operator]]]:
+    device_ns = "sum(device_ns)" if tables.structure.launches.any else "0"
     rows = tables.rows(f"""
         with times as (
-            select site, label, count(*) as calls, sum(self_ns) as ns
+            select site, label, count(*) as calls, sum(self_ns) as ns, {device_ns} as device_ns
             from _spans where not compiling group by all
         ), places as (
             select site, file, line from _sites
             union select site, library_file, library_line from _sites
         )
-        select file, line, name, sum(calls), sum(ns) as self_ns
+        select file, line, name, sum(calls), sum(ns) as self_ns, sum(device_ns) as device
         from times join places using (site) join _labels using (label)
         where file is not null and kind = 'op' group by file, line, name
-        qualify row_number() over (partition by file, line order by self_ns desc, name)
-            <= {_OPERATORS}
-        order by self_ns desc, name""")
-    found: dict[str, dict[int, list[tuple[str, int, int]]]] = defaultdict(lambda: defaultdict(list))
-    for file, line, name, calls, self_ns in rows:
-        found[file][line].append((name, calls, self_ns))
+        qualify row_number() over (
+            partition by file, line order by device desc, self_ns desc, name) <= {_OPERATORS}
+        order by device desc, self_ns desc, name""")
+    found: dict[str, dict[int, list[_Operator]]] = defaultdict(lambda: defaultdict(list))
+    for file, line, name, calls, self_ns, device in rows:
+        found[file][line].append((name, calls, self_ns, device))
     return found

@@ -7,7 +7,6 @@ import html
 import re
 from importlib import resources
 
-from tapeline.render.page.packing import packed
 from tapeline.render.text import printable
 
 _IMPORT = re.compile(r'^import (\{[^}]*\}) from "\./(\w+)\.js";$', re.MULTILINE)
@@ -81,6 +80,3 @@ def _linked() -> str:
 
     link("main")
     return "\n" + "".join(scopes.values())
-
-
-__all__ = ["framed", "packed", "page"]

@@ -144,6 +144,8 @@ export class Boxes {
   /** The spans that pass every part of a filter, in order of time. */
   matching({ q, name, kind, file, line, model, module }) {
     const words = (q ?? "").toLowerCase().split(/\s+/);
+    // The flame graph knows `ProfilerStep#3`, and the engine's wrapper of a node, by a part.
+    const isFamily = !this.looks.some((look) => look.name === name);
     // A caller has a lower number than its callee, and so is known by then.
     const passes = new Set();
     for (const [index, frame] of file ? Object.entries(this.frames) : []) {
@@ -154,7 +156,7 @@ export class Boxes {
       const text = `${look.name} ${look.model ? moduleName(look.model, look.module) : ""} ${place(look.file, look.line)}`;
       return (
         words.every((word) => text.toLowerCase().includes(word)) &&
-        (!name || look.name === name) &&
+        (!name || look.name === name || (isFamily && look.name.split(/#|: /).includes(name))) &&
         (!kind || look.kind === kind) &&
         (!file || passes.has(look.site) || passes.has(look.stack)) &&
         (!model ||

@@ -56,6 +56,7 @@ function lineDetails(data, { file, operators }, line, findings) {
           (row) => spans(row[0]),
         ),
         number("calls", 1, count),
+        number("device", 3),
         number("self", 2),
       ]),
     el(

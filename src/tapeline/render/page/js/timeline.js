@@ -105,19 +105,13 @@ class Timeline {
   }
 
   toolbar(state) {
-    const { data } = this;
-    const act = (change) => () => {
-      change();
-      this.moved();
-    };
     const search = searchBox("Search spans, modules, lines", state.q, (q) => {
       remember({ q });
       this.search();
     });
-    search.addEventListener(
-      "keydown",
-      (event) => event.key === "Enter" && this.nextMatch(event.shiftKey ? -1 : 1),
-    );
+    search.addEventListener("keydown", (event) => {
+      if (event.key === "Enter") this.nextMatch(event.shiftKey ? -1 : 1);
+    });
     const chip = button(`${filterName(state)} ✕`, `Stop showing only ${filterName(state)}`, () => {
       remember(NO_FILTER);
       chip.remove();
@@ -125,37 +119,25 @@ class Timeline {
     });
     chip.className = "chip";
     const used = new Set(scene.boxes.looks.map((look) => look.color));
-    const step = data.typical_step;
+    const step = this.data.typical_step;
+    const moves = [
+      ["−", "Zoom out", () => scene.zoom(2)],
+      ["+", "Zoom in", () => scene.zoom(0.5)],
+      step && ["Typical step", null, () => scene.frame(step.start_ns, step.end_ns, 0.02)],
+      ["Whole run", null, () => scene.frame(0, scene.end, 0.01)],
+    ];
+    const mover = ([text, label, move]) =>
+      button(text, label, () => {
+        move();
+        this.moved();
+      });
     return el(
       "div.toolbar",
       search,
       filterName(state) && chip,
       this.found,
       legend(Object.entries(COLORS).filter(([color]) => used.has(color))),
-      el(
-        "span.buttons",
-        button(
-          "−",
-          "Zoom out",
-          act(() => scene.zoom(2)),
-        ),
-        button(
-          "+",
-          "Zoom in",
-          act(() => scene.zoom(0.5)),
-        ),
-        step &&
-          button(
-            "Typical step",
-            null,
-            act(() => scene.frame(step.start_ns, step.end_ns, 0.02)),
-          ),
-        button(
-          "Whole run",
-          null,
-          act(() => scene.frame(0, scene.end, 0.01)),
-        ),
-      ),
+      el("span.buttons", moves.filter(Boolean).map(mover)),
     );
   }
 
