@@ -78,8 +78,8 @@ class Visit:
         )
         return [dict(zip(titles, row, strict=False)) for row in rows]
 
-    def share_of_canvas(self, color, columns=()):
-        """How much of the view's canvas has this colour of the style sheet."""
+    def pixels(self, color, columns=()):
+        """How many pixels of the view's canvas have this colour of the style sheet."""
         self.settle()
         return self.page.locator("canvas").evaluate(
             """(canvas, [name, left = 0, right = canvas.width]) => {
@@ -91,7 +91,7 @@ class Visit:
                 let count = 0;
                 for (let at = 0; at < data.length; at += 4)
                     count += wanted.every((one, part) => Math.abs(data[at + part] - one) < 4);
-                return (4 * count) / data.length;
+                return count;
             }""",
             [color, *columns],
         )

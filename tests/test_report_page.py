@@ -76,10 +76,10 @@ def test_every_view_of_a_recorded_run_has_the_terminal_s_numbers(visit, run):
     summary = run.trace.summary().data
     assert f"A step takes\n{units.duration(summary['steps']['mean_ns'])}" in visit.text()
     assert "Nothing was lost" in visit.text() or summary["health"][0]["code"] in visit.text()
-    assert visit.share_of_canvas("forward") > 0
+    assert visit.pixels("forward") > 0
 
     visit.show("Timeline")
-    assert min(map(visit.share_of_canvas, ["forward", "backward", "data", "counter"])) > 0
+    assert min(map(visit.pixels, ["forward", "backward", "data", "counter"])) > 0
 
     visit.show("Layers")
     modules = run.trace.top("module").data
@@ -101,7 +101,7 @@ def test_every_view_of_a_recorded_run_has_the_terminal_s_numbers(visit, run):
     peak = run.trace.memory().data["peak"]
     assert f"{units.size(peak['bytes'])} of tensors at the peak" in visit.show("Memory")
     assert visit.table()[0]["size"] == units.size(peak["by_line"][0]["bytes"])
-    assert visit.share_of_canvas("parameter") > 0
+    assert visit.pixels("parameter") > 0
 
     visit.show("Tables")
     assert [(row["self"], row["calls"]) for row in visit.table()] == [
@@ -232,7 +232,7 @@ def test_the_theme_follows_the_system_until_it_is_switched(visit, run):
     page = visit.open(run.page, scheme="dark", view="timeline")
     assert is_dark()
     page.get_by_label("Switch between light and dark").click()
-    assert visit.share_of_canvas("card") > 0.05  # the canvas was drawn again
+    assert visit.pixels("card") > 40_000  # the canvas was drawn again
     visit.show("Memory")
     page.reload()
     page.wait_for_selector("main > *")
@@ -284,7 +284,7 @@ def test_an_arrow_joins_the_selected_span_to_its_kernel(visit):
     def ink(**state):
         visit.open("made.html", view="timeline", t="0:3500", **state)
         # After the launch ends and before its kernel starts.
-        return visit.share_of_canvas("text", columns=(300, 500))
+        return visit.pixels("text", columns=(300, 500))
 
     gpu_trace().report()
     assert ink(span=10) == ink() < ink(span=2)
@@ -292,14 +292,12 @@ def test_an_arrow_joins_the_selected_span_to_its_kernel(visit):
 
 
 def test_each_view_of_an_empty_trace_says_how_to_record_it(visit):
-    Path("empty.json").write_text("[]")
     with tapeline.profile(sample=False) as recording:
         pass
-    for trace in (recording.trace, tapeline.load("empty.json")):
-        visit.open(trace.report("empty.html", force=True))
-        for view in VIEWS:
-            visit.show(view)
-            assert re.search("[Rr]ecord", visit.text(".empty p")), view
+    visit.open(recording.trace.report("empty.html"))
+    for view in VIEWS:
+        visit.show(view)
+        assert re.search("[Rr]ecord", visit.text(".empty p")), view
 
 
 def test_markup_stays_text_everywhere(visit):

@@ -4,13 +4,11 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from tapeline.analysis.diff import compare
 from tapeline.analysis.report import report_of
 from tapeline.analysis.report.detail import Timeline, chosen_timeline, fitted_timeline
 from tapeline.errors import ArgumentError, TraceError
 from tapeline.formats.export import check_free, whole_or_not_at_all
 from tapeline.formats.selection import Selection
-from tapeline.render import diff
 from tapeline.render.page import framed, page
 from tapeline.render.page.packing import packed
 from tapeline.trace import progress
@@ -90,6 +88,9 @@ def _packed(timeline: Timeline) -> str:
 def _comparison(before: Run | None, after: Run) -> dict[str, object] | None:
     if not before:
         return None
+    from tapeline.analysis.diff import compare
+    from tapeline.render import diff
+
     names = (before.name, after.name) if before.name != after.name else (before.path, after.path)
     found = compare(before.tables, after.tables, names)
     return {"diff": found, "headline": diff.headline(found), "remarks": diff.remarks(found)}
