@@ -201,7 +201,7 @@ def test_device_work_is_under_what_launched_it():
     ids=["phases", "roles"],
 )
 def test_colour_blind_readers_can_tell_the_colours_apart(names, sight):
-    style = resources.files("tapeline.render.page").joinpath("page.css").read_text()
+    style = resources.files("tapeline.render.page").joinpath("css", "theme.css").read_text()
     hexes = [found for name in names.split() for found in re.findall(f"--{name}: #(\\w+);", style)]
     assert len(hexes) == 6  # so both themes have the same
     rgb = np.array([list(bytes.fromhex(one)) for one in hexes]) / 255

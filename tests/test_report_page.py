@@ -13,6 +13,7 @@ from support import MS, cli, line_of, rows, value
 
 import tapeline
 from tapeline import reporting, units
+from tapeline.analysis.ranks import ranks_of
 from tapeline.layout import Origin
 from tapeline.trace.events import Frame, Health, Label, Process, Thread
 
@@ -278,6 +279,37 @@ def test_every_view_of_a_real_gpu_trace(visit, shared):
     assert visit.text(".details h2").startswith(kernels[0]["operator"])
     visit.show("Layers")
     assert visit.table()[0]["device"] == units.duration(trace.top("module").data[0]["device_ns"])
+
+
+def test_the_ranks_view_names_the_late_rank_and_leads_to_its_timeline(visit, shared):
+    trace = tapeline.load(shared / "traces/param/dlrm_8_ranks")
+    found, page = ranks_of(trace._tables), visit.open(trace.report(), width=360)
+    page.locator(".finding", has_text="straggler").get_by_role("link", name="Ranks").click()
+    assert f"Rank {found.straggler.rank} is late" in visit.text()
+    shown = [row["waiting"] for row in visit.table("table:has(.stretch)")]
+    assert shown == [units.duration(rank.wait_ns) for rank in found.ranks]
+    assert page.evaluate("document.querySelector('main').scrollWidth") <= 360
+    page.get_by_role("link", name="rank 5").click()
+    page.locator("canvas").click(position={"x": 200, "y": 105})
+    assert "of rank 5" in visit.text(".details")
+
+
+def test_a_page_against_an_earlier_run_opens_at_what_changed(visit):
+    def steps(slow_ms):
+        spans, ends, now = [], [], 0
+        for step in range(20):
+            for name, ms in (("same", 5), ("also the same", 5), (MARKUP, slow_ms)):
+                spans.append(span(Label("op", name), now, now := now + ms * MS + step * 1000))
+            ends.append((Label("step", "step"), now, 0))
+        return made(spans, processes=[Process(0, pid=10, end_ns=now)], points=ends)
+
+    before, after = steps(10), steps(20)
+    page = visit.open(after.report(against=before))
+    assert visit.text("h2") == str(before.diff(after)).split("\n")[0]
+    row = visit.table(".card:last-child table")[0]
+    assert [row[key] for key in ("name", "change", "verdict")] == [MARKUP, "+10.0 ms", "slower"]
+    page.get_by_role("link", name=MARKUP).click()
+    assert "of 20 spans" in visit.text(".found")
 
 
 def test_an_arrow_joins_the_selected_span_to_its_kernel(visit):

@@ -8,6 +8,8 @@ from typing import Any
 from tapeline.analysis import device, lines, operators
 from tapeline.analysis.memory import Alive, heaps
 from tapeline.analysis.modules import ModuleTime, paths_down_to, time_by_module
+from tapeline.analysis.ranks import ranks_of
+from tapeline.analysis.ranks.rows import Ranks
 from tapeline.analysis.report import curves
 from tapeline.analysis.report.flame import Flame, flames
 from tapeline.analysis.report.source import SourceFile, source_files
@@ -36,8 +38,9 @@ class ProcessName:
     rank: int | None
     host: str | None
     pid: int | None
-    is_worker: bool
+    start_ns: int
     end_ns: int
+    gaps: list[tuple[int, int]]  # in which it ran unrecorded
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Report:
     counter_count: int
     marks: list[curves.Mark]
     mark_count: int
+    ranks: Ranks | None
 
 
 def report_of(tables: Tables) -> Report:
@@ -71,7 +75,7 @@ def report_of(tables: Tables) -> Report:
         summary,
         events.is_imported,
         [
-            ProcessName(p.name, p.rank, p.host, p.pid, p.is_worker, p.end_ns)
+            ProcessName(p.name, p.rank, p.host, p.pid, p.start_ns, p.end_ns, p.gaps)
             for p in events.processes
         ],
         events.threads,
@@ -93,11 +97,12 @@ def report_of(tables: Tables) -> Report:
         len(every_heap),
         *curves.counter_curves(tables, _COUNTERS, _POINTS),
         *curves.marks_of(tables),
+        ranks_of(tables) if len({p.rank for p in events.processes} - {None}) > 1 else None,
     )
 
 
 def _ranking(rows: Sequence[Any], key: str) -> Ranking:
-    if any(getattr(row, "device_ns", None) for row in rows):
+    if any(getattr(row, "device_ns", None) for row in rows):  # a kernel's time is its total
         key = "device_ns"
     return Ranking(rows[:_ROWS], len(rows), key, sum(getattr(row, key) or 0 for row in rows))
 

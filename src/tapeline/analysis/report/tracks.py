@@ -175,7 +175,9 @@ def _links(tables: Tables, rows: Column, is_kept: Column) -> Links:
     kind = np.repeat(np.arange(len(pairs)), [len(ends[0]) for ends in pairs.values()])
     shown = np.flatnonzero(is_kept[source] & is_kept[target])
     shown = shown[np.argsort(target[shown], kind="stable")]
-    return Links(*(np.searchsorted(rows, end[shown]) for end in (source, target)), kind[shown])
+    return Links(
+        np.searchsorted(rows, source[shown]), np.searchsorted(rows, target[shown]), kind[shown]
+    )
 
 
 def _frames(tables: Tables, stacks: Column) -> dict[int, tuple[object, ...]]:

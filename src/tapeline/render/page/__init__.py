@@ -11,6 +11,7 @@ from tapeline.render.text import printable
 
 _IMPORT = re.compile(r'^import (\{[^}]*\}) from "\./(\w+)\.js";$', re.MULTILINE)
 _EXPORT = re.compile(r"^export ((?:async )?(?:function|const|class) (\w+))", re.MULTILINE)
+_STYLES = ("theme", "frame", "widgets", "views", "widths")  # later ones override
 _PAGE = """<!doctype html>
 <html lang="en">
 <head>
@@ -32,7 +33,7 @@ _PAGE = """<!doctype html>
 
 def page(title: str, *packs: str) -> str:
     """Each pack is a `packed` dict. The page's code sees them joined."""
-    style, script = _asset("page.css"), _linked()
+    style, script = "".join(_asset("css", f"{name}.css") for name in _STYLES), _linked()
     # Only this code runs, it reaches nothing, and it cannot turn a string into markup.
     policy = (
         f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; "
@@ -60,10 +61,6 @@ def _hash(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-def _as_constants(statement: re.Match[str]) -> str:
-    return f"const {statement[1].replace(' as ', ': ')} = ${statement[2]};"
-
-
 @functools.cache
 def _linked() -> str:
     """The modules as one script, each in a scope of its own, after those that it imports."""
@@ -75,7 +72,7 @@ def _linked() -> str:
             if imported not in scopes:
                 link(imported)
         exports = ", ".join(exported for _, exported in _EXPORT.findall(source))
-        body = _EXPORT.sub(r"\1", _IMPORT.sub(_as_constants, source))
+        body = _EXPORT.sub(r"\1", _IMPORT.sub(r"const \1 = $\2;", source))
         scopes[name] = f"const ${name} = (() => {{\n{body}return {{ {exports} }};\n}})();\n"
 
     link("main")

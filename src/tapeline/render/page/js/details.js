@@ -196,7 +196,11 @@ export function spanDetails(data, scene, select) {
       [
         "totals",
         link(
-          { view: "tables", table: thread[3] ? "kernel" : "shape", q: look.name },
+          {
+            view: "tables",
+            table: thread[3] ? "kernel" : look.shapes ? "shape" : "op",
+            q: look.name,
+          },
           "All of this name",
         ),
       ],

@@ -14,8 +14,8 @@ export function steer(canvas, scroller, scene, on) {
   let [pressed, isDragging, mouseX, frame] = [null, false, undefined, null];
 
   function dragOnMap(event) {
-    const timeOf = (x) => ((x - scene.gutter) / (scene.width - scene.gutter)) * scene.end;
-    scene.show(...[pressed.offsetX, event.offsetX].map(timeOf).sort((a, b) => a - b));
+    const times = [pressed.offsetX, event.offsetX].map((x) => scene.mapTimeAt(x));
+    scene.show(Math.min(...times), Math.max(...times));
   }
 
   function drag(event) {
@@ -40,7 +40,7 @@ export function steer(canvas, scroller, scene, on) {
   function release(event) {
     if (!pointers.delete(event.pointerId) || isDragging || event.type === "pointercancel") return;
     if (event.offsetY >= MAP_HEIGHT) return on.click(event);
-    const ns = ((event.offsetX - scene.gutter) / (scene.width - scene.gutter)) * scene.end;
+    const ns = scene.mapTimeAt(event.offsetX);
     scene.pan((ns - (scene.from + scene.to) / 2) * scene.scale);
     on.moved();
   }

@@ -10,6 +10,7 @@ import {
   PARTS,
   processName,
   quotedLine,
+  shortName,
   spansLink,
   stepLink,
 } from "./names.js";
@@ -28,7 +29,11 @@ function tiles({ summary }) {
   return el(
     "div.tiles",
     steps &&
-      tile("A step takes", duration(steps.mean_ns), `mean of ${count(steps.count)}${warmUp}`),
+      tile(
+        summary.rank == null ? "A step takes" : `A step of rank ${summary.rank} takes`,
+        duration(steps.mean_ns),
+        `mean of ${count(steps.count)}${warmUp}`,
+      ),
     tile("The run took", duration(summary.dur_ns), plural(summary.spans, "span") + processes),
     devices.slice(0, 1).map((use) => {
       const busy = share(use.busy_ns, use.span_ns) || "0%";
@@ -92,15 +97,20 @@ function stepsCard(data, state) {
   );
 }
 
-function deviceCard(use) {
+function deviceCard(use, byPhase) {
+  const phases = PARTS.filter((part) => byPhase?.[part]).map(
+    (part) => `${part} ${duration(byPhase[part])}`,
+  );
   const parts = [
-    ["forward", "busy", use.busy_ns],
-    ["backward", "idle: the host had not launched the next kernel", use.unlaunched_ns],
-    ["comm", "idle: the next kernel had not begun", use.queued_ns],
-    ["other", "idle: the trace lacks the launch", use.unexplained_ns],
+    ["plain", "busy", use.busy_ns],
+    ["heat", "idle: the host had not launched the next kernel", use.unlaunched_ns],
+    ["heat-pale", "idle: the next kernel had not begun", use.queued_ns],
+    ["counter", "idle: the trace lacks the launch", use.unexplained_ns],
   ].filter(([, , ns]) => ns);
   const hidden = `${share(use.overlap_ns, use.comm_ns)} of it hidden by compute`;
-  const activities = use.host.map(({ name, ns }) => `${name} ${duration(ns)}`).join(", ");
+  const activities = use.host
+    .map(({ name, ns }) => `${shortName(name)} ${duration(ns)}`)
+    .join(", ");
   return card(
     `Device ${use.device ?? ""}${use.steps ? ", per step" : ""}`,
     use.comm_ns && `communication ${duration(use.comm_ns)}, ${hidden}`,
@@ -112,6 +122,8 @@ function deviceCard(use) {
       ),
     ),
     legend(parts.map(([color, name, ns]) => [color, name, duration(ns)])),
+    phases.length &&
+      el("p.dim", `Device work by the phase that launched it: ${phases.join(", ")}.`),
     activities && el("p.dim", `Before it launched, the host was in: ${activities}.`),
   );
 }
@@ -172,7 +184,7 @@ function healthCard({ health }) {
       listed("process", processes),
       times > Math.max(1, processes.length) && plural(times, "time"),
     ];
-    return problem(code, details.filter(Boolean).join(", "), message);
+    return problem(code, details.filter(Boolean).join("; "), message);
   };
   const allWell = el("p.dim", "Nothing was lost, cut or guessed.");
   return card("Health", "", health.length ? health.map(entry) : allWell);
@@ -190,7 +202,9 @@ export function overview(data, state) {
     tiles(data),
     findings.length && card("Findings", "worst first", el("div.findings", findings)),
     stepsCard(data, state),
-    summary.devices.map(deviceCard),
+    summary.devices.map((use, index) =>
+      deviceCard(use, index ? null : summary.steps?.device_parts_ns),
+    ),
     leaders(data),
     !findings.length && card("Findings", "", el("p.dim", "No rule found anything worth fixing.")),
     healthCard(summary),

@@ -103,6 +103,13 @@ function paintMarks(context, scene, { marks }, y) {
   }
 }
 
+function paintGaps(context, scene, { gaps }, y) {
+  for (const gap of gaps) {
+    const [left, right] = gap.map((ns) => clamp(scene.xOf(ns), 0, scene.width));
+    rectangle(context, "counter", left, y + 3, right - left, LANE - 1);
+  }
+}
+
 function paintValues(context, scene, row, y) {
   const area = {
     x: scene.gutter,
@@ -113,7 +120,13 @@ function paintValues(context, scene, row, y) {
   paintCurve(context, row.curve, area, scene.from, scene.to);
 }
 
-const PAINTERS = { thread: paintThread, steps: paintSteps, marks: paintMarks, curve: paintValues };
+const PAINTERS = {
+  thread: paintThread,
+  steps: paintSteps,
+  marks: paintMarks,
+  gaps: paintGaps,
+  curve: paintValues,
+};
 
 function paintTitle(context, scene, row, y) {
   const { gutter, width } = scene;
@@ -183,8 +196,9 @@ function paintSelection(context, scene) {
 
 /** The whole run, with its steps and the part that is in view. */
 function paintMap(context, scene) {
-  const { gutter, width } = scene;
-  const xOf = (ns) => Math.round(gutter + (clamp(ns, 0, scene.end) / scene.end) * (width - gutter));
+  const { gutter, width, start, end } = scene;
+  const xOf = (ns) =>
+    Math.round(gutter + clamp((ns - start) / (end - start), 0, 1) * (width - gutter));
   rectangle(context, "raised", gutter, 4, width - gutter, MAP_HEIGHT - 6);
   label(context, "dim", `whole run`, 10, MAP_HEIGHT / 2 + 1, gutter - 16);
   let done = 0;

@@ -17,6 +17,7 @@ const SHORTEST_NS = 20;
 function rowsOfProcess(data, boxes, process) {
   const mine = (items) => items.filter((item) => item.process === process);
   const [steps, marks] = [mine(data.steps), mine(data.marks)];
+  const { gaps } = data.processes[process];
   const threads = [...boxes.lanes]
     .filter(([thread]) => data.threads[thread][0] === process)
     .map(([thread, lanes]) => {
@@ -42,6 +43,7 @@ function rowsOfProcess(data, boxes, process) {
   }));
   return [
     steps.length && { kind: "steps", title: "steps", steps, height: LANE + 6 },
+    gaps.length && { kind: "gaps", title: "not recorded", gaps, height: LANE + 6 },
     ...threads,
     marks.length && { kind: "marks", title: "marks", marks, height: LANE + 6 },
     ...heaps,
@@ -52,7 +54,16 @@ function rowsOfProcess(data, boxes, process) {
 export class Scene {
   constructor(data) {
     this.boxes = new Boxes(data.timeline.tracks);
-    this.end = Math.max(data.summary.dur_ns, SHORTEST_NS);
+    // What a ring has kept may start days into the run.
+    this.start = data.processes.reduce((ns, one) => Math.min(ns, one.start_ns), Infinity);
+    this.end = data.processes.reduce(
+      (ns, one) => Math.max(ns, one.end_ns),
+      this.start + SHORTEST_NS,
+    );
+    for (let box = 0; box < this.boxes.count; box++) {
+      this.start = Math.min(this.start, this.boxes.end(box));
+      this.end = Math.max(this.end, this.boxes.end(box));
+    }
     this.mainSteps = data.steps.filter((step) => step.process === data.summary.process);
     const numbers = new Set([data.summary.process, ...data.processes.keys()]);
     this.processes = [...numbers]
@@ -71,7 +82,14 @@ export class Scene {
         };
       })
       .filter((group) => group.rows.length);
-    Object.assign(this, { from: 0, to: this.end, scroll: 0, gutter: 0, width: 1, links: [] });
+    Object.assign(this, {
+      from: this.start,
+      to: this.end,
+      scroll: 0,
+      gutter: 0,
+      width: 1,
+      links: [],
+    });
     this.layOut();
   }
 
@@ -133,10 +151,16 @@ export class Scene {
     return this.from + (x - this.gutter) / this.scale;
   }
 
+  /** On the strip of the whole run. */
+  mapTimeAt(x) {
+    return this.start + ((x - this.gutter) / (this.width - this.gutter)) * (this.end - this.start);
+  }
+
   show(from, to) {
-    const margin = this.end / 100;
-    const length = clamp(to - from, SHORTEST_NS, this.end + 2 * margin);
-    this.from = clamp((from + to - length) / 2, -margin, this.end + margin - length);
+    const margin = (this.end - this.start) / 100;
+    const [first, last] = [this.start - margin, this.end + margin];
+    const length = clamp(to - from, SHORTEST_NS, last - first);
+    this.from = clamp((from + to - length) / 2, first, last - length);
     this.to = this.from + length;
   }
 

@@ -1,15 +1,15 @@
-// The timeline: its controls, search and selection.
+// The timeline: its controls and its selection.
 
 import { surface } from "./canvas.js";
 import { keyHelp, showHover, spanDetails, stepAt } from "./details.js";
-import { bisect, el, fill } from "./dom.js";
+import { el, fill } from "./dom.js";
+import { finder } from "./finder.js";
 import { steer } from "./gestures.js";
-import { moduleName, place, shortName } from "./names.js";
+import { whatIsLeftOut } from "./omissions.js";
 import { paintScene } from "./paint.js";
 import { HEADER, LANE, Scene } from "./scene.js";
-import { state as currentState, remember } from "./state.js";
-import { count, duration, plural } from "./units.js";
-import { button, empty, hideTip, legend, note, prose, searchBox } from "./widgets.js";
+import { remember } from "./state.js";
+import { button, empty, hideTip, legend } from "./widgets.js";
 
 const COLORS = {
   data: "data",
@@ -22,7 +22,6 @@ const COLORS = {
   library: "compile, gc",
   other: "other",
 };
-const NO_FILTER = { name: null, kind: null, file: null, line: null, model: null, module: null };
 // The lane and the direction in it that each key selects. Perfetto's are the comma and full stop.
 const MOVES = {
   ArrowLeft: [-1, 0],
@@ -35,39 +34,6 @@ const MOVES = {
 
 // Built when it is first shown, and kept for its open rows.
 let scene;
-
-function whatIsLeftOut(data) {
-  const { tracks, whole_ns } = data.timeline;
-  const step = data.typical_step?.step;
-  const whole = data.chosen_steps ? `steps ${data.chosen_steps}` : whole_ns && `step ${step}`;
-  const remedy =
-    step == null
-      ? `\`tapeline export ${data.name} -o part.pftrace --time 1s:2s\` has every span of a stretch.`
-      : `\`tapeline report ${data.name} --steps ${step + 1}:${step + 3}\` shows every span of chosen steps.`;
-  const sentences = [
-    tracks.merged &&
-      `Less detail: ${count(tracks.merged)} of ${plural(data.summary.spans, "span")}, each under ` +
-        `${duration(tracks.merged_below_ns)}, are merged${whole ? ` outside ${whole}` : ""}. ` +
-        `All totals are exact. ${remedy}`,
-    data.mark_count > data.marks.length &&
-      `${count(data.marks.length)} of ${count(data.mark_count)} marks are shown.`,
-    data.counter_count > data.counters.length &&
-      `${data.counters.length} of ${count(data.counter_count)} counters are shown.`,
-    data.counters.some((counter) => counter.is_thinned) &&
-      "Long counters keep their highs and lows.",
-  ].filter(Boolean);
-  return sentences.length && note(prose(sentences.join(" ")));
-}
-
-function filterName({ name, kind, file, line, model, module }) {
-  const parts = [
-    name && shortName(name),
-    kind,
-    place(file, line),
-    model && moduleName(model, module ?? ""),
-  ];
-  return parts.filter(Boolean).join(" · ");
-}
 
 class Timeline {
   constructor(data, state) {
@@ -84,8 +50,8 @@ class Timeline {
       canvas,
       redraw,
       spacer: el("div"),
-      found: el("span.dim.found", { role: "status" }),
     });
+    this.finder = finder(scene, { change: redraw, goTo: (box) => this.goTo(box) });
     this.details = el("section.details", { "aria-live": "polite", "aria-label": "Selected span" });
     this.scroller = el("div.tracks", { onscroll: () => this.scrolled() }, canvas, this.spacer);
     this.hold = steer(canvas, this.scroller, scene, {
@@ -95,36 +61,22 @@ class Timeline {
     });
     this.node = el(
       "div.timeline",
-      this.toolbar(state),
+      this.toolbar(),
       whatIsLeftOut(data),
       el("div.card", this.scroller, this.details),
     );
     this.node.handleKey = (event) => this.key(event);
-    this.search();
     this.start(state);
   }
 
-  toolbar(state) {
-    const search = searchBox("Search spans, modules, lines", state.q, (q) => {
-      remember({ q });
-      this.search();
-    });
-    search.addEventListener("keydown", (event) => {
-      if (event.key === "Enter") this.nextMatch(event.shiftKey ? -1 : 1);
-    });
-    const chip = button(`${filterName(state)} ✕`, `Stop showing only ${filterName(state)}`, () => {
-      remember(NO_FILTER);
-      chip.remove();
-      this.search();
-    });
-    chip.className = "chip";
+  toolbar() {
     const used = new Set(scene.boxes.looks.map((look) => look.color));
     const step = this.data.typical_step;
     const moves = [
       ["−", "Zoom out", () => scene.zoom(2)],
       ["+", "Zoom in", () => scene.zoom(0.5)],
       step && ["Typical step", null, () => scene.frame(step.start_ns, step.end_ns, 0.02)],
-      ["Whole run", null, () => scene.frame(0, scene.end, 0.01)],
+      ["Whole run", null, () => scene.frame(scene.start, scene.end, 0.01)],
     ];
     const mover = ([text, label, move]) =>
       button(text, label, () => {
@@ -133,9 +85,7 @@ class Timeline {
       });
     return el(
       "div.toolbar",
-      search,
-      filterName(state) && chip,
-      this.found,
+      this.finder.nodes,
       legend(Object.entries(COLORS).filter(([color]) => used.has(color))),
       el("span.buttons", moves.filter(Boolean).map(mover)),
     );
@@ -150,7 +100,7 @@ class Timeline {
     const first = boxes.start_ns.reduce((a, b) => Math.min(a, b), scene.end);
     const usual =
       timeline.whole_ns ??
-      (step ? [step.start_ns, step.end_ns] : [boxes.count ? first : 0, scene.end]);
+      (step ? [step.start_ns, step.end_ns] : [boxes.count ? first : scene.start, scene.end]);
     scene.frame(...(hasTime ? asked : usual), hasTime ? 0 : 0.02);
     let box = boxes.withId(Number(state.span ?? Number.NaN));
     if (box == null && matches?.length && !hasTime) {
@@ -191,44 +141,8 @@ class Timeline {
     this.redraw();
   }
 
-  search() {
-    const filter = currentState();
-    const isSought = filter.q?.trim() || filterName(filter);
-    scene.matches = isSought ? scene.boxes.matching(filter) : null;
-    scene.matchLanes = scene.matches && scene.boxes.lanesOf(scene.matches);
-    this.tell();
-    this.redraw();
-  }
-
-  tell() {
-    const { matches } = scene;
-    const position = (matches?.indexOf(scene.selected) ?? -1) + 1;
-    fill(
-      this.found,
-      matches && `${position ? `${count(position)} of ` : ""}${plural(matches.length, "span")}`,
-      matches?.length && [
-        button("‹", "Previous match", () => this.nextMatch(-1)),
-        button("›", "Next match", () => this.nextMatch(1)),
-      ],
-    );
-  }
-
-  nextMatch(direction) {
-    const { matches, boxes } = scene;
-    if (!matches?.length) return;
-    const position = matches.indexOf(scene.selected);
-    const firstInView = bisect(
-      0,
-      matches.length,
-      (index) => boxes.start_ns[matches[index]] >= scene.from,
-    );
-    const next = position < 0 ? firstInView - (direction < 0) : position + direction;
-    this.goTo(matches.at(next % matches.length));
-  }
-
   select(box) {
     const hadFocus = this.details.contains(document.activeElement);
-    const label = this.found.contains(document.activeElement) && document.activeElement.title;
     scene.selected = box;
     scene.links = box == null ? [] : scene.boxes.linksOf(box);
     remember({ span: scene.boxes.id[box] });
@@ -236,9 +150,8 @@ class Timeline {
       this.details,
       box == null ? keyHelp() : spanDetails(this.data, scene, (other) => this.goTo(other)),
     );
-    this.tell();
+    this.finder.tell();
     if (hadFocus) this.canvas.focus();
-    if (label) this.found.querySelector(`[title="${label}"]`).focus();
     this.redraw();
   }
 
@@ -319,7 +232,7 @@ class Timeline {
       Escape: () => this.select(undefined),
       Enter:
         !event.target.closest("a, button, summary") &&
-        (() => this.nextMatch(event.shiftKey ? -1 : 1)),
+        (() => this.finder.next(event.shiftKey ? -1 : 1)),
     };
     const action = MOVES[event.key] ? () => this.move(...MOVES[event.key]) : actions[event.key];
     if (action) action();
