@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+BIOME := npx --yes @biomejs/biome@2.6.11
 BIN := $(VENV)/bin
 NATIVE := $(wildcard native/*/*.cpp native/*/*.h)
 CXX_FILES := $(NATIVE) $(wildcard tests/*/*.cpp tests/*/*.h benchmarks/*.cpp)
@@ -18,11 +19,13 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIOME) ci --error-on-warnings
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 format: install
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
+	$(BIOME) check --write
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 # The core's own tests, under the sanitizers. TSan needs a fixed address space on recent kernels.

@@ -50,6 +50,8 @@ def test_installing_from(way, repository, script):
     done = execute("env/bin/tapeline", "run", program)
     assert done.stdout.startswith(str(Path("env").absolute()))
     assert "aten::exp" in done.stderr
+    execute("env/bin/tapeline", "report", *Path().glob("*.tape"), "-o", "run.html")
+    assert "DecompressionStream" in Path("run.html").read_text()
 
 
 def test_a_python_with_unknown_frames_refuses_only_what_needs_them(repository, script):

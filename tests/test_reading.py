@@ -202,7 +202,7 @@ def test_an_empty_recording_answers_every_verb():
 def test_markup_in_a_name_stays_text_in_a_notebook():
     with tapeline.profile() as recording, tapeline.span("<img src=x>[bold]"):
         pass
-    page = recording.trace._repr_html_()
+    page = recording.trace.summary()._repr_html_()
     assert "&lt;img src=x&gt;[bold]" in page
     assert "<img" not in page
 

@@ -9,6 +9,7 @@ from typing import Any
 import duckdb
 from rich.console import RenderableType
 
+from tapeline import reporting
 from tapeline.analysis import device, findings, lines, memory, modules, operators, summary, where
 from tapeline.errors import ArgumentError
 from tapeline.formats.export import export
@@ -136,11 +137,30 @@ class Trace:
         export(self._tables, Path(path), force, steps=steps, time=time, table=table)
         return Path(path)
 
+    def report(
+        self,
+        path: "str | os.PathLike[str] | None" = None,
+        *,
+        force: bool = False,
+        steps: str | None = None,
+        against: "Trace | str | os.PathLike[str] | None" = None,
+    ) -> Path:
+        """Write one self-contained HTML page, by default named after the trace.
+
+        `steps` ("10:20") are shown span by span however long the run is. `against` is an earlier
+        run, and adds what changed since. Only `force` replaces a file.
+        """
+        target = reporting.target_of(self.path, path, force)
+        before = against if against is None or isinstance(against, Trace) else load(against)
+        earlier = reporting.Run(before._tables, before.path) if before else None
+        reporting.write(reporting.Run(self._tables, self.path), target, force, steps, earlier)
+        return target
+
     def __repr__(self) -> str:
         return f"<tapeline.Trace of {self.path}>"
 
     def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
+        return reporting.inline(reporting.Run(self._tables, self.path))
 
 
 def load(path: "str | os.PathLike[str]") -> Trace:

@@ -7,7 +7,20 @@ from typing import Annotated
 import typer
 
 import tapeline
-from tapeline.cli import doctor, export, lines, memory, pause, ranks, run, sql, summary, top, where
+from tapeline.cli import (
+    doctor,
+    export,
+    lines,
+    memory,
+    pause,
+    ranks,
+    report,
+    run,
+    sql,
+    summary,
+    top,
+    where,
+)
 from tapeline.record import notes
 from tapeline.render.text import printable
 
@@ -19,7 +32,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(cls=run.RunCommand)(run.run)
-for verb in (summary.summary, top.top, lines.lines, memory.memory, sql.sql, export.export):
+for verb in (
+    summary.summary,
+    top.top,
+    lines.lines,
+    memory.memory,
+    sql.sql,
+    export.export,
+    report.report,
+):
     app.command()(verb)
 for other_verb in (ranks.ranks, where.where, pause.pause, pause.resume, doctor.doctor):
     app.command()(other_verb)

@@ -29,7 +29,7 @@ def export(
     if table is not None and suffix != ".parquet":
         raise ArgumentError(f"Only Parquet holds a table. Leave it out, or end {path} in .parquet.")
     selection = Selection(tables, steps, time)
-    with _whole_or_not_at_all(path, force) as partial:
+    with whole_or_not_at_all(path, force) as partial:
         if suffix == ".parquet":
             parquet_out.write(tables, selection, "spans" if table is None else table, partial)
         elif suffix == ".folded":
@@ -61,23 +61,23 @@ def _write(chunks: Iterable[bytes], path: Path, compress: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def _whole_or_not_at_all(path: Path, force: bool) -> Iterator[Path]:
+def whole_or_not_at_all(path: Path, force: bool) -> Iterator[Path]:
     """A path to write to, which takes the place of `path` only if all goes well."""
     try:
-        _check_free(path, force)
+        check_free(path, force)
         # Beside the target, since a rename cannot cross filesystems; its folder is made last.
         near = next(folder for folder in path.absolute().parents if os.path.lexists(folder))
         with tempfile.TemporaryDirectory(prefix=".tapeline-", dir=near) as folder:
             partial = Path(folder, "partial")
             yield partial
-            _check_free(path, force)
+            check_free(path, force)
             path.parent.mkdir(parents=True, exist_ok=True)
             partial.replace(path)
     except OSError as error:
         raise TraceError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
 
 
-def _check_free(path: Path, force: bool) -> None:
+def check_free(path: Path, force: bool) -> None:
     if path.is_dir():
         raise TraceError(f"{path} is a folder. Choose another path.")
     if os.path.lexists(path) and not force:

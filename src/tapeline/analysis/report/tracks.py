@@ -77,7 +77,7 @@ def tracks_of(tables: Tables, is_wanted: Column, others: int) -> Tracks:
     looks, look = _looks(tables, rows)
     used, label = np.unique(looks.label, return_inverse=True)
     flops, labels = tables.structure.label_flops, tables.events.labels
-    step, lane = tables.steps.of_spans[rows], _lanes(tables, rows, is_kept)
+    step, lane = tables.steps.number_of_spans[rows], _lanes(tables, rows, is_kept)
     return Tracks(
         Boxes(rows, spans.thread[rows], lane, start, dur, inner, step, merged, look),
         Looks(**{**vars(looks), "label": label}),
