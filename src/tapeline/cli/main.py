@@ -15,6 +15,7 @@ from tapeline.cli import (
     memory,
     pause,
     ranks,
+    report,
     run,
     sql,
     summary,
@@ -32,7 +33,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(cls=run.RunCommand)(run.run)
-for verb in (summary.summary, top.top, lines.lines, memory.memory, sql.sql, export.export):
+for verb in (
+    summary.summary,
+    top.top,
+    lines.lines,
+    memory.memory,
+    sql.sql,
+    export.export,
+    report.report,
+):
     app.command()(verb)
 for other_verb in (ranks.ranks, diff.diff, where.where, pause.pause, pause.resume, doctor.doctor):
     app.command()(other_verb)
