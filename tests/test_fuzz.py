@@ -10,8 +10,7 @@ from fuzz import cases
 from support import column, rows
 
 import tapeline
-from tapeline.layout import NoteKind
-from tapeline.trace.tape_format import Kind
+from tapeline.layout import ChunkKind, NoteKind
 
 FORMAT_1 = Path(__file__).with_name("data") / "format-1.tape"
 
@@ -46,7 +45,7 @@ def test_a_note_whose_json_is_not_what_the_recorder_writes_is_counted_as_damage(
         for texts in ([text, b"", b""], [b"", text, b""], [b"", b"", text]):
             notes.append(note(NoteKind.LABEL, [999, 0], [b"name", *texts]))
     body = b"".join(notes)
-    chunk = struct.pack("<4sIII48x", b"CHNK", Kind.NOTES, 1 << 16, len(body)) + body
+    chunk = struct.pack("<4sIII48x", b"CHNK", ChunkKind.NOTES, 1 << 16, len(body)) + body
     (original,) = FORMAT_1.iterdir()
     Path("one.tapeline").write_bytes(original.read_bytes() + chunk.ljust(1 << 16, b"\0"))
     trace = tapeline.load("one.tapeline")

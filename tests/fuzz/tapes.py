@@ -4,7 +4,8 @@ import struct
 
 import numpy as np
 
-from tapeline.trace.tape_format import RECORDS, Kind
+from tapeline.layout import ChunkKind
+from tapeline.trace.tape_format import RECORDS
 
 PAGE, CHUNK_HEADER = 4096, 64
 NUMBERS = [0, 1, 2, 3, 7, 255, -1, -2, 2**24 - 1, 2**31 - 1, 2**31, 2**32 - 1, 2**48, 2**56, 2**62]
@@ -80,7 +81,7 @@ def _records(data, chunks, chance):
     records = np.frombuffer(bytes(data), RECORDS[kind], count, at).copy()
     name = chance.choice([n for n in records.dtype.names if records.dtype[n].kind in "iuf"])
     # Open spans have slots for many, and use the first few.
-    row = chance.randrange(min(count, 4) if kind == Kind.OPEN_SPANS else count)
+    row = chance.randrange(min(count, 4) if kind == ChunkKind.OPEN_SPANS else count)
     rows = chance.choice([slice(row, row + 1)] * 3 + [slice(row, None)])
     column = records[name]
     if column.dtype.kind == "f":
@@ -92,7 +93,7 @@ def _records(data, chunks, chance):
 
 
 def _notes(data, chunks, chance):
-    found, at, used, room = _body(data, chunks, chance, [Kind.NOTES])
+    found, at, used, room = _body(data, chunks, chance, [ChunkKind.NOTES])
     notes, place = [], at
     while found and place + 8 <= at + used and (length := _length(data, place)) >= 8:
         notes.append(bytes(data[place : place + length]))
