@@ -12,6 +12,9 @@ file(GLOB sources CONFIGURE_DEPENDS native/core/*.cpp native/gpu/*.cpp native/py
 Python_add_library(_native MODULE WITH_SOABI ${sources})
 target_include_directories(_native PRIVATE native)
 target_compile_options(_native PRIVATE -Wall -fno-plt -fno-strict-aliasing)
+# Most of each file's compile time is these.
+target_precompile_headers(_native PRIVATE <algorithm> <atomic> <condition_variable> <deque> <map>
+  <memory> <mutex> <optional> <span> <string> <thread> <unordered_map> <vector>)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 # NVTX is only headers. They come from the nvidia-nvtx wheel, or else from a CUDA toolkit. Without

@@ -25,12 +25,12 @@ def tiny_operators(count: int) -> Callable[[], None]:
     return run
 
 
-def small_transformer(steps: int) -> Callable[[], None]:
+def small_transformer(steps: int, width: int = 16) -> Callable[[], None]:
     torch.manual_seed(0)
-    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
+    layer = nn.TransformerEncoderLayer(width, 2, 2 * width, dropout=0.0, batch_first=True)
     model = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
     optimizer = torch.optim.AdamW(model.parameters())
-    batch = torch.randn(2, 4, 16)
+    batch = torch.randn(2, width // 4, width)
 
     def run() -> None:
         for _ in range(steps):

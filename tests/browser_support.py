@@ -34,7 +34,7 @@ class Visit:
 
     def __init__(self, browser):
         self.page = browser.new_page()
-        self.page.set_default_timeout(60_000)
+        self.page.set_default_timeout(30_000)
         self.faults, self._opened = [], set()
         self.page.on("console", lambda message: self.faults.append(message.text))
         self.page.on("pageerror", lambda error: self.faults.append(error.stack or error.message))

@@ -22,6 +22,8 @@ def test_the_api_examples_run(script):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / path if path else page).read_text(errors="replace")
-        headings = re.findall(r"^#+ (.*)", text, re.M)
-        assert anchor in ("", *(heading.lower().replace(" ", "-") for heading in headings))
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]

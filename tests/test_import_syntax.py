@@ -89,7 +89,8 @@ def test_each_form_gives_the_same_spans_wherever_blocks_end(form, block, monkeyp
     names = [events.labels[label].name for label in events.spans.label]
     assert list(zip(names, events.spans.start_ns, events.spans.dur_ns, strict=True)) == SPANS
     assert events.spans.parent.tolist() == [-1, 0, 0]
-    assert events.health == []
+    skipped = [("unsupported_event", 2)] if form == "objects after the events" else []
+    assert [(row.code, row.count) for row in events.health] == skipped
 
 
 @pytest.mark.parametrize("text", [ARRAY, json.dumps({"traceEvents": EVENTS}, ensure_ascii=False)])
@@ -194,9 +195,10 @@ def test_a_folder_names_what_it_passed_over():
         (10, "r10.json"),
         (None, "extra.trace"),
     ]
-    assert rows(trace, "select code, message from health") == [
-        ("not_a_trace", "config.json is JSON with no `traceEvents` list.")
-    ]
+    health = dict(rows(trace, "select code, message from health"))
+    assert health.pop("not_a_trace") == "config.json is JSON with no `traceEvents` list."
+    assert "ranks 0-8" in health.pop("missing_ranks")
+    assert health == {}
 
 
 @pytest.mark.parametrize(

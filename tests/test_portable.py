@@ -16,7 +16,7 @@ IMITATION = """
 import os, signal, sys
 del os.sched_getaffinity, signal.sigtimedwait, signal.sigwaitinfo
 if os.environ.get("AS_WINDOWS"):
-    import subprocess
+    import subprocess, numpy
     del os.uname, os.fork, os.register_at_fork, os.getuid, os.sysconf, os.pread, os.pwrite
     del signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM
     del signal.SIGCHLD, signal.SIGKILL, signal.pthread_sigmask, signal.sigwait
@@ -61,7 +61,7 @@ def test_operators_come_from_torchs_profiler(portable, script):
     assert rows(
         trace,
         """select op.step, op.shapes->>'$[0][0]', work.args.size::int, op.function
-        from spans op join spans work on op.parent_id = work.id
+        from spans op join spans work on work.name = 'work' and work.step = op.step
         where op.name = 'aten::linear' order by 1""",
     ) == [(step, str(step + 1), step + 1, "forward") for step in (1, 2, 3)]
     assert column(trace, "select code from health") == ["no_sampler"]

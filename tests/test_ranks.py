@@ -17,6 +17,14 @@ import tapeline
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 STEPS = 8
+# Each launcher poses as a host of its own, as do its ranks.
+LAUNCHER = """
+    import os, torch.distributed.run
+    from tapeline.record import notes
+
+    notes.describe_process(host="host" + os.environ["SLURM_PROCID"])
+    torch.distributed.run.main()
+"""
 TRAINING = f"""
     import json, os, time, torch, torch.distributed as dist
     from tapeline.record import notes
@@ -56,12 +64,13 @@ def job(tmp_path_factory, torch):
     """Two hosts start at once, into one folder. Also how long rank 2 slept in each step."""
     folder = tmp_path_factory.mktemp("job")
     (folder / "train.py").write_text(textwrap.dedent(TRAINING))
+    (folder / "launch.py").write_text(textwrap.dedent(LAUNCHER))
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     hosts = [
         subprocess.Popen(
-            f"{TAPELINE} run -q --append -o run.tape -m torch.distributed.run --nnodes 2 "
+            f"{TAPELINE} run -q --append -o run.tape launch.py --nnodes 2 "
             f"--node-rank {node} --nproc-per-node {2 - node} --master-addr 127.0.0.1 "
             f"--master-port {port} train.py".split(),
             cwd=folder,
@@ -85,7 +94,7 @@ def test_ranks_have_their_hosts_and_launchers_and_workers_are_no_ranks(trace):
     ranks = "select rank, host from processes where rank is not null order by rank"
     assert rows(trace, ranks) == [(0, "host0"), (1, "host0"), (2, "host1")]
     others = column(trace, "select name from processes where rank is null order by name")
-    assert others == ["DataLoader worker 0"] * 3 + ["torch.distributed.run"] * 2
+    assert others == ["DataLoader worker 0"] * 3 + ["launch.py"] * 2
     assert rows(trace, "from health") == []
 
 

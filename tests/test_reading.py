@@ -155,8 +155,10 @@ def test_a_renamed_tape_its_file_and_a_folder_of_tapes_all_open(copied):
     expected = value(tapeline.load(FORMAT_1), count)
     upper = copied.rename(copied.with_name(copied.name.upper()))
     assert [value(tapeline.load(path), count) for path in ("copy.tape", upper)] == [expected] * 2
-    shutil.copytree("copy.tape", "second.TAPE")
-    assert value(tapeline.load("."), count) == 2 * expected
+    shutil.copytree("copy.tape", "the same again.tape")
+    with tapeline.profile("second.TAPE", sample=False), tapeline.span("one more"):
+        pass
+    assert value(tapeline.load("."), count) == expected + 1
 
 
 def test_a_tape_that_is_cut_short_gives_what_it_holds_and_says_so(copied):

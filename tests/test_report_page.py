@@ -324,7 +324,7 @@ def test_an_arrow_joins_the_selected_span_to_its_kernel(visit):
 
 
 def test_each_view_of_an_empty_trace_says_how_to_record_it(visit):
-    with tapeline.profile(sample=False) as recording:
+    with tapeline.profile(sample=False, memory=False) as recording:
         pass
     visit.open(recording.trace.report("empty.html"))
     for view in VIEWS:

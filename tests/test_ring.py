@@ -50,7 +50,7 @@ def numbered_job(script):
 
 
 def test_a_ring_keeps_the_latest_spans_through_kill_9(numbered_job):
-    os.kill(int(next(Path("run.tape").iterdir()).stem.rsplit("-")[-1]), signal.SIGKILL)
+    os.kill(value(tapeline.load("run.tape"), "select pid from processes"), signal.SIGKILL)
     numbered_job.wait()
     trace = tapeline.load("run.tape")
     numbers = numbers_in(trace)

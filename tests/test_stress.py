@@ -80,7 +80,7 @@ def test_nothing_crashes_hangs_or_grows(torch, what, count):
     assert set(column(trace, "select code from health")) <= {"paused", "died", "torn_sample"}
 
 
-def test_daemon_threads_may_run_operators_while_the_interpreter_shuts_down(torch, script):
+def test_daemon_threads_may_record_while_the_interpreter_shuts_down(torch, script):
     # Each child exits as a program does. torch itself aborts when a thread comes back from an
     # operator during shutdown, so these stay inside one, or in tapeline's own code.
     program = script(f"""
@@ -89,22 +89,25 @@ def test_daemon_threads_may_run_operators_while_the_interpreter_shuts_down(torch
             for number in itertools.count():
                 with tapeline.span(f"item {{number}}", number=number):
                     tapeline.mark("mark")
-        @torch.jit.script
-        def spin(x):
-            while True:
-                x = x + 1
+        def stay_in_an_operator():
+            torch.from_file("pipe", size=1)  # which nobody opens for writing
+        os.mkfifo("pipe")
         torch.set_num_threads(1)
         for number in range({times(50, 4)}):
             if not (pid := os.fork()):
                 threading.Thread(target=annotate, daemon=True).start()
-                threading.Thread(target=spin, args=(torch.ones(1),), daemon=True).start()
+                threading.Thread(target=stay_in_an_operator, daemon=True).start()
                 time.sleep(0.1 + 0.003 * number)
                 sys.exit(7)
             print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
     """)
     done = cli("run", "-q", "-o", "run.tape", program, env={"PYTHONWARNINGS": "ignore"})
     assert (set(done.stdout.split()), done.stderr) == ({"7"}, "")
-    assert column(tapeline.load("run.tape"), "select distinct complete from processes") == [True]
+    trace = tapeline.load("run.tape")
+    assert column(trace, "select distinct complete from processes") == [True]
+    assert column(trace, "select distinct finished from spans where name like '%from_file'") == [
+        False
+    ]
 
 
 def test_eight_processes_build_the_shim_at_once_and_one_is_killed(torch, script):

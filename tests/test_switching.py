@@ -142,7 +142,8 @@ def test_a_pause_leaves_a_gap_and_no_wrong_figure(torch):
     assert second_start - first_end > 1000 * MS
     assert column(trace, "select finished from spans where name = 'across'") == [False, False]
     for size in (1111, 2222):
-        lives = rows(trace, f"select alloc_ns, free_ns from allocations where bytes = {size}")
+        query = f"select alloc_ns, free_ns from allocations where bytes = {size}"
+        lives = rows(trace, f"{query} order by alloc_ns nulls first")
         assert len(lives) == 2
         assert lives[0][1] == first_end < lives[1][0]
     assert rows(trace, "select code, count from health") == [("paused", 2)]

@@ -16,9 +16,8 @@ def run(name):
     """Calls by name from the callback's table, the rest of the output, and the whole trace."""
     arguments = ("run", "-o", "run.tape", EXAMPLES / name, "--profile")
     done = cli(*arguments, env={"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""})
-    calls = {
-        key: int(count) for key, count in re.findall(r"^ +(\S+) .*% .* (\d+) +$", done.stdout, re.M)
-    }
+    table = re.findall(r"^ *(\S.*?)  .*% .* (\d+) +$", done.stdout, re.M)
+    calls = {key: int(count) for key, count in table}
     trace = tapeline.load("run.tape")
     assert rows(trace, "from health") == []
     assert "by optimizer steps" in done.stderr

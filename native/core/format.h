@@ -67,6 +67,24 @@ enum class Loss : uint32_t {
   kNoRoomInRing,  // for a lasting note or a restated record
 };
 
+// The recorder times itself at random ones of its hooks, and at every new chunk.
+enum class Chore : uint32_t {
+  kBeginOperator,  // with what torch does to call it
+  kEndOperator,
+  kAllocate,
+  kFree,
+  kBeginSpan,
+  kEndSpan,
+  kBeginCall,
+  kEndCall,
+  kAddChunk,  // counts bytes
+};
+
+struct Cost {
+  int64_t ticks;
+  uint64_t count;
+};
+
 struct FileHeader {
   char magic[8];
   uint32_t version;
@@ -81,8 +99,9 @@ struct FileHeader {
   uint64_t ring_bytes;  // 0 unless the file is a ring
   Tick horizon;         // 0 until a ring has dropped something
   uint64_t is_paused;
+  Cost costs[16];  // by Chore
 };
-static_assert(sizeof(FileHeader) == 256);
+static_assert(sizeof(FileHeader) == 512);
 
 // Lanes that belong to no thread. The first holds the notes that a ring never drops.
 inline constexpr uint32_t kLastingLane = ~0U, kRestatedLane = ~0U - 1;

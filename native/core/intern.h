@@ -2,6 +2,7 @@
 // which bounds its size and costs only a repeated note.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "core/format.h"
@@ -17,11 +18,25 @@ class InternCache {
     }
   }
 
+  // For keys that come in the same order in every step. An operator pushes the table out of the
+  // processor's cache, so the entry that followed this one last time is fetched ahead.
+  enum Series { kLabels, kStacks };
+  Id find_in_turn(uint64_t key, Series series) {
+    size_t index = key & mask_;
+    for (; entries_[index].key != key; index = (index + 1) & mask_) {
+      if (!entries_[index].id) return 0;
+    }
+    entries_[std::exchange(previous_[series], index)].next = index;
+    __builtin_prefetch(&entries_[entries_[index].next]);
+    return entries_[index].id;
+  }
+
   void insert(uint64_t key, Id id) {
-    if (2 * count_ >= entries_.size()) make_room();
+    // Sparse while that is cheap: each extra probe is a branch that the processor guesses wrong.
+    if ((entries_.size() < kLargest ? 4 : 2) * count_ >= entries_.size()) make_room();
     size_t index = key & mask_;
     while (entries_[index].id) index = (index + 1) & mask_;
-    entries_[index] = {key, id};
+    entries_[index] = {key, id, 0};
     ++count_;
   }
 
@@ -29,6 +44,7 @@ class InternCache {
   struct Entry {
     uint64_t key;
     Id id;
+    uint32_t next;
   };
   static constexpr size_t kSmallest = 256, kLargest = 256 << 10;
 
@@ -45,8 +61,9 @@ class InternCache {
   }
 
   std::vector<Entry> entries_{kSmallest};
-  size_t mask_ = kSmallest - 1;
-  size_t count_ = 0;
+  uint32_t mask_ = kSmallest - 1;
+  uint32_t previous_[2] = {};
+  uint32_t count_ = 0;
 };
 
 }  // namespace tapeline

@@ -46,6 +46,7 @@ bool Lane::note(NoteKind kind, Numbers numbers, Texts texts) {
 
 Id Lane::define(uint64_t key, NoteKind kind, Numbers numbers, Texts texts) {
   const Id id = tape_->next_id();
+  ++definitions_;
   if (!write_note(notes_, kind, id, numbers, texts)) return 0;
   remember(key, id);
   return id;

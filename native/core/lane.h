@@ -37,9 +37,11 @@ class Lane {
   // across events, other than in an open span, must drop it when `forgettings` changes.
   void forget_definitions();
   uint64_t forgettings() const { return forgettings_; }
+  uint64_t definitions() const { return definitions_; }
 
   bool note(NoteKind kind, Numbers numbers, Texts texts = {});
   Id find(uint64_t key) const { return interned_.find(key); }
+  Id find_in_turn(uint64_t key, InternCache::Series series) { return interned_.find_in_turn(key, series); }
   void remember(uint64_t key, Id id) { interned_.insert(key, id); }
   // Writes a note whose first number is a new id, and returns the id: 0 if the tape has ended.
   Id define(uint64_t key, NoteKind kind, Numbers numbers, Texts texts = {});
@@ -104,7 +106,7 @@ class Lane {
   Stream spans_, slots_, notes_, points_;
   const uint32_t number_;
   const uint64_t generation_;
-  uint64_t forgettings_ = 0;
+  uint64_t forgettings_ = 0, definitions_ = 0;
   std::unordered_map<const void*, OpenSpan*> owned_;
   std::vector<OpenSpan*> all_slots_;
   const Tick created_;

@@ -196,6 +196,14 @@ void Tape::count(Loss loss) {
   if (header_) ++header_->losses[static_cast<size_t>(loss)];
 }
 
+void Tape::add_cost(Chore chore, Cost cost) {
+  // One measurement is not worth waiting for another thread's chunk.
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || !header_) return;
+  Cost& total = header_->costs[static_cast<size_t>(chore)];
+  total = {total.ticks + cost.ticks, total.count + cost.count};
+}
+
 void Tape::sync_if_due() {
   if (!on_network_) return;
   const int64_t time = os::monotonic_ns();

@@ -38,6 +38,7 @@ class Tape {
   void release(ChunkHeader* chunk);
   void close(FileState state);
   void count(Loss loss);
+  void add_cost(Chore chore, Cost cost);
   // On a network filesystem, sends what was written to the server; at most once a second.
   void sync_if_due();
 

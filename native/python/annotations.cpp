@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/recorder.h"
+#include "core/stopwatch.h"
 #include "gpu/ranges.h"
 #include "python/devices.h"
 #include "python/lifetimes.h"
@@ -63,6 +64,7 @@ bool open_span(LabelKind kind, PyObject* name, PyObject* args, Source source, En
     entry.nvtx_range = gpu::ranges::begin(utf8(name), !owner_of_range(cpython::current_frame()));
   }
   if (!is_recording()) return true;
+  const Stopwatch watch(Chore::kBeginSpan);
   std::string json;
   if (!args_json(args, json)) return false;
   Lane* lane = current_lane();
@@ -94,7 +96,10 @@ void close_span(const Entry entry) {
         PyObject_CallMethod(manager.get(), "__exit__", "OOO", Py_None, Py_None, Py_None)));
   }
   if (entry.timed_start) end_timing_span(entry.timed_start);
-  end_span(entry.handle);
+  if (entry.handle.span) {
+    const Stopwatch watch(Chore::kEndSpan);
+    end_span(entry.handle);
+  }
   if (entry.nvtx_range) gpu::ranges::end(entry.nvtx_range);
 }
 

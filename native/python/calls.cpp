@@ -1,6 +1,7 @@
 #include "python/calls.h"
 
 #include "core/recorder.h"
+#include "core/stopwatch.h"
 #include "python/annotations.h"
 #include "python/codes.h"
 #include "python/hooks.h"
@@ -80,6 +81,8 @@ void begin_c_call(Lane& lane, PyFrameObject* frame, PyObject* callable) {
 }
 
 int on_profile_event(PyObject*, PyFrameObject* frame, int what, PyObject* argument) {
+  const bool begins = what == PyTrace_CALL || what == PyTrace_C_CALL;
+  const Stopwatch watch(begins ? Chore::kBeginCall : Chore::kEndCall);
   Lane* lane = own_module ? current_lane() : nullptr;
   if (!lane) return 0;
   contained(*lane, [&] {

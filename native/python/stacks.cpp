@@ -140,7 +140,7 @@ Placement place(Lane& lane, const Frame* innermost, Event event) {
       key = mix(key, identity(cpython::instruction_of(*frame), code));
     }
   }
-  placement.stack = lane.find(key);
+  placement.stack = lane.find_in_turn(key, InternCache::kStacks);
   if (!placement.stack && depth) [[unlikely]] {
     placement.stack = define_stack(lane, key, innermost, event != Event::kAllocation);
   }

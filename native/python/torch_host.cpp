@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "core/recorder.h"
+#include "core/stopwatch.h"
 #include "python/lifetimes.h"
 #include "python/objects.h"
 #include "python/sampler.h"
@@ -22,7 +23,7 @@ bool records_memory = false;
 }
 
 [[gnu::always_inline]] inline OpenSpan* begin(Lane& lane, const TorchEvent& event, Event kind) {
-  const Id known = lane.find(event.key);
+  const Id known = lane.find_in_turn(event.key, InternCache::kLabels);
   const Id label = known ? known : define_label(lane, event);
   const bool with_stack = stack_settings.enabled.load(std::memory_order_relaxed);
   const bool needs_frame =
@@ -58,6 +59,7 @@ void begin_operator(const TorchEvent& event) {
 }
 
 void end_operator(const void* token) {
+  const Stopwatch watch(Chore::kEndOperator);
   const Tick tick = now();
   if (Lane* lane = current_lane()) lane->end_matching(token, tick);
 }
@@ -74,6 +76,7 @@ void end_range(const RangeHandle& handle) { end_span(std::bit_cast<SpanHandle>(h
 uint64_t number_of(const void* address) { return reinterpret_cast<uintptr_t>(address); }
 
 void allocated(const void* address, size_t bytes) {
+  const Stopwatch watch(Chore::kAllocate);
   Lane* lane = current_lane();
   if (!lane) return;
   contained(*lane, [&] {
@@ -91,6 +94,7 @@ void allocated(const void* address, size_t bytes) {
 }
 
 void freed(const void* address) {
+  const Stopwatch watch(Chore::kFree);
   if (Lane* lane = current_lane()) lane->frees.append(FreeRecord{now(), number_of(address)});
 }
 
@@ -187,8 +191,8 @@ PyObject* adopt_tensor(PyObject*, PyObject* args) {
 
 }  // namespace
 
-const Host kHost = {begin_operator, end_operator, begin_range, end_range,
-                    allocated,      freed,        found,       has_role};
+const Host kHost = {begin_operator, end_operator, begin_range, end_range,      allocated,
+                    freed,          found,        has_role,    Stopwatch::time};
 
 bool load_shim(const char* path) {
   std::string error;

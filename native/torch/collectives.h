@@ -33,14 +33,11 @@ namespace tapeline {
 
 class CollectiveScope {
  public:
-  static bool is_call(const at::RecordFunction& function) {
-    const char* name = function.name();  // asked of every operator, so without a strlen
-    return name[0] == 'c' && std::string_view(name).starts_with("c10d::");
-  }
+  static bool is_call(std::string_view name) { return name.starts_with("c10d::"); }
 
   // For every range. The scope must last as long as the range does.
   void open(const at::RecordFunction& function, TorchEvent& event) {
-    if (is_call(function)) guard_.emplace(slot(), identify(function));
+    if (is_call(function.name())) guard_.emplace(slot(), identify(function));
     const Identity* identity = identity_of(function);
     if (!identity) return;
     event.key = mix(event.key, identity->args);
@@ -71,7 +68,8 @@ class CollectiveScope {
   static c10::DebugInfoKind slot() { return c10::DebugInfoKind::TEST_INFO_2; }
 
   static const Identity* identity_of(const at::RecordFunction& function) {
-    if (function.scope() != at::RecordScope::USER_SCOPE && !is_call(function)) return nullptr;
+    if (function.scope() != at::RecordScope::USER_SCOPE && !is_call(function.name()))
+      return nullptr;
     return dynamic_cast<const Identity*>(c10::ThreadLocalDebugInfo::get(slot()));
   }
 

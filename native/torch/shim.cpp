@@ -3,8 +3,6 @@
 #include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
 
-#include <cstring>
-
 #include "core/hash.h"
 #include "torch/allocator.h"
 #include "torch/collectives.h"
@@ -12,6 +10,7 @@
 #include "torch/host.h"
 #include "torch/inputs.h"
 #include "torch/nvtx.h"
+#include "torch/rehearsal.h"
 #include "torch/script.h"
 #include "torch/storages.h"
 
@@ -20,11 +19,18 @@ namespace {
 
 using at::RecordFunction;
 using at::RecordScope;
+using Context = std::unique_ptr<at::ObserverContext>;
 
 const Host* host = nullptr;
 at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
 std::atomic<bool> with_shapes{false}, with_memory{false};
-thread_local constinit int optimizer_steps_open = 0;
+
+struct ThreadState {
+  int optimizer_steps_open;
+  int calls_until_timed;
+  bool times_second_rehearsal;
+};
+thread_local constinit ThreadState thread_state{};
 
 struct Range : at::ObserverContext {
   RangeHandle handle;
@@ -33,8 +39,8 @@ struct Range : at::ObserverContext {
 };
 
 // A convolution's output, and so its FLOPs, depend on strides and padding as well as on shapes.
-bool needs_settings(const RecordFunction& function) {
-  return function.inputs().size() >= 7 && std::strstr(function.name(), "conv");
+bool needs_settings(const RecordFunction& function, std::string_view name) {
+  return function.inputs().size() >= 7 && name.size() > 10 && name.find("conv") != name.npos;
 }
 
 std::string_view range_argument(const RecordFunction& function) {
@@ -67,22 +73,23 @@ Description describe(const void* token) {
   if (!with_shapes || function.scope() == RecordScope::USER_SCOPE) {
     return {function.name(), {}, {}, args};
   }
-  if (needs_settings(function)) args = "{\"inputs\":" + settings_json(function.inputs()) + '}';
+  if (needs_settings(function, function.name()))
+    args = "{\"inputs\":" + settings_json(function.inputs()) + '}';
   inputs = {};
   visit_inputs(function.inputs(), inputs);
   return {function.name(), InputJson::close(inputs.shapes), InputJson::close(inputs.dtypes), args};
 }
 
-TorchEvent event_of(const RecordFunction& function) {
+TorchEvent event_of(const RecordFunction& function, std::string_view name) {
   TorchEvent event{0, &function, kind_of(function), 0, 0, false};
-  event.key = mix(static_cast<uint64_t>(event.kind), std::string_view(function.name()));
+  event.key = mix(static_cast<uint64_t>(event.kind), name);
   if (event.kind == LabelKind::kUser) {
     event.key = mix(event.key, range_argument(function));
   } else if (with_shapes.load(std::memory_order_relaxed)) {
     InputKey inputs{event.key};
     visit_inputs(function.inputs(), inputs);
     event.key = inputs.key;
-    if (needs_settings(function)) [[unlikely]] {
+    if (needs_settings(function, name)) [[unlikely]] {
       event.key = mix(event.key, settings_json(function.inputs()));
     }
   }
@@ -107,32 +114,59 @@ void find_parameters(const RecordFunction& function) {
   }
 }
 
-std::unique_ptr<at::ObserverContext> begin_range(const RecordFunction& function, TorchEvent event) {
+Context begin_range(const RecordFunction& function, TorchEvent event) {
   auto range = std::make_unique<Range>();
   event.asynchronous = function.isAsync();
   if (event.kind == LabelKind::kScript) event.flags |= kRunsScript;
   if (std::string_view(function.name()).starts_with("Optimizer.step#")) {
     event.flags |= kStepsOptimizer;
-    range->optimizer_steps = &optimizer_steps_open;
-    ++optimizer_steps_open;
+    range->optimizer_steps = &thread_state.optimizer_steps_open;
+    ++*range->optimizer_steps;
   }
   range->collective.open(function, event);
   range->handle = host->begin_range(event);
   return range;
 }
 
-std::unique_ptr<at::ObserverContext> on_begin(const RecordFunction& function) {
-  const TorchEvent event = event_of(function);
+// One copy for both callers, or the timed one would always find its code out of the cache.
+[[gnu::noinline]] Context begin(const RecordFunction& function, const ThreadState& thread) {
+  const std::string_view name = function.name();
+  const TorchEvent event = event_of(function, name);
   // Only what can end out of order or on another thread pays for a context on the heap.
-  if (event.kind > LabelKind::kBackward || function.isAsync() || CollectiveScope::is_call(function))
+  if (event.kind > LabelKind::kBackward || function.isAsync() || CollectiveScope::is_call(name))
       [[unlikely]] {
     return begin_range(function, event);
   }
-  if (with_memory.load(std::memory_order_relaxed) && optimizer_steps_open) [[unlikely]] {
+  if (with_memory.load(std::memory_order_relaxed) && thread.optimizer_steps_open) [[unlikely]] {
     find_parameters(function);
   }
   host->begin_operator(event);
   return nullptr;
+}
+
+[[gnu::noinline]] Context begin_timed(const RecordFunction& function) {
+  struct Call {
+    const RecordFunction& function;
+    Context context;
+  } call{function, nullptr};
+  const auto body = [](void* argument) {
+    auto& call = *static_cast<Call*>(argument);
+    rehearse_callback(call.function);
+    call.context = begin(call.function, thread_state);
+  };
+  // In the caches, torch's code is warmer than a rehearsal's first run and colder than its second.
+  thread_state.times_second_rehearsal ^= true;
+  if (thread_state.times_second_rehearsal) rehearse_callback(function);
+  thread_state.calls_until_timed = host->time(Chore::kBeginOperator, body, &call);
+  return std::move(call.context);
+}
+
+Context on_begin(const RecordFunction& function) {
+  ThreadState& thread = thread_state;
+  if (--thread.calls_until_timed < 0) [[unlikely]] {
+    return begin_timed(function);
+  }
+  return begin(function, thread);
 }
 
 void on_end(const RecordFunction& function, at::ObserverContext* context) {
@@ -140,7 +174,7 @@ void on_end(const RecordFunction& function, at::ObserverContext* context) {
     return host->end_operator(&function);
   }
   const auto& range = *static_cast<Range*>(context);
-  if (range.optimizer_steps == &optimizer_steps_open) --optimizer_steps_open;
+  if (range.optimizer_steps == &thread_state.optimizer_steps_open) --*range.optimizer_steps;
   host->end_range(range.handle);
 }
 
@@ -156,6 +190,7 @@ void detach() {
 void attach(const Host* new_host, bool shapes, bool memory) {
   detach();
   host = new_host;
+  thread_state.calls_until_timed = 0;
   with_shapes = shapes;
   with_memory = memory;
   if (memory) WatchingAllocator::instance().start(host);

@@ -6,7 +6,7 @@ from enum import IntEnum
 FORMAT_VERSION = 1
 FILE_MAGIC = b"TAPELINE"
 CHUNK_MAGIC = b"CHNK"
-FILE_HEADER = struct.Struct("<8sIIIi10q16Q3q")
+FILE_HEADER = struct.Struct("<8sIIIi10q16Q3q32q")
 CHUNK_HEADER = struct.Struct("<4sIIIIIqQ24x")
 NOTE_HEADER = struct.Struct("<IHBB")
 
@@ -43,6 +43,20 @@ class FileState(IntEnum):
     STOPPED = 2
     FAILED = 3
     FULL = 4
+
+
+class Chore(IntEnum):
+    """What the recorder times of its own. A file's header has the ticks and the count of each."""
+
+    BEGIN_OPERATOR = 0
+    END_OPERATOR = 1
+    ALLOCATE = 2
+    FREE = 3
+    BEGIN_SPAN = 4
+    END_SPAN = 5
+    BEGIN_CALL = 6
+    END_CALL = 7
+    ADD_CHUNK = 8
 
 
 class ChunkKind(IntEnum):

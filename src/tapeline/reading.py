@@ -1,4 +1,7 @@
-"""Reading a trace: `load`, and a method for each reading verb."""
+"""Reading a trace: `load`, and a method for each reading verb.
+
+The larger verbs import their modules when called, so that no command waits for the others'.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -9,22 +12,16 @@ from typing import Any
 import duckdb
 from rich.console import RenderableType
 
-from tapeline import reporting
 from tapeline.analysis import device, findings, lines, memory, modules, operators, summary, where
-from tapeline.analysis.diff import compare
 from tapeline.errors import ArgumentError
-from tapeline.formats.export import export
 from tapeline.formats.opening import open_trace
-from tapeline.reducing import ranks_at
 from tapeline.render import device as draw_device
-from tapeline.render import diff as draw_diff
 from tapeline.render import memory as draw_memory
 from tapeline.render import source as draw_source
 from tapeline.render import summary as draw_summary
 from tapeline.render import top as draw_top
 from tapeline.render import where as draw_where
 from tapeline.render.answer import Answer
-from tapeline.render.ranks import ranks_answer
 from tapeline.render.text import plain
 from tapeline.trace import public_tables
 from tapeline.trace.events import Events
@@ -120,6 +117,9 @@ class Trace:
 
         `limit` is how many ranks are printed; `data` has them all.
         """
+        from tapeline.reducing import ranks_at
+        from tapeline.render.ranks import ranks_answer
+
         return ranks_answer(ranks_at(self._location, ray), self.path, limit)
 
     def diff(
@@ -133,6 +133,9 @@ class Trace:
 
         `data["gate"]["failed"]` says whether the step is over `fail_over` percent slower.
         """
+        from tapeline.analysis.diff import compare
+        from tapeline.render import diff as draw_diff
+
         later = after if isinstance(after, Trace) else load(after)
         found = compare(self._tables, later._tables, (self.path, later.path), fail_over)
         return Answer(found, lambda: draw_diff.diff(found, limit))
@@ -151,6 +154,8 @@ class Trace:
         `steps` ("10:20") or `time` ("1.5s:2s") limits it, and `table` chooses Parquet's table.
         Only `force` replaces a file.
         """
+        from tapeline.formats.export import export
+
         export(self._tables, Path(path), force, steps=steps, time=time, table=table)
         return Path(path)
 
@@ -167,6 +172,8 @@ class Trace:
         `steps` ("10:20") are shown span by span however long the run is. `against` is an earlier
         run, and adds what changed since. Only `force` replaces a file.
         """
+        from tapeline import reporting
+
         target = reporting.target_of(self.path, path, force)
         before = against if against is None or isinstance(against, Trace) else load(against)
         earlier = reporting.Run(before._tables, before.path) if before else None
@@ -177,6 +184,8 @@ class Trace:
         return f"<tapeline.Trace of {self.path}>"
 
     def _repr_html_(self) -> str:
+        from tapeline import reporting
+
         return reporting.inline(reporting.Run(self._tables, self.path))
 
 

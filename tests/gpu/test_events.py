@@ -174,7 +174,7 @@ def test_a_registered_device_times_the_innermost_spans():
     queue = Queue()
     queue.current, queue.stream = lambda: 3, lambda index: 10 + index
     with tapeline.profile() as recording:
-        tapeline.register_device("fpga", queue)
+        tapeline.register_device("dsp", queue)
         queue.run(300)
         with tapeline.span("step"):
             with tapeline.span("encode"):
@@ -185,8 +185,8 @@ def test_a_registered_device_times_the_innermost_spans():
         from flows join spans work on work.id = to_id join spans host on host.id = from_id
         order by work.start_ns"""
     assert rows(recording.trace, work) == [
-        ("encode", "fpga:3", 13, 20, "encode"),
-        ("decode", "fpga:3", 13, 10, "decode"),
+        ("encode", "dsp:3", 13, 20, "encode"),
+        ("decode", "dsp:3", 13, 10, "decode"),
     ]
 
 
@@ -202,7 +202,7 @@ def test_hooks_that_release_the_gil_and_open_spans_serve_many_threads():
             with tapeline.span("job"):
                 pass
 
-    tapeline.register_device("fpga", Busy())
+    tapeline.register_device("dsp", Busy())
     with tapeline.profile(gpu="events") as recording:
         threads = [threading.Thread(target=work) for _ in range(4)]
         for action in (threading.Thread.start, threading.Thread.join):
@@ -223,7 +223,7 @@ def test_hooks_that_release_the_gil_and_open_spans_serve_many_threads():
 def test_a_faulty_or_disabled_device_gives_no_work(method, hook, message):
     queue = Queue()
     setattr(queue, method, hook)
-    tapeline.register_device("fpga", queue)
+    tapeline.register_device("dsp", queue)
     with tapeline.profile() as recording, tapeline.span("job"):
         pass
     assert column(recording.trace, "select kind from spans where name = 'job'") == ["user"]
@@ -233,12 +233,12 @@ def test_a_faulty_or_disabled_device_gives_no_work(method, hook, message):
 
 def test_bad_registrations_are_refused():
     with pytest.raises(tapeline.Error, match=r"lack record\(\), is_finished\(\)"):
-        tapeline.register_device("fpga", object())
+        tapeline.register_device("dsp", object())
     with pytest.raises(tapeline.Error, match="Give its type in letters"):
-        tapeline.register_device("fpga:0", Queue())
-    tapeline.register_device("fpga", Queue())
+        tapeline.register_device("dsp:0", Queue())
+    tapeline.register_device("dsp", Queue())
     with pytest.raises(tapeline.Error, match="registered already"):
-        tapeline.register_device("fpga", Queue())
+        tapeline.register_device("dsp", Queue())
 
 
 @pytest.mark.usefixtures("torch")

@@ -11,6 +11,7 @@ from tapeline.analysis.lines import CodeTime, time_by_line
 from tapeline.analysis.memory import Alive, heaps, peak_of
 from tapeline.analysis.modules import ModuleTime, ranked_ns, time_by_module
 from tapeline.analysis.operators import OperatorTime, time_by_operator
+from tapeline.analysis.overhead import Overhead, overhead_of
 from tapeline.analysis.scope import Scope, recorded, scopes
 from tapeline.trace.events import Process
 from tapeline.trace.nesting import Intervals
@@ -71,6 +72,7 @@ class Summary:
     modules: list[ModuleTime]
     operators: list[OperatorTime]
     peak: Alive | None
+    overhead: Overhead | None
     findings: list[Finding]
     health: list[Problem]
 
@@ -79,7 +81,9 @@ def summarize(tables: Tables) -> Summary:
     events, scope = tables.events, scopes(tables)[0]
     main = events.processes[scope.process]
     per_step = scope if scope.loop else None
-    operators = time_by_operator(tables)
+    lines = time_by_line(tables, per_step)
+    modules = _telling_modules(time_by_module(tables, per_step))
+    operators = list(filter(_is_worth_naming, time_by_operator(tables)))
     if scope.loop:
         operators.sort(
             key=lambda row: (-(row.device_per_step_ns or 0), -(row.self_per_step_ns or 0))
@@ -96,11 +100,12 @@ def summarize(tables: Tables) -> Summary:
         steps=_step_time(tables, scope),
         compiling=_compiling(tables, scope),
         devices=device_use(tables, scope),
-        lines=time_by_line(tables, per_step)[:_ROWS],
+        lines=lines[:_ROWS],
         model_is_in_library=_model_is_in_library(tables),
-        modules=_telling_modules(time_by_module(tables, per_step)),
-        operators=[row for row in operators if _is_worth_naming(row)][:_ROWS],
+        modules=modules[:_ROWS],
+        operators=operators[:_ROWS],
         peak=peak_of(tables, highest_first[0]) if highest_first else None,
+        overhead=overhead_of(tables, scope, lines, modules, operators, _ROWS),
         findings=findings_of(tables, highest_first),
         health=problems(tables),
     )
@@ -167,7 +172,7 @@ def _telling_modules(tree: list[ModuleTime]) -> list[ModuleTime]:
         for row, after in itertools.zip_longest(tree, tree[1:])
         if not after or after.depth <= row.depth or ns(after) < 0.8 * ns(row)
     ]
-    return sorted(telling, key=lambda row: (-ns(row), -row.total_ns))[:_ROWS]
+    return sorted(telling, key=lambda row: (-ns(row), -row.total_ns))
 
 
 def _model_is_in_library(tables: Tables) -> bool:

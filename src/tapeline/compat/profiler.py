@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, Self
 
-from tapeline import _native
+from tapeline import _native, system
 from tapeline.compat import _metadata, _torch
 from tapeline.compat._config import ProfilerConfig, ProfilerState, Request
 from tapeline.compat._results import Results, usable_device, warn_about
@@ -45,7 +45,7 @@ def tensorboard_trace_handler(
     warn_about(use_python_export=use_python_export)
 
     def save(finished: Any) -> None:
-        worker = worker_name or f"{os.uname().nodename}_{os.getpid()}"
+        worker = worker_name or f"{system.host_name()}_{os.getpid()}"
         name = f"{worker}.{time.time_ns()}.pt.trace.json{'.gz' if use_gzip else ''}"
         finished.export_chrome_trace(os.path.join(dir_name, name))
 
@@ -80,7 +80,7 @@ class profile(Results):
             post_processing_timeout_s=post_processing_timeout_s,
         )
         self.activities = _activities(activities, use_cuda)
-        names = {activity.name for activity in self.activities}
+        names = set(map(_name_of, self.activities))
         usable = [usable_device(_device_of(name)) for name in _DEVICES if name in names]
         device = next(filter(None, usable), None)
         flags = map(bool, (record_shapes, profile_memory, with_stack, with_flops, with_modules))
@@ -200,6 +200,14 @@ def _device_of(activity: str) -> str:
     return activity.lower()
 
 
+def _name_of(activity: Any) -> str:
+    """Not its `name` alone, which a backend that renames PrivateUse1 changes too."""
+    for name, member in _torch.module("torch.profiler").ProfilerActivity.__members__.items():
+        if member.name == getattr(activity, "name", None):
+            return name
+    raise ArgumentError(f"{activity!r} is not an activity. Use ProfilerActivity.")
+
+
 def _activities(given: Iterable[Any] | None, use_cuda: bool | None) -> set[Any]:
     known = _torch.module("torch.profiler").ProfilerActivity.__members__
     chosen = set()
@@ -207,9 +215,7 @@ def _activities(given: Iterable[Any] | None, use_cuda: bool | None) -> set[Any]:
         is_filtered = isinstance(item, dict)
         warn_about(activity_filters=is_filtered)
         for activity in item if is_filtered else [item]:
-            if getattr(activity, "name", None) not in known:
-                raise ArgumentError(f"{activity!r} is not an activity. Use ProfilerActivity.")
-            chosen.add(known[activity.name])
+            chosen.add(known[_name_of(activity)])
     if use_cuda is not None:
         (chosen.add if use_cuda else chosen.discard)(known["CUDA"])
     if not chosen:

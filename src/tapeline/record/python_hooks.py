@@ -6,7 +6,7 @@ import sys
 import threading
 
 from tapeline import _native
-from tapeline.record import notes
+from tapeline.record import notes, rehearsal
 from tapeline.record.config import Config
 
 _TAKEN = "The option {} is off: a debugger, coverage tool or other profiler is using {}."
@@ -49,7 +49,10 @@ class PythonHooks:
                 "Python time is not sampled: this system forbids process_vm_readv. "
                 "In Docker, add --cap-add SYS_PTRACE.",
             )
+        if self._config.calls:
+            notes.describe_process(call_ns=rehearsal.call_ns())
         if self._config.lines:
+            notes.describe_process(line_ns=rehearsal.line_ns())
             if hook := _native.trace_lines(True):
                 self._lines = True
                 threading.settrace(hook)

@@ -11,6 +11,7 @@ from rich.text import Text
 from tapeline.analysis.device import DeviceUse
 from tapeline.analysis.findings.evidence import Finding
 from tapeline.analysis.modules import ModuleTime, display_name
+from tapeline.analysis.overhead import Overhead
 from tapeline.analysis.summary import Problem, StepTime, Summary
 from tapeline.render import device, memory, top
 from tapeline.render.text import (
@@ -54,6 +55,9 @@ def summary(found: Summary, path: str) -> Iterator[RenderableType]:
         yield Text()
         yield heading("Peak memory", memory.describe(found.peak))
         yield Paragraph(", ".join(f"{row.role} {size(row.bytes)}" for row in roles))
+    if found.overhead:
+        yield Text()
+        yield from _overhead(found.overhead, "a step" if found.steps else "the run")
     if found.health:
         yield Text()
         yield heading("Health")
@@ -83,6 +87,23 @@ def describe_problem(problem: Problem) -> str:
     times = f"{problem.count:,} times" if problem.count > max(1, len(problem.processes)) else ""
     details = ", ".join(filter(None, (who, times)))
     return f"{problem.code}{f' ({details})' * bool(details)}: {problem.message}"
+
+
+def _overhead(found: Overhead, whole: str) -> Iterator[RenderableType]:
+    part = share(found.ns, found.of_ns) if found.ns * 100 >= found.of_ns else "under 1%"
+    most = found.events[0]
+    yield heading(
+        "Overhead",
+        f"about {duration(found.ns)}, {part} of {whole}: "
+        f"{plural(most.count, most.event)} at {duration(most.each_ns)}"
+        + ", and more"
+        * (most.count * most.each_ns < 0.8 * found.ns),
+    )
+    for one in found.distortions:
+        yield Paragraph(
+            f"It distorts the {one.ranking}: about {share(one.overhead_ns, one.ns)} of {one.name} "
+            f"is recording, and without that it ranks below {one.ranks_below}."
+        )
 
 
 def _steps(steps: StepTime, rank: int | None, devices: list[DeviceUse]) -> Iterator[RenderableType]:

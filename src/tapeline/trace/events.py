@@ -110,6 +110,8 @@ class Process:
     groups: dict[str, Sequence[int]] | None = None  # the members of each, by name
     clock_offset_ns: int = 0  # how far ahead its clock was, before it was aligned
     config: dict[str, Any] | None = None
+    # What recording added for each operator, allocation, span, call and line, where it is known.
+    event_costs_ns: dict[str, int] = field(default_factory=dict)
     # By an export: how found, thread, edges, and the number between each two (NONE for a hole).
     stated_steps: tuple[str, int, list[int], list[int]] | None = None
 

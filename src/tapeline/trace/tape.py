@@ -29,6 +29,7 @@ from tapeline.trace.events import (
 )
 from tapeline.trace.job.identity import stated_groups
 from tapeline.trace.tape_clock import Clock
+from tapeline.trace.tape_costs import event_costs
 from tapeline.trace.tape_device import DeviceWork, devices_of
 from tapeline.trace.tape_format import EmptyFileError, TapeFile, last_ticks
 from tapeline.trace.tape_health import health_of, state_of
@@ -188,6 +189,7 @@ class _ProcessReader:
             cores=fact("cores", int),
             is_worker=bool(fact("worker", bool)),
             config=fact("config", dict),
+            event_costs_ns=event_costs(file, self._clock.ns_per_tick, self.definitions.process),
         )
 
     def _latest_ticks(self) -> Iterator[int]:

@@ -10,6 +10,7 @@ from tapeline.trace.events import Column
 
 _PAGE = 4096
 _HEAD_WORDS = 16  # of a chunk's header, as uint32: magic, kind, bytes and so on
+_KIND, _USED, _SEQUENCE = 1, 3, 8  # among those words
 _MAGIC = int.from_bytes(CHUNK_MAGIC, "little")
 _HORIZON = slice(240, 248)
 _MOST_ROUNDS = 10_000
@@ -27,10 +28,13 @@ def copy_of_ring(file: BinaryIO) -> bytes | None:
         # In this order, so that a span is found open or finished, and its label defined.
         kinds, is_changed = ring.look()
         ring.update(kinds == ChunkKind.OPEN_SPANS)
+        newest = ring.newest_sequence()
         kinds, is_changed = ring.look()
         ring.update(is_changed & (kinds != ChunkKind.OPEN_SPANS))
         kinds, is_changed = ring.look()
         ring.update(is_changed & (kinds == ChunkKind.NOTES))
+        # The chunk before a later one may have been copied when it was not yet full.
+        ring.empty_records_after(newest)
         if ring.copy[_HORIZON] == ring.live[_HORIZON]:
             return bytes(ring.copy)
     return None
@@ -49,7 +53,15 @@ class _Ring:
             self.copy += bytes(len(self.live) - len(self.copy))
         live, copied = _heads(self.live), _heads(self.copy)
         is_chunk = live[:, 0] == _MAGIC
-        return np.where(is_chunk, live[:, 1], 0), is_chunk & (live != copied).any(axis=1)
+        return np.where(is_chunk, live[:, _KIND], 0), is_chunk & (live != copied).any(axis=1)
+
+    def newest_sequence(self) -> int:
+        return int(_sequences(_heads(self.live)).max(initial=0))
+
+    def empty_records_after(self, sequence: int) -> None:
+        heads = _heads(self.copy)
+        holds_records = ~np.isin(heads[:, _KIND], (ChunkKind.NOTES, ChunkKind.OPEN_SPANS))
+        heads[holds_records & (_sequences(heads) > sequence), _USED] = 0
 
     def update(self, is_chosen: Column) -> None:
         for page in np.flatnonzero(is_chosen).tolist():
@@ -67,3 +79,8 @@ def _heads(data: bytearray | mmap.mmap) -> Column:
     return np.frombuffer(data, "<u4", pages * _PAGE // 4).reshape(pages, _PAGE // 4)[
         :, :_HEAD_WORDS
     ]
+
+
+def _sequences(heads: Column) -> Column:
+    low, high = (heads[:, word].astype(np.uint64) for word in (_SEQUENCE, _SEQUENCE + 1))
+    return np.where(heads[:, 0] == _MAGIC, high << np.uint64(32) | low, 0)

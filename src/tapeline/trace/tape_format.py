@@ -107,8 +107,9 @@ class FileHeader:
         _, _, self._first_chunk, self.state, self.error, *rest = FILE_HEADER.unpack(head)
         self.calibration, self.start, self.end = (Anchor(*rest[at : at + 3]) for at in (0, 3, 6))
         self._least_bytes: int = rest[9]
-        self.losses: list[int] = rest[10:-3]
-        self.ring_bytes, self.horizon, self.is_paused = rest[-3:]
+        self.losses: list[int] = rest[10:26]
+        self.ring_bytes, self.horizon, self.is_paused = rest[26:29]
+        self.costs: list[tuple[int, int]] = list(zip(rest[29::2], rest[30::2], strict=True))
         self._identity = head[24:72]
         self.is_live = self.state == FileState.RECORDING and has_live_writer(self.path)
 

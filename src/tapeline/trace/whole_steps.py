@@ -13,6 +13,10 @@ def whole_steps(
 
     `edges_are_starts` is for edges that are seen as a step begins, and not as one ends.
     """
+    ends_paused = any(paused == process.end_ns for paused, _ in process.gaps)
+    if ends_paused and len(counts) and not edges_are_starts and counts.time_ns[-1] > edges[-2]:
+        # torch's own profiler takes long to stop, and does so within the last step's range.
+        edges = np.append(edges[:-1], min(edges[-1], counts.time_ns[-1]))
     start, end = edges[:-1].copy(), edges[1:]
     numbers = _numbers(edges, process, counts)
     is_whole = numbers >= (process.first_step or 0)

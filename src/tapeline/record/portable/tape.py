@@ -155,7 +155,7 @@ class PortableTape:
         earlier = [clock - 1_000_000 for clock in self._start]
         head = (layout.FILE_MAGIC, layout.FORMAT_VERSION, _PAGE, state, self.error)
         self._write_at(
-            0, FILE_HEADER.pack(*head, *earlier, *self._start, *end, self._size, *[0] * 19)
+            0, FILE_HEADER.pack(*head, *earlier, *self._start, *end, self._size, *[0] * 51)
         )
 
 

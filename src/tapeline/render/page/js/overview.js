@@ -23,7 +23,7 @@ import { bar, card, choices, empty, legend, problem, prose, tile } from "./widge
 const FEW_STEPS = 5;
 
 function tiles({ summary }) {
-  const { steps, peak, compiling, devices } = summary;
+  const { steps, peak, compiling, devices, overhead } = summary;
   const warmUp = steps?.warm_up ? ` after ${count(steps.warm_up)} of warm-up` : "";
   const processes = summary.processes > 1 ? ` in ${plural(summary.processes, "process")}` : "";
   return el(
@@ -51,6 +51,12 @@ function tiles({ summary }) {
       ),
     compiling &&
       tile("Compiling took", duration(compiling.total_ns), plural(compiling.compilations, "time")),
+    overhead &&
+      tile(
+        "Recording added about",
+        duration(overhead.ns),
+        `${share(overhead.ns, overhead.of_ns)} of ${steps ? "a step" : "the run"}`,
+      ),
   );
 }
 
@@ -129,7 +135,7 @@ function deviceCard(use, byPhase) {
 }
 
 function leaders(data) {
-  const { lines, modules, operators, devices, steps } = data.summary;
+  const { lines, modules, operators, devices, steps, overhead } = data.summary;
   function leader(
     title,
     rows,
@@ -142,7 +148,16 @@ function leaders(data) {
     const columns = onDevice
       ? [...leadingColumns(`device ${per}`, deviceKey, rows), number("host", hostKey)]
       : leadingColumns(per, hostKey, rows);
-    return rows.length && card(title, link(more, "See all"), table(rows, [name, ...columns]));
+    const wrong = overhead?.distortions.find((one) => one.ranking === title.toLowerCase());
+    const warning =
+      wrong &&
+      el(
+        "p.dim",
+        `About ${share(wrong.overhead_ns, wrong.ns)} of ${wrong.name} is recording. `,
+        `Without that it ranks below ${wrong.ranks_below}.`,
+      );
+    const shown = table(rows, [name, ...columns]);
+    return rows.length && card(title, link(more, "See all"), shown, warning);
   }
   const line = text(
     "line",
