@@ -33,7 +33,8 @@ endif()
 # An operator's path crosses several files, and must be inlined across them.
 include(CheckIPOSupported)
 check_ipo_supported(RESULT can_link_time_optimize)
-set_target_properties(_native PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${can_link_time_optimize})
+set_target_properties(_native PROPERTIES
+  INTERPROCEDURAL_OPTIMIZATION_RELEASE ${can_link_time_optimize})
 
 install(TARGETS _native DESTINATION tapeline)
 # The shim is compiled on the user's machine, against the user's torch.

@@ -5,14 +5,19 @@ BIOME := npx --yes @biomejs/biome@2.6.11
 BIN := $(VENV)/bin
 NATIVE := $(wildcard native/*/*.cpp native/*/*.h)
 CXX_FILES := $(NATIVE) $(wildcard tests/*/*.cpp tests/*/*.h benchmarks/*.cpp)
+MARKS ?= slow or not slow
+# Status 5 says that ARGS chose no test of this kind.
+pytest = $(BIN)/python -m pytest -q $(1) $(ARGS) || [ $$? = 5 ]
 
-.PHONY: demo test lint format test-native test-pythons test-conda test-gpu stress fuzz bench install
+.PHONY: demo test lint format test-native test-pythons test-conda test-gpu test-aarch64 stress fuzz bench install
 
 demo: install
 	$(BIN)/tapeline run --force -o demo.tape examples/train_transformer.py
 
 test: install $(VENV)/hta
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m compileall -q src
+	$(call pytest,-n auto --maxprocesses 8 --dist loadfile -m "not alone and ($(MARKS))")
+	$(call pytest,-m "alone and ($(MARKS))")
 
 lint: install
 	$(BIN)/ruff check .
@@ -20,13 +25,13 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIOME) ci --error-on-warnings
-	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 format: install
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 	$(BIOME) check --write
-	$(BIN)/clang-format -i $(CXX_FILES)
+	@$(BIN)/clang-format -i $(CXX_FILES)
 
 # The core's own tests, under the sanitizers. TSan needs a fixed address space on recent kernels.
 test-native: build/core-address build/core-thread
@@ -37,7 +42,7 @@ build/core-address: SANITIZERS = address,undefined
 build/core-thread: SANITIZERS = thread
 build/core-%: tests/native/core_test.cpp $(wildcard native/core/*)
 	mkdir -p build
-	$(CXX) -std=c++20 -O1 -g -Wall -Wextra -Werror -fsanitize=$(SANITIZERS) \
+	$(CXX) -std=c++20 -O1 -g1 -Wall -Wextra -Werror -fsanitize=$(SANITIZERS) \
 		-fno-sanitize-recover=all -Inative $< native/core/*.cpp -o $@ -pthread -ldl
 
 # Each Python has its own frame layout. Both targets need micromamba.
@@ -61,6 +66,12 @@ fuzz: install
 
 bench: install
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+test-aarch64:
+	mkdir -p build
+	aarch64-linux-gnu-g++ -std=c++20 -O2 -static -Wall -Wextra -Werror -Inative \
+		tests/native/core_test.cpp native/core/*.cpp -o build/core-aarch64 -pthread
+	qemu-aarch64 build/core-aarch64
 
 install: $(VENV)/.built
 

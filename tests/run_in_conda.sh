@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs the tests in a conda-forge environment: tests/run_in_conda.sh python=3.13 pytorch=2.9
-# Without a pytorch spec, it gets the newest. TESTS chooses other tests than the recorder's own.
+# Without a pytorch spec, it gets the newest. TESTS chooses others than those that read Python's
+# frames, and MARKS is pytest's -m.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -11,5 +12,5 @@ if [ ! -e "$prefix/.ready" ]; then
 fi
 "$prefix/bin/python" -m pip install --quiet --group test .
 # shellcheck disable=SC2086
-"$prefix/bin/python" -m pytest -q -m "not slow" ${TESTS:-tests/test_annotations.py \
+"$prefix/bin/python" -m pytest -q -m "${MARKS:-not slow}" ${TESTS:-tests/test_annotations.py \
   tests/test_attribution.py tests/test_python_time.py tests/test_recording.py tests/test_run.py}

@@ -1,11 +1,16 @@
 """Helpers that tests share."""
 
+import contextlib
+import io
 import json
 import os
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
+
+import pytest
 
 MS = 1_000_000
 MIB = 1 << 20
@@ -29,13 +34,31 @@ def cli(*arguments, **options):
     return execute(TAPELINE, *arguments, **options)
 
 
+def verb(*arguments, status=0):
+    """As `cli`, in this process, which saves the second that a new one takes to start."""
+    from tapeline.cli.main import main
+
+    out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+    with (
+        mock.patch.object(sys, "argv", ["tapeline", *map(str, arguments)]),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        pytest.raises(SystemExit) as ended,
+    ):
+        main()
+    printed = (stream.buffer.getvalue().decode() for stream in (out, err))
+    done = subprocess.CompletedProcess(arguments, ended.value.code, *printed)
+    assert status in (None, done.returncode), done.stdout + done.stderr
+    return done
+
+
 def cli_json(*arguments):
-    return json.loads(cli(*arguments, "--json").stdout)
+    return json.loads(verb(*arguments, "--json").stdout)
 
 
 def refusal(*arguments, **options):
     """The one line with which the command turns down bad input."""
-    done = cli(*arguments, status=2, **options)
+    done = (cli if options or arguments[0] == "run" else verb)(*arguments, status=2, **options)
     assert done.stdout == ""
     assert len(done.stderr.splitlines()) == 1, done.stderr
     return done.stderr

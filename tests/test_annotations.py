@@ -27,6 +27,7 @@ def parents(trace):
     )
 
 
+@pytest.mark.alone
 def test_planted_sleeps_come_back_as_total_and_self_time():
     with tapeline.profile(sample=False) as recording:
         before = time.perf_counter_ns()

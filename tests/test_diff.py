@@ -353,6 +353,7 @@ REAL = """
 """
 
 
+@pytest.mark.alone
 @pytest.mark.usefixtures("torch")
 def test_a_real_pair_in_two_checkouts(script):
     planted = "x = x + torch.rand(512, 512).sort()[0][0, 0]  # planted"

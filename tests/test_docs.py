@@ -1,22 +1,81 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
-from support import execute
+from support import TAPELINE, execute
+
+import tapeline
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The reader's program, and the launchers that the examples put around it.
+TRAINING = """
+    import os, time, tapeline
+    for _ in range(20):
+        with tapeline.span("work"):
+            time.sleep(0.002)
+        tapeline.step()
+    while os.path.exists("job.tape") and not os.path.exists("enough"):
+        time.sleep(0.01)
+"""
+TOOLS = {
+    "pip": "true",  # test_packaging.py installs
+    "nsys": 'shift; exec "$@"',
+    "torchrun": f"RANK=0 WORLD_SIZE=1 exec {sys.executable} train.py",
+}
 
 
-@pytest.mark.usefixtures("torch")
-def test_the_api_examples_run(script):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.S)
-    printed = [execute(sys.executable, script(example)).stdout for example in examples]
-    assert "Linear" in printed[0]
-    assert "return sum(range(n))" in printed[1]
+def examples(*languages):
+    for page in PAGES:
+        found = re.findall(rf"```(?:{'|'.join(languages)})\n(.*?)```", page.read_text(), re.S)
+        for number, text in enumerate(found, 1):
+            yield pytest.param(text, id=f"{page.stem}-{number}")
+
+
+@pytest.fixture(scope="module")
+def tape(torch, tmp_path_factory):
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    with tapeline.profile(tmp_path_factory.mktemp("docs") / "run.tape") as recording:
+        for _ in range(110):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+    return recording.path
+
+
+# test_ranks_ray.py runs the one that needs a cluster.
+@pytest.mark.parametrize("text", [one for one in examples("python") if "ray." not in one.values[0]])
+def test_python_examples_run(text, torch, script):
+    done = execute(sys.executable, script(text))
+    assert done.stdout
+    assert done.stderr == ""
+
+
+@pytest.mark.parametrize("text", examples("sql"))
+def test_queries_run(text, tape):
+    assert tapeline.load(tape).sql(text).columns
+
+
+@pytest.mark.parametrize("text", examples("sh"))
+def test_commands_run(text, tape, script):
+    for name in ("train.py", "slow_train.py", "mypackage/train.py"):
+        script(TRAINING + "    import torch; torch.ones(1)" * ("memory" in text), name)
+    for name, body in TOOLS.items():
+        os.chmod(script(f"#!/bin/sh\n{body}\n", f"bin/{name}"), 0o755)
+    for name in set(re.findall(r"\w+\.tape\b", text)) - set(re.findall(r"-o (\S+)", text)):
+        shutil.copytree(tape, name)
+    # A job in the background is waited for, as a person would, and its end too.
+    started = '&\nuntil [ -s "$(echo job.tape/*.tapeline)" ]; do sleep 0.05; done\n'
+    commands = text.replace("&\n", started)
+    path = os.pathsep.join([os.path.abspath("bin"), os.path.dirname(TAPELINE), os.environ["PATH"]])
+    ending = "trap 'touch enough; wait' EXIT\n"
+    done = execute("bash", "-ec", ending + commands, env={"PATH": path, "BROWSER": "true"})
+    assert "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -12,7 +12,7 @@ from torch import nn
 
 import tapeline
 
-pytestmark = pytest.mark.usefixtures("torch")
+pytestmark = [pytest.mark.alone, pytest.mark.usefixtures("torch")]
 Found = collections.namedtuple("Found", "line cost_ns cost_bytes message")
 
 

@@ -11,6 +11,11 @@ from support import execute
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("torch")]
 ROOT = Path(__file__).parents[1]
+# Not optimised, which halves the time to build.
+BUILD = {
+    "SKBUILD_CMAKE_BUILD_TYPE": "None",
+    "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+}
 
 
 @pytest.fixture(scope="module")
@@ -28,34 +33,32 @@ def repository(tmp_path_factory):
     return copy
 
 
-def install(*arguments):
+def install(source, flags=""):
     """Into a new environment, which borrows torch and the other dependencies from this one."""
     execute(sys.executable, "-m", "venv", "--without-pip", "env")
     (packages,) = Path("env").glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("platlib"))
     options = ("--no-deps", "--no-build-isolation", "--ignore-installed")
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    execute("env/bin/python", "-m", "pip", "install", *options, *arguments, env={"PATH": path})
+    settings = BUILD | {"CXXFLAGS": flags}
+    execute("env/bin/python", "-m", "pip", "install", *options, source, env=settings)
 
 
-@pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
-def test_installing_from(way, repository, script):
-    if way == "git":
-        install(f"git+file://{repository}")
-    else:
-        build = (sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check")
-        execute(*build, f"--{way}", "--outdir", "dist", repository)
-        install(*Path("dist").iterdir())
+def test_installing_a_wheel_that_was_built_from_the_sdist(repository, script):
+    build = (sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check")
+    execute(*build, "--outdir", "dist", repository, env=BUILD)
+    assert len(list(Path("dist").glob("*.tar.gz"))) == 1
+    install(*Path("dist").glob("*.whl"))
     program = script("import tapeline, torch; torch.ones(2).exp(); print(tapeline.__file__)")
     done = execute("env/bin/tapeline", "run", program)
     assert done.stdout.startswith(str(Path("env").absolute()))
     assert "aten::exp" in done.stderr
+    assert "program.py:1" in done.stderr
     execute("env/bin/tapeline", "report", *Path().glob("*.tape"), "-o", "run.html")
     assert "DecompressionStream" in Path("run.html").read_text()
 
 
-def test_a_python_with_unknown_frames_refuses_only_what_needs_them(repository, script):
-    install("-C", "cmake.define.CMAKE_CXX_FLAGS=-DTAPELINE_NO_FRAMES", repository)
+def test_installing_from_git_for_a_python_with_unknown_frames(repository, script):
+    install(f"git+file://{repository}", "-DTAPELINE_NO_FRAMES")
     done = execute(
         "env/bin/tapeline", "run", "--calls", script("import torch; torch.ones(2).exp()")
     )

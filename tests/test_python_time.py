@@ -23,6 +23,7 @@ def spin(seconds):
         pass
 
 
+@pytest.mark.alone
 def test_running_is_told_from_waiting_on_every_thread():
     def sleeper():
         time.sleep(0.8)  # sleeps
@@ -41,6 +42,7 @@ def test_running_is_told_from_waiting_on_every_thread():
     assert time_of[here("joins")] == pytest.approx(0.3, abs=0.08)
 
 
+@pytest.mark.alone
 def test_samples_are_not_drawn_toward_operators(torch):
     x = torch.ones(64)
 

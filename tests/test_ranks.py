@@ -90,6 +90,7 @@ def trace(job):
     return tapeline.load(job[0] / "run.tape")
 
 
+@pytest.mark.alone
 def test_ranks_have_their_hosts_and_launchers_and_workers_are_no_ranks(trace):
     ranks = "select rank, host from processes where rank is not null order by rank"
     assert rows(trace, ranks) == [(0, "host0"), (1, "host0"), (2, "host1")]
@@ -98,6 +99,7 @@ def test_ranks_have_their_hosts_and_launchers_and_workers_are_no_ranks(trace):
     assert rows(trace, "from health") == []
 
 
+@pytest.mark.alone
 def test_each_collective_is_found_on_every_rank_of_its_group(job, trace):
     def at(marker):
         line = line_of(job[0] / "train.py", marker)
@@ -113,6 +115,7 @@ def test_each_collective_is_found_on_every_rank_of_its_group(job, trace):
     assert rows(trace, last) == [("barrier", None, 3), ("reduce_scatter", 24, 3)]
 
 
+@pytest.mark.alone
 def test_the_wait_is_the_time_that_the_late_rank_slept(job, trace):
     pair = "from collectives where group_name = '1' and seq > 1"
     ((waited, late),) = rows(trace, f"select median(wait_ns), mode(late_rank) {pair} and rank = 1")
@@ -121,6 +124,7 @@ def test_the_wait_is_the_time_that_the_late_rank_slept(job, trace):
     assert value(trace, "select bool_and(wait_ns between 0 and dur_ns) from collectives")
 
 
+@pytest.mark.alone
 def test_the_straggler_and_its_line_are_named(job, trace):
     line, found = line_of(job[0] / "train.py", "late"), cli_json("ranks", trace.path)
     late = found["straggler"]
@@ -133,6 +137,7 @@ def test_the_straggler_and_its_line_are_named(job, trace):
     assert max(map(len, shown[:-1])) <= 80
 
 
+@pytest.mark.alone
 def test_folders_copied_from_hosts_whose_clocks_differ(job, trace):
     for source, rank in rows(trace, "select source, rank from processes"):
         folder = Path("copied", "b" if rank == 2 else "a", "run.tape")
@@ -154,6 +159,7 @@ def test_folders_copied_from_hosts_whose_clocks_differ(job, trace):
         assert column(copied, query) == pytest.approx(column(trace, query), abs=30 * MS)
 
 
+@pytest.mark.alone
 def test_a_missing_rank_is_reported(trace):
     shutil.copytree(trace.path, "run.tape")
     os.remove("run.tape/" + value(trace, "select source from processes where rank = 0"))

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import cli, cli_json, column, execute, refusal, rows, value
+from support import cli, cli_json, column, execute, refusal, rows, value, verb
 
 import tapeline
 from tapeline.trace import progress
@@ -45,6 +45,30 @@ def test_a_tape_of_format_1_opens_whole():
     assert "time.sleep(0.05)" in str(trace.lines())
 
 
+@pytest.fixture
+def long_job():
+    """Written by long_job.py in the same folder."""
+    packed = FORMAT_1.with_name("format-1-ring.tapeline.gz")
+    Path("ring.tapeline").write_bytes(gzip.decompress(packed.read_bytes()))
+    return tapeline.load("ring.tapeline")
+
+
+def test_a_ring_of_format_1_opens_whole(long_job):
+    assert column(long_job, "select code from health order by 1") == ["died", "paused", "ring"]
+    numbers = column(
+        long_job, "select args.number::int from spans where name = 'filler' order by id"
+    )
+    assert numbers == list(range(numbers[0], 3000))
+    assert 0 < numbers[0] < 2900
+    assert rows(long_job, "select name, line from spans where not finished order by id") == [
+        ("until the pause", 39),
+        ("until the kill", 46),
+    ]
+    work = "select name, device, dur_ns from spans where kind = 'kernel' order by id desc limit 1"
+    assert rows(long_job, work) == [("encode", "dsp:0", 2_000_000)]
+    assert long_job.summary().data["overhead"]["events"][0]["event"] == "span"
+
+
 def documented(page):
     """For each heading that is a name in code, the first two cells of its table's rows."""
     sections = re.findall(r"^#+ `([^`]+)`\n(.*?)(?=^#|\Z)", (DOCS / page).read_text(), re.M | re.S)
@@ -62,12 +86,15 @@ def test_the_tables_are_as_the_manual_says():
     assert found == expected
 
 
-def test_the_json_of_each_verb_is_as_the_manual_says():
+def test_the_json_of_each_verb_is_as_the_manual_says(long_job):
     trace = tapeline.load(FORMAT_1)
     summary, memory = trace.summary().data, trace.memory().data
     found = {f"top --by {by}": trace.top(by).data[0] for by in RANKINGS} | {
         "summary": summary,
         "summary.steps": summary["steps"],
+        "summary.overhead": (overhead := long_job.summary().data["overhead"]),
+        "summary.overhead.events": overhead["events"][0],
+        "where": long_job.where().data[0],
         "lines": trace.lines().data[0],
         "memory": memory,
         "memory.peak": memory["peak"],
@@ -82,16 +109,17 @@ def test_the_json_of_each_verb_is_as_the_manual_says():
 
 
 @pytest.mark.parametrize(
-    "verb", ["summary", "lines", "memory", *(f"top --by {by}" for by in RANKINGS)]
+    "command", ["summary", "lines", "memory", *(f"top --by {by}" for by in RANKINGS)]
 )
-def test_each_verb_fits_80_columns(verb, copied):
-    shown = cli(*verb.split(), "copy.tape").stdout.splitlines()
+def test_each_verb_fits_80_columns(command, copied):
+    shown = verb(*command.split(), "copy.tape").stdout.splitlines()
     assert len(shown) > 1
     assert max(map(len, shown)) <= 80
 
 
 def test_json_equals_the_python_result():
-    assert cli_json("summary", FORMAT_1) == tapeline.load(FORMAT_1).summary().data
+    shown = cli("summary", FORMAT_1, "--json").stdout
+    assert json.loads(shown) == tapeline.load(FORMAT_1).summary().data
 
 
 def test_sql_prints_rows():

@@ -21,31 +21,6 @@ def record_one(path, name, **options):
     return recording
 
 
-def test_public_names():
-    assert sorted(tapeline.__all__) == sorted(
-        [
-            "Config",
-            "Error",
-            "LineProfile",
-            "Recording",
-            "Trace",
-            "counter",
-            "is_recording",
-            "load",
-            "mark",
-            "pop",
-            "profile",
-            "push",
-            "register_device",
-            "span",
-            "start",
-            "step",
-            "stop",
-        ]
-    )
-    assert all(getattr(tapeline, name) for name in tapeline.__all__)
-
-
 def test_config_round_trips_and_refuses_nonsense():
     config = tapeline.Config(memory=False, calls=True)
     assert tapeline.Config.from_dict(config.to_dict()) == config

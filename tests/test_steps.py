@@ -15,6 +15,7 @@ def nn(torch):
     return torch.nn
 
 
+@pytest.mark.alone
 def test_planted_sleeps_land_in_their_phases(torch, nn):
     class Slow(torch.autograd.Function):
         @staticmethod

@@ -41,7 +41,9 @@ class Lane {
 
   bool note(NoteKind kind, Numbers numbers, Texts texts = {});
   Id find(uint64_t key) const { return interned_.find(key); }
-  Id find_in_turn(uint64_t key, InternCache::Series series) { return interned_.find_in_turn(key, series); }
+  Id find_in_turn(uint64_t key, InternCache::Series series) {
+    return interned_.find_in_turn(key, series);
+  }
   void remember(uint64_t key, Id id) { interned_.insert(key, id); }
   // Writes a note whose first number is a new id, and returns the id: 0 if the tape has ended.
   Id define(uint64_t key, NoteKind kind, Numbers numbers, Texts texts = {});

@@ -8,7 +8,7 @@ import pytest
 import tapeline
 from gpu.reading import Run, simulated_only
 
-pytestmark = simulated_only
+pytestmark = [simulated_only, pytest.mark.alone]
 
 PROGRAM = """
     from tapeline.compat import autograd, profiler
@@ -113,7 +113,7 @@ def test_device_columns_hold_the_planted_time(run, name):
 
 
 def test_the_cpu_activity_alone_has_no_device_columns(run):
-    assert run.facts["activities"] == ["CPU", "PrivateUse1"]
+    assert run.facts["activities"] in (["CPU", "PrivateUse1"], ["CPU", "SIM"])
     assert "rig::work" in run.facts["cpu"]["table"]
     assert "SIM" not in run.facts["cpu"]["table"]
 

@@ -7,6 +7,7 @@ from support import MS
 
 from gpu.reading import Run
 
+pytestmark = pytest.mark.alone
 PROGRAM = """
     rig.start_cuda()
 

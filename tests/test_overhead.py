@@ -1,0 +1,111 @@
+"""The recorder's estimate of its own cost, and what the summary makes of it."""
+
+import struct
+import time
+
+import pytest
+from export_support import made, span
+from support import record
+
+import tapeline
+from tapeline.layout import FILE_HEADER, Chore, Origin
+from tapeline.trace.events import Frame, Label, Process
+
+US = 1000
+
+
+def costing(each_ns):
+    """Line 1 has an operator of 1,000 µs with 600 brief ones inside; line 2 one of 800 µs."""
+    spans = [span(Label("op", "many"), 0, 1000 * US, stack=1)]
+    spans += [span(Label("op", "brief"), n * US, n * US + 100, 0, stack=1) for n in range(600)]
+    spans += [span(Label("op", "one"), 1000 * US, 1800 * US, stack=2)]
+    return made(
+        spans,
+        processes=[Process(0, pid=10, end_ns=2000 * US, event_costs_ns={"operator": each_ns})],
+        frames=[Frame(0, "/train.py", "main", line, Origin.USER) for line in (1, 2)],
+    ).summary()
+
+
+def test_a_ranking_that_the_overhead_turns_round_gets_a_warning():
+    summary = costing(1000)
+    overhead = summary.data["overhead"]
+    assert (overhead["ns"], overhead["of_ns"]) == (602 * US, 2000 * US)
+    assert overhead["events"] == [{"event": "operator", "count": 602, "each_ns": 1000}]
+    assert [tuple(one.values()) for one in overhead["distortions"]] == [
+        ("lines", "train.py:1", 1000 * US, 601 * US, "train.py:2"),
+        ("operators", "many", 940 * US, 600 * US, "one"),
+    ]
+    shown = " ".join(str(summary).split())
+    assert "Overhead about 602 µs, 30% of the run: 602 operators at 1.00 µs" in shown
+    assert "60% of train.py:1 is recording, and without that it ranks below train.py:2" in shown
+
+
+def test_a_ranking_that_stands_gets_none():
+    overhead = costing(100).data["overhead"]
+    assert (overhead["ns"], overhead["distortions"]) == (60_200, [])
+
+
+def test_the_tape_holds_the_timings_even_after_a_kill(torch, script):
+    trace = record(
+        script("""
+            import os, torch, tapeline
+            x = torch.ones(4)
+            for _ in range(5):
+                for _ in range(2000):
+                    with tapeline.span("add"):
+                        x + x
+                tapeline.step()
+            os.kill(os.getpid(), 9)
+        """),
+        status=None,
+    )
+    events = {one.pop("event"): one for one in trace.summary().data["overhead"]["events"]}
+    assert {name: one["count"] for name, one in events.items()} == dict.fromkeys(
+        ["operator", "allocation", "span"], 2000
+    )
+    assert all(10 < one["each_ns"] < 30 * US for one in events.values())
+
+
+def test_calls_and_lines_are_counted(script):
+    program = script("""
+        def nothing():
+            pass
+        for _ in range(5000):
+            nothing()
+    """)
+    overhead = record("--calls", "--lines", program).summary().data["overhead"]
+    counts = {one["event"]: one["count"] for one in overhead["events"]}
+    assert counts["line"] == 3 * 5000 + 2
+    assert 5000 <= counts["call"] < 6000
+
+
+@pytest.mark.alone
+def test_a_slow_hook_is_timed_as_it_really_runs():
+    class Slow:
+        def __str__(self):
+            until = time.perf_counter_ns() + 8 * US
+            while time.perf_counter_ns() < until:
+                pass
+            return "slow"
+
+    def each_ns(argument):
+        with tapeline.profile(sample=False, memory=False) as recording:
+            for _ in range(20_000):
+                with tapeline.span("work", argument=argument):
+                    pass
+        return recording.trace.summary().data["overhead"]["events"][0]["each_ns"]
+
+    assert each_ns(Slow()) - each_ns("quick") == pytest.approx(9 * US, rel=0.5)
+
+
+def test_timings_that_are_absent_or_damaged_give_no_estimate(tmp_path):
+    with tapeline.profile("run.tape", sample=False, memory=False):
+        for _ in range(1000):
+            with tapeline.span("work"):
+                pass
+    (file,) = tmp_path.glob("run.tape/*.tapeline")
+    data = bytearray(file.read_bytes())
+    for cost in ((0, 0), (2**62, 1), (5, -1)):
+        struct.pack_into("<2q", data, FILE_HEADER.size - 256 + 16 * Chore.BEGIN_SPAN, *cost)
+        file.write_bytes(data)
+        assert tapeline.load("run.tape").summary().data["overhead"] is None
