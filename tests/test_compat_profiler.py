@@ -504,7 +504,7 @@ def test_under_tapeline_run_both_get_everything(script):
             print(sum(row.count for row in prof.key_averages() if row.key == "aten::exp"))
 
         weight = torch.ones(2, requires_grad=True)
-        optimizer = torch.optim.SGD([weight])
+        optimizer = torch.optim.SGD([weight], lr=0.001)
         plan = profiler.schedule(wait=1, warmup=1, active=3)
         with profiler.profile(schedule=plan, on_trace_ready=show, record_shapes=True) as prof:
             for _ in range(10):

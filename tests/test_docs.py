@@ -40,7 +40,7 @@ def examples(*languages):
 @pytest.fixture(scope="module")
 def tape(torch, tmp_path_factory):
     model = torch.nn.Linear(4, 4)
-    optimizer = torch.optim.SGD(model.parameters())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
     with tapeline.profile(tmp_path_factory.mktemp("docs") / "run.tape") as recording:
         for _ in range(110):
             model(torch.ones(4)).sum().backward()

@@ -29,7 +29,7 @@ def train(fault=lambda step, loss: None, *, widths=(64, 64, 64), collate=torch.s
     """A healthy loop, apart from what the arguments plant."""
     blocks = (nn.Sequential(nn.Linear(64, width), nn.Linear(width, 64)) for width in widths)
     model = nn.Sequential(*blocks)
-    optimizer = torch.optim.SGD(model.parameters())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
     batches = torch.utils.data.DataLoader([torch.ones(256, 64)] * 12, collate_fn=collate)
     gc.collect()
     with tapeline.profile() as recording:

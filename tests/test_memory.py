@@ -46,7 +46,7 @@ TRAINING = """
     import torch, tapeline
     from torch import nn
     model = nn.Sequential(nn.Linear(100, 200, False), nn.Tanh(), nn.Linear(200, 100, False))
-    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)
     batch = torch.ones(50, 100)
 
     def step():

@@ -185,7 +185,7 @@ def test_torchrun_ranks_with_ddp(script):
         dist.init_process_group("gloo")
         model = torch.nn.Sequential(torch.nn.Linear(4, 4))
         model = torch.nn.parallel.DistributedDataParallel(model)
-        optimizer = torch.optim.SGD(model.parameters())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
         for step in range(4):
             loss = model(torch.ones(2, 4)).sum()
             if dist.get_rank() == 1:

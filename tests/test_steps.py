@@ -85,7 +85,7 @@ def test_without_an_optimizer_each_outermost_call_is_a_step(torch, nn):
 
 def test_two_optimizers_make_one_step(torch, nn):
     models = nn.Linear(2, 2), nn.Linear(2, 2)
-    first, second = (torch.optim.SGD(model.parameters()) for model in models)
+    first, second = (torch.optim.SGD(model.parameters(), lr=0.001) for model in models)
     with tapeline.profile() as recording:
         for _ in range(3):
             models[0](torch.ones(2)).sum().backward()
@@ -98,7 +98,7 @@ def test_two_optimizers_make_one_step(torch, nn):
 
 def test_steps_follow_optimizers_and_not_the_lines_that_call_them(torch, nn):
     model = nn.Linear(2, 2)
-    optimizers = [torch.optim.SGD([parameter]) for parameter in model.parameters()]
+    optimizers = [torch.optim.SGD([parameter], lr=0.001) for parameter in model.parameters()]
     with tapeline.profile() as in_a_loop:
         for _ in range(4):
             model(torch.ones(2)).sum().backward()
@@ -114,7 +114,7 @@ def test_steps_follow_optimizers_and_not_the_lines_that_call_them(torch, nn):
 
 def test_a_closure_is_not_the_optimizers_time(torch):
     weight = torch.ones(2, requires_grad=True)
-    optimizer = torch.optim.SGD([weight])
+    optimizer = torch.optim.SGD([weight], lr=0.001)
     with tapeline.profile() as recording:
         optimizer.step(lambda: weight.exp().sum().backward())
     phases = dict(rows(recording.trace, "select distinct name, phase from spans"))

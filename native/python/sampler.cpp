@@ -1,6 +1,7 @@
 #include "python/sampler.h"
 
 #include <algorithm>
+#include <bit>
 #include <condition_variable>
 #include <random>
 #include <unordered_map>
@@ -219,8 +220,11 @@ class Sampler {
     }
     read_tick_ = now();
     Frame frame;
+    const Frame* passed = nullptr;
     for (size_t steps = 0; next && steps < 2 * kDeepestStack; ++steps, next = frame.previous) {
-      if (!snapshot_.read(frame, next)) return std::nullopt;
+      // Frames that are reused during the reading can form a loop.
+      if (next == passed || !snapshot_.read(frame, next)) return std::nullopt;
+      if (std::has_single_bit(steps)) passed = next;
       if (cpython::is_placeholder(frame)) continue;
       positions_.push_back(
           {cpython::code_of(frame), cpython::instruction_of(frame), cpython::local_of(frame, 0)});

@@ -8,8 +8,10 @@
 #include <c10/core/StorageImpl.h>
 
 #include <atomic>
+#include <utility>
 
 #include "torch/host.h"
+#include "torch/versions.h"
 
 namespace tapeline {
 
@@ -35,23 +37,25 @@ class WatchingAllocator final : public c10::Allocator {
   // Arranges to see the free of a block that torch's allocator made earlier, if it did make it.
   bool adopt(c10::StorageImpl& storage) {
     if (storage.allocator() == inner_) storage.set_allocator(this);  // for when it is resized
-    c10::DataPtr& block = storage._mutable_data_ptr_no_checks();
+    c10::DataPtr& block = block_of(storage);
     return is_watched(block) || watch(block);
   }
   static bool is_watched(const c10::DataPtr& block) { return block.get_deleter() == &release; }
 
-  c10::DataPtr allocate(size_t bytes) override {
+  // torch 2.3 made this one not const, and added copy_data. So none of these says `override`.
+  c10::DataPtr allocate(size_t bytes) { return std::as_const(*this).allocate(bytes); }
+  c10::DataPtr allocate(size_t bytes) const {
     c10::DataPtr block = inner_->allocate(bytes);
     const Host* host = host_.load(std::memory_order_relaxed);
     if (host && block && watch(block)) host->allocated(block.get(), bytes);
     return block;
   }
 
-  c10::DeleterFnPtr raw_deleter() const override { return &release; }
-
-  void copy_data(void* to, const void* from, size_t bytes) const override {
-    inner_->copy_data(to, from, bytes);
+  void copy_data(void* to, const void* from, size_t bytes) const {
+    copy_with(*inner_, to, from, bytes);
   }
+
+  c10::DeleterFnPtr raw_deleter() const override { return &release; }
 
  private:
   WatchingAllocator() : inner_(c10::GetCPUAllocator()) { inner_deleter_ = inner_->raw_deleter(); }

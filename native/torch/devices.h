@@ -49,15 +49,6 @@ const char* on(int type, int device, Body body) {
   });
 }
 
-// Older versions of torch cannot tell.
-template <class AnyGuard>
-bool is_capturing(const AnyGuard& guard, c10::Stream stream) {
-  if constexpr (requires { guard.isStreamCapturing(stream); }) {
-    return guard.isStreamCapturing(stream);
-  }
-  return false;
-}
-
 // By the storage, which a fake tensor lacks: a device that holds data has been initialised.
 struct FirstDevice {
   std::optional<c10::Device> device;
@@ -65,7 +56,7 @@ struct FirstDevice {
   void tensor(const c10::TensorImpl& tensor) {
     c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
     if (device || !storage) return;
-    const c10::DataPtr& block = storage->_mutable_data_ptr_no_checks();
+    const c10::DataPtr& block = block_of(*storage);
     if (block.get() && !block.device().is_cpu()) device = block.device();
   }
   [[gnu::noinline]] void list(Inputs items) { visit_inputs(items, *this); }
@@ -188,7 +179,7 @@ inline constexpr TorchDevices kTorchDevices = {
       return devices::on(type, device, [&](const devices::Guard& guard, c10::Device named) {
         const c10::Stream current = guard.getStream(named);
         *stream = current.id();
-        *is_capturing = devices::is_capturing(guard, current);
+        *is_capturing = tapeline::is_capturing(guard, current);
       });
     },
     [](int type, int device, int64_t stream, void** event) {
@@ -204,12 +195,12 @@ inline constexpr TorchDevices kTorchDevices = {
     },
     [](int type, int device, void* from, void* to, double* ms) {
       return devices::on(type, device, [&](const devices::Guard& guard, c10::Device) {
-        *ms = guard.elapsedTime(from, to, device);
+        *ms = elapsed_ms(guard, from, to, device);
       });
     },
     [](int type, int device) {
-      return devices::on(type, device, [&](const devices::Guard& guard, c10::Device) {
-        guard.synchronizeDevice(device);
+      return devices::on(type, device, [&](const devices::Guard& guard, c10::Device named) {
+        synchronize(guard, named);
       });
     }};
 

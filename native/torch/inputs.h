@@ -8,6 +8,7 @@
 #include <string>
 
 #include "core/hash.h"
+#include "torch/versions.h"
 
 namespace tapeline {
 
@@ -50,7 +51,7 @@ struct InputKey {
     if (!StoredSizes::defined(tensor)) return other();
     const c10::IntArrayRef sizes = StoredSizes::of(tensor);
     // A chain of its own for each tensor, so that the processor can work on several at once.
-    uint64_t shape = sizes.size() << 16 | static_cast<uint64_t>(tensor.dtype().toScalarType()) << 8;
+    uint64_t shape = sizes.size() << 16 | static_cast<uint64_t>(dtype_of(tensor)) << 8;
     for (const int64_t size : sizes) shape = mix(shape, static_cast<uint64_t>(size));
     key = mix(key, shape);
   }
@@ -70,7 +71,7 @@ struct InputJson {
     shapes += '[';
     for (const int64_t size : StoredSizes::of(tensor)) shapes += std::to_string(size) + ',';
     close(shapes) += ',';
-    dtypes += '"' + std::string(c10::toString(tensor.dtype().toScalarType())) + "\",";
+    dtypes += '"' + std::string(c10::toString(dtype_of(tensor))) + "\",";
   }
   [[gnu::noinline]] void list(Inputs items) {
     shapes += '[';

@@ -59,10 +59,6 @@ class KnownStorages {
     bool is_freed = false;
   };
 
-  static c10::DataPtr& block_of(c10::StorageImpl& storage) {
-    return storage._mutable_data_ptr_no_checks();
-  }
-
   static c10::StorageImpl* storage_of(const c10::TensorImpl& tensor) {
     c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
     return storage && block_of(*storage).get() ? storage : nullptr;

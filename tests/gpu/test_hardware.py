@@ -24,7 +24,7 @@ PROGRAM = """
 
     layer = torch.nn.TransformerEncoderLayer(1024, 8, dropout=0.0, batch_first=True)
     model = torch.nn.TransformerEncoder(layer, 4, enable_nested_tensor=False).cuda()
-    optimizer, batch = torch.optim.SGD(model.parameters()), torch.randn(16, 512, 1024)
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.001), torch.randn(16, 512, 1024)
 
     def train():
         for _ in range(10):

@@ -115,7 +115,7 @@ class Listing:
             device, _, number = (thread.device or "cpu").partition(":")
             is_range = label.kind in RANGES
             scope = _BACKWARD_SCOPE if label.is_autograd_node else _FUNCTION_SCOPE
-            yield _types.FunctionEvent(
+            event = _types.FunctionEvent(
                 id=row + 1,
                 name=key_of(label),
                 trace_name=label.name,
@@ -134,8 +134,9 @@ class Listing:
                 device_index=int(number or -1),
                 device_resource_id=thread.stream,
                 flops=flops,
-                is_user_annotation=is_range,
             )
+            event.is_user_annotation = is_range  # no argument before torch 2.5
+            yield event
 
     @cached_property
     def _loose_changes(self) -> Column:

@@ -41,6 +41,12 @@ class Results:
     def __init__(
         self, request: Request, acc_events: bool, trace_id_callback: Callable[[], str] | None
     ) -> None:
+        # Its result types named their fields after CUDA until then.
+        if (version := _torch.module().__version__) < "2.4":
+            raise RecordingError(
+                f"This profile needs torch 2.4 or newer, and torch is {version}. "
+                "Upgrade torch, or use tapeline.profile()."
+            )
         config = request.config
         self.use_device, self.acc_events = request.device, acc_events
         self.record_shapes, self.profile_memory = request.wants_shapes, config.profile_memory

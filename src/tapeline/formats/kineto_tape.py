@@ -69,6 +69,9 @@ class _Profile:
         self.fates.module = modules[self.fates.module]
 
         shift = (found.processes[0].epoch_ns or 0) - (tape.processes[process].epoch_ns or 0)
+        # A torch that was built without Kineto counts from the start of its profile.
+        if found.processes[0].epoch_ns is None:
+            shift += tape.kineto_start_ns(process)
         self._start_ns = found.processes[0].start_ns + shift
         times = (self.spans.start_ns, self.allocations.alloc_ns, self.fates.free_ns)
         for column in (*times, self.flows.queued_ns):

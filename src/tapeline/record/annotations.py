@@ -140,6 +140,8 @@ def _is_under_compiler() -> bool:
 
 def _hide_from_compiler(dynamo: ModuleType) -> None:
     """Make torch.compile trace annotations as doing nothing, instead of breaking the graph."""
+    if not hasattr(dynamo, "substitute_in_graph"):  # before torch 2.5
+        return
 
     def substitute(original: object, stand_in: Callable[..., object]) -> None:
         dynamo.substitute_in_graph(original, skip_signature_check=True)(stand_in)

@@ -13,6 +13,9 @@ _compiling = threading.local()
 
 
 def time_compiling(patches: Patches, dynamo: ModuleType) -> None:
+    if not hasattr(dynamo, "callback_handler"):  # before torch 2.3
+        return
+
     def opening(run: Callable[..., None]) -> Callable[..., None]:
         def wrapper(*args: Any) -> None:
             _compiling.span = _span_for(args[0] if args else None).__enter__()

@@ -5,6 +5,7 @@ Everything else still goes to the tape, and the reader puts the two together.
 
 import contextlib
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -38,7 +39,7 @@ class KinetoEngine:
         with _silenced():
             profiler.start()
         self._profiler = profiler
-        notes.describe_process(engine="kineto")
+        notes.describe_process(engine="kineto", kineto_start_ns=time.time_ns())
         # As ranges of torch's too, spans are on its clock and so nest exactly with its operators.
         _native.forward_spans(
             lambda label: torch.autograd.profiler.record_function(f"{FORWARDED_SPAN}{label}")

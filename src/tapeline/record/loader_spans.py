@@ -51,7 +51,7 @@ def _noted_receive(process_data: Callable[..., Any]) -> Callable[..., Any]:
             if iterator._num_yielded == 0:
                 _counts.pop(iterator, None)
             # Older versions of torch do not say which worker it was; they take turns.
-            index = worker[0] if worker else (iterator._rcvd_idx - 1) % len(iterator._workers)
+            index = worker[0] if worker else iterator._rcvd_idx % len(iterator._workers)
             pid, batch = iterator._workers[index].pid, _next_number(iterator, index)
             with _native.internal_span(RECEIVE_SPAN, pid=pid, batch=batch):
                 pass

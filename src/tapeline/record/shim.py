@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -16,6 +17,7 @@ from tapeline.errors import RecordingError
 from tapeline.record import notes
 
 _SOURCE = Path(_native.__file__).with_name("shim_source")
+_OLDEST_TORCH = (2, 1)
 _FLAGS = [
     "-std=c++20",
     "-O2",
@@ -134,6 +136,12 @@ def _folder_with(torch: Path, folder: str, file: str) -> Path:
 
 
 def _build(torch: Path, name: str, library: Path, options: list[str], quiet: bool) -> None:
+    version = re.search(r"__version__ = .(\d+)\.(\d+)", (torch / "version.py").read_text())
+    if version and (int(version[1]), int(version[2])) < _OLDEST_TORCH:
+        raise RecordingError(
+            f"The native recorder needs torch {'.'.join(map(str, _OLDEST_TORCH))} or newer, "
+            f"and this is {version[1]}.{version[2]}. Upgrade torch."
+        )
     compiler = find_compiler()
     if not compiler:
         named = os.environ.get("CXX")

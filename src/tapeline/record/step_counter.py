@@ -63,7 +63,7 @@ class StepCounter:
         self._on_step(finished, self._by == _BY_OPTIMIZER)
 
     def _attach(self, torch: ModuleType) -> None:
-        is_compiling = torch.compiler.is_compiling
+        is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
         def after_step(optimizer: object, *_: object) -> None:
             if not is_compiling():

@@ -89,7 +89,7 @@ class TorchHooks:
             shim,
             torch.nn.Module,
             getattr(getattr(torch.nn.Module, "_wrapped_call_impl", None), "__code__", None),
-            vars(torch._C.TensorBase)["_cdata"],
+            vars(torch.Tensor.__base__)["_cdata"],
             self._config.shapes,
             self._config.memory,
         )

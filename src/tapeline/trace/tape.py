@@ -64,6 +64,11 @@ class Tape(Events):
             if reader.definitions.process.get("engine") == "kineto"
         }
 
+    def kineto_start_ns(self, process: int) -> int:
+        """On the wall clock."""
+        stated = self._readers[process].definitions.process.get("kineto_start_ns")
+        return stated if isinstance(stated, int) and 0 < stated < 2**62 else 0
+
     def shift_clocks(self, shifts_ns: Sequence[int]) -> None:
         for reader, shift in zip(self._readers, shifts_ns, strict=True):
             reader._clock.offset_ns += shift
