@@ -10,6 +10,8 @@ import tapeline
 from tapeline.cli.main import app
 from tapeline.compat import autograd, profiler
 
+MADE_BY_TAPELINE = ("Recording", "Trace", "ProfilerEvent")
+
 
 def arguments(function):
     try:
@@ -29,7 +31,7 @@ def names_in(module):
         elif isinstance(found, enum.EnumMeta):
             yield f"{path}: {' '.join(found.__members__)}"
         else:
-            yield path + arguments(found)
+            yield path + arguments(found) * (name not in MADE_BY_TAPELINE)
             is_ours = inspect.isclass(found) and not issubclass(found, Exception)
             for member, what in inspect.getmembers(found) if is_ours else ():
                 if not member.startswith("_"):

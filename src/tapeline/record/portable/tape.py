@@ -113,14 +113,15 @@ class PortableTape:
     def _define_frame(
         self, caller: int, file: str, function: str, line: int | None, settings: CodeSettings
     ) -> int:
+        stored = file.replace(os.sep, "/")  # readers know torch's files by such paths
         if file not in self.files:
             self.files[file] = _origin_of(file, settings[0])
             if self.files[file] == Origin.USER and settings[1]:
                 with contextlib.suppress(OSError), open(file, "rb") as source:
-                    self.note(NoteKind.SOURCE, (), file, source.read(8 << 20))
+                    self.note(NoteKind.SOURCE, (), stored, source.read(8 << 20))
         if self.files[file] == Origin.TAPELINE:
             return caller
-        code = self.define(NoteKind.CODE, (0, self.files[file]), file, function)
+        code = self.define(NoteKind.CODE, (0, self.files[file]), stored, function)
         return self.define(NoteKind.FRAME, (caller, code, line or 0, 0))
 
     def close(self, state: FileState) -> None:
