@@ -16,7 +16,7 @@ demo: install
 
 test: install $(VENV)/hta
 	$(BIN)/python -m compileall -q src
-	$(call pytest,-n auto --maxprocesses 8 --dist loadfile -m "not alone and ($(MARKS))")
+	OMP_NUM_THREADS=1 $(call pytest,-n auto --maxprocesses 8 --dist loadfile -m "not alone and ($(MARKS))")
 	$(call pytest,-m "alone and ($(MARKS))")
 
 lint: install

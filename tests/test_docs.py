@@ -56,12 +56,12 @@ def test_python_examples_run(text, torch, script):
     assert done.stderr == ""
 
 
-@pytest.mark.parametrize("text", examples("sql"))
+@pytest.mark.parametrize("text", list(examples("sql")))
 def test_queries_run(text, tape):
     assert tapeline.load(tape).sql(text).columns
 
 
-@pytest.mark.parametrize("text", examples("sh"))
+@pytest.mark.parametrize("text", list(examples("sh")))
 def test_commands_run(text, tape, script):
     for name in ("train.py", "slow_train.py", "mypackage/train.py"):
         script(TRAINING + "    import torch; torch.ones(1)" * ("memory" in text), name)

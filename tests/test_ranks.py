@@ -139,11 +139,11 @@ def test_the_straggler_and_its_line_are_named(job, trace):
 
 @pytest.mark.alone
 def test_folders_copied_from_hosts_whose_clocks_differ(job, trace):
-    for source, rank in rows(trace, "select source, rank from processes"):
-        folder = Path("copied", "b" if rank == 2 else "a", "run.tape")
+    for source, host in rows(trace, "select source, host from processes"):
+        folder = Path("copied", "b" if host == "host1" else "a", "run.tape")
         folder.mkdir(parents=True, exist_ok=True)
         data = bytearray(Path(trace.path, source).read_bytes())
-        if rank == 2:  # the wall clock of the header's `start`
+        if host == "host1":  # the wall clock of the header's `start`
             struct.pack_into("<q", data, 64, struct.unpack_from("<q", data, 64)[0] - 5000 * MS)
         (folder / source).write_bytes(data)
     shutil.copytree("copied/a", "copied/a again")

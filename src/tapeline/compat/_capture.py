@@ -1,13 +1,12 @@
 """One stretch of profiling: a recording of its own, or a part of one that runs already."""
 
 import itertools
-import os
 import threading
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tapeline import _native, recording
+from tapeline import _native, recording, system
 from tapeline.compat import _torch
 from tapeline.compat._config import Request
 from tapeline.compat._temporary import TemporaryTape
@@ -136,4 +135,4 @@ def _forget_in_child() -> None:
     lock, running = threading.RLock(), None
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+system.at_fork(after_in_child=_forget_in_child)
