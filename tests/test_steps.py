@@ -3,9 +3,12 @@
 import time
 
 import pytest
+from export_support import made, span
 from support import MS, column, line_of, record, rows, value
 
 import tapeline
+from tapeline.layout import Origin
+from tapeline.trace.events import Frame, Label
 
 PARTS = "data_ns, forward_ns, backward_ns, optimizer_ns, comm_ns, other_ns"
 
@@ -149,7 +152,7 @@ def test_each_wait_is_linked_to_the_worker_that_made_its_batch(script, start_met
                     tapeline.step()
     """)
     trace = record(program)
-    made = column(
+    fetched = column(
         trace,
         """select (item.args->>'index')::int from flows
         join spans item on item.parent_id = from_id and item.name = 'item'
@@ -157,8 +160,20 @@ def test_each_wait_is_linked_to_the_worker_that_made_its_batch(script, start_met
         where flows.kind = 'batch' and item.start_ns < wait.start_ns + wait.dur_ns
         order by wait.start_ns""",
     )
-    assert made == column(trace, "select (args->>'index')::int from marks") == [0, 1, 2, *range(6)]
+    assert (
+        fetched == column(trace, "select (args->>'index')::int from marks") == [0, 1, 2, *range(6)]
+    )
     if start_method == "fork":
         assert value(trace, "select line from findings where code = 'data_wait'") == line_of(
             program, "slow"
         )
+
+
+def test_a_collection_while_torch_is_imported_does_not_begin_the_first_step():
+    clipping = Frame(0, "/torch/nn/utils/clip_grad.py", "<module>", 1, Origin.RUNTIME)
+    spans = [span(Label("gc", "gc generation 0"), 0, 10, stack=1)]
+    for start in (1000, 1100):
+        spans.append(span(Label("op", "aten::norm"), start, start + 50, stack=1))
+        spans.append(span("Optimizer.step#SGD.step", start + 50, start + 100))
+    trace = made(spans, frames=[clipping])
+    assert rows(trace, "select start_ns, optimizer_ns from steps") == [(1000, 100), (1100, 100)]

@@ -155,7 +155,8 @@ class Structure:
         if closure.any():
             phase[in_step & (nesting.nearest(closure, spans.parent) != NONE)] = Phase.FORWARD
         phase[(phase == Phase.NONE) & in_module] = Phase.FORWARD
-        phase[self.by_site(lambda site: site.clips_gradients, spans.stack)] = Phase.OPTIMIZER
+        clips = self.by_site(lambda site: site.clips_gradients, spans.stack)
+        phase[clips & self.is_operator] = Phase.OPTIMIZER
         in_backward = self.by_site(lambda site: site.in_backward, spans.stack)
         phase[in_backward & (phase != Phase.DATA)] = Phase.BACKWARD
         phase[self.is_compiling | self.by_label(lambda label: label.kind == "compile")] = Phase.NONE
