@@ -473,7 +473,8 @@ def test_every_argument_of_torchs_is_known(torch):
         (autograd.profile, torch.autograd.profiler.profile),
         (autograd.emit_nvtx, torch.autograd.profiler.emit_nvtx),
     ]:
-        assert list(signature(ours).parameters) == list(signature(theirs).parameters)
+        known = list(signature(theirs).parameters)
+        assert [name for name in signature(ours).parameters if name in known] == known
     if not torch.accelerator.is_available():
         assert profiler.supported_activities() == {profiler.ProfilerActivity.CPU}
 

@@ -72,6 +72,7 @@ def test_training_with_workers_threads_and_coroutines(shared, script, torch):
 
         model = torch.nn.Linear(8, 8)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        torch.multiprocessing.set_start_method("fork")
         for batch in torch.utils.data.DataLoader(torch.ones(12, 8), 3, num_workers=1):
             model(batch).sum().backward()
             optimizer.step()

@@ -72,6 +72,7 @@ def test_fused_attention_on_the_cpu():
 
 @pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
 def test_the_formulas_for_gpu_attention_equal_torchs(kernel):
+    pytest.importorskip("torch", "2.13", "its formulas know no grouped queries")
     from torch.utils import flop_counter
 
     q, k, v, out = [2, 8, 5, 16], [2, 4, 7, 16], [2, 4, 7, 32], [2, 8, 5, 32]

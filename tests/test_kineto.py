@@ -12,6 +12,7 @@ TRAINING = """
     import time, torch, tapeline
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+    torch.multiprocessing.set_start_method("fork")
     for batch in torch.utils.data.DataLoader(torch.ones(6, 4), 2, num_workers=1):
         with tapeline.span('say "é"', size=2):
             model(batch).sum().backward()

@@ -158,6 +158,7 @@ def test_results_are_the_same_bit_for_bit(script):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout(), nn.Flatten())
         optimizer = torch.optim.Adam(model.parameters())
+        torch.multiprocessing.set_start_method("fork")
         data = torch.utils.data.DataLoader(torch.randn(8, 3, 8, 8), 2, shuffle=True, num_workers=1)
         for batch in data:
             model(batch).square().mean().backward()

@@ -36,6 +36,7 @@ TRAINING = f"""
     model = torch.nn.parallel.DistributedDataParallel(layers)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     slept = []
+    torch.multiprocessing.set_start_method("fork")
     for x in torch.utils.data.DataLoader(torch.ones({STEPS}, 8), num_workers=1):
         if rank == 2:
             start = time.monotonic_ns()

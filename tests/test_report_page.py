@@ -32,7 +32,7 @@ class Net(nn.Module):
         return self.head(hidden)
 net, kept = Net(), []
 optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
-for batch in DataLoader(torch.ones(8 * 48, 96), 48, num_workers=1):
+for batch in DataLoader(torch.ones(8 * 48, 96), 48, num_workers=1, multiprocessing_context="fork"):
     loss = net(batch).sum()
     optimizer.zero_grad()
     loss.backward()

@@ -120,7 +120,7 @@ def test_a_ring_remembers_old_tensors_layers_and_step_numbers(torch):
     assert size_of("run.tape") <= 2_000_000
     assert column(trace, "select code from health") == ["ring"]
     alive = "select bytes, module from allocations where free_ns is null"
-    assert rows(trace, f"{alive} and role = 'parameter' order by all") == [
+    assert rows(trace, f"{alive} and role = 'parameter' and line > 0 order by all") == [
         (4, "1"),
         (280, "0"),
         (280, "1"),

@@ -84,6 +84,7 @@ def test_loader_workers_follow_the_steps_of_their_parent(script):
             def __getitem__(self, index):
                 with tapeline.span("item", index=index):
                     return torch.ones(1)
+        torch.multiprocessing.set_start_method("fork")
         for batch in torch.utils.data.DataLoader(Data(), num_workers=1):
             time.sleep(0.06)
             tapeline.step()

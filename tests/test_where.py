@@ -69,12 +69,12 @@ def test_the_rank_that_skipped_a_collective_stands_out_live_and_dead(script):
 def test_a_crash_shows_the_operator_and_layer_that_it_was_in(script):
     program = script("""
         import os, torch
-        @torch.library.custom_op("demo::crash", mutates_args=())
-        def crash(x: torch.Tensor) -> torch.Tensor:
-            os.kill(os.getpid(), 9)
+        library = torch.library.Library("demo", "DEF")
+        library.define("crash(Tensor x) -> Tensor")
+        library.impl("crash", lambda x: os.kill(os.getpid(), 9), "CPU")
         class Layer(torch.nn.Module):
             def forward(self, x):
-                return crash(x)  # crashes
+                return torch.ops.demo.crash(x)  # crashes
         torch.nn.Sequential(torch.nn.ReLU(), Layer())(torch.ones(1))
     """)
     (place,) = main_threads(record(program, status=None).where().data)

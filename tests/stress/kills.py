@@ -44,7 +44,9 @@ def job(number, confirmed):
     tapeline.start(f"{number}.tape", ring="1MB" if number % 3 == 2 else None)
     for writer in (1, 2):
         threading.Thread(target=work, args=(writer,)).start()
-    for _ in torch.utils.data.DataLoader(Data(confirmed), num_workers=2, collate_fn=len):
+    for _ in torch.utils.data.DataLoader(
+        Data(confirmed), num_workers=2, multiprocessing_context="fork", collate_fn=len
+    ):
         finish_span(confirmed, 0)
 
 

@@ -34,6 +34,12 @@ def event_list(items: Iterable[Any], request: Request) -> Any:
     return listed
 
 
+def _average_of(event: Any) -> Any:
+    average = _types.FunctionEventAvg().add(event)
+    average.is_python_function = False  # which torch 2.14 asks of all that it averages again
+    return average
+
+
 class Listing:
     def __init__(self, excerpt: Excerpt) -> None:
         self._excerpt, self.tree = excerpt, Tree(excerpt)
@@ -78,7 +84,7 @@ class Listing:
             strict=True,
         ):
             event.cpu_parent = parent  # which is what `top_level_events_only` looks at
-            averages.append(_types.FunctionEventAvg().add(event))
+            averages.append(_average_of(event))
             averages[-1].count = count
         times = tree.times()
         for name, column in {**times, **tree.memory, "flops": tree.flops}.items():
@@ -169,4 +175,4 @@ class Listing:
         event.count = len(loose)
         event.cpu_memory_usage = int(changes.bytes[loose][changes.device[loose] == 0].sum())
         event.device_memory_usage = int(changes.bytes[loose].sum()) - event.cpu_memory_usage
-        return [_types.FunctionEventAvg().add(event)]
+        return [_average_of(event)]

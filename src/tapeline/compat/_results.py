@@ -21,6 +21,7 @@ _NOT_HONOURED = {
     "activity_filters": "tapeline records all of each activity",
     "use_python_export": "tapeline has one exporter",
     "group_by_overload_name": "tapeline does not record overload names",
+    "include_python_functions": "calls are no events here. Use `tapeline run --calls`",
 }
 
 
@@ -106,11 +107,15 @@ class Results:
         group_by_input_shape: bool = False,
         group_by_stack_n: int = 0,
         group_by_overload_name: bool = False,
+        include_python_functions: bool = False,
     ) -> Any:
         """Totals by name, and by shapes or by the innermost frames if asked."""
         from tapeline.compat._events import event_list
 
-        warn_about(group_by_overload_name=group_by_overload_name)
+        warn_about(
+            group_by_overload_name=group_by_overload_name,
+            include_python_functions=include_python_functions,
+        )
         if group_by_input_shape and not self.record_shapes:
             _torch.warn("There are no shapes to group by. Profile with record_shapes=True.")
         by_stack = group_by_stack_n > 0
