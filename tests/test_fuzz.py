@@ -40,7 +40,7 @@ def note(kind, numbers, texts):
 
 def test_a_note_whose_json_is_not_what_the_recorder_writes_is_counted_as_damage():
     odd = [b"[" * 5000, b'["\\ud800"]', b"NaN", b"1", b'{"a":%b}' % (b"[" * 500 + b"]" * 500)]
-    notes = [note(NoteKind.PROCESS, [], odd[:1])]
+    notes = [note(NoteKind.PROCESS, [], [text]) for text in (odd[0], b"[[1, 2]]")]
     for text in odd:
         for texts in ([text, b"", b""], [b"", text, b""], [b"", b"", text]):
             notes.append(note(NoteKind.LABEL, [999, 0], [b"name", *texts]))

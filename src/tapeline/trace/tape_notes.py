@@ -7,6 +7,7 @@ import json
 import re
 import tokenize
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -59,15 +60,10 @@ class Definitions:
                 self.damaged += not has_dropped_notes
             except (ValueError, TypeError, IndexError, RecursionError, msgspec.DecodeError):
                 self.damaged += 1
+        self.labels, self.frames = _translator(self._labels), _translator(self._frames)
 
     def thread_name(self, tid: int) -> str | None:
         return self._python_names.get(tid) or self._system_names.get(tid) or None
-
-    def labels(self, ids: Column) -> Column:
-        return _translate(ids, self._labels)
-
-    def frames(self, ids: Column) -> Column:
-        return _translate(ids, self._frames)
 
     def _add(self, note: Note) -> None:
         events, numbers = self._events, note.numbers
@@ -77,7 +73,7 @@ class Definitions:
         texts = [_text(text) for text in note.texts]
         match note.kind:
             case NoteKind.PROCESS:
-                self.process.update(json.loads(texts[0]))
+                self.process.update(**json.loads(texts[0]))  # which takes only an object
             case NoteKind.THREAD:
                 tid, since, lane = (*numbers, note.lane)[:3]
                 self.tenures[lane].append((since, tid))
@@ -179,11 +175,15 @@ def _source_text(data: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _translate(ids: Column, known: dict[int, int]) -> Column:
-    """What is not defined becomes 0."""
+def _translator(known: dict[int, int]) -> Callable[[Column], Column]:
+    """What is not defined becomes 0. Made once: a job that is often paused has many lanes."""
     if max(known, default=0) < 1 << 24 and min(known, default=0) >= 0:
         table = np.zeros(max(known, default=0) + 2, np.int32)
         table[list(known)] = list(known.values())
-        return table.take(ids, mode="clip")
-    distinct, inverse = np.unique(ids, return_inverse=True)
-    return np.array([known.get(int(one), 0) for one in distinct], np.int32)[inverse]
+        return lambda ids: table.take(ids, mode="clip")
+
+    def translate(ids: Column) -> Column:
+        distinct, inverse = np.unique(ids, return_inverse=True)
+        return np.array([known.get(int(one), 0) for one in distinct], np.int32)[inverse]
+
+    return translate

@@ -186,7 +186,7 @@ def slow_step(evidence: Evidence) -> Iterator[Ranked]:
     spread = np.median(np.abs(lengths[is_steady] - usual))
     slow = np.flatnonzero(lengths > usual + max(1.5 * usual, 8 * spread, 20_000_000))
     excess = (lengths[slow] - usual).sum()
-    if excess < 0.05 * lengths.sum():
+    if not len(slow) or excess < 0.05 * lengths.sum():
         return
     worst = int(lengths.argmax())
     parts = evidence.tables.steps.parts(scope.loop)
