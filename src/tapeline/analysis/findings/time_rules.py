@@ -228,7 +228,7 @@ def oversubscribed(evidence: Evidence) -> Iterator[Ranked]:
             lived = scope.times.within(
                 Intervals(np.array([process.start_ns]), np.array([process.end_ns]))
             )
-            busy += values.mean() * lived[0] / (scope.step_ns * scope.count)
+            busy += values.clip(0, 1e6).mean() * lived[0] / (scope.step_ns * scope.count)
     ((queued,),) = tables.rows(f"""
         select coalesce(sum(if(running, weight_ns, 0) - cpu_ns), 0)
         from _samples where thread = {scope.thread} and steady""")
