@@ -18,7 +18,7 @@ inline uint64_t mix(uint64_t key, const void* address) {
   return mix(key, reinterpret_cast<uintptr_t>(address));
 }
 
-inline uint64_t mix(uint64_t key, std::string_view text) {
+[[gnu::always_inline]] inline uint64_t mix(uint64_t key, std::string_view text) {
   const auto word_at = [&](size_t offset) {
     uint64_t word;
     std::memcpy(&word, text.data() + offset, sizeof word);

@@ -157,7 +157,7 @@ class Lane {
   return span;
 }
 
-inline void Lane::end(OpenSpan* span, Tick tick) {
+[[gnu::always_inline]] inline void Lane::end(OpenSpan* span, Tick tick) {
   if (has_foreign_ends_.load(std::memory_order_relaxed)) [[unlikely]] {
     collect_foreign_ends();
   }
@@ -166,13 +166,13 @@ inline void Lane::end(OpenSpan* span, Tick tick) {
   keep_time(tick);
 }
 
-inline void Lane::end_matching(const void* token, Tick tick) {
+[[gnu::always_inline]] inline void Lane::end_matching(const void* token, Tick tick) {
   OpenSpan* span = top_;
   while (span && span->token != token) span = span->below;
   if (span) end(span, tick);
 }
 
-inline void Lane::finish(OpenSpan* span, Tick tick) {
+[[gnu::always_inline]] inline void Lane::finish(OpenSpan* span, Tick tick) {
   if (span == top_) [[likely]] {
     top_ = span->below;
   } else {

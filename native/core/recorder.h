@@ -23,6 +23,8 @@ namespace detail {
 struct ThreadState {
   uint64_t changes;
   Lane* lane;
+  // The stopwatch's. They are here because each thread-local variable costs a call to find.
+  int hooks_until_timed = 0, widest_gap = 0;
 };
 inline std::atomic<uint64_t> generation{0};  // odd while recording
 inline std::atomic<uint64_t> changes{0};     // of the generation, and of a ring's stretch
@@ -34,8 +36,8 @@ Lane* change_lane();
 inline bool is_recording() { return detail::generation.load(std::memory_order_relaxed) & 1; }
 
 // Null when not recording. Valid until this thread calls it again.
-inline Lane* current_lane() {
-  const detail::ThreadState state = detail::thread_state;
+[[gnu::always_inline]] inline Lane* current_lane() {
+  const detail::ThreadState& state = detail::thread_state;
   if (state.changes == detail::changes.load(std::memory_order_relaxed)) [[likely]] {
     return state.lane;
   }

@@ -8,6 +8,8 @@
 namespace tapeline {
 namespace {
 
+using detail::thread_state;
+
 // Some tens of microseconds. Longer is an interruption or a new chunk, which is timed on its own.
 constexpr Tick kLongestHook = 1 << 16;
 
@@ -19,18 +21,18 @@ uint64_t definitions() {
 }  // namespace
 
 int Stopwatch::time(Chore chore, void (*body)(void*), void* argument) {
-  const int others = std::exchange(hooks_until_next_, 0);
+  const int others = std::exchange(thread_state.hooks_until_timed, 0);
   const Stopwatch watch(chore);
-  const int gap = std::exchange(hooks_until_next_, others);
+  const int gap = std::exchange(thread_state.hooks_until_timed, others);
   body(argument);
   return gap;
 }
 
 [[gnu::noinline]] void Stopwatch::start() {
-  // A timing takes microseconds, so they grow rare. Uneven gaps keep out of step with a loop.
-  widest_gap_ = std::min(widest_gap_ + 32, 8192);
-  hooks_until_next_ = mix(now(), uint64_t{0}) % widest_gap_;
   definitions_ = definitions();
+  // A timing takes microseconds, so they grow rare. Uneven gaps keep out of step with a loop.
+  thread_state.widest_gap = std::min(thread_state.widest_gap + 32, 8192);
+  thread_state.hooks_until_timed = mix(now(), uint64_t{0}) % thread_state.widest_gap;
   const Tick before = now();
   start_ = now();
   clock_cost_ = start_ - before;

@@ -8,12 +8,12 @@ namespace tapeline {
 
 class Stopwatch {
  public:
-  explicit Stopwatch(Chore chore) : chore_(chore) {
-    if (--hooks_until_next_ < 0) [[unlikely]] {
+  [[gnu::always_inline]] explicit Stopwatch(Chore chore) : chore_(chore) {
+    if (--detail::thread_state.hooks_until_timed < 0) [[unlikely]] {
       start();
     }
   }
-  ~Stopwatch() {
+  [[gnu::always_inline]] ~Stopwatch() {
     if (start_) [[unlikely]] {
       stop(now() - start_);  // read here, since that code is seldom in the cache
     }
@@ -21,8 +21,6 @@ class Stopwatch {
   Stopwatch(const Stopwatch&) = delete;
   Stopwatch& operator=(const Stopwatch&) = delete;
 
-  // So that a short recording on this thread gets its timings too.
-  static void start_over() { hooks_until_next_ = widest_gap_ = 0; }
   // For a caller that keeps its own count. Returns how many hooks to let pass before the next.
   static int time(Chore chore, void (*body)(void*), void* argument);
 
@@ -30,7 +28,6 @@ class Stopwatch {
   void start();
   void stop(Tick ticks);
 
-  static inline thread_local constinit int hooks_until_next_ = 0, widest_gap_ = 0;
   Tick start_ = 0;
   Tick clock_cost_;
   uint64_t definitions_;

@@ -35,7 +35,7 @@ class Stream {
   }
 
   template <class Record>
-  Record* append(const Record& record) {
+  [[gnu::always_inline]] Record* append(const Record& record) {
     auto* place = reinterpret_cast<Record*>(reserve(sizeof record));
     if (place) [[likely]] {
       *place = record;

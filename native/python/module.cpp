@@ -1,6 +1,5 @@
 // The `tapeline._native` extension. `src/tapeline/_native.pyi` describes its functions.
 #include "core/recorder.h"
-#include "core/stopwatch.h"
 #include "python/annotations.h"
 #include "python/calls.h"
 #include "python/codes.h"
@@ -24,7 +23,6 @@ PyObject* start(PyObject*, PyObject* args) {
     return nullptr;
   }
   watch_code_deaths();
-  Stopwatch::start_over();
   stack_settings.enabled = stacks && cpython::kKnowsFrames;
   if (const int error = start_recording({path, leader, most_bytes, is_ring != 0, is_paused != 0})) {
     errno = error;

@@ -9,6 +9,7 @@ import { count, duration, moment, plural } from "./units.js";
 
 const FADED = 0.22;
 const SPARSE = 0.5;
+const THINNEST_STEP = 3; // pixels in the map, which is drawn anew for every frame
 
 function paintBox(context, scene, box, { y, height, alpha }) {
   const { boxes } = scene;
@@ -205,13 +206,14 @@ function paintMap(context, scene) {
   for (const step of scene.mainSteps) {
     const left = Math.max(xOf(step.start_ns), done);
     const across = xOf(step.end_ns) - left;
-    if (across < 1) continue;
+    if (across < THINNEST_STEP) continue;
     done = left + across;
     let y = MAP_HEIGHT - 2;
     for (const part of PARTS) {
       const height = (step.parts_ns[part] / (step.dur_ns || 1)) * (MAP_HEIGHT - 6);
       y -= height;
-      rectangle(context, part, left, y, across > 4 ? across - 1 : across, height);
+      if (height >= 0.25)
+        rectangle(context, part, left, y, across > 4 ? across - 1 : across, height);
     }
   }
   const [left, right] = [xOf(scene.from), xOf(scene.to)];
