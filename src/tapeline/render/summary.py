@@ -101,8 +101,8 @@ def _overhead(found: Overhead, whole: str) -> Iterator[RenderableType]:
     )
     for one in found.distortions:
         yield Paragraph(
-            f"It distorts the {one.ranking}: about {share(one.overhead_ns, one.ns)} of {one.name} "
-            f"is recording, and without that it ranks below {one.ranks_below}."
+            f"It may distort the {one.ranking}: about {share(one.overhead_ns, one.ns)} of "
+            f"{one.name} is recording, and without that it ranks below {one.ranks_below}."
         )
 
 
