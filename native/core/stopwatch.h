@@ -1,5 +1,5 @@
 // Measures what the recorder costs the program, by timing a few of its hooks as they really run.
-// A rehearsal in a loop would find every cache warm, and come out at a third of the truth.
+// A rehearsal in a loop would find every cache warm, and come out too low.
 #pragma once
 
 #include "core/recorder.h"
