@@ -38,12 +38,14 @@ test-native: build/core-address build/core-thread
 	build/core-address
 	setarch -R build/core-thread
 
+# As one file, the standard headers are parsed once.
+CORE_AS_ONE := $(addprefix -include ,$(wildcard native/core/*.cpp))
 build/core-address: SANITIZERS = address,undefined
 build/core-thread: SANITIZERS = thread
 build/core-%: tests/native/core_test.cpp $(wildcard native/core/*)
 	mkdir -p build
 	$(CXX) -std=c++20 -O1 -g1 -Wall -Wextra -Werror -fsanitize=$(SANITIZERS) \
-		-fno-sanitize-recover=all -Inative $< native/core/*.cpp -o $@ -pthread -ldl
+		-fno-sanitize-recover=all -Inative $(CORE_AS_ONE) $< -o $@ -pthread -ldl
 
 # Each Python has its own frame layout. Both targets need micromamba.
 test-pythons:

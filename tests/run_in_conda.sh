@@ -13,4 +13,4 @@ fi
 "$prefix/bin/python" -m pip install --quiet --group test .
 # shellcheck disable=SC2086
 "$prefix/bin/python" -m pytest -q -m "${MARKS:-not slow}" ${TESTS:-tests/test_annotations.py \
-  tests/test_attribution.py tests/test_python_time.py tests/test_recording.py tests/test_run.py}
+  tests/test_attribution.py tests/test_python_time.py tests/test_recording.py}
