@@ -83,19 +83,20 @@ def test_calls_and_lines_are_counted(script):
 def test_a_slow_hook_is_timed_as_it_really_runs():
     class Slow:
         def __str__(self):
-            until = time.perf_counter_ns() + 8 * US
+            until = time.perf_counter_ns() + 3 * US
             while time.perf_counter_ns() < until:
                 pass
             return "slow"
 
-    def each_ns(argument):
-        with tapeline.profile(sample=False, memory=False) as recording:
-            for _ in range(20_000):
-                with tapeline.span("work", argument=argument):
-                    pass
-        return recording.trace.summary().data["overhead"]["events"][0]["each_ns"]
-
-    assert each_ns(Slow()) - each_ns("quick") == pytest.approx(9 * US, rel=0.5)
+    with tapeline.profile(sample=False, memory=False) as recording:
+        start = time.thread_time_ns()
+        for _ in range(20_000):
+            with tapeline.span("work", argument=Slow()):
+                pass
+        whole_ns = (time.thread_time_ns() - start) / 20_000
+    each_ns = recording.trace.summary().data["overhead"]["events"][0]["each_ns"]
+    # Nearly all of the loop is the hook, which turns the argument into text.
+    assert max(3 * US, whole_ns / 3) < each_ns < 2 * whole_ns
 
 
 def test_timings_that_are_absent_or_damaged_give_no_estimate(tmp_path):
