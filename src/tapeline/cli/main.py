@@ -41,10 +41,14 @@ for verb in (
     sql.sql,
     export.export,
     report.report,
+    ranks.ranks,
+    diff.diff,
+    where.where,
+    pause.pause,
+    pause.resume,
+    doctor.doctor,
 ):
     app.command()(verb)
-for other_verb in (ranks.ranks, diff.diff, where.where, pause.pause, pause.resume, doctor.doctor):
-    app.command()(other_verb)
 
 
 def _print_version(asked: bool) -> None:

@@ -34,12 +34,8 @@ class Session:
         self._link_batches = functools.partial(loader_spans.link_batches, self._lasting_patches)
         self._switch = Switch(tape, config)
         self.steps = StepCounter(self._on_step, counts_model_calls=config.steps is not None)
-        self._file = self._leader = ""
-
-    @property
-    def file(self) -> str:
-        """This process's, within the tape."""
-        return self._file
+        self.file = ""  # this process's, within the tape
+        self._leader = ""
 
     def open(self) -> None:
         if self.config.engine == "nvtx":
@@ -56,13 +52,13 @@ class Session:
         if self.config.engine == "nvtx":
             return
         # When the program stops its recording, workers that live on stop theirs.
-        self._leader = self._leader or (self._file if self.owner else "")
+        self._leader = self._leader or (self.file if self.owner else "")
         self.python.remove()
         self.steps.start_over()
         self._switch = Switch(self.tape, self.config)
         self._open_file()
         notes.describe_process(forked=True)
-        self._torch.continue_in_child(self._file)
+        self._torch.continue_in_child(self.file)
         if self.is_hooked and _native.is_recording():
             self.python.install()
         self._set_hooks(_native.is_recording())
@@ -105,7 +101,7 @@ class Session:
         _native.hold_watching(True)
         notes.begin_file()
         is_on = self._switch.is_on()
-        self._file = process.open_file(self.tape, self.config, self._leader, not is_on)
+        self.file = process.open_file(self.tape, self.config, self._leader, not is_on)
         if steps := step_range(self.config):
             notes.describe_process(first_step=steps.start)
         _native.watch([os.fsencode(path) for path in self._switch.paths], _on_switch)
@@ -116,7 +112,7 @@ class Session:
         was_hooked, self.is_hooked = self.is_hooked, wanted
         if wanted and not was_hooked:
             process.name_threads()
-            self._torch.install(self._file)
+            self._torch.install(self.file)
             self.python.install()
         elif was_hooked and not wanted:
             self.python.remove()
