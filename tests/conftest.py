@@ -1,9 +1,11 @@
+import contextlib
 import os
 import textwrap
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from mounts import CannotMountError
 
 import tapeline
 
@@ -50,3 +52,17 @@ def script():
         return name
 
     return write
+
+
+@pytest.fixture
+def mount():
+    """Enters one of `mounts` for the rest of the test."""
+    with contextlib.ExitStack() as stack:
+
+        def enter(filesystem):
+            try:
+                return stack.enter_context(filesystem)
+            except CannotMountError as error:
+                (pytest.fail if os.environ.get("CI") else pytest.skip)(f"cannot mount: {error}")
+
+        yield enter

@@ -103,3 +103,44 @@ def perfetto(shared, file, *queries):
     """Each query's rows from the real Perfetto, which must report no import error."""
     done = execute(sys.executable, shared / "tools" / "perfetto-sql", file, *queries, "--errors")
     return [json.loads(line) for line in done.stdout.splitlines()[: len(queries)]]
+
+
+def codes(trace):
+    return column(trace, "select distinct code from health order by code")
+
+
+def numbers_in(trace):
+    """Of the spans named "item N"."""
+    return column(
+        trace, "select name[6:]::int from spans where name like 'item %' order by start_ns"
+    )
+
+
+def bytes_in(folder):
+    total = 0
+    for entry in os.scandir(folder):
+        with contextlib.suppress(FileNotFoundError):
+            total += entry.stat().st_size
+    return total
+
+
+@contextlib.contextmanager
+def driven(*arguments, launcher=(TAPELINE, "run", "-q"), **options):
+    """A job that runs each line of Python that it is sent, and answers with the line's value."""
+    program = Path(__file__).with_name("data") / "driven.py"
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [*launcher, *map(str, arguments), program]
+    with subprocess.Popen(command, text=True, **pipes, **options) as job:
+
+        def ask(line):
+            print(line, file=job.stdin, flush=True)
+            return json.loads(job.stdout.readline() or '"ended"')
+
+        job.ask = ask
+        try:
+            assert ask("1") == 1
+            yield job
+        except BaseException:
+            job.kill()
+            raise
+        job.errors = job.communicate(timeout=120)[1]

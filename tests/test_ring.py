@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from support import TAPELINE, cli_json, column, line_of, record, rows, value, wait_until
+from support import TAPELINE, cli_json, column, line_of, numbers_in, record, rows, value, wait_until
 
 import tapeline
 
@@ -26,12 +26,6 @@ NUMBERED = """
 def size_of(tape):
     (file,) = Path(tape).glob("*.tapeline")
     return file.stat().st_size
-
-
-def numbers_in(trace):
-    return column(
-        trace, "select name[6:]::int from spans where name like 'item %' order by start_ns"
-    )
 
 
 def confirmed():

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -217,24 +216,6 @@ BUSY = """
             pass
     print("done", tapeline.is_recording())
 """
-
-
-def test_a_full_disk_stops_the_recording_and_not_the_program(script):
-    mount = ["unshare", "-rm", "sh", "-c"]
-    Path("small").mkdir()
-    full = "mount -t tmpfs -o size=600k none small"
-    if (
-        not shutil.which("unshare")
-        or subprocess.run([*mount, full], capture_output=True).returncode
-    ):
-        pytest.skip("cannot mount a small filesystem")
-    run = f"{TAPELINE} run -q -o small/run.tape {script(BUSY)}"
-    done = execute(*mount, f"{full} && {run} && cp -r small/run.tape .")
-    assert done.stdout == "done False\n"
-    assert "No space left" in done.stderr
-    trace = tapeline.load("run.tape")
-    assert column(trace, "select code from health") == ["disk_full"]
-    assert 1000 < value(trace, "select count(*) from spans") < 100_000
 
 
 def test_a_file_size_limit_stops_the_recording_and_not_the_program(script):

@@ -177,3 +177,19 @@ def test_a_collection_while_torch_is_imported_does_not_begin_the_first_step():
         spans.append(span("Optimizer.step#SGD.step", start + 50, start + 100))
     trace = made(spans, frames=[clipping])
     assert rows(trace, "select start_ns, optimizer_ns from steps") == [(1000, 100), (1100, 100)]
+
+
+def test_counting_steps_gives_the_compiler_nothing_to_compile(torch):
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    step = torch.compile(lambda: optimizer.step(), backend="eager")
+
+    def frames_after_training():
+        for _ in range(3):
+            model(torch.ones(4)).sum().backward()
+            step()
+        return torch._dynamo.utils.counters["frames"]["total"]
+
+    before = frames_after_training()
+    with tapeline.profile():
+        assert frames_after_training() == before > 0

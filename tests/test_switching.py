@@ -135,7 +135,7 @@ def test_a_pause_leaves_a_gap_and_no_wrong_figure(torch):
     names = "select name, count(*) from spans where name in ('aten::neg', 'aten::exp') group by 1"
     assert rows(trace, names) == [("aten::neg", 8)]
     # The first step after each resume began before it.
-    assert column(trace, "select step from steps") == list(range(6))
+    assert column(trace, "select step from steps") == [1, 2, 3, 6, 7, 8]
     assert value(trace, "select max(dur_ns) from steps") < 900 * MS
     (first_end, _), (_, second_start) = rows(
         trace, "select start_ns + dur_ns, start_ns from spans where name = 'across' order by id"

@@ -7,7 +7,8 @@
 // needs no lock. The writer maps the chunk, stores a record, and then raises `used`. From that
 // store on the record is the kernel's to keep: a killed process loses nothing, a reader of a live
 // file never sees half a record, and stopping has nothing to flush. When a thread ends, a later
-// thread takes its lane over; kThread notes say who held it from when.
+// thread takes its lane over; kThread notes say who held it from when. On a remote filesystem the
+// chunks are in memory instead, and a thread of tapeline's copies them to the file.
 //
 // Records have a fixed size, so that a reader takes a chunk as columns. Text lives in notes, which
 // vary in size. A note that defines an id is written before the first record that uses the id. The
@@ -22,7 +23,8 @@
 // A pause ends every lane: what was open then stays in its slot, and lasted until the pause as far
 // as anyone knows. Frees go unseen meanwhile, so a resume states the live allocations anew.
 //
-// A ring reuses its oldest chunks, so their order is that of `sequence` and not of the file. It is
+// A file that has reached its limit becomes a ring. It turns its oldest chunks into kUnused ones,
+// and cuts new chunks from those, so their order is that of `sequence` and not of the file. It is
 // whole from the header's `horizon` on, and a reader ignores what ended earlier. The allocations
 // that were alive at the horizon, and the older notes that are still needed, are in the chunks of
 // kRestatedLane whose `latest` equals the horizon. Those are written before the horizon moves, and
@@ -54,8 +56,8 @@ enum class FileState : uint32_t {
   kRecording,  // or died while recording
   kExited,     // the process ended in good order
   kStopped,    // on request; the process's forked children stop too
-  kFailed,     // could not grow; see `error`
-  kFull,       // reached the size that it was given
+  kFailed,     // could not be written; see `error`
+  kFull,       // reached its limit, and had nothing that it could drop
 };
 
 enum class Loss : uint32_t {
@@ -64,7 +66,10 @@ enum class Loss : uint32_t {
   kStackCut,
   kTornSample,
   kInternalError,
-  kNoRoomInRing,  // for a lasting note or a restated record
+  kNoRoomInRing,    // for a lasting note or a restated record
+  kDiskNearlyFull,  // so the file stopped growing before its limit
+  kStall,           // a pause, until the file could be written again
+  kClockJump,       // as when the machine sleeps
 };
 
 // The recorder times itself at random ones of its hooks, and at every new chunk.
@@ -85,6 +90,21 @@ struct Cost {
   uint64_t count;
 };
 
+// Tells a process from every other, also from a later one with its pid. Zero where unknown.
+struct ProcessMark {
+  uint64_t boot;  // the first 16 digits of the kernel's boot id
+  uint64_t pid_namespace;
+  uint64_t pid;
+  uint64_t started;  // as in /proc/PID/stat
+
+  bool operator==(const ProcessMark&) const = default;
+};
+
+enum FileFlag : uint64_t {
+  kIsLocked = 1,  // by flock, for as long as the writer lives
+  kIsCopied = 2,  // from memory, so that a kill loses the last moments
+};
+
 struct FileHeader {
   char magic[8];
   uint32_t version;
@@ -100,14 +120,22 @@ struct FileHeader {
   Tick horizon;         // 0 until a ring has dropped something
   uint64_t is_paused;
   Cost costs[16];  // by Chore
+
+  // The rest may be all zero.
+  ProcessMark writer;
+  uint64_t flags;          // FileFlag
+  int64_t alive_wall_ns;   // renewed every second
+  uint64_t dropped_files;  // of this host's processes so far, to keep the job within its bound
+  uint64_t clock;          // the same in files whose monotonic clock is the same
 };
-static_assert(sizeof(FileHeader) == 512);
+static_assert(sizeof(FileHeader) == 576);
 
 // Lanes that belong to no thread. The first holds the notes that a ring never drops.
 inline constexpr uint32_t kLastingLane = ~0U, kRestatedLane = ~0U - 1;
 
 enum class ChunkKind : uint32_t {
-  kNotes = 1,
+  kUnused,
+  kNotes,
   kOpenSpans,
   kSpans,
   kPoints,
@@ -126,7 +154,7 @@ struct ChunkHeader {
   uint32_t lane;
   uint32_t unused;
   Tick latest;        // in a lane's first kOpenSpans chunk: the start of its newest span
-  uint64_t sequence;  // 0 unless the file is a ring
+  uint64_t sequence;  // rises from chunk to chunk, or is 0 in all of them
   uint8_t reserved[24];
 };
 static_assert(sizeof(ChunkHeader) == 64);
@@ -205,7 +233,7 @@ struct SpanRecord {
 #pragma pack(pop)
 static_assert(sizeof(SpanRecord) == 44);
 
-struct OpenSpan {
+struct OpenSpanRecord {
   Tick start;  // 0 when the slot holds no open span
   Tick parent_start;
   Tick covered;
@@ -216,20 +244,9 @@ struct OpenSpan {
   uint32_t link;
   uint32_t flags;
   uint32_t open_children;
-
-  // The rest is the writer's own bookkeeping, and means nothing to a reader.
-  uint32_t ordinal;
-  uint32_t descendants;
-  uint32_t detached;
-  OpenSpan* parent;
-  OpenSpan* below;    // next in its stack, or in the free list
-  OpenSpan* resumed;  // Placement::resumed when it began
-  const void* owner;
-  const void* token;
-  const void* frame;
-  const void* instruction;
+  uint8_t reserved[68];
 };
-static_assert(sizeof(OpenSpan) == 128);
+static_assert(sizeof(OpenSpanRecord) == 128);
 
 // A mark, a counter's value or the end of a step, as its label says.
 struct PointRecord {

@@ -10,14 +10,14 @@ namespace tapeline {
 Lane::Lane(std::shared_ptr<Tape> tape, uint32_t number, uint64_t generation)
     : tape_(tape),
       spans_(*tape, ChunkKind::kSpans, number),
-      slots_(*tape, ChunkKind::kOpenSpans, number, Stream::FullChunks::kKeep),
+      slots_(*tape, ChunkKind::kOpenSpans, number, Updates::kInPlace),
       notes_(*tape, ChunkKind::kNotes, number),
       points_(*tape, ChunkKind::kPoints, number),
       number_(number),
       generation_(generation),
       created_(now()),
       samples(*tape_, ChunkKind::kSamples, number),
-      line_counts(*tape_, ChunkKind::kLineCounts, number, Stream::FullChunks::kKeep),
+      line_counts(*tape_, ChunkKind::kLineCounts, number, Updates::kInPlace),
       allocations(*tape_, ChunkKind::kAllocations, number),
       frees(*tape_, ChunkKind::kFrees, number),
       device_work(*tape_, ChunkKind::kDeviceWork, number) {}
@@ -71,7 +71,6 @@ void Lane::write_anchor(Tick tick) {
   next_anchor_ = tick + std::clamp(tick - created_, kShortest, kLongest);
   const Anchor anchor = take_anchor();
   note(NoteKind::kAnchor, {static_cast<int64_t>(anchor.tick), anchor.monotonic_ns, anchor.wall_ns});
-  tape_->sync_if_due();
 }
 
 void Lane::point(Id label, Id stack, double value) {
@@ -86,10 +85,11 @@ bool Lane::add_slot() {
     tape_->count(Loss::kTooManyOpenSpans);
     return false;
   }
-  free_ = slots_.append(OpenSpan{});
-  if (!free_) return false;
-  if (!published_latest_) published_latest_ = &slots_.chunk()->latest;
-  all_slots_.push_back(free_);
+  OpenSpanRecord* record = slots_.append(OpenSpanRecord{});
+  if (!record) return false;
+  if (!published_latest_) published_latest_ = &slots_.head()->latest;
+  free_ = &all_slots_.emplace_back();
+  free_->record = record;
   return true;
 }
 
@@ -115,6 +115,7 @@ void Lane::unlink(OpenSpan* span) {
 }
 
 void Lane::end_from_elsewhere(OpenSpan* span, Tick tick) {
+  span->record->ended = tick;
   __atomic_store_n(&span->ended, tick, __ATOMIC_RELEASE);
   has_foreign_ends_.store(true, std::memory_order_release);
 }
@@ -122,14 +123,15 @@ void Lane::end_from_elsewhere(OpenSpan* span, Tick tick) {
 void Lane::collect_foreign_ends() {
   has_foreign_ends_.exchange(false, std::memory_order_acquire);
   std::vector<std::pair<Tick, OpenSpan*>> ended;
-  for (OpenSpan* span : all_slots_) {
-    const Tick tick = __atomic_load_n(&span->ended, __ATOMIC_ACQUIRE);
-    if (tick && span->start) ended.emplace_back(std::max(tick, span->start), span);
+  for (OpenSpan& span : all_slots_) {
+    const Tick tick = __atomic_load_n(&span.ended, __ATOMIC_ACQUIRE);
+    if (tick && span.start) ended.emplace_back(std::max(tick, span.start), &span);
   }
   std::sort(ended.begin(), ended.end());
   for (const auto& [tick, span] : ended) {
     finish(span, tick);
-    if (!span->start) span->ended = 0;
+    span->ended = 0;
+    if (!span->start) span->record->ended = 0;
   }
 }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <memory>
 #include <string_view>
 #include <unordered_map>
@@ -18,6 +19,27 @@
 #include "core/tape.h"
 
 namespace tapeline {
+
+// What steers the recorder is kept here, and never read back from `record`. That lies in the file,
+// which anyone may overwrite.
+struct OpenSpan {
+  OpenSpanRecord* record;
+  Tick start;  // 0 unless it is open
+  Tick ended;  // set by another thread that has ended it
+  Id stack;
+  uint32_t flags;
+  uint32_t open_children;
+  uint32_t ordinal;
+  uint32_t descendants;
+  bool detached;
+  OpenSpan* parent;
+  OpenSpan* below;    // next in its stack, or in the free list
+  OpenSpan* resumed;  // Placement::resumed when it began
+  const void* owner;
+  const void* token;
+  const void* frame;
+  const void* instruction;
+};
 
 struct Placement {
   Id stack = 0;
@@ -60,7 +82,7 @@ class Lane {
   void end_from_elsewhere(OpenSpan* span, Tick tick);
 
   void point(Id label, Id stack, double value);
-  // Keeps the tick rate known, and a network filesystem up to date.
+  // Keeps the tick rate known.
   void keep_time(Tick tick) {
     if (tick > next_anchor_) [[unlikely]] {
       write_anchor(tick);
@@ -110,7 +132,7 @@ class Lane {
   const uint64_t generation_;
   uint64_t forgettings_ = 0, definitions_ = 0;
   std::unordered_map<const void*, OpenSpan*> owned_;
-  std::vector<OpenSpan*> all_slots_;
+  std::deque<OpenSpan> all_slots_;
   const Tick created_;
 
  public:
@@ -128,12 +150,13 @@ class Lane {
   OpenSpan* parent = placement.detached ? nullptr : enclosing(placement.resumed);
   OpenSpan* span = free_;
   free_ = span->below;
-  span->parent_start = parent ? parent->start : 0;
-  span->covered = 0;
-  span->label = label;
-  span->stack = placement.stack;
-  span->link = link;
-  span->flags = placement.flags;
+  OpenSpanRecord& record = *span->record;
+  record.parent_start = parent ? parent->start : 0;
+  record.covered = 0;
+  record.label = label;
+  record.stack = span->stack = placement.stack;
+  record.link = link;
+  record.flags = span->flags = placement.flags;
   span->ordinal = ++begun_;
   span->descendants = 0;
   span->detached = placement.detached;
@@ -151,8 +174,12 @@ class Lane {
 
   const Tick tick = now();
   latest_ = tick > latest_ ? tick : latest_ + 1;
-  if (parent && parent->open_children++ == 0) parent->covered_since = latest_;
-  __atomic_store_n(&span->start, latest_, __ATOMIC_RELEASE);
+  if (parent) {
+    if (!parent->open_children) parent->record->covered_since = latest_;
+    parent->record->open_children = ++parent->open_children;
+  }
+  span->start = latest_;
+  __atomic_store_n(&record.start, latest_, __ATOMIC_RELEASE);
   __atomic_store_n(published_latest_, latest_, __ATOMIC_RELEASE);
   return span;
 }
@@ -178,17 +205,19 @@ class Lane {
   } else {
     unlink(span);
   }
-  Tick covered = span->covered;
-  if (span->open_children && tick > span->covered_since) covered += tick - span->covered_since;
+  OpenSpanRecord& record = *span->record;
+  Tick covered = record.covered;
+  if (span->open_children && tick > record.covered_since) covered += tick - record.covered_since;
   uint64_t flags = span->flags;
   if (begun_ - span->ordinal != span->descendants || span->detached) flags |= kOverlaps;
-  if (!spans_.append(SpanRecord{span->start, span->parent_start, tick - span->start,
-                                flags << kSpanFlagShift | covered, span->label, span->stack,
-                                span->link})) [[unlikely]] {
-    span->ended = tick;  // the disk is full, but the slot is on it already
+  if (!spans_.append(SpanRecord{span->start, record.parent_start, tick - span->start,
+                                flags << kSpanFlagShift | covered, record.label, span->stack,
+                                record.link})) [[unlikely]] {
+    record.ended = tick;  // the file takes no more, but the slot is in it already
     return;
   }
-  __atomic_store_n(&span->start, 0, __ATOMIC_RELEASE);
+  span->start = 0;
+  __atomic_store_n(&record.start, 0, __ATOMIC_RELEASE);
   if (!span->open_children) retire(span, tick);
 }
 
@@ -201,8 +230,10 @@ inline void Lane::retire(OpenSpan* span, Tick tick) {
     free_ = span;
     if (!parent) return;
     parent->descendants += span->descendants + 1;
-    if (--parent->open_children) return;
-    if (tick > parent->covered_since) parent->covered += tick - parent->covered_since;
+    OpenSpanRecord& record = *parent->record;
+    record.open_children = --parent->open_children;
+    if (parent->open_children) return;
+    if (tick > record.covered_since) record.covered += tick - record.covered_since;
     span = parent;
   } while (!span->start);
 }

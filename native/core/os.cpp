@@ -2,40 +2,20 @@
 
 #include <dirent.h>
 #include <dlfcn.h>
-#include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
-#include <sys/file.h>
-#include <sys/mman.h>
-#include <sys/resource.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
-#include <sys/vfs.h>
 #include <time.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <cstdlib>
-#include <vector>
+#include <sstream>
 
 namespace tapeline::os {
 namespace {
-
-constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack
-
-int open_flags(File::Mode mode) {
-  switch (mode) {
-    case File::Mode::kCreate:
-      return O_RDWR | O_CREAT | O_EXCL;
-    case File::Mode::kUpdate:
-      return O_RDWR;
-    default:
-      return O_RDONLY | O_NONBLOCK;
-  }
-}
 
 int64_t clock_ns(clockid_t clock) {
   timespec time;
@@ -44,7 +24,7 @@ int64_t clock_ns(clockid_t clock) {
 }
 
 std::string first_line(const std::string& path) {
-  char text[256];
+  char text[1024];
   const std::string_view all(text, File(path, File::Mode::kRead).read(text, sizeof text));
   return std::string(all.substr(0, all.find('\n')));
 }
@@ -55,90 +35,18 @@ std::string task_file(uint32_t tid, const char* name) {
 
 }  // namespace
 
-File::File(const std::string& path, Mode mode)
-    : descriptor_(open(path.c_str(), open_flags(mode) | O_CLOEXEC, 0666)),
-      error_(descriptor_ < 0 ? errno : 0) {}
-
-File::~File() {
-  if (descriptor_ >= 0) close(descriptor_);
-}
-
-uint64_t File::identity() const {
-  struct stat status;
-  return fstat(descriptor_, &status) == 0 ? status.st_ino : 0;
-}
-
-bool File::on_network() const {
-  // NFS, SMB, SMB2, CIFS, Lustre, GPFS, Ceph, BeeGFS, 9P and FUSE.
-  static constexpr uint32_t kTypes[] = {0x6969,     0x517b,     0xfe534d42, 0xff534d42, 0x0bd00bd0,
-                                        0x47504653, 0x00c36400, 0x19830326, 0x01021997, 0x65735546};
-  struct statfs status;
-  return fstatfs(descriptor_, &status) == 0 &&
-         std::count(std::begin(kTypes), std::end(kTypes), static_cast<uint32_t>(status.f_type));
-}
-
-void File::lock() const { flock(descriptor_, LOCK_EX | LOCK_NB); }
-
-int File::extend(uint64_t offset, size_t bytes, std::string_view head, void** mapping) const {
-  // Writing past the limit raises SIGXFSZ, which would end the program.
-  rlimit limit;
-  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && offset + bytes > limit.rlim_cur) return EFBIG;
-
-  // Reserve before mapping: writing to a hole on a full disk raises SIGBUS in the user's thread.
-  static char zeros[16 << 10];
-  for (size_t done = 0; done < bytes;) {
-    std::vector<iovec> parts;
-    size_t planned = std::max(done, head.size());
-    if (done < head.size()) parts.push_back({const_cast<char*>(&head[done]), head.size() - done});
-    for (; planned < bytes && parts.size() < 256; planned += parts.back().iov_len) {
-      parts.push_back({zeros, std::min(sizeof zeros, bytes - planned)});
-    }
-    const ssize_t written = pwritev(descriptor_, parts.data(), parts.size(), offset + done);
-    if (written < 0 && errno != EINTR) return errno;
-    done += std::max<ssize_t>(written, 0);
-  }
-  *mapping = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, offset);
-  if (*mapping == MAP_FAILED) return errno;
-  madvise(*mapping, bytes, MADV_DONTFORK);
-  // One call instead of a fault per page. EFAULT says that touching the pages would raise SIGBUS.
-  if (madvise(*mapping, bytes, kPopulateWrite) != 0 && errno == EFAULT) {
-    unmap(*mapping, bytes);
-    return ENOSPC;
-  }
-  return 0;
-}
-
-size_t File::read(void* into, size_t bytes, uint64_t offset) const {
-  return std::max<ssize_t>(pread(descriptor_, into, bytes, offset), 0);
-}
-
-void File::sync() const { fdatasync(descriptor_); }
-
-void unmap(void* mapping, size_t bytes) { munmap(mapping, bytes); }
-
-size_t page_bytes() { return sysconf(_SC_PAGESIZE); }
-
-uint64_t version_of(const std::string& path) {
-  struct stat status;
-  if (stat(path.c_str(), &status) != 0) return 0;
-  const uint64_t written_ns = status.st_mtim.tv_sec * 1'000'000'000ULL + status.st_mtim.tv_nsec;
-  return written_ns + (status.st_ino << 32) + status.st_size;
-}
-
-std::optional<std::string> read_regular_file(const std::string& path, size_t most_bytes) {
-  struct stat status;
-  if (stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
-  if (static_cast<size_t>(status.st_size) > most_bytes) return std::nullopt;
-  std::string text(status.st_size, '\0');
-  if (File(path, File::Mode::kRead).read(text.data(), text.size()) != text.size()) {
-    return std::nullopt;
-  }
-  return text;
+size_t page_bytes() {
+  static const size_t bytes = sysconf(_SC_PAGESIZE);
+  return bytes;
 }
 
 int64_t monotonic_ns() { return clock_ns(CLOCK_MONOTONIC); }
 
 int64_t wall_ns() { return clock_ns(CLOCK_REALTIME); }
+
+uint64_t time_namespace() { return status_of("/proc/self/ns/time").inode; }
+
+std::string host_name() { return first_line("/proc/sys/kernel/hostname"); }
 
 bool kernel_trusts_cpu_counter() {
   // The kernel withdraws "tsc" from this list when it finds the counter unstable or out of step.
@@ -147,7 +55,25 @@ bool kernel_trusts_cpu_counter() {
   return (" " + sources + " ").find(" tsc ") != std::string::npos;
 }
 
+ProcessMark mark_of_process(uint64_t pid) {
+  const std::string status = first_line("/proc/" + (pid ? std::to_string(pid) : "self") + "/stat");
+  std::string boot = first_line("/proc/sys/kernel/random/boot_id");
+  std::erase(boot, '-');
+  // The name before these fields can hold anything.
+  std::istringstream fields(status.substr(status.rfind(')') + 1));
+  std::string state, skipped;
+  uint64_t started = 0;
+  fields >> state;
+  for (int field = 4; field < 22; ++field) fields >> skipped;
+  if (!(fields >> started) || state == "Z") return {};
+  return {std::strtoull(boot.substr(0, 16).c_str(), nullptr, 16),
+          status_of("/proc/self/ns/pid").inode, std::strtoull(status.c_str(), nullptr, 10),
+          started};
+}
+
 uint32_t thread_id() { return syscall(SYS_gettid); }
+
+int thread_count() { return count_files("/proc/self/task", ""); }
 
 std::string thread_name(uint32_t tid) { return task_file(tid, "comm"); }
 
@@ -196,10 +122,13 @@ void at_fork(void (*before)(), void (*in_parent)(), void (*in_child)()) {
 bool QuietThread::start(void* (*function)(void*), void* argument) {
   sigset_t all, previous;
   sigfillset(&all);
+  sigdelset(&all, SIGBUS);  // a blocked fault ends the process, whatever its handler
   pthread_sigmask(SIG_SETMASK, &all, &previous);
   pthread_t thread;
   if (pthread_create(&thread, nullptr, function, argument) == 0) {
     pthread_setname_np(thread, "tapeline");
+    clockid_t clock;  // see thread_cpu_ns
+    tid_ = pthread_getcpuclockid(thread, &clock) == 0 ? ~(clock >> 3) : 0;
     handle_ = static_cast<uintptr_t>(thread);
   }
   pthread_sigmask(SIG_SETMASK, &previous, nullptr);
@@ -207,13 +136,21 @@ bool QuietThread::start(void* (*function)(void*), void* argument) {
 }
 
 void QuietThread::join() {
-  if (handle_) pthread_join(static_cast<pthread_t>(*handle_), nullptr);
+  if (!handle_) return;
+  pthread_join(static_cast<pthread_t>(*handle_), nullptr);
+  handle_.reset();
+  const int64_t deadline_ns = monotonic_ns() + 20'000'000;  // a debugger can keep it for longer
+  while (syscall(SYS_tgkill, getpid(), tid_, 0) == 0 && monotonic_ns() < deadline_ns) sched_yield();
+}
+
+void QuietThread::abandon() {
+  if (handle_) pthread_detach(static_cast<pthread_t>(*handle_));
   handle_.reset();
 }
 
-void use_private_descriptors() {
+bool use_private_descriptors() {
   constexpr long kCloseRange = 436, kUnshare = 2;  // which older headers lack
-  syscall(kCloseRange, 0U, ~0U, kUnshare);
+  return syscall(kCloseRange, 0U, ~0U, kUnshare) == 0;
 }
 
 bool read_memory(void* into, const void* from, size_t bytes) {

@@ -1,56 +1,37 @@
-// Every call to the operating system. Functions that return int give 0 or an errno.
+// Calls to the operating system, but for those about files and mappings.
 #pragma once
 
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
+
+#include "core/file.h"
+#include "core/format.h"
 
 namespace tapeline::os {
 
-// Open only for a moment: a program may close descriptors that it does not know, and then reuse
-// their numbers for files of its own.
-class File {
- public:
-  enum class Mode { kCreate, kUpdate, kRead };
-  File(const std::string& path, Mode mode);
-  ~File();
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
-
-  int error() const { return error_; }
-  uint64_t identity() const;
-  bool on_network() const;
-  // Tells readers that the writer lives. Lasts while any mapping made from this File does.
-  void lock() const;
-  // Fills [offset, offset + bytes) with `head` and then zeros, and maps it. Children do not
-  // inherit the mapping.
-  int extend(uint64_t offset, size_t bytes, std::string_view head, void** mapping) const;
-  size_t read(void* into, size_t bytes, uint64_t offset = 0) const;
-  void sync() const;
-
- private:
-  int descriptor_;
-  int error_;
+// The recorder runs between a program's system call and its look at errno.
+struct KeepErrno {
+  const int saved = errno;
+  ~KeepErrno() { errno = saved; }
 };
 
-template <class Value>
-std::string_view bytes_of(const Value& value) {
-  return {reinterpret_cast<const char*>(&value), sizeof value};
-}
-
-void unmap(void* mapping, size_t bytes);
 size_t page_bytes();
-// Changes when the file is made, replaced, written or removed.
-uint64_t version_of(const std::string& path);
-std::optional<std::string> read_regular_file(const std::string& path, size_t most_bytes);
+inline size_t whole_pages(size_t bytes) { return (bytes + page_bytes() - 1) & -page_bytes(); }
 
 int64_t monotonic_ns();
 int64_t wall_ns();
+uint64_t time_namespace();
+std::string host_name();
 bool kernel_trusts_cpu_counter();
 
+// Of this process by default. Zero if there is no such process, or only its zombie.
+ProcessMark mark_of_process(uint64_t pid = 0);
+
 uint32_t thread_id();
+int thread_count();
 std::string thread_name(uint32_t tid);
 // Negative when the thread is gone.
 int64_t thread_cpu_ns(uint32_t tid);
@@ -61,19 +42,45 @@ int usable_cores();
 void at_thread_exit(void (*function)(void*), void* value);
 void at_fork(void (*before)(), void (*in_parent)(), void (*in_child)());
 
-// A thread that takes no signals, so that the program's own threads get them all.
+// A thread that takes no signals but for its own faults, so that the program's threads get them.
 class QuietThread {
  public:
   bool start(void* (*function)(void*), void* argument);
+  // Until the kernel no longer counts it, since Python warns of a fork beside other threads.
   void join();
+  // Lets it end in its own time.
+  void abandon();
+  ~QuietThread() { abandon(); }
 
  private:
   std::optional<uintptr_t> handle_;
+  uint32_t tid_ = 0;
 };
 
 // Gives the calling thread an empty table of descriptors, where the kernel can. What it opens then
 // takes no number from the program, and cannot be closed by it.
-void use_private_descriptors();
+bool use_private_descriptors();
+
+// Runs `work`, which returns an errno. If the program has used up its descriptors, runs it again on
+// a thread that has its own.
+template <class Work>
+int with_descriptors(Work work) {
+  struct Call {
+    Work& work;
+    int error;
+  } call{work, work()};
+  const auto again = [](void* argument) -> void* {
+    Call& call = *static_cast<Call*>(argument);
+    try {
+      if (use_private_descriptors()) call.error = call.work();
+    } catch (const std::bad_alloc&) {
+      call.error = ENOMEM;
+    }
+    return nullptr;
+  };
+  if (QuietThread thread; call.error == EMFILE && thread.start(again, &call)) thread.join();
+  return call.error;
+}
 
 // Copies this process's own memory, and fails where a plain read would crash.
 bool read_memory(void* into, const void* from, size_t bytes);

@@ -75,9 +75,8 @@ size_t Past::settle(Tick resumed, size_t most) {
   return excess;
 }
 
-void Past::keep_notes(std::string notes, std::vector<Id> ids,
+void Past::keep_notes(std::string_view notes, std::vector<Id> ids,
                       const std::unordered_set<uint32_t>& lanes) {
-  notes.insert(0, notes_);
   Selection selection;
   std::map<uint32_t, NoteView> tenants;
   std::unordered_map<int64_t, NoteView> thread_names;

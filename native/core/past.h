@@ -20,13 +20,14 @@ class Past {
   // returns how many it had to forget.
   size_t settle(Tick resumed, size_t most);
 
-  // Of `notes` and of those kept last time, keeps what `ids`, `lanes` and the allocations need.
-  void keep_notes(std::string notes, std::vector<Id> ids,
+  // Of `notes`, which begin with a copy of those kept last time, keeps what `ids`, `lanes` and the
+  // allocations need.
+  void keep_notes(std::string_view notes, std::vector<Id> ids,
                   const std::unordered_set<uint32_t>& lanes);
 
   std::vector<AllocationRecord> allocations() const;
   const std::string& notes() const { return notes_; }  // each after those that it refers to
-  bool defines(Id id) const { return ids_.contains(id); }
+  std::unordered_set<Id> take_ids() { return std::move(ids_); }  // that those notes define
 
  private:
   struct Block {

@@ -71,6 +71,7 @@ int start_recording(TapeOptions options) {
   shared->tape = std::move(tape);
   shared->lanes = 0;
   if (!options.is_paused) activate();
+  shared->tape->start_keeper();
   return 0;
 }
 
@@ -87,7 +88,10 @@ void pause_recording() {
 
 bool resume_recording() {
   const std::lock_guard lock(shared->mutex);
-  if (shared->tape && !shared->active && shared->tape->set_paused(false)) activate();
+  if (shared->tape && !shared->active && shared->tape->set_paused(false)) {
+    shared->idle_lanes.clear();  // a stall leaves them
+    activate();
+  }
   return shared->active;
 }
 
@@ -97,18 +101,15 @@ std::shared_ptr<Tape> current_tape() {
 }
 
 int stop_recording(FileState state) {
-  int error = 0;
+  std::shared_ptr<Tape> tape;
   {
     const std::lock_guard lock(shared->mutex);
-    if (const auto tape = std::move(shared->tape)) {
-      deactivate(tape.get());
-      tape->close(state);
-      error = tape->error();
-    }
+    tape = std::move(shared->tape);
+    deactivate(tape.get());
     shared->idle_lanes.clear();
   }
   release_lane();
-  return error;
+  return tape ? tape->close(state) : 0;
 }
 
 Lane* detail::change_lane() {

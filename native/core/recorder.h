@@ -15,7 +15,7 @@ namespace tapeline {
 int start_recording(TapeOptions options);
 int stop_recording(FileState state);
 void pause_recording();
-bool resume_recording();  // false once the tape has ended
+bool resume_recording();  // false once the tape has ended, and while it stalls
 // The tape, also while paused or after it has ended by itself. Null when stopped.
 std::shared_ptr<Tape> current_tape();
 

@@ -7,7 +7,7 @@
 namespace tapeline {
 
 Stream::~Stream() {
-  for (ChunkHeader* chunk : mapped_) tape_.release(chunk);
+  for (const auto& chunk : held_) tape_.release(*chunk);
 }
 
 bool Stream::grow(size_t bytes) {
@@ -16,18 +16,18 @@ bool Stream::grow(size_t bytes) {
   constexpr size_t kSmall = 256 << 10, kLargest = 1 << 20;
   const size_t wanted = std::clamp(total_bytes_ / 16, std::min(3 * total_bytes_, kSmall), kLargest);
   const Tick start = now();
-  ChunkHeader* next = tape_.add_chunk(kind_, lane_, sizeof(ChunkHeader) + bytes, wanted);
-  if (!next) return false;
-  if (chunk_ && full_ == FullChunks::kUnmap) {
-    tape_.release(chunk_);
-    mapped_.clear();
+  const auto next = std::make_shared<Chunk>(chunk_header(kind_, lane_), updates_);
+  if (!tape_.add_chunk(next, sizeof(ChunkHeader) + bytes, wanted)) return false;
+  if (head_ && updates_ == Updates::kNone) {
+    tape_.release(*held_.back());
+    held_.clear();
   }
-  mapped_.push_back(next);
-  chunk_ = next;
+  held_.push_back(next);
+  head_ = next->head_in_memory();
   used_ = 0;
-  capacity_ = next->bytes - sizeof(ChunkHeader);
-  total_bytes_ += next->bytes;
-  tape_.add_cost(Chore::kAddChunk, {static_cast<int64_t>(now() - start), next->bytes});
+  capacity_ = next->head.bytes - sizeof(ChunkHeader);
+  total_bytes_ += next->head.bytes;
+  tape_.add_cost(Chore::kAddChunk, {static_cast<int64_t>(now() - start), next->head.bytes});
   return true;
 }
 

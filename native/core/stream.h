@@ -4,7 +4,7 @@
 #include <cstring>
 #include <vector>
 
-#include "core/format.h"
+#include "core/chunk.h"
 
 namespace tapeline {
 
@@ -12,26 +12,23 @@ class Tape;
 
 class Stream {
  public:
-  // kKeep is for records that are updated in place after they were appended.
-  enum class FullChunks { kUnmap, kKeep };
-
-  Stream(Tape& tape, ChunkKind kind, uint32_t lane, FullChunks full = FullChunks::kUnmap)
-      : tape_(tape), kind_(kind), lane_(lane), full_(full) {}
+  Stream(Tape& tape, ChunkKind kind, uint32_t lane, Updates updates = Updates::kNone)
+      : tape_(tape), kind_(kind), lane_(lane), updates_(updates) {}
   ~Stream();
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
 
-  // Zeroed room for one record, or null when the tape has ended. Readers see it after commit().
+  // Zeroed room for one record, or null if the tape takes none. Readers see it after commit().
   char* reserve(size_t bytes) {
     if (used_ + bytes > capacity_ && !grow(bytes)) [[unlikely]] {
       return nullptr;
     }
-    return reinterpret_cast<char*>(chunk_ + 1) + used_;
+    return reinterpret_cast<char*>(head_ + 1) + used_;
   }
 
   void commit(size_t bytes) {
     used_ += bytes;
-    __atomic_store_n(&chunk_->used, used_, __ATOMIC_RELEASE);
+    __atomic_store_n(&head_->used, used_, __ATOMIC_RELEASE);
   }
 
   template <class Record>
@@ -45,20 +42,20 @@ class Stream {
     return place;
   }
 
-  ChunkHeader* chunk() const { return chunk_; }
+  ChunkHeader* head() const { return head_; }
 
  private:
   bool grow(size_t bytes);
 
-  ChunkHeader* chunk_ = nullptr;
+  ChunkHeader* head_ = nullptr;
   uint32_t used_ = 0;
   uint32_t capacity_ = 0;
   Tape& tape_;
   const ChunkKind kind_;
   const uint32_t lane_;
-  const FullChunks full_;
+  const Updates updates_;
   size_t total_bytes_ = 0;
-  std::vector<ChunkHeader*> mapped_;
+  std::vector<std::shared_ptr<Chunk>> held_;
 };
 
 }  // namespace tapeline

@@ -15,16 +15,17 @@ namespace tapeline {
 namespace {
 
 PyObject* start(PyObject*, PyObject* args) {
-  const char *path, *leader;
-  unsigned long long most_bytes;
-  int stacks, is_ring, is_paused;
-  if (!PyArg_ParseTuple(args, "yypKpp", &path, &leader, &stacks, &most_bytes, &is_ring,
-                        &is_paused)) {
+  const char *path, *ledger, *leader;
+  unsigned long long limit_bytes;
+  int stacks, limit, is_remote, is_paused;
+  if (!PyArg_ParseTuple(args, "yyypiKpp", &path, &ledger, &leader, &stacks, &limit, &limit_bytes,
+                        &is_remote, &is_paused)) {
     return nullptr;
   }
   watch_code_deaths();
   stack_settings.enabled = stacks && cpython::kKnowsFrames;
-  if (const int error = start_recording({path, leader, most_bytes, is_ring != 0, is_paused != 0})) {
+  if (const int error = start_recording({path, ledger, leader, static_cast<Limit>(limit),
+                                         limit_bytes, is_remote != 0, is_paused != 0})) {
     errno = error;
     return PyErr_SetFromErrno(PyExc_OSError);
   }
@@ -38,6 +39,48 @@ PyObject* stop(PyObject*, PyObject* at_exit) {
   BorrowedGil::wait_for_borrowers();
   forget_modules();
   return PyLong_FromLong(error);
+}
+
+PyObject* flush(PyObject*, PyObject*) {
+  int error = 0;
+  if (const auto tape = current_tape()) {
+    PyThreadState* thread = PyEval_SaveThread();
+    error = tape->flush();
+    PyEval_RestoreThread(thread);
+  }
+  return PyLong_FromLong(error);
+}
+
+PyObject* expect_exit(PyObject*, PyObject* is_expected) {
+  if (const auto tape = current_tape()) tape->expect_exit(is_expected == Py_True);
+  Py_RETURN_NONE;
+}
+
+PyObject* hold_keeper(PyObject*, PyObject* held) {
+  const auto tape = current_tape();
+  if (tape && held != Py_True) tape->start_keeper();
+  // From 3.12 on, Python warns of a fork beside other threads. Ours must not be the cause.
+  if (tape && held == Py_True && PY_VERSION_HEX >= 0x030c0000 && os::thread_count() == 2) {
+    tape->stop_keeper();
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* reserve_room(PyObject*, PyObject* count) {
+  const uint64_t bytes = PyLong_AsUnsignedLongLong(count);
+  if (PyErr_Occurred()) return nullptr;
+  const auto tape = current_tape();
+  return PyBool_FromLong(tape && tape->reserve_beside(bytes));
+}
+
+PyObject* is_local(PyObject*, PyObject* path) {
+  const char* text = PyBytes_AsString(path);
+  return text ? PyBool_FromLong(os::is_local(text)) : nullptr;
+}
+
+PyObject* is_first_interpreter(PyObject*, PyObject*) {
+  static const int64_t first = PyInterpreterState_GetID(PyInterpreterState_Get());
+  return PyBool_FromLong(first == PyInterpreterState_GetID(PyInterpreterState_Get()));
 }
 
 PyObject* pause(PyObject*, PyObject*) {
@@ -116,6 +159,12 @@ PyObject* can_sample(PyObject*, PyObject*) { return PyBool_FromLong(can_sample_s
 
 PyMethodDef functions[] = {{"start", start, METH_VARARGS, nullptr},
                            {"stop", stop, METH_O, nullptr},
+                           {"flush", flush, METH_NOARGS, nullptr},
+                           {"expect_exit", expect_exit, METH_O, nullptr},
+                           {"hold_keeper", hold_keeper, METH_O, nullptr},
+                           {"reserve_room", reserve_room, METH_O, nullptr},
+                           {"is_local", is_local, METH_O, nullptr},
+                           {"is_first_interpreter", is_first_interpreter, METH_NOARGS, nullptr},
                            {"pause", pause, METH_NOARGS, nullptr},
                            {"resume", resume, METH_NOARGS, nullptr},
                            {"count_steps", count_steps, METH_O, nullptr},
@@ -143,7 +192,7 @@ PyMODINIT_FUNC PyInit__native() {
   }
   if (PyModule_AddIntConstant(module.get(), "IS_NATIVE", 1) < 0 ||
       PyModule_AddIntConstant(module.get(), "KNOWS_FRAMES", cpython::kKnowsFrames) < 0 ||
-      PyModule_AddIntConstant(module.get(), "USES_CPU_COUNTER", kClockIsCpuCounter) < 0) {
+      PyModule_AddIntConstant(module.get(), "USES_CPU_COUNTER", clock_is_cpu_counter()) < 0) {
     return nullptr;
   }
   os::at_fork(nullptr, nullptr, BorrowedGil::forget_borrowers);

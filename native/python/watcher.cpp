@@ -15,7 +15,8 @@ struct Watched {
   uint64_t handled = state();
 
   uint64_t state() const {
-    uint64_t key = is_recording();
+    const auto tape = current_tape();
+    uint64_t key = mix(is_recording(), tape ? tape->changes_of_stall() : 0);
     for (const std::string& path : paths) key = mix(key, os::version_of(path));
     return key;
   }
@@ -25,17 +26,27 @@ thread_local constinit bool is_watcher = false;
 
 class Watcher {
  public:
-  explicit Watcher(std::shared_ptr<Watched> watched) : watched_(std::move(watched)) {
-    thread_.start([](void* self) -> void* { return static_cast<Watcher*>(self)->run(), nullptr; },
-                  this);
+  explicit Watcher(std::shared_ptr<Watched> watched) {
+    shared_->watched = std::move(watched);
+    const auto run_and_forget = [](void* argument) -> void* {
+      const std::unique_ptr<std::shared_ptr<Shared>> shared(
+          static_cast<std::shared_ptr<Shared>*>(argument));
+      return run(**shared), nullptr;
+    };
+    auto* argument = new std::shared_ptr(shared_);
+    if (!thread_.start(run_and_forget, argument)) delete argument;
   }
 
   ~Watcher() {
-    {
-      const std::lock_guard lock(mutex_);
-      stopping_ = true;
+    std::unique_lock lock(shared_->mutex);
+    shared_->stopping = true;
+    shared_->changed.notify_all();
+    // A look at a remote file can take any time. The thread then ends by itself, without Python.
+    if (!shared_->changed.wait_for(lock, std::chrono::milliseconds(5),
+                                   [&] { return !shared_->is_looking; })) {
+      return;
     }
-    wake_.notify_one();
+    lock.unlock();
     // The thread may be waiting for the GIL.
     PyThreadState* thread = PyEval_SaveThread();
     thread_.join();
@@ -43,29 +54,40 @@ class Watcher {
   }
 
  private:
-  bool sleep() {
-    std::unique_lock lock(mutex_);
-    return !wake_.wait_for(lock, std::chrono::milliseconds(100), [&] { return stopping_; });
+  struct Shared {
+    std::shared_ptr<Watched> watched;
+    std::mutex mutex;
+    std::condition_variable changed;
+    bool stopping = false, is_looking = false;
+  };
+
+  // Nothing when it is time to stop.
+  static std::optional<uint64_t> next_state(Shared& shared) {
+    std::unique_lock lock(shared.mutex);
+    const auto is_stopping = [&] { return shared.stopping; };
+    if (shared.changed.wait_for(lock, std::chrono::milliseconds(100), is_stopping)) return {};
+    shared.is_looking = true;
+    lock.unlock();
+    const uint64_t state = shared.watched->state();
+    lock.lock();
+    shared.is_looking = false;
+    shared.changed.notify_all();
+    return is_stopping() ? std::nullopt : std::optional(state);
   }
 
-  void run() {
+  static void run(Shared& shared) {
     is_watcher = true;
-    while (sleep()) {
-      const uint64_t state = watched_->state();
-      if (state == watched_->handled) continue;
+    Watched& watched = *shared.watched;
+    while (const std::optional<uint64_t> state = next_state(shared)) {
+      if (state == watched.handled) continue;
       const PyGILState_STATE gil = PyGILState_Ensure();
-      if (Owned(PyObject_CallNoArgs(watched_->on_change)).get() != Py_False) {
-        watched_->handled = state;
-      }
+      if (Owned(PyObject_CallNoArgs(watched.on_change)).get() != Py_False) watched.handled = *state;
       PyErr_Clear();
       PyGILState_Release(gil);
     }
   }
 
-  const std::shared_ptr<Watched> watched_;
-  std::mutex mutex_;
-  std::condition_variable wake_;
-  bool stopping_ = false;
+  const std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
   os::QuietThread thread_;
 };
 

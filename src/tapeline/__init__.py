@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from tapeline import _native
 from tapeline._native import counter, is_recording, mark, pop, push, span
 from tapeline.errors import Error
 from tapeline.record import annotations as _annotations
@@ -58,5 +59,8 @@ def load_ipython_extension(shell: object) -> None:
     notebook.register(shell)
 
 
-_annotations.install()
-_environment.start_if_asked()
+if _native.is_first_interpreter():
+    _annotations.install()
+    _environment.start_if_asked()
+else:
+    _environment.note_subinterpreter()

@@ -33,14 +33,38 @@ def forward_spans(to: Callable[[int], Any] | None, /) -> None:
     """Each span also enters the context manager that `to` makes from its label's id."""
 
 def start(
-    path: bytes, leader: bytes, stacks: bool, most_bytes: int, is_ring: bool, is_paused: bool, /
+    path: bytes,
+    ledger: bytes,
+    leader: bytes,
+    stacks: bool,
+    limit: int,
+    limit_bytes: int,
+    is_remote: bool,
+    is_paused: bool,
+    /,
 ) -> None: ...
 def stop(at_exit: bool, /) -> int:
     """Return 0, or the errno that had ended the recording early."""
 
+def flush() -> int:
+    """Wait until a remote file has all that was recorded. Return 0 or an errno."""
+
+def expect_exit(is_expected: bool, /) -> None:
+    """Mark the file as ended in good order, or take that back."""
+
+def hold_keeper(held: bool, /) -> None:
+    """Around a fork: end the tape's own thread if Python would warn of it, or start it again."""
+
+def reserve_room(count: int, /) -> bool:
+    """Book room in the job's bound for a file beside this process's, if there is any."""
+
+def is_local(path: bytes, /) -> bool: ...
+def is_first_interpreter() -> bool:
+    """Whether this interpreter was the first of the process's to ask."""
+
 def pause() -> None: ...
 def resume() -> bool:
-    """Return False if the tape has ended by itself."""
+    """Return False if the tape has ended by itself, or cannot be written for now."""
 
 def count_steps(finished: int, /) -> None: ...
 def end_optimizer_step() -> None:

@@ -1,12 +1,13 @@
 """The names and numbers that the recorder and the reader share. See `native/core/format.h`."""
 
 import struct
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 
 FORMAT_VERSION = 1
 FILE_MAGIC = b"TAPELINE"
 CHUNK_MAGIC = b"CHNK"
 FILE_HEADER = struct.Struct("<8sIIIi10q16Q3q32q")
+FILE_HEADER_END = struct.Struct("<5Qq2Q")  # follows it, and may be all zero
 CHUNK_HEADER = struct.Struct("<4sIIIIIqQ24x")
 NOTE_HEADER = struct.Struct("<IHBB")
 
@@ -17,6 +18,8 @@ SKIPPED_SUFFIX = ".tapeline-skipped"
 KINETO_SUFFIX = ".tapeline-kineto"
 # Says whether to record: one file for `tapeline pause`, and one for the option `steps`.
 SWITCH_SUFFIX = ".tapeline-switch"
+# While a job runs: what its processes on one host have taken of the disk.
+LEDGER_SUFFIX = ".tapeline-job"
 FORWARDED_SPAN = "tapeline label "
 
 # Names of tapeline's own spans around a DataLoader's batches.
@@ -45,6 +48,34 @@ class FileState(IntEnum):
     FULL = 4
 
 
+class FileFlag(IntFlag):
+    IS_LOCKED = 1
+    IS_COPIED = 2
+
+
+class Loss(IntEnum):
+    """What a file's header counts."""
+
+    TEXT_CUT = 0
+    TOO_MANY_OPEN_SPANS = 1
+    STACK_CUT = 2
+    TORN_SAMPLE = 3
+    INTERNAL_ERROR = 4
+    NO_ROOM_IN_RING = 5
+    DISK_NEARLY_FULL = 6
+    STALL = 7
+    CLOCK_JUMP = 8
+
+
+class Limit(IntEnum):
+    """What bounds a file. See `native/core/budget.h`."""
+
+    JOB_BOUND = 0
+    RING = 1
+    MAX_SIZE = 2
+    UNLIMITED = 3
+
+
 class Chore(IntEnum):
     """What the recorder times of its own. A file's header has the ticks and the count of each."""
 
@@ -60,6 +91,7 @@ class Chore(IntEnum):
 
 
 class ChunkKind(IntEnum):
+    UNUSED = 0
     NOTES = 1
     OPEN_SPANS = 2
     SPANS = 3
@@ -130,7 +162,12 @@ class Role(IntEnum):
     TEMPORARY = 5
 
 
+def is_beside_process_file(name: str) -> bool:
+    """Whether a file of a tape stands for no process of its own."""
+    return name.lower().endswith((KINETO_SUFFIX, SWITCH_SUFFIX, LEDGER_SUFFIX))
+
+
 def is_tape_file(name: str) -> bool:
     return name.lower().endswith(
-        (PROCESS_SUFFIX, SKIPPED_SUFFIX, KINETO_SUFFIX, SWITCH_SUFFIX)
+        (PROCESS_SUFFIX, SKIPPED_SUFFIX, KINETO_SUFFIX, SWITCH_SUFFIX, LEDGER_SUFFIX)
     ) and not name.startswith("._")

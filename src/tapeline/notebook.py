@@ -70,13 +70,12 @@ def _run_cell(shell: Any, line: str, cell: str) -> object:
         run = _compiled(shell, line, cell)
         config = Config(**{field.name: getattr(options, field.name) for field in fields(Config)})
         temporary = None if options.output else TemporaryTape()
-        path = folder.prepare(
+        with folder.claim(
             temporary.path if temporary else options.output,
-            force=options.force,
-            append=options.append,
-            remedy="Choose another path with -o, or pass --force to replace it.",
-        )
-        started = recording.start(path, config=config, append=True)
+            folder.Existing.chosen(options.force, options.append),
+            "Choose another path with -o, or pass --force to replace it.",
+        ) as path:
+            started = recording.start(path, config=config, append=True)
     except Error as error:
         # IPython prints this one without a traceback.
         raise importlib.import_module("IPython.core.error").UsageError(str(error)) from None

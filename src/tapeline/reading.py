@@ -4,7 +4,7 @@ The larger verbs import their modules when called, so that no command waits for 
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import duckdb
 from rich.console import RenderableType
 
+from tapeline import _native
 from tapeline.analysis import device, findings, lines, memory, modules, operators, summary, where
 from tapeline.errors import ArgumentError
 from tapeline.formats.opening import open_trace
@@ -22,8 +23,9 @@ from tapeline.render import summary as draw_summary
 from tapeline.render import top as draw_top
 from tapeline.render import where as draw_where
 from tapeline.render.answer import Answer
-from tapeline.render.text import plain
+from tapeline.render.text import Paragraph, plain
 from tapeline.trace import public_tables
+from tapeline.trace.coverage import coverage_of, with_coverage
 from tapeline.trace.events import Events
 from tapeline.trace.job.whole import align
 from tapeline.trace.tables import Tables
@@ -55,6 +57,9 @@ class Trace:
     def _tables(self) -> Tables:
         # Not at loading: this reads every rank's spans, which `ranks` and `where` must not.
         align(self._events)
+        self._events.health = with_coverage(
+            self._events.health, coverage_of(self._events.processes)
+        )
         return self._new_tables()
 
     def _new_tables(self) -> Tables:
@@ -64,6 +69,11 @@ class Trace:
             "findings": findings.findings_table,
         }
         return Tables(self._events, builders)
+
+    def _answer(self, found: object, draw: Callable[[], Iterable[RenderableType]]) -> Answer:
+        """For a verb that shows no health, and so would not say that it has only a part."""
+        coverage = coverage_of(self._events.processes)
+        return Answer(found, lambda: [*draw(), *([Paragraph(coverage, 0)] if coverage else [])])
 
     def sql(self, query: str) -> duckdb.DuckDBPyRelation:
         """Ask anything of the tables, in DuckDB's SQL."""
@@ -92,20 +102,22 @@ class Trace:
             if limit and len(rows) > limit:
                 yield plain(f"and {len(rows) - limit:,} more (a limit of 0 shows all)", "dim")
 
-        return Answer(rows, drawn)
+        return self._answer(rows, drawn)
 
     def lines(self, file: "str | os.PathLike[str] | None" = None) -> Answer:
         """Source with each line's cost: of your own files, or of the file whose path ends so."""
         rows = lines.annotated_lines(self._tables, None if file is None else os.fspath(file))
         sources = self._tables.events.sources
-        return Answer(rows, lambda: draw_source.annotated(rows, sources) if rows else [_NO_LINES])
+        return self._answer(
+            rows, lambda: draw_source.annotated(rows, sources) if rows else [_NO_LINES]
+        )
 
     def memory(
         self, *, process: int | None = None, device: str | None = None, end: bool = False
     ) -> Answer:
         """What was alive at the peak, or at the `end`: by default, on the fullest GPU if any."""
         found = memory.memory_of(self._tables, process, device)
-        return Answer(found, lambda: draw_memory.memory(found, end))
+        return self._answer(found, lambda: draw_memory.memory(found, end))
 
     def where(self) -> Answer:
         """What each thread is inside, or was when it died. Like ones are grouped."""
@@ -194,4 +206,5 @@ def load(path: "str | os.PathLike[str]") -> Trace:
 
     It may be of a program that died, or that still runs.
     """
+    _native.flush()  # it may be this very process's recording, on its way to a server
     return Trace(open_trace(Path(path)), os.fspath(path))

@@ -11,6 +11,8 @@ from tapeline.record.config import Config
 if TYPE_CHECKING:
     from tapeline.reading import Trace
 
+_REMEDY = "Choose another path, or pass force=True to replace it, append=True to join it."
+
 
 class Recording:
     """A recording of this process and of those that it forks. Made by `profile` and `start`."""
@@ -48,11 +50,12 @@ class Recording:
         torch_hooks.check_engine(self.config)
         if self.config.engine == "nvtx":
             nvtx.check_tapeless(self._path)
-            tape = nvtx.NO_TAPE
+            session.begin(session.Session(nvtx.NO_TAPE, self.config, owner=self))
         else:
             path = _temporary_tape() if self._path is None else self._path
-            tape = self._path = folder.prepare(path, force=self._force, append=self._append)
-        session.begin(session.Session(tape, self.config, owner=self))
+            existing = folder.Existing.chosen(self._force, self._append)
+            with folder.claim(path, existing, _REMEDY) as self._path:
+                session.begin(session.Session(self._path, self.config, self, has_claim=True))
         self._started, self._trace = True, None
         return self
 

@@ -23,7 +23,7 @@ def at_fork(**hooks: Callable[[], None]) -> None:
         os.register_at_fork(**hooks)
 
 
-def try_lock(file: IO[Any], *, shared: bool) -> bool | None:
+def try_lock(file: IO[Any] | int, *, shared: bool) -> bool | None:
     """Whether it got a lock that lasts while the file is open. None where there are no locks."""
     try:
         import fcntl
@@ -36,13 +36,6 @@ def try_lock(file: IO[Any], *, shared: bool) -> bool | None:
     return True
 
 
-def has_live_writer(path: "str | os.PathLike[str]") -> bool:
-    """Whether the process that writes this file still runs. It holds a lock for that long."""
-    try:
-        if sys.platform == "win32":
-            os.rename(path, path)  # refused while the file is open
-            return False
-        with open(path, "rb") as file:
-            return try_lock(file, shared=True) is False
-    except OSError as error:
-        return sys.platform == "win32" and isinstance(error, PermissionError)
+def open_private(path: "str | bytes", flags: int) -> int:
+    """An opener for `open`. A new file is its owner's alone, and a link is not followed."""
+    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), 0o600)

@@ -26,10 +26,13 @@ using namespace tapeline;
 namespace {
 
 std::string folder;
+bool is_remote = false;
 
 std::string start(TapeOptions options = {}) {
   static int files = 0;
-  options.path = folder + "/" + std::to_string(files++);
+  options.path = folder + "/" + std::to_string(files++) + ".tapeline";
+  options.ledger = folder + "/host.tapeline-job";
+  options.is_remote = is_remote;
   CHECK(start_recording(options) == 0);
   return options.path;
 }
@@ -63,7 +66,7 @@ std::vector<SpanRecord> finished(const std::string& path) {
 
 size_t still_open(const std::string& path) {
   size_t count = 0;
-  for (const OpenSpan& slot : read<OpenSpan>(path, ChunkKind::kOpenSpans)) {
+  for (const OpenSpanRecord& slot : read<OpenSpanRecord>(path, ChunkKind::kOpenSpans)) {
     count += slot.start && !slot.ended;
   }
   return count;
@@ -164,9 +167,10 @@ void recordings_come_and_go_under_busy_threads() {
 void a_killed_child_keeps_its_spans_and_leaves_its_parents_alone() {
   const std::string parent = start(), child = folder + "/child";
   const SpanHandle outer = begin(1);
+  current_tape()->stop_keeper();
   if (fork() == 0) {
     end_span(outer);
-    CHECK(!is_recording() && start_recording({child, parent}) == 0);
+    CHECK(!is_recording() && start_recording({.path = child, .leader = parent}) == 0);
     begin(2);
     for (int count = 0; count < 5000; ++count) end_span(begin(3));
     raise(SIGKILL);
@@ -185,13 +189,14 @@ void a_file_that_cannot_grow_ends_the_recording() {
   const std::string path = start();
   setrlimit(RLIMIT_FSIZE, &small);
   for (int count = 0; count < 10'000; ++count) end_span(begin(1));
+  current_tape()->flush();
   setrlimit(RLIMIT_FSIZE, &before);
   CHECK(!is_recording() && stop_recording(FileState::kStopped) == EFBIG);
   CHECK(!finished(path).empty() && still_open(path) == 0);
 }
 
 void pauses_come_and_go_under_busy_threads() {
-  const std::string path = start({.path = "", .most_bytes = 4 << 20, .is_ring = true});
+  const std::string path = start({.path = "", .limit = Limit::kRing, .limit_bytes = 4 << 20});
   std::atomic<bool> done{false};
   const auto work = [&] {
     while (!done) end_span(begin(1));
@@ -199,6 +204,7 @@ void pauses_come_and_go_under_busy_threads() {
   std::thread first(work), second(work);
   for (int cycle = 0; cycle < 100; ++cycle) {
     pause_recording();
+    current_tape()->flush();
     CHECK(!is_recording() && header_of(path).is_paused && resume_recording());
     usleep(2000);
   }
@@ -216,7 +222,7 @@ void a_ring_gives_every_name_its_own_id_even_after_the_last_id() {
   constexpr uint64_t kBytes = 1'000'000;
   constexpr int kSpans = 60'000;
   const std::string path =
-      start({.path = "", .most_bytes = kBytes, .is_ring = true, .first_id = Id(-kSpans)});
+      start({.path = "", .limit = Limit::kRing, .limit_bytes = kBytes, .first_id = Id(-kSpans)});
   // An id that comes round again, as that of a span that has been open since the start does.
   const Id first_label = 5;
   current_lane()->note(NoteKind::kLabel, {first_label, 0}, {"outer", "", "", ""});
@@ -250,6 +256,22 @@ void a_ring_gives_every_name_its_own_id_even_after_the_last_id() {
   CHECK(kept > 3000 && wrapped > 100);
 }
 
+void a_file_that_someone_else_writes_ends_the_recording() {
+  for (const size_t noise_bytes : {0, 1 << 20}) {
+    const std::string path = start();
+    const SpanHandle outer = begin(1), inner = begin(2);
+    current_tape()->flush();
+    CHECK(truncate(path.c_str(), 0) == 0);
+    CHECK(!os::File(path, os::File::Mode::kUpdate).write({std::string(noise_bytes, '\xa5')}, 0));
+    end_span(inner);
+    while (is_recording()) end_span(begin(3));
+    end_span(outer);
+    CHECK(stop_recording(FileState::kStopped) == ESTALE);
+    CHECK(std::filesystem::file_size(path) == noise_bytes);
+    CHECK(!noise_bytes || header_of(path).version == 0xa5a5a5a5);
+  }
+}
+
 void the_cache_forgets_but_never_lies() {
   InternCache cache;
   constexpr Id kCount = 400'000;
@@ -273,12 +295,17 @@ int main() {
                       threads_lose_nothing,
                       spans_end_on_other_threads_while_theirs_goes_on,
                       recordings_come_and_go_under_busy_threads,
-                      a_killed_child_keeps_its_spans_and_leaves_its_parents_alone,
                       a_file_that_cannot_grow_ends_the_recording,
                       pauses_come_and_go_under_busy_threads,
                       a_ring_gives_every_name_its_own_id_even_after_the_last_id,
-                      the_cache_forgets_but_never_lies};
-  for (const auto test : tests) test();
+                      a_file_that_someone_else_writes_ends_the_recording};
+  const auto once = {a_killed_child_keeps_its_spans_and_leaves_its_parents_alone,
+                     the_cache_forgets_but_never_lies};
+  for (const auto test : once) test();
+  for (const bool remote : {false, true}) {
+    is_remote = remote;
+    for (const auto test : tests) test();
+  }
   std::filesystem::remove_all(folder);
-  std::printf("%zu passed, 0 failed\n", tests.size());
+  std::printf("%zu passed, 0 failed\n", once.size() + 2 * tests.size());
 }

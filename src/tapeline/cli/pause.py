@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from tapeline import system, units
+from tapeline import units
 from tapeline.cli.output import console
 from tapeline.errors import Error, TraceError
-from tapeline.layout import PROCESS_SUFFIX, FileState
+from tapeline.layout import PROCESS_SUFFIX
 from tapeline.record import switch
 from tapeline.render.text import plain
 
@@ -60,8 +60,6 @@ def _are_paused(files: list[Path]) -> list[bool]:
     for file in files:
         with contextlib.suppress(Error):
             header = FileHeader(file)
-            # Not every network filesystem shows the lock of a writer on another host.
-            is_remote = not file.name.startswith(f"{system.host_name()}-")
-            if header.is_live or (is_remote and header.state == FileState.RECORDING):
+            if header.is_live:
                 paused.append(bool(header.is_paused))
     return paused

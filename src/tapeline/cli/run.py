@@ -16,6 +16,7 @@ from tapeline.record.config import Config
 from tapeline.record.nvtx import NO_TAPE, check_tapeless
 
 _USAGE = "Give a script, -m module, or -- and a command: tapeline run train.py"
+_REMEDY = "Choose another path with -o, or pass --force to replace it or --append to join it."
 
 
 class RunCommand(TyperCommand):
@@ -69,7 +70,12 @@ def run(
         str | None, typer.Option(metavar="SIZE", help="Keep each process's latest, as in 256MB.")
     ] = None,
     max_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Stop when a process has written this much.")
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Stop when a process has written this much. 'unlimited' lifts the default bound: "
+            "the latest events, in a tenth of the free disk and at most 4 GB a host.",
+        ),
     ] = None,
     engine: Annotated[
         str, typer.Option(help="auto, native, kineto (torch's own profiler) or nvtx (no tape).")
@@ -87,16 +93,11 @@ def run(
         check_tapeless(output)
         variables = environment.for_command(NO_TAPE, config, os.environ)
         child.end_like(child.run_command(command, variables))
-    if output is None:
-        tape = folder.prepare_new(name)
-    else:
-        remedy = (
-            "Choose another path with -o, or pass --force to replace it or --append to join it."
-        )
-        tape = folder.prepare(output, force=force, append=append, remedy=remedy)
-    if output is None and (config.paused or config.ring):
-        notes.say(f"recording to {os.path.basename(tape)}" + ", paused" * config.paused)
-    code = child.run_command(command, environment.for_command(tape, config, os.environ))
+    existing = folder.Existing.chosen(force, append)
+    with folder.claim(output or folder.new_path(name), existing, _REMEDY) as tape:
+        if output is None and (config.paused or config.ring):
+            notes.say(f"recording to {os.path.basename(tape)}" + ", paused" * config.paused)
+        code = child.run_command(command, environment.for_command(tape, config, os.environ))
     # Nothing that happens from here on may change the exit status.
     with contextlib.suppress(KeyboardInterrupt, OSError, SystemExit):
         _conclude(tape, output or os.path.basename(tape), quiet, is_named=output is not None)

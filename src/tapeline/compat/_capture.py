@@ -83,6 +83,7 @@ class Capture:
         from tapeline.compat._excerpt import Excerpt, time_of_mark
         from tapeline.formats.opening import open_trace
 
+        _native.flush()
         events = open_trace(self._file)
         start_ns = time_of_mark(events, PROFILE_START_MARK, self._number)
         if start_ns is None:

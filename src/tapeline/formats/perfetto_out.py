@@ -11,6 +11,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
+from typing import Any
 
 import numpy as np
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TracePacket, TrackEvent
@@ -26,7 +27,7 @@ from tapeline.formats.timeline import (
 from tapeline.trace import nesting
 from tapeline.trace.events import NONE, Column, Flows, Label
 
-_SEQUENCE = {
+_SEQUENCE: dict[str, Any] = {
     "trusted_packet_sequence_id": 1,
     "sequence_flags": TracePacket.SEQ_NEEDS_INCREMENTAL_STATE,
 }

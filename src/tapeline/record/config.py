@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
 from tapeline.errors import ArgumentError
+from tapeline.layout import Limit
 
 _ENGINES = ("auto", "native", "kineto", "nvtx")
 _GPU_MODES = ("auto", "cupti", "events", "off")
@@ -38,7 +39,8 @@ class Config:
     ring: str | int | None = None
     """Keep only the latest events, within this size for each process, as in "256MB"."""
     max_size: str | int | None = None
-    """Stop recording a process when its file reaches this size."""
+    """Stop recording a process when its file reaches this size. With neither this nor `ring`, the
+    tape keeps the latest events within a share of the free disk; "unlimited" lifts that."""
     engine: str = "auto"
     """What records operators: native, kineto (torch's profiler), or auto: native if it can.
     With nvtx, they only go to NVTX, and there is no tape."""
@@ -70,14 +72,14 @@ class Config:
                     "For both ranges and a tape, use the option nvtx."
                 )
         step_range(self)
-        most_bytes(self)
+        limit, _ = limit_of(self)
         if self.ring is not None and self.max_size is not None:
             raise ArgumentError("ring keeps the latest events and max_size the first. Choose one.")
         if self.ring is not None and self.lines:
             raise ArgumentError(
                 "lines counts the whole run, and a ring drops its start. Choose one."
             )
-        if self.engine == "kineto" and (self.paused or self.ring or self.max_size):
+        if self.engine == "kineto" and (self.paused or limit in (Limit.RING, Limit.MAX_SIZE)):
             raise ArgumentError("paused, ring and max_size need the native engine, and not kineto.")
 
     def to_dict(self) -> dict[str, Any]:
@@ -107,15 +109,17 @@ def step_range(config: Config) -> range | None:
     return chosen
 
 
-def most_bytes(config: Config) -> int:
-    """Of each process's file; 0 for no limit."""
+def limit_of(config: Config) -> tuple[Limit, int]:
+    """What bounds each process's file, and the size that was given for it."""
     name, size = ("max_size", config.max_size) if config.ring is None else ("ring", config.ring)
     if size is None:
-        return 0
+        return Limit.JOB_BOUND, 0
+    if name == "max_size" and str(size).strip().lower() == "unlimited":
+        return Limit.UNLIMITED, 0
     parts = re.fullmatch(r" *([0-9]{1,18}(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b? *", str(size).lower())
     if not parts:
         raise ArgumentError(f"The option {name} takes a size such as 256MB or 2GiB, not {size!r}.")
     count = float(parts[1]) * (1024 if parts[3] else 1000) ** " kmgt".index(parts[2] or " ")
     if not _SMALLEST_BYTES <= count <= _LARGEST_BYTES:
         raise ArgumentError(f"The option {name} must be from 1MB to 1000TB, not {size!r}.")
-    return int(count)
+    return Limit.MAX_SIZE if config.ring is None else Limit.RING, int(count)

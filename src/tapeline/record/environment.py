@@ -7,10 +7,9 @@ import sys
 from collections.abc import Mapping
 
 from tapeline.errors import ArgumentError, Error
-from tapeline.layout import SWITCH_SUFFIX, is_tape_file
 from tapeline.record import folder, notes, process, session
 from tapeline.record.config import Config
-from tapeline.system import has_live_writer
+from tapeline.record.invocation import invocation
 
 _TRACE = "TAPELINE_TRACE"
 _OPTIONS = "TAPELINE_OPTIONS"
@@ -37,15 +36,24 @@ def start_if_asked() -> None:
     try:
         invitation = json.loads(os.environ.get(_JOIN) or "{}")
         if invitation.get("tape") == tape:
-            config = Config.from_dict(invitation["config"])
-        else:
-            config = _config_asked()
-            remedy = f"Remove it, or set {_TRACE} to another path."
-            tape = folder.prepare(tape, append=_may_join(tape), remedy=remedy)
+            return session.begin(session.Session(tape, Config.from_dict(invitation["config"])))
+        config = _config_asked()
+        # Ray's workers come and go, and all belong to one job.
+        is_ray = process.is_ray_worker()
+        existing = folder.Existing.CONTINUE if is_ray else folder.Existing.JOIN_IF_RUNNING
+        with folder.claim(tape, existing, f"Remove it, or set {_TRACE} to another path.") as tape:
             os.environ.update(_invitation(tape, config))
-        session.begin(session.Session(tape, config))
+            session.begin(session.Session(tape, config, has_claim=not is_ray))
     except (Error, ValueError) as error:
         notes.say(f"not recording. {error}")
+
+
+def note_subinterpreter() -> None:
+    notes.report(
+        "subinterpreter",
+        "The program made a subinterpreter, whose Python is not sampled. Its operators and spans "
+        "are recorded, and so is the rest of the program.",
+    )
 
 
 def _config_asked() -> Config:
@@ -62,31 +70,6 @@ def _is_helper() -> bool:
     """tapeline's own command, Ray's services, or what cleans up after multiprocessing."""
     if sys.argv and _RAY_SERVICE.search(sys.argv[0]):
         return not process.is_ray_worker()
-    return process.program_name() == "tapeline" or any(
+    return invocation().name == "tapeline" or any(
         argument.startswith("from multiprocessing.resource_tracker ") for argument in sys.orig_argv
     )
-
-
-def _may_join(tape: str) -> bool:
-    """The ranks of one job all start with the same variable, and belong in one tape.
-
-    So do Ray's workers, which come and go. Others leave a finished recording alone.
-    """
-    if process.is_ray_worker():
-        return True
-    try:
-        names = [name for name in os.listdir(tape) if not name.startswith(".")]
-    except OSError:
-        names = []
-    names = [name for name in names if not name.endswith(SWITCH_SUFFIX)]
-    # Even with no file yet: another rank may make its own before we look again.
-    files = [os.path.join(tape, name) for name in names if is_tape_file(name)]
-    return not names or any(map(_is_being_written, files))
-
-
-def _is_being_written(file: str) -> bool:
-    try:
-        # A file is empty for a moment before its writer locks it.
-        return os.path.getsize(file) == 0 or has_live_writer(file)
-    except OSError:
-        return False

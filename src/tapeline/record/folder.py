@@ -1,59 +1,166 @@
-"""Makes the directory that a recording goes into."""
+"""Makes the directory that a recording goes into, and keeps two jobs out of one.
 
+A job's ledger, which the recorder keeps its bound in, is also its claim: a launcher holds a lock on
+it, so the tape is seen to be in use before the job's first Python has started.
+"""
+
+import contextlib
+import enum
 import itertools
 import os
 import time
+from collections.abc import Callable, Iterator
 
+from tapeline import system
 from tapeline.errors import ArgumentError, RecordingError
-from tapeline.layout import is_tape_file
+from tapeline.layout import LEDGER_SUFFIX, PROCESS_SUFFIX, SWITCH_SUFFIX, is_tape_file
+from tapeline.liveness import is_being_written
+
+_PATIENCE_SECONDS = 2
 
 
-def prepare(
-    path: "str | os.PathLike[str]",
-    *,
-    force: bool = False,
-    append: bool = False,
-    remedy: str = "Choose another path, or pass force=True to replace it, append=True to join it.",
-) -> str:
-    """Return the absolute path of a tape that is ready for new files."""
+class Existing(enum.Enum):
+    """What to do with a recording that is there already."""
+
+    REFUSE = enum.auto()
+    REPLACE = enum.auto()
+    APPEND = enum.auto()
+    JOIN_IF_RUNNING = enum.auto()  # as the ranks of one job do, which all start alike
+    CONTINUE = enum.auto()  # as the same job and within its bound, though none of it runs now
+
+    @classmethod
+    def chosen(cls, force: bool, append: bool) -> "Existing":
+        if force and append:
+            raise ArgumentError("force replaces a recording and append joins it. Choose one.")
+        return cls.REPLACE if force else cls.APPEND if append else cls.REFUSE
+
+
+@contextlib.contextmanager
+def claim(path: "str | os.PathLike[str]", existing: Existing, remedy: str) -> Iterator[str]:
+    """The absolute path of a tape that is ready for new files, and in use while the block lasts."""
     path = os.fspath(path)
-    if force and append:
-        raise ArgumentError("force replaces a recording and append joins it. Choose one.")
     if os.path.lexists(path) and not os.path.isdir(path):
         raise RecordingError(f"{path} is a file, and a tape is a folder. Choose another path.")
-    try:
-        os.makedirs(path, exist_ok=True)
-        names = os.listdir(path)
-        recorded = [name for name in names if is_tape_file(name)]
-        if names and not recorded and not append:
-            raise RecordingError(f"{path} is a folder of other files. Choose a new path.")
-        if recorded and not (force or append):
-            raise RecordingError(f"{path} already holds a recording. {remedy}")
-        _check_writable(path)
-        for name in recorded if force else ():
-            os.remove(os.path.join(path, name))
-    except OSError as error:
-        raise unwritable(path, error) from None
-    return os.path.abspath(path)
+    tape = os.path.abspath(path)
+    with contextlib.ExitStack() as held:
+        try:
+            os.makedirs(path, mode=0o700, exist_ok=True)
+            if existing is Existing.REPLACE:
+                # The workers of a recording that has just stopped take a moment to follow.
+                _wait_until(lambda: not _is_in_use(tape))
+            with _locked(tape):
+                _clear(path, existing, remedy)
+                held.callback(release, tape)
+                ledger = open(ledger_of(tape), "a+b", opener=system.open_private)  # noqa: SIM115
+                system.try_lock(held.enter_context(ledger), shared=True)
+        except OSError as error:
+            raise unwritable(path, error) from None
+        yield tape
 
 
-def prepare_new(stem: str) -> str:
+def release(tape: str) -> None:
+    """Remove this host's ledger, unless the job runs on."""
+    with contextlib.suppress(OSError), _locked(tape):
+        if not _is_in_use(tape, _host()):
+            os.remove(ledger_of(tape))
+
+
+def new_path(stem: str) -> str:
     """Make a tape in the current folder, under a name that nothing has yet."""
     stem += time.strftime("-%Y%m%d-%H%M%S")
     for number in itertools.count(1):
         path = f"{stem}.tape" if number == 1 else f"{stem}-{number}.tape"
         try:
-            os.mkdir(path)
+            os.mkdir(path, mode=0o700)
             break
         except FileExistsError:
             continue
         except OSError as error:
             raise unwritable(path, error) from None
-    return prepare(path)
+    return path
+
+
+def new_file_in(tape: str) -> str:
+    # Containers share host names and pids, and a pid comes again after an exec.
+    return os.path.join(tape, f"{_host()}-{os.getpid()}-{os.urandom(4).hex()}{PROCESS_SUFFIX}")
+
+
+def ledger_of(tape: str) -> str:
+    return os.path.join(tape, _host() + LEDGER_SUFFIX)
 
 
 def unwritable(path: str, error: OSError) -> RecordingError:
     return RecordingError(f"Cannot record to {path}: {error.strerror}. Choose another path.")
+
+
+def _host() -> str:
+    return system.host_name().replace(os.sep, "_")
+
+
+def _clear(path: str, existing: Existing, remedy: str) -> None:
+    names = os.listdir(path)
+    ours = [name for name in names if is_tape_file(name)]
+    is_running = _is_in_use(path)
+    # With no lock on it, this host's ledger is that of a job that was killed.
+    recorded = [name for name in ours if name != _host() + LEDGER_SUFFIX]
+    if existing is Existing.JOIN_IF_RUNNING:
+        is_done = not is_running and any(
+            not name.endswith((LEDGER_SUFFIX, SWITCH_SUFFIX)) for name in ours
+        )
+        names = [name for name in names if not name.startswith(".")]
+        existing = Existing.REFUSE if is_done or (names and not ours) else Existing.APPEND
+    if existing in (Existing.REFUSE, Existing.REPLACE):
+        if names and not ours:
+            raise RecordingError(f"{path} is a folder of other files. Choose a new path.")
+        if is_running:
+            raise RecordingError(
+                f"A running job is recording to {path}. Choose another path, or end that job first."
+            )
+        if recorded and existing is Existing.REFUSE:
+            raise RecordingError(f"{path} already holds a recording. {remedy}")
+    _check_writable(path)
+    for name in recorded if existing is Existing.REPLACE else ():
+        os.remove(os.path.join(path, name))
+    # A new job has a bound of its own, and so never removes an earlier one's files.
+    if existing is not Existing.CONTINUE and not (is_running and _is_in_use(path, _host())):
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(ledger_of(path))
+
+
+def _is_in_use(tape: str, host: str | None = None) -> bool:
+    names = os.listdir(tape)
+    if host:
+        names = [name for name in names if name.startswith((f"{host}-", host + LEDGER_SUFFIX))]
+    ledgers = (os.path.join(tape, name) for name in names if name.endswith(LEDGER_SUFFIX))
+    files = (os.path.join(tape, name) for name in names if name.endswith(PROCESS_SUFFIX))
+    return any(map(_is_held, ledgers)) or any(map(is_being_written, files))
+
+
+def _is_held(ledger: str) -> bool:
+    with contextlib.suppress(OSError), open(ledger, "r+b") as file:
+        return system.try_lock(file, shared=False) is False
+    return False
+
+
+@contextlib.contextmanager
+def _locked(tape: str) -> Iterator[None]:
+    """Against the others on this host. Windows cannot open a folder, and goes without."""
+    try:
+        folder = os.open(tape, os.O_RDONLY)
+    except PermissionError:
+        yield
+        return
+    try:
+        _wait_until(lambda: system.try_lock(folder, shared=False) is not False)
+        yield
+    finally:
+        os.close(folder)
+
+
+def _wait_until(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 def _check_writable(folder: str) -> None:
@@ -61,4 +168,8 @@ def _check_writable(folder: str) -> None:
 
     # Hidden, since on a network filesystem the other hosts see it for a moment.
     with tempfile.TemporaryFile(dir=folder, prefix=".", buffering=0) as probe:
-        probe.write(b"\0")
+        # A mounted object store may take each byte only once, or give none back.
+        for _ in range(2):
+            probe.write(b"\0")
+            probe.seek(0)
+        probe.read(1)

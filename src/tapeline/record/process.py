@@ -1,36 +1,37 @@
 """Who this process is, and its file in a tape."""
 
-import itertools
 import os
 import sys
 import threading
 
 from tapeline import _native, system
-from tapeline.layout import PROCESS_SUFFIX, RANK_VARIABLES
+from tapeline.layout import RANK_VARIABLES
 from tapeline.record import folder, notes, sources
-from tapeline.record.config import Config, most_bytes
+from tapeline.record.config import Config, limit_of
+from tapeline.record.invocation import invocation
 
 
-def open_file(tape: str, config: Config, leader: str, is_paused: bool) -> str:
+def open_file(tape: str, config: Config, leader: str, is_remote: bool, is_paused: bool) -> str:
     """Start recording into a new file of the tape, and return its path."""
-    host = system.host_name()
-    stem = os.path.join(tape, _file_stem(host))
-    # A pid comes again after an exec, on a second run, and in another container.
-    for number in itertools.count(1):
-        path = (stem if number == 1 else f"{stem}-{number}") + PROCESS_SUFFIX
-        try:
-            limit = most_bytes(config), config.ring is not None
-            _native.start(os.fsencode(path), os.fsencode(leader), config.stacks, *limit, is_paused)
-            break
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise folder.unwritable(tape, error) from None
+    path = folder.new_file_in(tape)
+    file, ledger = os.fsencode(path), os.fsencode(folder.ledger_of(tape))
+    try:
+        _native.start(
+            file,
+            ledger,
+            os.fsencode(leader),
+            config.stacks,
+            *limit_of(config),
+            is_remote,
+            is_paused,
+        )
+    except OSError as error:
+        raise folder.unwritable(tape, error) from None
     notes.describe_process(
         pid=os.getpid(),
         parent=os.getppid(),
-        host=host,
-        name="Ray worker" if is_ray_worker() else program_name(),
+        host=system.host_name(),
+        name="Ray worker" if is_ray_worker() else invocation().name,
         pool=is_ray_worker(),  # Ray ends idle workers with a signal
         **launched_as(),
         cores=system.usable_cores(),
@@ -42,11 +43,6 @@ def open_file(tape: str, config: Config, leader: str, is_paused: bool) -> str:
         sources.store_command()
     name_threads()
     return path
-
-
-def _file_stem(host: str) -> str:
-    # Containers share host names and pids, and their folders may be copied into one.
-    return f"{host.replace(os.sep, '_')}-{os.getpid()}-{os.urandom(2).hex()}"
 
 
 def launched_as() -> dict[str, object]:
@@ -75,14 +71,6 @@ def name_threads() -> None:
     for thread in threading.enumerate():
         if thread.native_id:
             notes.name_thread(thread.native_id, thread.name)
-
-
-def program_name() -> str:
-    """The script or module alone: arguments can hold secrets."""
-    first = sys.argv[0] if sys.argv else ""
-    if first == "-m" or first.endswith("__main__.py"):
-        return sys.orig_argv[-len(sys.argv)].removeprefix("-m") if sys.orig_argv else "python"
-    return "python" if first in ("", "-", "-c") else os.path.basename(first)
 
 
 _first_pid = os.getpid()

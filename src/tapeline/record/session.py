@@ -1,6 +1,7 @@
 """The process's one recording: starts it, stops it, and carries it across forks and to the exit."""
 
 import atexit
+import errno
 import functools
 import os
 import sys
@@ -9,8 +10,9 @@ from typing import Any
 
 from tapeline import _native, system
 from tapeline.errors import RecordingError
-from tapeline.record import imports, loader_spans, notes, process, sources
-from tapeline.record.config import Config, step_range
+from tapeline.layout import Limit
+from tapeline.record import exits, folder, imports, loader_spans, notes, process, sources
+from tapeline.record.config import Config, limit_of, step_range
 from tapeline.record.groups import GroupNotes
 from tapeline.record.patches import Patches
 from tapeline.record.python_hooks import PythonHooks
@@ -20,8 +22,14 @@ from tapeline.record.torch_hooks import TorchHooks
 
 
 class Session:
-    def __init__(self, tape: str, config: Config, owner: object = None) -> None:
-        """`owner` is the program's handle on it; None when the environment asked for it."""
+    def __init__(
+        self, tape: str, config: Config, owner: object = None, has_claim: bool = False
+    ) -> None:
+        """`owner` is the program's handle on it; None when the environment asked for it.
+
+        `has_claim` says that no launcher has claimed the tape, but this process.
+        """
+        self.has_claim = has_claim
         self.tape = tape
         self.config = config
         self.owner = owner
@@ -41,10 +49,20 @@ class Session:
         if self.config.engine == "nvtx":
             return self._torch.install("")
         sources.configure(self.config.source)
+        self._is_remote = not _native.is_local(os.fsencode(self.tape))
+        _native.hold_watching(True)
+        # Before the look, so that no change is missed in between.
+        _native.watch([os.fsencode(path) for path in self._switch.paths], _on_switch)
+        self._switch.look()
         self._open_file()
+        # The claim is about to end, and the file must be there to take its place.
+        if self.has_claim and (error := _native.flush()):
+            raise folder.unwritable(self.tape, OSError(error, _reason_for(error)))
+        exits.install(self._lasting_patches, self._is_remote)
         self._groups.install()
         imports.when_imported("torch", self._link_batches)
-        if self.config.steps or self.config.ring:
+        # Where the first steps are left out or dropped, the later ones need their numbers.
+        if self.config.steps or limit_of(self.config)[0] in (Limit.JOB_BOUND, Limit.RING):
             self.steps.install()
         self._set_hooks(_native.is_recording())
 
@@ -55,8 +73,10 @@ class Session:
         self._leader = self._leader or (self.file if self.owner else "")
         self.python.remove()
         self.steps.start_over()
-        self._switch = Switch(self.tape, self.config)
+        self.has_claim = False
+        self._switch.continue_in_child()
         self._open_file()
+        _native.hold_watching(False)
         notes.describe_process(forked=True)
         self._torch.continue_in_child(self.file)
         if self.is_hooked and _native.is_recording():
@@ -80,33 +100,37 @@ class Session:
         finally:
             error = _native.stop(at_exit)
         if error:
-            notes.say(f"recording to {self.tape} stopped early: {os.strerror(error)}.")
+            notes.say(f"recording to {self.tape} stopped early: {_reason_for(error)}.")
 
     def flush_devices(self) -> None:
         with _lock, notes.contained("collect the devices' work"):
             self._torch.flush_devices()
+
+    def look_at_switch(self) -> None:
+        self._switch.look()
+        self.follow_switch()
 
     def follow_switch(self) -> None:
         is_on = self._switch.is_on()
         if notes.fact("engine") == "kineto" and not is_on and not self._switch.is_past_steps:
             return notes.report("not_paused", "The Kineto engine cannot pause, and recorded on.")
         try:
-            # Also when the tape has ended by itself, the hooks go, and cost nothing more.
+            # The hooks go also when the tape has ended or stalled by itself. After a stall they
+            # are set anew, which finds the tensors that are alive by then.
+            self._set_hooks(self.is_hooked and _native.is_recording())
             self._set_hooks(is_on and _native.resume())
         finally:
             if not is_on:
                 _native.pause()
 
     def _open_file(self) -> None:
-        _native.hold_watching(True)
         notes.begin_file()
-        is_on = self._switch.is_on()
-        self.file = process.open_file(self.tape, self.config, self._leader, not is_on)
+        is_paused = not self._switch.is_on()
+        self.file = process.open_file(
+            self.tape, self.config, self._leader, self._is_remote, is_paused
+        )
         if steps := step_range(self.config):
             notes.describe_process(first_step=steps.start)
-        _native.watch([os.fsencode(path) for path in self._switch.paths], _on_switch)
-        if self._switch.is_on() != is_on:
-            _native.pause() if is_on else _native.resume()
 
     def _set_hooks(self, wanted: bool) -> None:
         was_hooked, self.is_hooked = self.is_hooked, wanted
@@ -149,6 +173,8 @@ def was_started_by_program() -> bool:
 
 
 def check_can_begin() -> None:
+    if not _native.is_first_interpreter():
+        raise RecordingError("A subinterpreter cannot start a recording. Start it in the main one.")
     if _current and _current.owner:
         raise RecordingError(
             f"tapeline is already recording to {_current.tape}. Call tapeline.stop() first."
@@ -179,7 +205,7 @@ def end() -> object:
     with _lock:
         if not was_started_by_program():
             raise RecordingError("There is no recording to stop. Call tapeline.start() first.")
-        owner = _close(at_exit=False).owner
+        owner = _finish(at_exit=False).owner
         _resume_interrupted()
         return owner
 
@@ -205,7 +231,7 @@ def _on_switch() -> bool:
     try:
         with notes.contained("pause or resume"):
             if _current:
-                _current.follow_switch()
+                _current.look_at_switch()
     finally:
         _lock.release()
     return True
@@ -219,6 +245,21 @@ def _close(*, at_exit: bool) -> Session:
     return session
 
 
+def _finish(*, at_exit: bool) -> Session:
+    session = _close(at_exit=at_exit)
+    if session.has_claim:
+        folder.release(session.tape)
+    return session
+
+
+def _reason_for(error: int) -> str:
+    return {
+        errno.ENOENT: "its file was removed",
+        errno.ESTALE: "its file was truncated or overwritten, or its disk failed",
+        errno.ETIMEDOUT: "its filesystem stopped answering",
+    }.get(error) or os.strerror(error)
+
+
 def _resume_interrupted() -> None:
     global _interrupted
     if _interrupted:
@@ -230,16 +271,18 @@ def _resume_interrupted() -> None:
 def _at_exit() -> None:
     with _lock:
         if _current:
-            _close(at_exit=True)
+            _finish(at_exit=True)
 
 
 def _before_fork() -> None:
     # The child would inherit whatever lock these threads held, and Python warns about such forks.
     _native.hold_watching(True)
     _native.stop_sampling()
+    _native.hold_keeper(True)
 
 
 def _after_fork_in_parent() -> None:
+    _native.hold_keeper(False)
     if _current:
         _native.hold_watching(False)
         if _current.is_hooked:

@@ -7,7 +7,6 @@ import collections
 import gc
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -64,10 +63,16 @@ class StepCounter:
 
     def _attach(self, torch: ModuleType) -> None:
         is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+        set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
         def after_step(optimizer: object, *_: object) -> None:
             if not is_compiling():
-                self._note_optimizer_step(optimizer)
+                # Around compiled code, the compiler would take up each function that this calls.
+                compiler = set_compiler(None)
+                try:
+                    self._note_optimizer_step(optimizer)
+                finally:
+                    set_compiler(compiler)
 
         # Hooks on modules would be pickled with them, and global ones make torch.compile warn.
         def counting(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -81,22 +86,27 @@ class StepCounter:
                 finally:
                     self._thread.is_in_model = False
 
-            self._wrapper_code = wrapper.__code__
+            self._codes.append(wrapper.__code__)
             return wrapper
 
+        self._codes = [after_step.__code__]
         optimizers = sys.modules[torch.optim.Optimizer.__module__]
         self._optimizer_hook = optimizers.register_optimizer_step_post_hook(after_step)
         if self._counts_model_calls and self._by <= _BY_CALLS:
             self._patches.wrap(torch.nn.Module, "_call_impl", counting)
-            imports.when_imported("torch._dynamo", self._hide_from_compiler)
+        imports.when_imported("torch._dynamo", self._hide_from_compiler)
 
     def _hide_from_compiler(self, dynamo: ModuleType) -> None:
-        dynamo.eval_frame.skip_code(self._wrapper_code)
+        for code in self._codes:
+            dynamo.eval_frame.skip_code(code)
 
     def _note_optimizer_step(self, optimizer: object) -> None:
         # An optimizer that wraps another, or calls its base class's step, counts once.
-        stepping, *outer = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(2)))
-        if stepping not in outer and self._go_by(_BY_OPTIMIZER) and self._rounds.ends(optimizer):
+        stepping = sys._getframe(2)
+        outer = stepping.f_back
+        while outer and outer.f_code is not stepping.f_code:
+            outer = outer.f_back
+        if not outer and self._go_by(_BY_OPTIMIZER) and self._rounds.ends(optimizer):
             self._reach(self._rounds.finished)
 
     def _note_model_call(self, torch: ModuleType, module: object) -> None:

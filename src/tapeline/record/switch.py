@@ -6,6 +6,7 @@ Both are small files in the tape, so they reach every process on every host that
 import contextlib
 import os
 
+from tapeline import system
 from tapeline.layout import SWITCH_SUFFIX
 from tapeline.record.config import Config, step_range
 
@@ -19,6 +20,16 @@ class Switch:
         self._steps = step_range(config)
         self._step: int | None = None  # until this process has counted one itself
         self._leads = False
+        self._commanded = self._led_into_steps = True
+
+    def look(self) -> None:
+        """Read the files. The rest goes by what they said, so as not to wait for a server."""
+        self._commanded = _read(self._by_command, self._starts_on)
+        if self._steps:
+            self._led_into_steps = _read(self._by_steps, 0 in self._steps)
+
+    def continue_in_child(self) -> None:
+        self._step, self._leads = None, False
 
     @property
     def paths(self) -> list[str]:
@@ -29,7 +40,7 @@ class Switch:
         return bool(self._steps and self._step is not None and self._step >= self._steps.stop)
 
     def is_on(self) -> bool:
-        return _read(self._by_command, self._starts_on) and self._is_in_steps()
+        return self._commanded and self._is_in_steps()
 
     def move_to_step(self, step: int) -> bool:
         """Return whether that may have turned it on or off."""
@@ -39,7 +50,7 @@ class Switch:
         ):
             return False
         if ((before or 0) in self._steps) != (step in self._steps):
-            self._leads = True
+            self._leads, self._led_into_steps = True, step in self._steps
             with contextlib.suppress(OSError):
                 _write(self._by_steps, step in self._steps)
         return True
@@ -54,7 +65,7 @@ class Switch:
             return True
         # A process with no steps of its own, such as a loader's worker, follows those with some.
         if self._step is None:
-            return _read(self._by_steps, 0 in self._steps)
+            return self._led_into_steps
         return self._step in self._steps
 
 
@@ -75,6 +86,6 @@ def _read(path: str, default: bool) -> bool:
 def _write(path: str, is_on: bool) -> None:
     """In one go, so that no process reads it empty."""
     draft = f"{path}.{os.urandom(4).hex()}{SWITCH_SUFFIX}"
-    with open(draft, "xb") as file:
+    with open(draft, "xb", opener=system.open_private) as file:
         file.write(_WORDS[is_on])
     os.replace(draft, path)

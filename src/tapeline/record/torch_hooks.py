@@ -13,7 +13,7 @@ from tapeline import _native
 from tapeline.errors import RecordingError
 from tapeline.layout import Role
 from tapeline.record import compiler_spans, gpu_support, imports, notes, sources
-from tapeline.record.config import Config
+from tapeline.record.config import Config, limit_of
 from tapeline.record.gpu_hooks import GpuHooks
 from tapeline.record.kineto import KinetoEngine
 from tapeline.record.nvtx import NvtxHooks, sends_to_nvtx
@@ -105,7 +105,7 @@ def _needs_shim(config: Config) -> bool:
 
 
 def _check_options(config: Config) -> None:
-    if not _native.IS_NATIVE and (config.paused or config.ring or config.max_size):
+    if not _native.IS_NATIVE and (config.paused or limit_of(config)[1]):
         raise RecordingError("paused, ring and max_size need the native recorder, and so Linux.")
     gpu_support.check(config)
 

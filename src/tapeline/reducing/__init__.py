@@ -6,7 +6,7 @@ from tapeline.analysis.ranks.merge import merge
 from tapeline.analysis.ranks.rows import Ranks
 from tapeline.errors import TraceError
 from tapeline.formats.opening import find_files
-from tapeline.layout import KINETO_SUFFIX, SWITCH_SUFFIX
+from tapeline.layout import is_beside_process_file
 from tapeline.reducing import on_ray, pool
 from tapeline.reducing.task import Reduced, Task
 from tapeline.trace import progress
@@ -17,7 +17,7 @@ def ranks_at(path: Path, ray: str | None = None) -> Ranks:
     tasks = [
         Task(file.absolute(), found.are_tapes)
         for file in found.files
-        if not file.name.lower().endswith((KINETO_SUFFIX, SWITCH_SUFFIX))
+        if not is_beside_process_file(file.name)
     ]
     results: dict[Path, Reduced] = {}
     for result in pool.reduced(tasks) if ray is None else on_ray.reduced(tasks, ray):

@@ -126,7 +126,7 @@ class Steps:
             is_step = numbers != NONE
             return Intervals(edges[:-1][is_step], edges[1:][is_step]), numbers[is_step]
         counts = self._structure.points_of("count", process.process)
-        if process.gaps or len(counts):
+        if process.gaps:
             return whole_steps(edges, process, counts, found_by == _BY_CALLS)
         return Intervals(edges[:-1], edges[1:]), np.arange(len(edges) - 1)
 

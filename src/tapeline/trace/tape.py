@@ -1,5 +1,6 @@
 """Reads the files of a tape into Events."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +9,14 @@ from typing import Any
 import numpy as np
 
 from tapeline.errors import TraceError
-from tapeline.layout import KINETO_SUFFIX, SKIPPED_SUFFIX, SWITCH_SUFFIX, ChunkKind, FileState, Role
+from tapeline.layout import (
+    KINETO_SUFFIX,
+    SKIPPED_SUFFIX,
+    ChunkKind,
+    FileState,
+    Role,
+    is_beside_process_file,
+)
 from tapeline.trace import lifetimes, progress, tape_spans
 from tapeline.trace.events import (
     NONE,
@@ -28,11 +36,17 @@ from tapeline.trace.events import (
     Thread,
 )
 from tapeline.trace.job.identity import stated_groups
-from tapeline.trace.tape_clock import Clock
+from tapeline.trace.tape_clock import Clock, start_times
 from tapeline.trace.tape_costs import event_costs
 from tapeline.trace.tape_device import DeviceWork, devices_of
-from tapeline.trace.tape_format import EmptyFileError, TapeFile, last_ticks
-from tapeline.trace.tape_health import health_of, state_of
+from tapeline.trace.tape_format import (
+    EmptyFileError,
+    FileHeader,
+    MissingFileError,
+    TapeFile,
+    last_ticks,
+)
+from tapeline.trace.tape_health import health_of, health_of_job, state_of
 from tapeline.trace.tape_notes import Definitions
 from tapeline.trace.tape_windows import Windows
 
@@ -40,15 +54,18 @@ from tapeline.trace.tape_windows import Windows
 class Tape(Events):
     def __init__(self, paths: Sequence[Path]) -> None:
         super().__init__()
-        files = sorted(self._open(paths), key=lambda file: (file.start.wall_ns, file.path))
+        files = list(self._open(paths))
         if not files:
             reason = self.health[0].message if self.health else ""
             raise TraceError(f"{paths[0].parent} holds no recording. {reason}")
+        starts = start_times(files)
+        files.sort(key=lambda file: (starts[file.path], file.path))
+        self.origin_ns = starts[files[0].path]
         self._readers = [
-            _ProcessReader(self, file, number, files[0].start.wall_ns)
+            _ProcessReader(self, file, number, starts[file.path] - self.origin_ns)
             for number, file in enumerate(files)
         ]
-        self.origin_ns = files[0].start.wall_ns
+        self.health += [Health(None, *row) for row in health_of_job(files)]
         # What multiprocessing spawns is `python -c`, and runs its parent's script.
         names = {(process.host, process.pid): process.name for process in self.processes}
         for process, reader in zip(self.processes, self._readers, strict=True):
@@ -77,17 +94,19 @@ class Tape(Events):
         return int(self._readers[process].definitions.labels(np.array([recorded_id % 2**32]))[0])
 
     def _open(self, paths: Sequence[Path]) -> Iterator[TapeFile]:
+        paths = [path for path in paths if not is_beside_process_file(path.name)]
+        is_turning = _removes_files(paths)
         for number, path in enumerate(paths, 1):
             progress.announce(f"opening file {number:,} of {len(paths):,}")
-            if path.name.lower().endswith((KINETO_SUFFIX, SWITCH_SUFFIX)):
-                continue
             if path.name.lower().endswith(SKIPPED_SUFFIX):
                 reason = path.read_bytes()[:1000].decode(errors="replace")
                 message = f"{reason}. Install tapeline for that Python."
                 self.health.append(Health(None, "not_recorded", 1, message))
                 continue
             try:
-                yield TapeFile(path)
+                yield TapeFile(path, may_go=is_turning)
+            except MissingFileError:
+                continue
             except EmptyFileError as error:
                 message = f"{error} The disk was full, or the copy is cut short."
                 self.health.append(Health(None, "cut_short", 1, message))
@@ -135,8 +154,17 @@ class Tape(Events):
         return Fates.joined([reader.read_fates() for reader in self._readers])
 
 
+def _removes_files(paths: Sequence[Path]) -> bool:
+    """Whether the job runs, and has begun to remove the files of processes that have ended."""
+    headers = []
+    for path in paths if len(paths) > 1 else ():
+        with contextlib.suppress(TraceError):
+            headers.append(FileHeader(path))
+    return any(one.is_live for one in headers) and any(one.dropped_files for one in headers)
+
+
 class _ProcessReader:
-    def __init__(self, events: Events, file: TapeFile, number: int, epoch_ns: int) -> None:
+    def __init__(self, events: Events, file: TapeFile, number: int, start_ns: int) -> None:
         self._events, self._file, self._number = events, file, number
         self.definitions = definitions = Definitions(events, file.notes, bool(file.horizon))
         self.path = file.path
@@ -146,11 +174,11 @@ class _ProcessReader:
             self._clock = Clock(file.start, anchors)
         except TraceError as error:
             raise TraceError(f"Cannot read {file.path}: {error}.") from None
-        self._clock.offset_ns = min(file.start.wall_ns - epoch_ns, 1 << 60)
+        self._clock.offset_ns = min(start_ns, 1 << 60)
         self._last_tick = max(*(a.tick for a in (file.start, *anchors)), *self._latest_ticks(), 0)
         self._windows = Windows(file, definitions.switches, self._last_tick)
         self._span_rows: dict[int, slice] = {}
-        events.processes.append(self._describe(epoch_ns))
+        events.processes.append(self._describe(file.start.wall_ns - self._clock.offset_ns))
         events.health += [
             Health(number, *row) for row in health_of(file, definitions, self._windows)
         ]
@@ -189,6 +217,7 @@ class _ProcessReader:
             start_ns=self._clock.ns_at(self._windows.first_tick),
             end_ns=self._clock.ns_at(self._windows.last_tick),
             gaps=[(self._clock.ns_at(a), self._clock.ns_at(b)) for a, b in self._windows.gaps],
+            has_dropped_start=bool(file.horizon),
             first_step=fact("first_step", int),
             state=state_of(file),
             cores=fact("cores", int),

@@ -1,14 +1,27 @@
 """From a process's ticks to the trace's nanoseconds."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 import numpy as np
 
 from tapeline.errors import TraceError
 from tapeline.trace.events import Column
-from tapeline.trace.tape_format import Anchor
+from tapeline.trace.tape_format import Anchor, FileHeader
 
 # Anchors are good to tens of nanoseconds, so a line between close ones has a noisy slope.
 _SHORTEST_SEGMENT_NS = 500_000_000
 _FAR = 2.0**59
+
+
+def start_times(files: Sequence[FileHeader]) -> dict[Path, int]:
+    """On the wall clock as it stood when a host's first file began, since it can step later."""
+    first_on: dict[object, Anchor] = {}
+    starts = {}
+    for file in sorted(files, key=lambda file: file.start.monotonic_ns):
+        first = first_on.setdefault(file.clock_id or file.path, file.start)
+        starts[file.path] = first.wall_ns + file.start.monotonic_ns - first.monotonic_ns
+    return starts
 
 
 class Clock:

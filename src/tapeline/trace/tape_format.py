@@ -13,21 +13,20 @@ import numpy as np
 from tapeline.errors import TraceError
 from tapeline.layout import (
     CHUNK_HEADER,
-    CHUNK_MAGIC,
     FILE_HEADER,
+    FILE_HEADER_END,
     FILE_MAGIC,
     FORMAT_VERSION,
     NOTE_HEADER,
     ChunkKind,
     FileState,
 )
-from tapeline.system import has_live_writer
+from tapeline.liveness import is_being_written
 from tapeline.trace.events import Column
-from tapeline.trace.tape_copy import copy_of_ring
+from tapeline.trace.tape_chunks import PAGE, RESTATED_LANE, Chunk, chunks_in
+from tapeline.trace.tape_copy import copy_of_ring, horizon_in
 
 FLAG_SHIFT = 56
-
-_RESTATED_LANE = 2**32 - 2
 
 
 def _record(layout: str) -> np.dtype[np.void]:
@@ -66,14 +65,11 @@ class Note(NamedTuple):
     texts: list[bytes]
 
 
-class _Extent(NamedTuple):
-    sequence: int
-    offset: int
-    used: int
-    latest: int
+_Chunks = dict[tuple[int, int], list[Chunk]]  # by kind and lane
 
 
-_Extents = dict[tuple[int, int], list[_Extent]]  # by kind and lane
+class MissingFileError(TraceError):
+    """The file has gone since its folder was listed."""
 
 
 class EmptyFileError(TraceError):
@@ -84,16 +80,18 @@ class FileHeader:
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._open() as file:
-            self._read_header(file)
+            self._read_header(file.read(PAGE))
+        self.is_live = self.state == FileState.RECORDING and is_being_written(path)
 
     def _open(self) -> BinaryIO:
         try:
             return self.path.open("rb", buffering=0)
+        except FileNotFoundError:
+            raise MissingFileError(f"{self.path} was removed meanwhile. Load it again.") from None
         except OSError as error:
             raise TraceError(f"Cannot read {self.path}: {error.strerror}.") from None
 
-    def _read_header(self, file: BinaryIO) -> None:
-        head = file.read(FILE_HEADER.size)
+    def _read_header(self, head: bytes) -> None:
         if not FILE_MAGIC.startswith(head[: len(FILE_MAGIC)]):
             raise TraceError(f"{self.path} was not written by tapeline, or its start is damaged.")
         version = int.from_bytes(head[8:12], "little")
@@ -104,124 +102,128 @@ class FileHeader:
             )
         if len(head) < FILE_HEADER.size:
             raise EmptyFileError(f"{self.path} ends within its header.")
-        _, _, self._first_chunk, self.state, self.error, *rest = FILE_HEADER.unpack(head)
+        _, _, self._first_chunk, self.state, self.error, *rest = FILE_HEADER.unpack_from(head)
         self.calibration, self.start, self.end = (Anchor(*rest[at : at + 3]) for at in (0, 3, 6))
         self._least_bytes: int = rest[9]
         self.losses: list[int] = rest[10:26]
         self.ring_bytes, self.horizon, self.is_paused = rest[26:29]
         self.costs: list[tuple[int, int]] = list(zip(rest[29::2], rest[30::2], strict=True))
         self._identity = head[24:72]
-        self.is_live = self.state == FileState.RECORDING and has_live_writer(self.path)
+        end = FILE_HEADER_END.unpack_from(head.ljust(PAGE, b"\0"), FILE_HEADER.size)
+        self.flags, _, self.dropped_files, self.clock_id = end[4:]
 
 
 class TapeFile(FileHeader):
     """The file as it was at one moment. Records are read when asked for; it may grow meanwhile."""
 
-    def __init__(self, path: Path) -> None:
-        self._copy: bytes | None = None
+    def __init__(self, path: Path, may_go: bool = False) -> None:
+        """`may_go` is for a file that its job may soon remove, to stay within its bound."""
         super().__init__(path)
+        self._copies: dict[Chunk, bytes] = {}
         self.lost_bytes = 0
         self.is_cut_short = False
-        if self.ring_bytes and self.state == FileState.RECORDING:
-            with self._open() as file:
-                self._copy = copy_of_ring(file)
-            if self._copy is None:
-                raise TraceError(f"The ring {path} turns too fast to be read. Pause it first.")
         with self._open() as file:
-            self._read_header(file)
+            if may_go or (self.ring_bytes and self.is_live):
+                self._copy(file)
             # In this order, so that a live span is found open or finished, and its label defined.
-            self._extents = self._scan(file)
+            self._chunks = self._scan(file)
             self.latest = {
-                lane: max(extent.latest for extent in self._extents[ChunkKind.OPEN_SPANS, lane])
+                lane: max(chunk.latest for chunk in self._chunks[ChunkKind.OPEN_SPANS, lane])
                 for lane in self.lanes(ChunkKind.OPEN_SPANS)
             }
             self.open_spans = {
                 lane: self._read(file, ChunkKind.OPEN_SPANS, lane) for lane in self.latest
             }
-            notes = self._extents
+            notes = self._chunks
             if self.state == FileState.RECORDING:
-                self._extents, notes = self._scan(file), self._scan(file)
+                self._chunks, notes = self._scan(file), self._scan(file)
             self.notes = list(self._read_notes(file, notes))
 
-    def _open(self) -> BinaryIO:
-        return io.BytesIO(self._copy) if self._copy else super()._open()
-
     def lanes(self, kind: ChunkKind) -> list[int]:
-        return sorted(lane for found, lane in self._extents if found == kind)
+        return sorted(lane for found, lane in self._chunks if found == kind)
 
     def count(self, kind: ChunkKind) -> int:
         """At most this many records: of a ring, some are from before its horizon."""
-        extents = (extent for lane in self.lanes(kind) for extent in self._extents[kind, lane])
-        return sum(extent.used for extent in extents) // RECORDS[kind].itemsize
+        chunks = (chunk for lane in self.lanes(kind) for chunk in self._chunks[kind, lane])
+        return sum(chunk.used for chunk in chunks) // RECORDS[kind].itemsize
 
     def records(
         self, kind: ChunkKind, lane: int, chunks: slice = slice(None), spare: int = 0
     ) -> Column:
         """A lane's records, and then `spare` more for the caller to fill."""
-        with self._open() as file:
-            if file.read(FILE_HEADER.size)[24:72] != self._identity:
-                raise TraceError(f"{self.path} was replaced after it was loaded. Load it again.")
+        with io.BytesIO() if self._copies else self._open() as file:
             records = self._read(file, kind, lane, chunks, spare)
-        if not self.horizon or lane == _RESTATED_LANE:
+            if not self._copies:
+                self._check_unchanged(file)
+        if not self.horizon or lane == RESTATED_LANE:
             return records
         is_kept = last_ticks(records) >= self.horizon
         is_kept[len(records) - spare :] = True
         return records if is_kept.all() else records[is_kept]
 
     def batches(self, kind: ChunkKind, lane: int) -> Iterator[Column]:
-        for first in range(0, len(self._extents.get((kind, lane), ())), 16):
+        for first in range(0, len(self._chunks.get((kind, lane), ())), 16):
             yield self.records(kind, lane, slice(first, first + 16))
 
-    def _scan(self, file: BinaryIO) -> _Extents:
-        extents: _Extents = defaultdict(list)
-        size, offset = file.seek(0, os.SEEK_END), max(self._first_chunk, FILE_HEADER.size)
-        self.lost_bytes, self.is_cut_short = 0, max(offset, self._least_bytes) > size
-        while offset < size:
-            file.seek(offset)
-            head = file.read(CHUNK_HEADER.size)
-            if len(head) < CHUNK_HEADER.size:
-                break
-            magic, kind, length, used, lane, _, latest, sequence = CHUNK_HEADER.unpack(head)
-            if magic != CHUNK_MAGIC or not CHUNK_HEADER.size + used <= length or length % 4096:
-                # Chunks start on page boundaries, so the next good one can be found again.
-                self.lost_bytes += min(4096, size - offset)
-                offset += 4096
-                continue
-            present = min(used, size - offset - CHUNK_HEADER.size)
-            if lane != _RESTATED_LANE or latest == self.horizon:
-                extents[kind, lane].append(
-                    _Extent(sequence, offset + CHUNK_HEADER.size, present, latest)
-                )
-            offset += length
+    def _copy(self, file: BinaryIO) -> None:
+        if not (copy := copy_of_ring(file, self._first_chunk)):
+            raise TraceError(f"The ring {self.path} turns too fast to be read. Pause it first.")
+        self._read_header(copy[0])
+        self._copies = copy[1]
+
+    def _check_unchanged(self, file: BinaryIO) -> None:
+        file.seek(0)
+        head = file.read(FILE_HEADER.size)
+        if head[24:72] != self._identity:
+            raise TraceError(f"{self.path} was replaced after it was loaded. Load it again.")
+        if horizon_in(head) != self.horizon:
+            raise TraceError(
+                f"{self.path} has begun to drop its oldest events since it was loaded. "
+                "Load it again."
+            )
+
+    def _scan(self, file: BinaryIO) -> _Chunks:
+        found: _Chunks = defaultdict(list)
+        least_bytes = max(self._first_chunk, self._least_bytes)
+        self.lost_bytes, self.is_cut_short = 0, least_bytes > file.seek(0, os.SEEK_END)
+        for chunk in self._copies or chunks_in(file, self._first_chunk):
+            if not chunk:
+                self.lost_bytes += PAGE
+            elif chunk.lane != RESTATED_LANE or chunk.latest == self.horizon:
+                found[chunk.kind, chunk.lane].append(chunk)
         # Restated notes come first, since the others may refer to them.
-        order = sorted(extents, key=lambda key: key[1] != _RESTATED_LANE)
-        return {key: sorted(extents[key]) for key in order}
+        order = sorted(found, key=lambda key: key[1] != RESTATED_LANE)
+        return {key: sorted(found[key]) for key in order}
+
+    def _at_records(self, file: BinaryIO, chunk: Chunk) -> BinaryIO:
+        if self._copies:
+            return io.BytesIO(self._copies[chunk])
+        file.seek(chunk.offset + CHUNK_HEADER.size)
+        return file
 
     def _read(
         self,
         file: BinaryIO,
         kind: ChunkKind,
         lane: int,
-        chunks: slice = slice(None),
+        chosen: slice = slice(None),
         spare: int = 0,
     ) -> Column:
         size = RECORDS[kind].itemsize
-        extents = self._extents.get((kind, lane), [])[chunks]
-        records = np.zeros(sum(extent.used // size for extent in extents) + spare, RECORDS[kind])
+        chunks = self._chunks.get((kind, lane), [])[chosen]
+        records = np.zeros(sum(chunk.used // size for chunk in chunks) + spare, RECORDS[kind])
         room = records.view(np.uint8).data
-        for extent in extents:
-            whole = extent.used - extent.used % size
-            file.seek(extent.offset)
-            if file.readinto(room[:whole]) != whole:  # type: ignore[attr-defined]
+        for chunk in chunks:
+            whole = chunk.used - chunk.used % size
+            if self._at_records(file, chunk).readinto(room[:whole]) != whole:  # type: ignore[attr-defined]
                 raise TraceError(f"{self.path} shrank after it was loaded. Load it again.")
             room = room[whole:]
         return records
 
-    def _read_notes(self, file: BinaryIO, extents: _Extents) -> Iterator[Note]:
-        for (kind, lane), chunks in extents.items():
+    def _read_notes(self, file: BinaryIO, found: _Chunks) -> Iterator[Note]:
+        for (kind, lane), chunks in found.items():
             for chunk in chunks if kind == ChunkKind.NOTES else ():
-                file.seek(chunk.offset)
-                data, at = file.read(chunk.used), 0
+                data, at = self._at_records(file, chunk).read(chunk.used), 0
                 while at < len(data):
                     try:
                         note, length = _parse_note(data, at, lane)

@@ -11,6 +11,7 @@ from tapeline.analysis.ranks.share import Share
 from tapeline.analysis.ranks.standing import Standing, standings_of
 from tapeline.analysis.ranks.straggler import straggler_of
 from tapeline.trace import nesting
+from tapeline.trace.coverage import coverage_of, with_coverage
 from tapeline.trace.events import NONE, Health
 from tapeline.trace.job.gaps import gaps_of
 from tapeline.trace.job.identity import missing_ranks, settle_ranks, world_size_of
@@ -31,9 +32,10 @@ def merge(shares: list[Share], troubles: Sequence[Health]) -> Ranks:
     per_step = 2 * sum(share.has_steps for share in working) > len(working)
     standings = standings_of(shares, matches, waits_of(matches), per_step)
 
+    coverage = coverage_of(processes)
     problems: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
     for one in standings:
-        for row in one.share.health:
+        for row in with_coverage(one.share.health, coverage):
             problems[row.code, row.message].add(one.rank)
     for row in troubles:
         problems.setdefault((row.code, row.message), set())

@@ -6,17 +6,27 @@ from collections.abc import Callable
 from typing import Any
 
 from tapeline import system
-from tapeline.layout import FileState, NoteKind
+from tapeline.layout import FileState, Limit, NoteKind
 from tapeline.record.portable.annotations import leave_open_spans, state
+from tapeline.record.portable.room import Room
 from tapeline.record.portable.tape import PortableTape, now
 
 IS_NATIVE = KNOWS_FRAMES = USES_CPU_COUNTER = 0
 
 
 def start(
-    path: bytes, leader: bytes, stacks: bool, most_bytes: int, is_ring: bool, is_paused: bool, /
+    path: bytes,
+    ledger: bytes,
+    leader: bytes,
+    stacks: bool,
+    limit: int,
+    limit_bytes: int,
+    is_remote: bool,
+    is_paused: bool,
+    /,
 ) -> None:
-    state.tape, state.has_stacks, state.is_paused = PortableTape(path), stacks, False
+    tape = PortableTape(path, Room(os.path.dirname(path), limit == Limit.UNLIMITED))
+    state.tape, state.has_stacks, state.is_paused = tape, stacks, False
     if is_paused:
         state.is_paused = True
         state.tape.note(NoteKind.PAUSE, (0,))
@@ -70,6 +80,23 @@ def is_source_missing(file: str, /) -> bool:
     return bool(state.tape and file in state.tape.files and not os.path.exists(file))
 
 
+def expect_exit(is_expected: bool, /) -> None:
+    if state.tape:
+        state.tape.expect_exit(is_expected)
+
+
+def reserve_room(count: int, /) -> bool:
+    return bool(state.tape and state.tape.room.has(count))
+
+
+def is_local(path: bytes, /) -> bool:
+    return True
+
+
+def is_first_interpreter() -> bool:
+    return True  # each has a recorder of its own
+
+
 def load_cupti(library: bytes, /) -> str:
     return "this tapeline has no native recorder"
 
@@ -78,7 +105,7 @@ def _absent(*arguments: object) -> None:
     pass
 
 
-can_sample = start_sampling = stop_sampling = watch = hold_watching = _absent
+can_sample = start_sampling = stop_sampling = watch = hold_watching = hold_keeper = flush = _absent
 detach_torch = end_optimizer_step = has_nvtx = stop_nvtx = has_nvidia_driver = _absent
 time_device = stop_timing = watch_cuda_memory = _absent
 

@@ -1,6 +1,7 @@
 """Writes a process's file with plain writes, where the native recorder is not built."""
 
 import contextlib
+import errno
 import inspect
 import itertools
 import os
@@ -23,6 +24,7 @@ from tapeline.layout import (
     NoteKind,
     Origin,
 )
+from tapeline.record.portable.room import Room
 
 _PAGE = 4096
 _LARGEST_CHUNK = 1 << 20
@@ -38,11 +40,11 @@ def _anchor() -> tuple[int, int, int]:
 
 
 class PortableTape:
-    def __init__(self, path: bytes) -> None:
-        self._path = path
+    def __init__(self, path: bytes, room: Room) -> None:
+        self._path, self.room = path, room
         self.error = 0
         self.files: dict[str, int] = {}  # those that events point at, and their origins
-        self._file = open(path, "xb", buffering=0)  # noqa: SIM115
+        self._file = open(path, "xb", buffering=0, opener=system.open_private)  # noqa: SIM115
         system.try_lock(self._file, shared=False)
         # Re-entrant, because a signal handler or a finalizer can record in the middle of a write.
         self._lock = threading.RLock()
@@ -129,6 +131,13 @@ class PortableTape:
             if not self._file.closed:
                 self._write_header(state, _anchor())
 
+    def expect_exit(self, is_expected: bool) -> None:
+        state, end = (
+            (FileState.EXITED, _anchor()) if is_expected else (FileState.RECORDING, (0, 0, 0))
+        )
+        with self._lock, contextlib.suppress(OSError, ValueError):
+            self._write_header(state, end)
+
     def abandon(self) -> None:
         """In a forked child, which shares the parent's position in the file."""
         self._file.close()
@@ -139,6 +148,8 @@ class PortableTape:
         chunk = self._chunks.get((kind, lane), [0, 0, 0])
         if CHUNK_HEADER.size + chunk[2] + len(record) > chunk[1]:
             wanted = max(CHUNK_HEADER.size + len(record), min(2 * chunk[1], _LARGEST_CHUNK))
+            if not self.room.has(wanted):
+                raise OSError(errno.ENOSPC, "")
             chunk = self._chunks[kind, lane] = [self._size, -(-wanted // _PAGE) * _PAGE, 0]
             head = CHUNK_HEADER.pack(layout.CHUNK_MAGIC, kind, chunk[1], 0, lane, 0, 0, 0)
             self._write_at(self._size, head.ljust(chunk[1], b"\0"))

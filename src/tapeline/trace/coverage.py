@@ -1,0 +1,34 @@
+"""Which part of a run a trace covers, once a ring has dropped its start."""
+
+from collections.abc import Iterable, Sequence
+
+from tapeline.trace.events import Health, Process
+from tapeline.trace.job.identity import life_of
+
+
+def coverage_of(processes: Sequence[Process]) -> str | None:
+    """A sentence, or None if nothing was dropped."""
+    starts = [process.start_ns for process in processes if process.has_dropped_start]
+    if not starts:
+        return None
+    born = min(life_of(process)[0] for process in processes)
+    first, last = min(starts) - born, max(starts) - born
+    end = max(process.end_ns for process in processes) - born
+    digits = 0 if end - last >= 100e9 else 1 if end - last >= 10e9 else 3
+    since, until = (f"{ns / 1e9:,.{digits}f} s" for ns in (last, end))
+    earlier = first < last or len(starts) < len(processes)
+    return (
+        f"This covers the run from {since} to {until} after its start"
+        + ", and earlier parts for some processes" * earlier
+        + "."
+    )
+
+
+def with_coverage(rows: Iterable[Health], coverage: str | None) -> list[Health]:
+    """A file says why it dropped events. What is left depends on the job's other files too."""
+    return [
+        row._replace(message=f"{coverage} {row.message}")
+        if coverage and row.code == "ring"
+        else row
+        for row in rows
+    ]
