@@ -1,114 +1,90 @@
 """Runs the user's command so that, from outside, `tapeline run` behaves as the command would."""
 
+import contextlib
+import functools
 import os
 import signal
 import subprocess
 import sys
-from typing import NoReturn
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from tapeline.errors import ArgumentError
 
-_PASSED_ON = {
-    getattr(signal, f"SIG{name}")
-    for name in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM")
-    if hasattr(signal, f"SIG{name}")
-}
+_PR_SET_PDEATHSIG = 1
+# A scheduler's signal that ended the program can reach the launcher a moment later.
+_ECHO_SECONDS = 0.25
+
+Watch = Callable[[int], contextlib.AbstractContextManager[object]]
 
 
-class _Witness:
-    """A process in the same group that only collects signals.
-
-    Ctrl-C, `timeout` and job schedulers signal the whole group, and so reach the program by
-    themselves. `kill PID` reaches only us. The witness gets only the first kind.
-    """
-
-    def __init__(self) -> None:
-        questions, self._ask = os.pipe()
-        self._hear, answers = os.pipe()
-        self._pid = os.fork()
-        if self._pid == 0:
-            try:
-                os.close(self._ask)
-                while number := os.read(questions, 1):
-                    os.write(answers, b"y" if signal.sigtimedwait(number, 0.05) else b"n")
-            finally:
-                os._exit(0)
-        os.close(questions)
-        os.close(answers)
-
-    def also_got(self, number: int) -> bool:
-        try:
-            os.write(self._ask, bytes([number]))
-            return os.read(self._hear, 1) == b"y"
-        except OSError:
-            return False
-
-    def dismiss(self) -> None:
-        os.close(self._ask)
-        os.close(self._hear)
-        os.waitpid(self._pid, 0)
-
-
-def run_command(command: list[str], environment: dict[str, str]) -> int:
-    """Return its exit code, or minus the signal that ended it."""
-    if not hasattr(signal, "sigtimedwait"):
-        return _run_without_witness(command, environment)
-    awaited = {*_PASSED_ON, signal.SIGCHLD}
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    witness = _Witness()
-    try:
-        pid = _spawn(command, environment, mask)
-        while True:
-            number = signal.sigwait(awaited)
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                break
-            if number != signal.SIGCHLD and not witness.also_got(number):
-                os.kill(pid, number)
-        # The Ctrl-C that ended the program must not end the summary too.
-        while signal.sigtimedwait(awaited, 0):
-            pass
-        return os.waitstatus_to_exitcode(status)
-    finally:
-        witness.dismiss()
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-def _run_without_witness(command: list[str], environment: dict[str, str]) -> int:
-    """On macOS and Windows. Ctrl-C reaches the program by itself, and the rest is passed on."""
-    try:
-        program = subprocess.Popen(command, env=environment, close_fds=False)
-    except OSError as error:
-        raise _cannot_run(command, error) from None
-
-    def pass_on(number: int, _: object) -> None:
-        if number != signal.SIGINT:
-            program.send_signal(number)
-
-    before = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
-    try:
-        return program.wait()
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def _cannot_run(command: list[str], error: OSError) -> ArgumentError:
-    return ArgumentError(f"Cannot run {command[0]}: {error.strerror}.")
-
-
-def _spawn(
-    command: list[str], environment: dict[str, str], mask: "set[int | signal.Signals]"
+def run_command(
+    command: list[str], environment: dict[str, str], watch: Watch = contextlib.nullcontext
 ) -> int:
+    """Return its exit code, or minus the signal that ended it. `watch` gets its pid.
+
+    From then on, a signal that asks the launcher to end does so with that code.
+    """
+    if not hasattr(signal, "pthread_sigmask"):
+        return _run_on_windows(command, environment)
+    from tapeline.cli.relay import Relay
+    from tapeline.cli.witness import Witness
+
+    relay, launcher, die_with_parent = Relay(), os.getpid(), _parent_death_request()
+
+    def prepare() -> None:
+        if die_with_parent:
+            die_with_parent()
+            if os.getppid() != launcher:
+                os._exit(1)
+        relay.hand_back()
+
+    with contextlib.ExitStack() as cleanup:
+        try:
+            witness = Witness(command)
+            cleanup.callback(witness.dismiss)
+            program = _start(command, environment, preexec_fn=prepare)
+        except BaseException:
+            relay.hand_back()
+            raise
+        witness.stand_by(program.pid, as_guard=not die_with_parent)
+        with watch(program.pid):
+            code = program.returncode = relay.follow(program.pid, witness)
+    ended = time.monotonic()
+    relay.release(lambda *_: time.monotonic() < ended + _ECHO_SECONDS or end_like(code))
+    return code
+
+
+def _parent_death_request() -> Callable[[], object] | None:
+    """What makes Linux kill the process that calls it, when its parent dies."""
     try:
-        # Python ignores these two for itself, and a program would inherit that.
-        defaults = (signal.SIGPIPE, signal.SIGXFSZ)
-        return os.posix_spawnp(
-            command[0], command, environment, setsigmask=mask, setsigdef=defaults
-        )
+        import ctypes
+
+        kill = ctypes.c_ulong(signal.SIGKILL)
+        return functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, kill)
+    except (ImportError, OSError, AttributeError):
+        return None
+
+
+def _run_on_windows(command: list[str], environment: dict[str, str]) -> int:
+    program = _start(command, environment)
+    # The console sends these to the program too.
+    for name in ("SIGINT", "SIGBREAK"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    code = program.wait()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    return code
+
+
+def _start(
+    command: list[str], environment: dict[str, str], **options: Any
+) -> "subprocess.Popen[Any]":
+    try:
+        return subprocess.Popen(command, env=environment, close_fds=False, **options)
     except OSError as error:
-        raise _cannot_run(command, error) from None
+        raise ArgumentError(f"Cannot run {command[0]}: {error.strerror}.") from None
 
 
 def end_like(code: int) -> NoReturn:
@@ -119,5 +95,6 @@ def end_like(code: int) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if -code != signal.SIGKILL:
             signal.signal(-code, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
         os.kill(os.getpid(), -code)
     sys.exit(code if code >= 0 else 128 - code)
