@@ -53,6 +53,8 @@ def test_installing_a_wheel_that_was_built_from_the_sdist(repository, script):
     assert done.stdout.startswith(str(Path("env").absolute()))
     assert "aten::exp" in done.stderr
     assert "program.py:1" in done.stderr
+    replaced = ("env", "PYTHONPATH=.", "env/bin/python", "-c", "pass")
+    assert "ran for" in execute("env/bin/tapeline", "run", "-o", "replaced", "--", *replaced).stderr
     execute("env/bin/tapeline", "report", *Path().glob("*.tape"), "-o", "run.html")
     assert "DecompressionStream" in Path("run.html").read_text()
 

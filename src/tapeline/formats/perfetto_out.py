@@ -26,7 +26,7 @@ from tapeline.formats.timeline import (
 from tapeline.trace import nesting
 from tapeline.trace.events import NONE, Column, Flows, Label
 
-_SEQUENCE = {
+_SEQUENCE: dict[str, Any] = {
     "trusted_packet_sequence_id": 1,
     "sequence_flags": TracePacket.SEQ_NEEDS_INCREMENTAL_STATE,
 }
@@ -193,7 +193,7 @@ def _track(uuid: int, **fields: object) -> bytes:
     return _packet(track_descriptor={"uuid": uuid, **fields})
 
 
-def _fields(**fields: object) -> bytes:
+def _fields(**fields: Any) -> bytes:
     return TrackEvent(**fields).SerializeToString()
 
 
