@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from tapeline.cli import child
+from tapeline.cli import child, missed
 from tapeline.cli.output import console, opened
 from tapeline.errors import ArgumentError, Error
 from tapeline.record import environment, folder, notes, torch_hooks
@@ -96,7 +96,8 @@ def run(
         tape = folder.prepare(output, force=force, append=append, remedy=remedy)
     if output is None and (config.paused or config.ring):
         notes.say(f"recording to {os.path.basename(tape)}" + ", paused" * config.paused)
-    code = child.run_command(command, environment.for_command(tape, config, os.environ))
+    variables = environment.for_command(tape, config, os.environ)
+    code = child.run_command(command, variables, lambda pid: missed.noting(pid, tape, aloud=quiet))
     # Nothing that happens from here on may change the exit status.
     with contextlib.suppress(KeyboardInterrupt, OSError, SystemExit):
         _conclude(tape, output or os.path.basename(tape), quiet, is_named=output is not None)
@@ -127,8 +128,8 @@ def _conclude(tape: str, shown_path: str, quiet: bool, is_named: bool) -> None:
         if not is_named:
             os.rmdir(tape)
         return notes.say(
-            "nothing was recorded: the command started no Python, or only with -I, -E or -S, "
-            "or with PYTHONPATH replaced."
+            "nothing was recorded: the command started no Python, or only with -S or with its "
+            "environment replaced."
         )
     if quiet:
         return None if is_named else notes.say(f"recorded to {shown_path}")

@@ -23,7 +23,8 @@ def for_command(tape: str, config: Config, base: Mapping[str, str]) -> dict[str,
     """An environment in which every Python process records into `tape`."""
     bootstrap = os.path.join(os.path.dirname(__file__), "bootstrap")
     path = os.pathsep.join(filter(None, (bootstrap, base.get("PYTHONPATH"))))
-    return {**base, **_invitation(tape, config), "PYTHONPATH": path}
+    # tapeline.pth looks for TAPELINE_RUN, and so reaches a Python whose PYTHONPATH was replaced.
+    return {**base, **_invitation(tape, config), "PYTHONPATH": path, "TAPELINE_RUN": "1"}
 
 
 def _invitation(tape: str, config: Config) -> dict[str, str]:

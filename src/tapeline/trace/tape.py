@@ -82,8 +82,7 @@ class Tape(Events):
             if path.name.lower().endswith((KINETO_SUFFIX, SWITCH_SUFFIX)):
                 continue
             if path.name.lower().endswith(SKIPPED_SUFFIX):
-                reason = path.read_bytes()[:1000].decode(errors="replace")
-                message = f"{reason}. Install tapeline for that Python."
+                message = path.read_bytes()[:1000].decode(errors="replace")
                 self.health.append(Health(None, "not_recorded", 1, message))
                 continue
             try:
