@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from tapeline.analysis.report import report_of
 from tapeline.analysis.report.detail import Timeline, chosen_timeline, fitted_timeline
-from tapeline.errors import ArgumentError, TraceError
-from tapeline.formats.export import check_free, whole_or_not_at_all
+from tapeline.errors import ArgumentError
+from tapeline.formats.opening import check_apart
 from tapeline.formats.selection import Selection
 from tapeline.render.page import framed, page
 from tapeline.render.page.packing import packed
 from tapeline.trace import progress
 from tapeline.trace.tables import Tables
+from tapeline.writing import check_free, explaining_errors, whole_or_not_at_all
 
 # The most spans that are shown one by one, and the most bytes for the page's data.
 _SMALL_FILE = (1_000_000, 14_500_000)
@@ -41,14 +42,15 @@ def target_of(trace_path: str, path: "str | os.PathLike[str] | None", force: boo
     target = Path(path)
     if target.suffix.lower() not in (".html", ".htm"):
         raise ArgumentError(f"A report is a web page. End {target} in .html.")
-    try:
+    check_apart(Path(trace_path), target)
+    with explaining_errors(target):
         check_free(target, force)
-    except OSError as error:
-        raise TraceError(f"Cannot write {target}: {error.strerror}. Choose another path.") from None
     return target
 
 
 def write(run: Run, path: Path, force: bool, steps: str | None, before: Run | None) -> None:
+    if before:
+        check_apart(Path(before.path), path)
     with whole_or_not_at_all(path, force) as partial:
         room = _SMALL_FILE if len(run.tables.events.spans) <= _SMALL_FILE[0] else _LARGE_FILE
         partial.write_text(_page(run, *room, steps, before), encoding="utf-8")

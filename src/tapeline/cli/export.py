@@ -36,9 +36,12 @@ def export(
 ) -> None:
     """Write a timeline for Perfetto, stacks for a flame graph, or a table."""
     from tapeline.formats.export import suffix_of
+    from tapeline.formats.opening import check_apart
     from tapeline.formats.timeline import ExportWarning
 
-    suffix = suffix_of(output)  # before a long load
+    # Before a long load.
+    suffix = suffix_of(output)
+    check_apart(Path(path), output)
     with opened(path) as trace, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ExportWarning)
         trace.export(output, force=force, steps=steps, time=time, table=table)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import tapeline
+from tapeline import scratch
 from tapeline.cli import (
     diff,
     doctor,
@@ -69,6 +70,7 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    scratch.sweep()
     try:
         app(prog_name="tapeline")
     except tapeline.Error as error:

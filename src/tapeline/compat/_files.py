@@ -1,13 +1,14 @@
 """Writes the files that a profile exports."""
 
-import gzip
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tapeline.errors import TraceError
+from tapeline.escaping import printable
+from tapeline.writing import explaining_errors, whole_or_not_at_all, write_chunks
 
 if TYPE_CHECKING:
     from tapeline.compat._events import Listing
@@ -18,13 +19,14 @@ _SEPARATORS = str.maketrans(" ;\t\r\n", "_____")
 def write(path: "str | os.PathLike[str]", chunks: Iterable[str]) -> None:
     """As torch does, this replaces the file: handlers write one name again and again."""
     target = Path(path)
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        is_packed = target.suffix.lower() == ".gz"
-        with gzip.open(target, "wb", 3) if is_packed else target.open("wb") as file:
-            file.writelines(chunk.encode() for chunk in chunks)
-    except OSError as error:
-        raise TraceError(f"Cannot write {target}: {error.strerror}. Choose another path.") from None
+    with explaining_errors(target), contextlib.ExitStack() as stack:
+        real = Path(os.path.realpath(target))
+        # A pipe or a device, or a file in a folder that is read-only, cannot be replaced.
+        if not target.exists() or (real.is_file() and os.access(real.parent, os.W_OK)):
+            file = stack.enter_context(whole_or_not_at_all(real, force=True))
+        else:
+            file = target
+        write_chunks((chunk.encode() for chunk in chunks), file, target.suffix.lower() == ".gz")
 
 
 def folded_stacks(listings: Iterable["Listing"], metric: str) -> Iterator[str]:
@@ -35,6 +37,6 @@ def folded_stacks(listings: Iterable["Listing"], metric: str) -> Iterator[str]:
             # A kernel's time stands on the operator that launched it too.
             if average.device_type.name == "CPU":
                 entries = [*reversed(average.stack), average.key]
-                stack = ";".join(entry.translate(_SEPARATORS) for entry in entries)
+                stack = ";".join(printable(entry.translate(_SEPARATORS)) for entry in entries)
                 totals[stack] += getattr(average, metric)
     return (f"{stack} {max(round(total), 1)}\n" for stack, total in totals.items() if total > 0)

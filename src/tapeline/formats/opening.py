@@ -1,6 +1,7 @@
 """Finds the files that a TRACE argument stands for, and opens them."""
 
 import contextlib
+import os
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -48,6 +49,32 @@ def find_files(path: Path) -> Files:
     _refuse_compressed_tape(path, f"gunzip {path}")
     # One process's file of a tape will do too.
     return Files([path], are_tapes=start.startswith(FILE_MAGIC))
+
+
+def check_apart(trace: Path, output: Path) -> None:
+    """Refuse an output that would replace the trace, or be read with it from then on."""
+    try:
+        files = find_files(trace).files
+    except TraceError:  # it has gone since it was loaded, or loading will say what is wrong
+        return
+    # Folders that are still to be made may be left again by `..`.
+    folder = Path(os.path.realpath(output.parent))
+    if any(_is_same(file, folder / output.name) for file in files):
+        raise TraceError(f"{output} is the trace that is being read. Choose another path.")
+    is_json = output.name.lower().endswith(_JSON_SUFFIXES) and not output.name.startswith(".")
+    ignores_json = folder.suffix.lower() == ".tape" and any(is_tape_file(f.name) for f in files)
+    if is_json and _is_same(trace, folder) and not ignores_json:
+        raise TraceError(
+            f"{output} would be taken for a part of the trace {trace}. "
+            "Choose a path outside that folder."
+        )
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    try:
+        return one.samefile(other)
+    except OSError:
+        return False
 
 
 def _start_of(path: Path) -> bytes:

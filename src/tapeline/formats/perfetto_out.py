@@ -139,7 +139,7 @@ class _Writer:
     def _encode_step(self, step: int) -> bytes:
         return b"" if step == NONE else _fields(debug_annotations=[self._annotation("step", step)])
 
-    def _named(self, kind: int, label: Label, details: dict[str, str | int]) -> Any:
+    def _named(self, kind: Any, label: Label, details: dict[str, str | int]) -> Any:
         return TrackEvent(
             type=kind,
             name_iid=self._intern("event_names", label.name),

@@ -1,0 +1,21 @@
+"""Keeps a name or a path from moving the cursor, changing colours or reordering a line."""
+
+import re
+
+# JSON's writers escape the first 32 controls. These are the others, and the marks of direction.
+_RAW_IN_JSON = re.compile("[\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """With Python's escapes for all that does not print."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def printable_json(json: bytes) -> bytes:
+    """JSON of the same value."""
+    json = json.replace(b"\r", b" ")  # which can only stand between tokens
+    if json.isascii() and b"\x7f" not in json:
+        return json
+    return _RAW_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", json.decode()).encode()
