@@ -156,7 +156,7 @@ class Trace:
         """
         from tapeline.formats.export import export
 
-        export(self._tables, Path(path), force, steps=steps, time=time, table=table)
+        export(self._tables, self._location, Path(path), force, steps=steps, time=time, table=table)
         return Path(path)
 
     def report(
