@@ -11,10 +11,10 @@ from dataclasses import fields
 from typing import Any, NoReturn
 
 from tapeline import recording
-from tapeline.compat._temporary import TemporaryTape
 from tapeline.errors import ArgumentError, Error
 from tapeline.record import folder, notes
 from tapeline.record.config import Config
+from tapeline.record.temporary import TemporaryTape
 
 _HELP = """Record the cell, show its summary, and keep its Trace in a variable.
 
@@ -87,7 +87,7 @@ def _run_cell(shell: Any, line: str, cell: str) -> object:
         # Also after an error or an interrupt, which is how a slow cell often ends.
         started.__exit__()
         with notes.contained("summarize the cell"):
-            trace = temporary.load() if temporary else load(path)
+            trace = temporary.keep_for(load(path)) if temporary else load(path)
             shell.user_ns[options.name] = trace
             if not options.quiet:
                 importlib.import_module("IPython.display").display(trace.summary())

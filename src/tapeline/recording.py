@@ -1,6 +1,5 @@
 """Recording from inside a program: `profile`, `start` and `stop`."""
 
-import atexit
 import os
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -94,15 +93,8 @@ def stop() -> Recording:
 
 
 def _temporary_tape() -> str:
-    import shutil
-    import tempfile
+    from tapeline.record.temporary import TemporaryTape
 
-    path, pid = tempfile.mkdtemp(prefix="tapeline-", suffix=".tape"), os.getpid()
-
-    def remove() -> None:
-        if os.getpid() == pid:
-            session.end_if_into(path)
-            shutil.rmtree(path, ignore_errors=True)
-
-    atexit.register(remove)
-    return path
+    tape = TemporaryTape()
+    tape.keep_for(session)  # and so until the exit: the program may hold on to the path alone
+    return tape.path

@@ -2,7 +2,6 @@ import dataclasses
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from tapeline.errors import Error
 from tapeline.record import environment, gpu_support, shim
 from tapeline.record.config import Config
 from tapeline.render.text import printable
+from tapeline.scratch import Scratch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +109,8 @@ def _trial(name: str, program: str, wanted: str, what: str) -> Check:
     """In a process of its own, in case it crashes."""
     from tapeline.reading import load
 
-    with tempfile.TemporaryDirectory() as tape:
+    with Scratch(".tape") as scratch:
+        tape = scratch.path
         done = subprocess.run(
             [sys.executable, "-c", program],
             env=environment.for_command(tape, Config(), os.environ),

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from tapeline import _native, recording, system
 from tapeline.compat import _torch
 from tapeline.compat._config import Request
-from tapeline.compat._temporary import TemporaryTape
 from tapeline.errors import RecordingError, TraceError
 from tapeline.layout import PROFILE_START_MARK
 from tapeline.record import annotations, session
 from tapeline.record.config import Config
+from tapeline.record.temporary import TemporaryTape
 
 if TYPE_CHECKING:
     from tapeline.compat._events import Listing
@@ -76,7 +76,7 @@ class Capture:
     def trace(self) -> "Trace":
         from tapeline.reading import load
 
-        return self._tape.load() if self._tape else load(self._file.parent)
+        return self._tape.keep_for(load(self._tape.path)) if self._tape else load(self._file.parent)
 
     @cached_property
     def excerpt(self) -> "Excerpt":
