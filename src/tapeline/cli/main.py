@@ -1,10 +1,13 @@
 """The `tapeline` command."""
 
+import contextlib
 import io
 import sys
-from typing import Annotated
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import tapeline
 from tapeline import scratch
@@ -23,10 +26,34 @@ from tapeline.cli import (
     top,
     where,
 )
+from tapeline.escaping import printable
 from tapeline.record import notes
-from tapeline.render.text import printable
+
+
+class _Verbs(TyperGroup):
+    def parse_args(self, context: Any, args: list[str]) -> list[str]:
+        with _escaping_usage_errors():
+            return super().parse_args(context, args)
+
+    def invoke(self, context: Any) -> Any:
+        with _escaping_usage_errors():
+            return super().invoke(context)
+
+
+@contextlib.contextmanager
+def _escaping_usage_errors() -> Iterator[None]:
+    """These repeat an argument, which a shell's `*` may have taken from any file's name."""
+    try:
+        yield
+    except Exception as error:
+        # By its attribute, since their class has moved between Typer's versions.
+        if isinstance(message := vars(error).get("message"), str):
+            vars(error)["message"] = "\n".join(map(printable, message.split("\n")))
+        raise
+
 
 app = typer.Typer(
+    cls=_Verbs,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -74,5 +101,5 @@ def main() -> None:
     try:
         app(prog_name="tapeline")
     except tapeline.Error as error:
-        notes.say(printable(str(error)))
+        notes.say(str(error))
         sys.exit(2)

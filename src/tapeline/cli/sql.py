@@ -1,3 +1,4 @@
+import datetime
 import decimal
 import itertools
 import sys
@@ -7,6 +8,7 @@ import typer
 
 from tapeline.cli.output import JsonOption, TraceArgument, console, opened
 from tapeline.errors import ArgumentError
+from tapeline.escaping import printable_json
 from tapeline.render.rows import query_result
 from tapeline.render.text import plain
 
@@ -69,14 +71,34 @@ def _print_json(relation: "duckdb.DuckDBPyRelation | None") -> None:
 def _encoded(row: dict[str, object]) -> bytes:
     import orjson
 
-    for name, value in row.items():
-        if isinstance(value, int) and abs(value) >= 2**63:
-            row[name] = orjson.Fragment(str(value))
-    return orjson.dumps(
-        row,
-        default=lambda value: float(value) if isinstance(value, decimal.Decimal) else str(value),
-        option=orjson.OPT_NON_STR_KEYS,
-    )
+    def is_native(value: object) -> bool:
+        if isinstance(value, datetime.time):
+            return not value.tzinfo
+        return not isinstance(value, int) or abs(value) < 2**63
+
+    def encodable(value: object) -> object:
+        if isinstance(value, dict):
+            return {key_of(key): encodable(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [encodable(item) for item in value]
+        return value if is_native(value) else spelled(value)
+
+    def key_of(key: object) -> object:
+        return key if is_native(key) and not isinstance(key, decimal.Decimal | bytes) else str(key)
+
+    def spelled(value: object) -> object:
+        """A float would lose digits of a 128-bit number."""
+        is_number = isinstance(value, int | decimal.Decimal)
+        return orjson.Fragment(str(value)) if is_number else str(value)
+
+    try:
+        text = orjson.dumps(row, spelled, orjson.OPT_NON_STR_KEYS)
+    except TypeError:
+        try:
+            text = orjson.dumps(encodable(row), spelled, orjson.OPT_NON_STR_KEYS)
+        except (TypeError, RecursionError) as error:
+            raise ArgumentError(f"A value cannot be JSON: {error}. Cast it to varchar.") from None
+    return printable_json(text)
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from tapeline.escaping import printable_json
 from tapeline.formats.chrome_in import corrections
 from tapeline.formats.timeline import (
     BATCH,
@@ -188,7 +189,7 @@ def _points(timeline: Timeline) -> Iterator[bytes]:
 
 
 def _event(**fields: object) -> bytes:
-    return b",\n" + for_perfetto(orjson.dumps(fields))
+    return b",\n" + for_perfetto(printable_json(orjson.dumps(fields)))
 
 
 def _known(**fields: object) -> dict[str, object]:

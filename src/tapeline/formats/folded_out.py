@@ -1,7 +1,6 @@
 """Writes folded stacks for flame graphs: frames joined by semicolons, and then nanoseconds."""
 
 import functools
-import re
 from array import array
 from collections import Counter
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tapeline.errors import TraceError
+from tapeline.escaping import printable
 from tapeline.formats.selection import Selection
 from tapeline.formats.timeline import BATCH, process_title, thread_title, zipped
 from tapeline.layout import Origin
@@ -22,7 +22,6 @@ from tapeline.units import place
 # torch's profiler draws these over its whole recording, or over a stream's idle time.
 _NOT_WORK = ("Trace", *DRAWN_OVER_STREAMS)
 _DEEPEST = 1000  # each line spells its whole stack, so a file grows with the square of this
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def chunks(tables: Tables, selection: Selection) -> Iterator[bytes]:
@@ -45,7 +44,7 @@ class _Tree:
         self._frames = functools.cache(self._find_frames)
 
     def child(self, node: int, name: str) -> int:
-        name = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], name).replace(";", ":")
+        name = printable(name).replace(";", ":")
         if self._depths[node] == _DEEPEST:
             return node
         if self._depths[node] == _DEEPEST - 1:

@@ -127,6 +127,12 @@ class Tables:
 def query_error(error: duckdb.Error, tables: Sequence[str] = ()) -> ArgumentError:
     """DuckDB's message on one line, without its echo of the query."""
     message = " ".join(str(error).split("\nLINE ")[0].split())
-    if tables and isinstance(error, duckdb.CatalogException) and "Table" in message:
+    # DuckDB's own words claim that it tried to install one.
+    if missing := re.search(r'Install it first using "INSTALL (\w+)"', message):
+        message = (
+            f"It needs DuckDB's extension {missing[1]}, and tapeline installs none by itself. "
+            f'To download it, begin the query with "install {missing[1]};".'
+        )
+    elif tables and isinstance(error, duckdb.CatalogException) and "Table" in message:
         message = f"{message.split(' Did you mean')[0]} The tables are {', '.join(tables)}."
     return ArgumentError(f"The query failed. {message}")
