@@ -1,8 +1,13 @@
 """The errors that tapeline raises. Each message names the cause and the remedy."""
 
+from tapeline.escaping import printable
+
 
 class Error(Exception):
     """The base of every error that tapeline raises."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class RecordingError(Error, RuntimeError):

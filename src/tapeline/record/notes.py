@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from tapeline import _native
+from tapeline.escaping import printable
 from tapeline.layout import NoteKind
 
 _told: dict[str, str] = {}
@@ -14,7 +15,7 @@ _told: dict[str, str] = {}
 def say(message: str) -> None:
     # The program may have closed or removed its stderr, and stdout is never ours.
     with contextlib.suppress(OSError, ValueError, AttributeError):
-        sys.stderr.write(f"tapeline: {message}\n")
+        sys.stderr.write(f"tapeline: {printable(message)}\n")
         sys.stderr.flush()
 
 

@@ -10,17 +10,12 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
+from tapeline.escaping import printable as printable
+
 Row = TypeVar("Row")
 
 _GAP = "  "
 _NARROWEST_TEXT = 14
-
-
-def printable(text: str) -> str:
-    """Escapes what would move the cursor, change colours or reorder the line."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def plain(text: str, style: str = "") -> Text:
