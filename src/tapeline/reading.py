@@ -14,6 +14,7 @@ from rich.console import RenderableType
 
 from tapeline.analysis import device, findings, lines, memory, modules, operators, summary, where
 from tapeline.errors import ArgumentError
+from tapeline.escaping import printable
 from tapeline.formats.opening import open_trace
 from tapeline.render import device as draw_device
 from tapeline.render import memory as draw_memory
@@ -181,7 +182,7 @@ class Trace:
         return target
 
     def __repr__(self) -> str:
-        return f"<tapeline.Trace of {self.path}>"
+        return f"<tapeline.Trace of {printable(self.path)}>"
 
     def _repr_html_(self) -> str:
         from tapeline import reporting

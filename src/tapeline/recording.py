@@ -4,6 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from tapeline.errors import ArgumentError, RecordingError
+from tapeline.escaping import printable
 from tapeline.record import folder, nvtx, session, torch_hooks
 from tapeline.record.config import Config
 
@@ -60,7 +61,7 @@ class Recording:
             session.end()
 
     def __repr__(self) -> str:
-        return f"<tapeline.Recording of {self._path}>"
+        return f"<tapeline.Recording of {printable(str(self._path))}>"
 
 
 def profile(

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from tapeline import _native
 from tapeline.errors import RecordingError
+from tapeline.escaping import printable
 from tapeline.record import sources
 
 
@@ -41,7 +42,7 @@ class FunctionStats:
             line = self.lines.get(number)
             cost = f"{line.count:>12,} {line.duration_ns / 1e6:>10.3f} ms" if line else ""
             rows.append(f"{number:>6} {cost:26}  {texts.get(number, '')}".rstrip())
-        return "\n".join(rows)
+        return "\n".join(printable(row.expandtabs(4)) for row in rows)
 
 
 class Stats(list[FunctionStats]):
