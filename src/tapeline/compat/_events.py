@@ -1,5 +1,6 @@
 """Fills torch's own result types, so that they print, sort and add up as they always did."""
 
+import copy
 import functools
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -11,6 +12,7 @@ from tapeline.compat import _torch
 from tapeline.compat._config import Request
 from tapeline.compat._excerpt import RANGES, Excerpt
 from tapeline.compat._tree import Tree, key_of
+from tapeline.escaping import printable
 from tapeline.formats.chrome_in.vocabulary import MEMORY_EVENT
 from tapeline.trace.events import NONE, Column
 
@@ -22,9 +24,35 @@ _DEVICE_TYPES = {
 _FUNCTION_SCOPE, _BACKWARD_SCOPE, _USER_SCOPE = 0, 1, 7  # at::RecordScope
 
 
+class EventList(_types.EventList):  # type: ignore[misc, name-defined]
+    """Its tables escape what does not print. Its events keep their true names."""
+
+    def table(self, *positional: Any, **keywords: Any) -> str:
+        return _like(self, map(_printable, self), _types.EventList).table(*positional, **keywords)
+
+    def key_averages(self, *positional: Any, **keywords: Any) -> Any:
+        averages = super().key_averages(*positional, **keywords)
+        return _like(averages, averages, EventList)
+
+
+def _like(listed: Any, events: Iterable[Any], kind: type) -> Any:
+    made = kind(events)
+    vars(made).update(vars(listed))
+    return made
+
+
+def _printable(event: Any) -> Any:
+    if "".join([event.key, *(event.stack or ())]).isprintable():
+        return event
+    shown = copy.copy(event)
+    setattr(shown, "key" if "key" in vars(event) else "name", printable(event.key))
+    shown.stack = event.stack and [printable(entry) for entry in event.stack]
+    return shown
+
+
 def event_list(items: Iterable[Any], request: Request) -> Any:
     config = request.config
-    listed = _types.EventList(
+    listed = EventList(
         items,
         use_device=request.device,
         profile_memory=config.profile_memory,

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tapeline.errors import RecordingError
+from tapeline.escaping import printable
 from tapeline.record import devices, gpu_support
 
 
@@ -54,4 +55,4 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("tapeline."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(printable(message), stacklevel=level)
