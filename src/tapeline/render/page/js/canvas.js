@@ -1,6 +1,6 @@
 // Drawing on a canvas: its size, the theme's colours, axes and text.
 
-import { el } from "./dom.js";
+import { el, printable } from "./dom.js";
 
 const colors = new Map();
 
@@ -55,11 +55,12 @@ export function rectangle(context, name, x, y, width, height) {
 /** Cut at its end to fit `room`. */
 export function label(context, name, text, x, y, room = Infinity, align = "left") {
   // No character is narrower than this, so the rest of a long name need not be measured.
-  let shown = text.slice(0, Math.ceil(room / 3));
+  const start = printable(text.slice(0, Math.ceil(room / 3)));
+  let shown = start;
   for (let width = context.measureText(shown).width; width > room; ) {
     const length = Math.floor(((shown.length - 1) * room) / width) - 1;
     if (length < 2) return;
-    shown = `${text.slice(0, length)}…`;
+    shown = `${start.slice(0, length)}…`;
     width = context.measureText(shown).width;
   }
   context.fillStyle = color(name);

@@ -1,6 +1,6 @@
 // What things are called, and the links to them.
 
-import { el } from "./dom.js";
+import { el, printable } from "./dom.js";
 import { link } from "./state.js";
 import { plural } from "./units.js";
 
@@ -58,7 +58,7 @@ export function sourceLine(data, file, line) {
 
 export function spansLink(name) {
   const found = link({ view: "timeline", name }, shortName(name));
-  found.title = name;
+  found.title = printable(name);
   return found;
 }
 
