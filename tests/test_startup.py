@@ -92,6 +92,15 @@ def test_a_python_is_recorded_whatever_becomes_of_pythonpath(script, launch):
     assert column(tapeline.load("run.tape"), "select name from processes") == [program]
 
 
+def test_reading_the_pth_files_again_leaves_the_programs_path(script):
+    program = script("""
+        import site, sys, sysconfig
+        site.addsitedir(sysconfig.get_path("purelib"))
+        print(sys.path)
+    """)
+    assert cli("run", "-q", program).stdout == execute(sys.executable, program).stdout
+
+
 def test_other_pythons_are_left_alone():
     listing = "import sys; print('tapeline' in sys.modules, 'bootstrap' in str(sys.path))"
     assert execute(sys.executable, "-c", listing).stdout == "False False\n"

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from tapeline.errors import ArgumentError
 
@@ -44,10 +44,12 @@ def run_command(
         try:
             witness = Witness(command)
             cleanup.callback(witness.dismiss)
-            program = _start(command, environment, preexec_fn=prepare)
-        except BaseException:
+            program = subprocess.Popen(
+                command, env=environment, close_fds=False, preexec_fn=prepare
+            )
+        except OSError as error:
             relay.hand_back()
-            raise
+            raise _cannot_run(command, error) from None
         witness.stand_by(program.pid, as_guard=not die_with_parent)
         with watch(program.pid):
             code = program.returncode = relay.follow(program.pid, witness)
@@ -68,7 +70,10 @@ def _parent_death_request() -> Callable[[], object] | None:
 
 
 def _run_on_windows(command: list[str], environment: dict[str, str]) -> int:
-    program = _start(command, environment)
+    try:
+        program = subprocess.Popen(command, env=environment, close_fds=False)
+    except OSError as error:
+        raise _cannot_run(command, error) from None
     # The console sends these to the program too.
     for name in ("SIGINT", "SIGBREAK"):
         if hasattr(signal, name):
@@ -78,13 +83,8 @@ def _run_on_windows(command: list[str], environment: dict[str, str]) -> int:
     return code
 
 
-def _start(
-    command: list[str], environment: dict[str, str], **options: Any
-) -> "subprocess.Popen[Any]":
-    try:
-        return subprocess.Popen(command, env=environment, close_fds=False, **options)
-    except OSError as error:
-        raise ArgumentError(f"Cannot run {command[0]}: {error.strerror}.") from None
+def _cannot_run(command: list[str], error: OSError) -> ArgumentError:
+    return ArgumentError(f"Cannot run {command[0]}: {error.strerror}.")
 
 
 def end_like(code: int) -> NoReturn:

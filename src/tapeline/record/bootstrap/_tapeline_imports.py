@@ -110,7 +110,7 @@ class _Finder:
             spec = PathFinder.find_spec(name)
         else:
             return None
-        if spec and name in _withheld and not _is_elsewhere(spec):
+        if spec and name in _withheld and spec.origin == _withheld[name][name].__spec__.origin:
             return _ReturningLoader.of(spec)
         return spec
 
