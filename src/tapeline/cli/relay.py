@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import time
-from collections import Counter
 from typing import NamedTuple
 
 from tapeline.cli.witness import Witness
@@ -29,6 +28,7 @@ class Relay:
         # A handler gets what another thread takes, and macOS keeps no signal without one.
         self._inherited = {number: signal.signal(number, self._note) for number in CATCHABLE}
         self._arrivals: list[Arrival] = []
+        self._own_pids = {os.getpid()}
 
     def hand_back(self) -> None:
         """Restore the signals as this process inherited them, as the program must."""
@@ -41,6 +41,7 @@ class Relay:
 
     def follow(self, program: int, witness: Witness) -> int:
         """Return the program's exit code, or minus the signal that ended it."""
+        self._own_pids.add(witness.pid)
         while True:
             # A signal that waits may be the one that continues the program.
             is_busy = self._collect()
@@ -75,8 +76,8 @@ class Relay:
         info = signal.sigwaitinfo(CATCHABLE)
         if info.si_code > 0:  # from the kernel
             return self._note(info.si_signo)
-        # What the launcher's own doings raise, such as SIGPIPE, is not the program's.
-        if info.si_pid != os.getpid():
+        # Not a SIGPIPE of the launcher's own making, nor the witness's call to wake.
+        if info.si_pid not in self._own_pids:
             self._arrivals.append(Arrival(info.si_signo, info.si_pid))
 
     def _collect(self) -> bool:
@@ -85,54 +86,46 @@ class Relay:
         return bool(self._arrivals)
 
     def _pass_on(self, program: int, witness: Witness) -> None:
-        arrivals, self._arrivals = self._arrivals, []
         seen = witness.sightings()
-        arrivals = [one for one in arrivals if one.sender != witness.pid]
-        if any(one.number not in seen for one in arrivals):
+        if any(one.number not in seen for one in self._arrivals):
             time.sleep(_STRAGGLING_SECONDS)
             seen += witness.sightings()
-        # The witness may have told of signals that came since, which must not count as new later.
-        self._collect()
-        arrivals += [one for one in self._arrivals if one.number in seen]
-        self._arrivals = [one for one in self._arrivals if one.number not in seen]
         # Without tapeline the program would lead this group, and so could not have left it.
         with contextlib.suppress(OSError):
             if os.getpgrp() == os.getpid() and os.getpgid(program) == program:
                 for number in seen.elements():
                     os.killpg(program, number)
-        for number, sender in _not_among(arrivals, seen):
-            if not self._is_overtaken(number):
+        due = len(self._arrivals)
+        # The witness may have told of signals that came since, which must not count as new later.
+        self._collect()
+        arrivals, self._arrivals = self._arrivals, []
+        for at, (number, sender) in enumerate(arrivals):
+            if seen[number]:
+                # Real-time signals queue. Others merge, as `timeout`'s to its child and its group.
+                seen[number] -= number >= _FIRST_QUEUED
+            elif at >= due:
+                self._arrivals.append(arrivals[at])
+            elif not _is_overtaken(number, arrivals[at + 1 :]):
                 with contextlib.suppress(OSError):
                     # The program takes the launcher for its parent.
                     os.kill(os.getppid() if sender == program else program, number)
 
-    def _is_overtaken(self, number: int) -> bool:
-        """A stop and a continue cancel each other while they wait, also at the witness."""
-        later = {one.number for one in self._arrivals}
-        if number == signal.SIGCONT:
-            return bool(later & _STOPS)
-        return number in _STOPS and signal.SIGCONT in later
-
     def _stop_like(self, number: int, witness: Witness) -> None:
         """A shell learns of Ctrl-Z only by its own child's stop."""
-        witness.wake_me_with_program()
-        if signal.SIGCONT in signal.sigpending():
-            return
-        if number == signal.SIGSTOP:
-            return signal.raise_signal(number)
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-        signal.pthread_sigmask(signal.SIG_BLOCK, [number])
-        signal.signal(number, self._note)
+        with witness.waking_me_with_program():
+            if signal.SIGCONT in signal.sigpending():
+                return
+            if number == signal.SIGSTOP:
+                return signal.raise_signal(number)
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+            signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+            signal.signal(number, self._note)
 
 
-def _not_among(arrivals: list[Arrival], seen: Counter[int]) -> list[Arrival]:
-    """Real-time signals are counted. Others merge, as `timeout`'s two to its child and group do."""
-    left, others = seen.copy(), []
-    for one in arrivals:
-        if not left[one.number]:
-            others.append(one)
-        elif one.number >= _FIRST_QUEUED:
-            left[one.number] -= 1
-    return others
+def _is_overtaken(number: int, later: list[Arrival]) -> bool:
+    """A stop and a continue cancel each other while they wait, also at the witness."""
+    if number == signal.SIGCONT:
+        return any(one.number in _STOPS for one in later)
+    return number in _STOPS and any(one.number == signal.SIGCONT for one in later)

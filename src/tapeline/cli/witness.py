@@ -12,11 +12,12 @@ import signal
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
 
 _TURN_SECONDS = 0.2
 _MEMORY_SECONDS = 1  # a signal that the launcher has not asked about by then was not sent to it
 # The launcher's words are a byte each, but for the first: a line with the program's pid.
-_ASK, _STOPPING = b"?", b"z"
+_ASK, _STOPPING, _AWAKE = b"?", b"z", b"!"
 
 
 class Witness:
@@ -50,9 +51,14 @@ class Witness:
         self._tell(_ASK)
         return Counter(map(int, self._process.stdout.readline().split())) - Counter(map(int, own))
 
-    def wake_me_with_program(self) -> None:
-        """Until the next question. A launcher that is stopped cannot see the program go on."""
+    @contextlib.contextmanager
+    def waking_me_with_program(self) -> Iterator[None]:
+        """A launcher that is stopped cannot see the program go on."""
         self._tell(_STOPPING)
+        try:
+            yield
+        finally:
+            self._tell(_AWAKE)
 
     def dismiss(self) -> None:
         self._process.kill()
@@ -88,19 +94,21 @@ def _serve() -> None:
         program, is_guard = map(int, words.readline().split())
     _take_pending()  # these may have come before the program was there
     seen: list[tuple[float, int]] = []
-    word = _ASK
+    word = _AWAKE
     while word:
-        is_told = bool(select.select([0], [], [], _TURN_SECONDS)[0])
-        word = os.read(0, 1) if is_told else word
-        seen += [(time.monotonic(), number) for number in _take_pending()]
-        if word == _STOPPING:
+        if select.select([0], [], [], _TURN_SECONDS)[0]:
+            word = os.read(0, 1)
+        now = time.monotonic()
+        seen += [(now, number) for number in _take_pending()]
+        if word == _ASK:
+            print(*(number for _, number in seen), flush=True)
+            seen, word = [], _AWAKE
+        elif word == _STOPPING:
+            seen = [(now, number) for _, number in seen]  # the launcher cannot ask meanwhile
             if _is_stopped(program) is False:
                 os.kill(launcher, signal.SIGCONT)
-        elif is_told and word:
-            print(*(number for _, number in seen), flush=True)
-            seen = []
         else:
-            seen = [one for one in seen if one[0] > time.monotonic() - _MEMORY_SECONDS]
+            seen = [(then, number) for then, number in seen if then > now - _MEMORY_SECONDS]
     if is_guard:
         os.kill(program, signal.SIGKILL)
 
