@@ -2,8 +2,8 @@
 
 import re
 
-# JSON's writers escape the first 32 controls. These are the others, and the marks of direction.
-_RAW_IN_JSON = re.compile("[\x7f-\x9f\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]")
+# JSON's writers escape the first 32 controls. These are the second 32, and the marks of direction.
+_RAW_IN_JSON = re.compile("[\x80-\x9f\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
@@ -14,8 +14,8 @@ def printable(text: str) -> str:
 
 
 def printable_json(json: bytes) -> bytes:
-    """JSON of the same value."""
+    """JSON of the same value. DEL stays, since Perfetto would show its escape as such."""
     json = json.replace(b"\r", b" ")  # which can only stand between tokens
-    if json.isascii() and b"\x7f" not in json:
+    if json.isascii():
         return json
     return _RAW_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", json.decode()).encode()

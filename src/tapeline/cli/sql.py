@@ -98,7 +98,7 @@ def _encoded(row: dict[str, object]) -> bytes:
             text = orjson.dumps(encodable(row), spelled, orjson.OPT_NON_STR_KEYS)
         except (TypeError, RecursionError) as error:
             raise ArgumentError(f"A value cannot be JSON: {error}. Cast it to varchar.") from None
-    return printable_json(text)
+    return printable_json(text).replace(b"\x7f", rb"\u007f")
 
 
 def _distinct(names: list[str]) -> list[str]:
