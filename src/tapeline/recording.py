@@ -1,10 +1,10 @@
 """Recording from inside a program: `profile`, `start` and `stop`."""
 
-import atexit
 import os
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from tapeline.errors import ArgumentError, RecordingError
+from tapeline.escaping import printable
 from tapeline.record import folder, nvtx, session, torch_hooks
 from tapeline.record.config import Config
 
@@ -64,7 +64,7 @@ class Recording:
             session.end()
 
     def __repr__(self) -> str:
-        return f"<tapeline.Recording of {self._path}>"
+        return f"<tapeline.Recording of {printable(str(self._path))}>"
 
 
 def profile(
@@ -97,15 +97,8 @@ def stop() -> Recording:
 
 
 def _temporary_tape() -> str:
-    import shutil
-    import tempfile
+    from tapeline.record.temporary import TemporaryTape
 
-    path, pid = tempfile.mkdtemp(prefix="tapeline-", suffix=".tape"), os.getpid()
-
-    def remove() -> None:
-        if os.getpid() == pid:
-            session.end_if_into(path)
-            shutil.rmtree(path, ignore_errors=True)
-
-    atexit.register(remove)
-    return path
+    tape = TemporaryTape()
+    tape.keep_for(session)  # and so until the exit: the program may hold on to the path alone
+    return tape.path

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 import shutil
 import sys
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from tapeline.cli import child
+from tapeline.cli import child, missed
 from tapeline.cli.output import console, opened
 from tapeline.errors import ArgumentError, Error
 from tapeline.record import environment, folder, notes, torch_hooks
@@ -97,7 +98,9 @@ def run(
     with folder.claim(output or folder.new_path(name), existing, _REMEDY) as tape:
         if output is None and (config.paused or config.ring):
             notes.say(f"recording to {os.path.basename(tape)}" + ", paused" * config.paused)
-        code = child.run_command(command, environment.for_command(tape, config, os.environ))
+        variables = environment.for_command(tape, config, os.environ)
+        watch = functools.partial(missed.noting, tape=tape, aloud=quiet)
+        code = child.run_command(command, variables, watch)
     # Nothing that happens from here on may change the exit status.
     with contextlib.suppress(KeyboardInterrupt, OSError, SystemExit):
         _conclude(tape, output or os.path.basename(tape), quiet, is_named=output is not None)
@@ -128,8 +131,8 @@ def _conclude(tape: str, shown_path: str, quiet: bool, is_named: bool) -> None:
         if not is_named:
             os.rmdir(tape)
         return notes.say(
-            "nothing was recorded: the command started no Python, or only with -I, -E or -S, "
-            "or with PYTHONPATH replaced."
+            "nothing was recorded: the command started no Python, or only with -S or with its "
+            "environment replaced."
         )
     if quiet:
         return None if is_named else notes.say(f"recorded to {shown_path}")

@@ -11,7 +11,6 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
-from typing import Any
 
 import numpy as np
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TracePacket, TrackEvent
@@ -140,7 +139,7 @@ class _Writer:
     def _encode_step(self, step: int) -> bytes:
         return b"" if step == NONE else _fields(debug_annotations=[self._annotation("step", step)])
 
-    def _named(self, kind: int, label: Label, details: dict[str, str | int]) -> Any:
+    def _named(self, kind: Any, label: Label, details: dict[str, str | int]) -> Any:
         return TrackEvent(
             type=kind,
             name_iid=self._intern("event_names", label.name),
@@ -194,7 +193,7 @@ def _track(uuid: int, **fields: object) -> bytes:
     return _packet(track_descriptor={"uuid": uuid, **fields})
 
 
-def _fields(**fields: object) -> bytes:
+def _fields(**fields: Any) -> bytes:
     return TrackEvent(**fields).SerializeToString()
 
 

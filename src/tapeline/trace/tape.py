@@ -99,8 +99,7 @@ class Tape(Events):
         for number, path in enumerate(paths, 1):
             progress.announce(f"opening file {number:,} of {len(paths):,}")
             if path.name.lower().endswith(SKIPPED_SUFFIX):
-                reason = path.read_bytes()[:1000].decode(errors="replace")
-                message = f"{reason}. Install tapeline for that Python."
+                message = path.read_bytes()[:1000].decode(errors="replace")
                 self.health.append(Health(None, "not_recorded", 1, message))
                 continue
             try:
