@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import enum
 import inspect
 import json
 import threading
 import time
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -65,6 +68,41 @@ def test_marks_counters_and_arguments():
     assert rows(trace, "select name, args->>'path' from marks") == [("saved", "x.pt")]
     assert rows(trace, "select name, value from counters") == [("loss", 0.25)]
     assert rows(trace, "from health") == []
+
+
+def test_arguments_say_what_a_thing_is_and_not_what_it_holds(torch):
+    @dataclasses.dataclass
+    class Batch:
+        ids: object
+
+    class Broken(dict):
+        def items(self):
+            raise ValueError(ids)
+
+    ids = torch.tensor([90125, 90125])
+    given = {
+        "tensor": (ids, "Tensor[2]"),
+        "array": (ids.numpy(), "ndarray[2]"),
+        "batch": (Batch(ids), "Batch"),
+        "many": ({90125}, "set[1]"),
+        "raw": (b"90125", "bytes[5]"),
+        "error": (ValueError(ids), "ValueError"),
+        "by_tensor": ({(ids, 1): 1}, {"['Tensor[2]', 1]": 1}),
+        "environment": ({"HF_TOKEN": "90125", "HOME": "/h"}, {"HF_TOKEN": "***", "HOME": "/h"}),
+        "url": ("s3://me:90125@data/x", "s3://***@data/x"),
+        "path": (Path("a/b.pt"), "a/b.pt"),
+        "mode": (enum.Enum("Mode", {"TRAIN": ids}).TRAIN, "Mode.TRAIN"),
+        "dtypes": ((ids.dtype, ids.numpy().dtype), ["torch.int64", "int64"]),
+        "device": (ids.device, "cpu"),
+    }
+    with tapeline.profile("run.tape", source=False) as recording:
+        tapeline.mark("given", **{name: pair[0] for name, pair in given.items()})
+        tapeline.mark("broken", value=Broken())
+    args = value(recording.trace, "select args from marks where name = 'given'")
+    assert json.loads(args) == {name: pair[1] for name, pair in given.items()}
+    message = value(recording.trace, "select message from health where code = 'args_dropped'")
+    assert "ValueError at test_annotations.py:" in message
+    assert "90125" not in message
 
 
 def test_annotations_do_nothing_when_off():

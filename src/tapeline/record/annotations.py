@@ -3,9 +3,6 @@
 import contextlib
 import functools
 import inspect
-import json
-import math
-import numbers
 import sys
 import traceback
 from collections.abc import AsyncGenerator, Callable, Generator
@@ -15,14 +12,11 @@ from typing import Any
 from tapeline import _native
 from tapeline._native import span
 from tapeline.errors import RecordingError
-from tapeline.record import imports, notes, session
-
-_DEEPEST_ARGUMENT = 8
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+from tapeline.record import arguments, imports, notes, session
 
 
 def install() -> None:
-    _native.set_annotation_helpers(_encode_args, _decorate, _on_unmatched_pop)
+    _native.set_annotation_helpers(arguments.encode, _decorate, _on_unmatched_pop)
     imports.when_imported("torch._dynamo", _hide_from_compiler)
 
 
@@ -30,40 +24,6 @@ def step() -> None:
     """End the current step and begin the next."""
     _native.step()
     session.note_declared_step()
-
-
-def _encode_args(args: dict[str, object]) -> str:
-    try:
-        # Arguments are mostly counts, and this runs for each span that has any.
-        if all(type(value) is int for value in args.values()) and all(map(str.isascii, args)):
-            return _encode(args)
-        return _encode(_plain(args, _DEEPEST_ARGUMENT))
-    except Exception as error:
-        notes.report("args_dropped", f"A span's arguments could not be stored: {error!r}")
-        return ""
-
-
-def _plain(value: Any, depth: int) -> object:
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    if isinstance(value, numbers.Real) and math.isfinite(value):
-        return float(value)
-    if isinstance(value, dict | list | tuple) and depth == 0:
-        return "..."
-    if isinstance(value, dict):
-        return {_text(key): _plain(item, depth - 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item, depth - 1) for item in value]
-    # Printing a tensor would run operators, and wait for its device.
-    if hasattr(type(value), "__torch_function__"):
-        return f"{type(value).__name__}{list(value.shape)}"
-    return _text(value)
-
-
-def _text(value: object) -> str:
-    return str(value).encode(errors="backslashreplace").decode()
 
 
 def _decorate(function: Any, name: str, args: dict[str, object] | None = None) -> Any:

@@ -2,10 +2,13 @@
 
 import contextlib
 import json
+import os
 import sys
+import traceback
 from collections.abc import Iterator
 
 from tapeline import _native
+from tapeline.errors import Error
 from tapeline.layout import NoteKind
 
 _told: dict[str, str] = {}
@@ -38,8 +41,15 @@ def name_thread(tid: int, name: str) -> None:
     _native.note(NoteKind.THREAD_NAME, tid, name, "")
 
 
-def store_source(file: str, text: str) -> None:
-    _native.note(NoteKind.SOURCE, 0, file, text)
+def describe(error: BaseException) -> str:
+    """An exception's text can hold any of the program's values, so a tape gets little of it."""
+    if isinstance(error, Error):
+        return str(error)
+    if isinstance(error, OSError) and isinstance(error.errno, int):
+        return f"{type(error).__name__}: {os.strerror(error.errno)}"
+    frames = list(traceback.walk_tb(error.__traceback__))
+    place = "".join(f" at {os.path.basename(f.f_code.co_filename)}:{n}" for f, n in frames[-1:])
+    return type(error).__name__ + place
 
 
 def report(code: str, message: str, *, aloud: bool = False) -> None:
@@ -55,4 +65,5 @@ def contained(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        report("internal_error", f"Could not {what}: {type(error).__name__}: {error}", aloud=True)
+        report("internal_error", f"Could not {what}: {describe(error)}")
+        say(f"Could not {what}: {type(error).__name__}: {error}")
