@@ -1,39 +1,16 @@
 #include "python/codes.h"
 
-#include <array>
-
 #include "python/lifetimes.h"
 #include "python/objects.h"
+#include "python/sources.h"
 
 namespace tapeline {
 namespace {
 
-constexpr size_t kLargestSource = 8 << 20;
 constexpr size_t kCodeHeadBytes = offsetof(PyCodeObject, co_code_adaptive);
 
 // Replaced, never freed or locked: threads read it without the GIL, and across forks.
 std::atomic<const CodeSettings*> settings{new CodeSettings};
-std::array<std::atomic<uint64_t>, 4096> missing_sources;
-
-std::atomic<uint64_t>* missing_source_slot(uint64_t key) {
-  for (size_t probe = 0; probe < 64; ++probe) {
-    auto& slot = missing_sources[(key + probe) % missing_sources.size()];
-    if (!slot || slot == key) return &slot;
-  }
-  return nullptr;
-}
-
-void store_source(Lane& lane, std::string_view file) {
-  const uint64_t key = key_of(Key::kSource, file);
-  if (!settings.load()->store_source || lane.find(key)) return;
-  lane.remember(key, 1);
-  if (lane.tape().has_source(file)) return;
-  if (const auto text = os::read_regular_file(std::string(file), kLargestSource)) {
-    lane.note(NoteKind::kSource, {}, {file, *text});
-  } else if (auto* slot = missing_source_slot(key)) {
-    *slot = key;
-  }
-}
 
 bool copy_code(PyCodeObject& copy, const PyCodeObject* code, ReadMemory read) {
   auto* object = reinterpret_cast<PyObject*>(&copy);
@@ -111,16 +88,17 @@ CodeOrigin origin_of(std::string_view file) {
   return origin;
 }
 
-bool source_is_missing(std::string_view file) {
-  const auto* slot = missing_source_slot(key_of(Key::kSource, file));
-  return slot && *slot;
-}
+bool stores_source() { return settings.load()->store_source; }
 
 Code define_code(Lane& lane, std::string_view file, std::string_view function, int first_line,
-                 bool in_model) {
+                 bool in_model, const PyCodeObject* code) {
   const CodeOrigin origin = origin_of(file);
-  if (origin == CodeOrigin::kUser || (origin == CodeOrigin::kLibrary && in_model)) {
-    store_source(lane, file);
+  const bool is_wanted =
+      origin == CodeOrigin::kUser || (origin == CodeOrigin::kLibrary && in_model);
+  const uint64_t source_key = key_of(Key::kSource, file, identity(code));
+  if (is_wanted && stores_source() && !lane.find(source_key)) {
+    lane.remember(source_key, 1);
+    store_source(lane, file, function, code);
   }
   const uint64_t key = key_of(Key::kCodeContent, file, function, uint64_t(first_line));
   if (const Id id = lane.find(key)) return {id, origin};
@@ -140,7 +118,7 @@ std::optional<Code> define_code(Lane& lane, const PyCodeObject* code, bool in_mo
   if (!copy_code(copy, code, read)) return std::nullopt;
   const auto file = copy_text(copy.co_filename, read), name = copy_text(copy.co_qualname, read);
   if (!file || !name) return std::nullopt;
-  const Code defined = define_code(lane, *file, *name, copy.co_firstlineno, in_model);
+  const Code defined = define_code(lane, *file, *name, copy.co_firstlineno, in_model, code);
   if (defined.id) {
     lane.remember(key, defined.id);
     lane.remember(origin_key, static_cast<Id>(defined.origin) + 1);

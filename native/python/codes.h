@@ -1,4 +1,4 @@
-// From code objects to functions, lines and source in the tape. Needs no GIL: everything that it
+// From code objects to functions and lines in the tape. Needs no GIL: everything that it
 // reads is immutable, and it reads through copies.
 #pragma once
 
@@ -25,8 +25,7 @@ void configure_codes(CodeSettings settings);
 void watch_code_deaths();
 
 CodeOrigin origin_of(std::string_view file);
-// Whether events point at this file although it could not be read, as for a notebook's cell.
-bool source_is_missing(std::string_view file);
+bool stores_source();
 
 struct Code {
   Id id;
@@ -36,7 +35,7 @@ struct Code {
 std::optional<Code> define_code(Lane& lane, const PyCodeObject* code, bool in_model,
                                 ReadMemory read = read_live_memory);
 Code define_code(Lane& lane, std::string_view file, std::string_view function, int first_line,
-                 bool in_model);
+                 bool in_model, const PyCodeObject* code = nullptr);
 
 // 0 where the frame is not running a line of its own; nothing where the two do not fit together.
 std::optional<int> line_of(Lane& lane, const PyCodeObject* code, const void* instruction,

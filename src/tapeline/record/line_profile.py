@@ -1,17 +1,21 @@
 """Exact line counts for a section of a program, kept in memory, with no tape."""
 
 import copy
+import io
 import linecache
 import re
 import sys
 import threading
+import tokenize
+from collections import defaultdict
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Self
 
 from tapeline import _native
 from tapeline.errors import RecordingError
-from tapeline.record import sources
+from tapeline.masking import mask_source
+from tapeline.record import notes, source_check, sources
 
 
 @dataclass
@@ -32,7 +36,7 @@ class FunctionStats:
     lines: dict[int, LineStats] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        texts = dict(enumerate(self.source.splitlines(), self.first_line))
+        texts = dict(enumerate(self.source.removesuffix("\n").split("\n"), self.first_line))
         rows = [
             f"{self.name} ({self.file}:{self.first_line})",
             f"{'line':>6} {self.counts:>12} {'time':>13}",
@@ -56,6 +60,7 @@ class LineProfile:
 
     def __init__(self) -> None:
         self._functions: dict[tuple[str, int, str, str], FunctionStats] = {}
+        self._codes: dict[tuple[str, int, str, str], CodeType] = {}
         self._enabled = False
         self._script_profile: Any = None
 
@@ -84,10 +89,17 @@ class LineProfile:
         _, rows = _native.untrace_lines()
         threading.settrace(None)
         self._enabled = False
+        codes = defaultdict(set)
+        for code, *_ in rows:
+            codes[code.co_filename].add(code)
+        ran = {file: _lines_that_ran(file, of_file) for file, of_file in codes.items()}
         for code, line, hits, duration_ns in rows:
             key = (code.co_filename, code.co_firstlineno, code.co_qualname, "hits")
             if key not in self._functions:
-                self._add_function(key, _source_of(code))
+                self._add_function(key, _source_of(code, ran[code.co_filename]))
+            elif self._codes[key] != code:  # reloaded, and both versions ran
+                self._functions[key].source = ""
+            self._codes.setdefault(key, code)
             self._add_line(key, line, hits, duration_ns)
         if (profile := self._script_profile) is not None:
             profile.disable()
@@ -122,14 +134,30 @@ class LineProfile:
         name = re.search(r"\bdef\s+(\w+)", source)
         key = ("<TorchScript>", first_line, name[1] if name else "", "instructions")
         if key not in self._functions:
-            self._add_function(key, source)
+            self._add_function(key, mask_source(source))
         for line, stats in function.line_map().items():
             self._add_line(key, line, stats.count(), stats.duration_ns())
 
 
-def _source_of(code: CodeType) -> str:
-    lines = linecache.getlines(code.co_filename)
-    if not lines and code.co_filename == "<string>":
-        lines = (sources.command_text() or "").splitlines(keepends=True)
+def _lines_that_ran(file: str, codes: set[CodeType]) -> dict[CodeType, list[str]]:
+    """The file's masked lines, for each of these codes that was compiled from them."""
+    cached = linecache.cache.get(file, ())
+    if file == "<string>":
+        text, is_proved = sources.command_text() or "", False
+    elif len(cached) == 4 and cached[1] is None:  # a cell
+        text, is_proved = "".join(cached[2]), True
+    else:
+        try:
+            with tokenize.open(file) as source:
+                text, is_proved = source.read(), source_check.is_unchanged(file)
+        except (OSError, SyntaxError, ValueError):
+            return {}
+    fitting = codes if is_proved else codes & source_check.compiled_from(text)
+    if fitting != codes and file != "<string>":
+        notes.say(f"{file} is not the text that ran, so LineProfile leaves some source out.")
+    return dict.fromkeys(fitting, io.StringIO(mask_source(text)).readlines())
+
+
+def _source_of(code: CodeType, lines: dict[CodeType, list[str]]) -> str:
     last = max((end or 0 for _, end, _, _ in code.co_positions()), default=0)
-    return "".join(lines[code.co_firstlineno - 1 : last])
+    return "".join(lines.get(code, [])[code.co_firstlineno - 1 : last])

@@ -47,7 +47,7 @@ def bar(part: float, whole: float, width: int = 30) -> str:
 
 def file_names(files: Iterable[str | None]) -> dict[str | None, str]:
     """Each file's shortest ending that tells it from the others."""
-    parts = {file: file.split(os.sep) for file in files if file}
+    parts = {file: file.split(os.sep) for file in files if file is not None}
     names: dict[str | None, str] = {}
     for file, mine in parts.items():
         count = 1

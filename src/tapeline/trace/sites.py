@@ -65,7 +65,7 @@ def _is_own(events: Events, frame: Frame, outer: Site) -> bool:
     # Libraries generate code too. Code with no file is the user's if theirs ran it, or is a cell.
     if frame.file.startswith(_CELLS) or (frame.caller and outer.own == frame.caller):
         return True
-    return frame.caller == 0 and frame.file == "<string>" and "<string>" in events.sources
+    return frame.caller == 0 and frame.file.startswith("<string") and frame.file in events.sources
 
 
 def _makes_parameter(frame: Frame) -> bool:

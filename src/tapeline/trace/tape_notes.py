@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import itertools
 import json
 import re
 import tokenize
@@ -14,7 +15,10 @@ import msgspec
 import numpy as np
 
 from tapeline.layout import LabelKind, NoteKind, Origin
+from tapeline.masking import mask_source
 from tapeline.trace.events import Column, Events, Frame, Label, Module
+from tapeline.trace.outline import Outline
+from tapeline.trace.sources import WHY_MISSING
 from tapeline.trace.tape_format import Anchor, Note
 
 _LABEL_KINDS: dict[int, str] = {
@@ -26,6 +30,10 @@ _LABEL_KINDS: dict[int, str] = {
     LabelKind.BETWEEN_EVENTS: "kernel",
 }
 _DEEPEST_JSON = 100
+# Python gives the first name both to the program of `python -c` and to whatever exec() is given.
+_COMMAND, _GENERATED = "<string>", "<generated>"
+# The sampler's frames refer to modules that other lanes define. Codes are held against source.
+_FIRST = (NoteKind.MODULE, NoteKind.SOURCE)
 _CONTAINERS = ("ModuleList", "ModuleDict", "Sequential")
 _DTYPES = {
     **{"Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32", "Long": "int64"},
@@ -51,8 +59,9 @@ class Definitions:
         self._frames: dict[int, int] = {}
         self._system_names: dict[int, str] = {}
         self._python_names: dict[int, str] = {}
-        # The sampler's frames refer to modules that other lanes define.
-        for note in sorted(notes, key=lambda note: note.kind != NoteKind.MODULE):
+        self._outlines: dict[str, Outline] = {}
+        self._command: str | None = None  # this process's, by its name in the trace
+        for note in sorted(notes, key=lambda note: note.kind not in _FIRST):
             try:
                 self._add(note)
             except KeyError:
@@ -68,7 +77,11 @@ class Definitions:
     def _add(self, note: Note) -> None:
         events, numbers = self._events, note.numbers
         if note.kind == NoteKind.SOURCE:
-            events.sources.setdefault(_text(note.texts[0]), _source_text(note.texts[1]))
+            file, text = _text(note.texts[0]), _source_text(note.texts[1])
+            if file == _COMMAND:
+                file = self._command = _name_for_command(events, text)
+            events.sources.add(file, text)
+            self._outlines[file] = _outline_of(text)
             return
         texts = [_text(text) for text in note.texts]
         match note.kind:
@@ -82,19 +95,24 @@ class Definitions:
                 self._python_names[numbers[0]] = texts[0]
             case NoteKind.ANCHOR:
                 self.anchors.append(Anchor(*numbers[:3]))
+            case NoteKind.HEALTH if texts[0] in WHY_MISSING:
+                events.sources.explain(texts[1], texts[0])
             case NoteKind.HEALTH:
                 count = self.health[texts[0], texts[1]] + numbers[0]
                 self.health[texts[0], texts[1]] = count % 2**63
             case NoteKind.LABEL:
                 self._labels[numbers[0]] = events.labels.add(_label(numbers[1], *texts[:4]))
             case NoteKind.CODE:
-                self.codes[numbers[0]] = (texts[0], texts[1], Origin(numbers[2]))
+                file = self._file_of(texts[0], texts[1], first_line=numbers[1])
+                self.codes[numbers[0]] = (file, texts[1], Origin(numbers[2]))
             case NoteKind.MODULE:
                 self._modules[numbers[0]] = events.modules.add(self._module(numbers[1], *texts[:3]))
             case NoteKind.FRAME:
                 identifier, caller, code, line, module = numbers[:5]
                 file, function, origin = self.codes[code]
                 caller, module = self._frames.get(caller, 0), self._modules.get(module, 0)
+                if file == self._command and function == "<module>" and caller:
+                    file = _GENERATED
                 frame = Frame(caller, file, function, line % 2**31, origin, module)
                 self._frames[identifier] = events.frames.add(frame)
             case NoteKind.PAUSE | NoteKind.RESUME:
@@ -104,6 +122,17 @@ class Definitions:
             case NoteKind.ROLE:
                 tick, address, role, module = numbers[:4]
                 self.roles.append((tick, address, role, self._modules.get(module, 0)))
+
+    def _file_of(self, file: str, function: str, first_line: int) -> str:
+        """The name under which this code can be shown without another's text."""
+        if file == _COMMAND:
+            if self._command and self._outlines[self._command].has(function, first_line):
+                return self._command
+            return _GENERATED if _COMMAND in self._events.sources else _COMMAND
+        outline = self._outlines.get(file)
+        if outline and outline.contradicts(function, first_line):
+            self._events.sources.explain(file, "source_changed")
+        return file or _GENERATED
 
     def _module(self, within: int, model: str, path: str, class_name: str) -> Module:
         if not within:
@@ -124,6 +153,17 @@ class Definitions:
                 break
             module = nearest[0]
         return module
+
+
+def _name_for_command(events: Events, text: str) -> str:
+    """The usual one, unless another process has used it for other code."""
+    taken, masked = {frame.file for frame in events.frames}, mask_source(text)
+    names = itertools.chain([_COMMAND], (f"<string {n}>" for n in itertools.count(2)))
+    return next(
+        name
+        for name in names
+        if (events.sources[name] == masked if name in events.sources else name not in taken)
+    )
 
 
 def _check_json(text: str, form: Any) -> None:
@@ -173,6 +213,9 @@ def _source_text(data: bytes) -> str:
     except (SyntaxError, UnicodeError, LookupError):
         text = _text(data)
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+_outline_of = functools.lru_cache(maxsize=64)(Outline)  # a job's processes have the same files
 
 
 def _translator(known: dict[int, int]) -> Callable[[Column], Column]:

@@ -60,6 +60,7 @@ class ChromeTrace(Events):
                 self._add(file, zero_ns)
             except limits.Refusal as refusal:
                 raise TraceError(f"{file.path} {refusal}") from None
+        self.health += [Health(None, *row) for row in self.sources.problems()]
         self.spans = Spans.joined([spans for spans, _, _ in self._parts])
         self.flows = Flows.joined([flows for _, flows, _ in self._parts])
         self.points = Points.joined([points for _, _, points in self._parts])
@@ -80,7 +81,8 @@ class ChromeTrace(Events):
         flows = Linker(self, records, tracks, spans).flows(calls, work)
         heaps = list(heaps_of(self, records, tracks, spans))
         points = points_of(self, records, tracks)
-        self.sources.update(_sources(records.header))
+        for path, text in _sources(records.header):
+            self.sources.add(path, text)
         self._set_extents(tracks, spans, points, file.base_ns + file.first_ns - zero_ns, last_ns)
         for process in tracks.processes:
             process.epoch_ns = zero_ns if _WALL_CLOCK_NS < zero_ns < 2**63 else None
