@@ -42,6 +42,22 @@ def portable(tmp_path_factory):
     return lambda *arguments, **options: execute(env / "bin/tapeline", *arguments, **options)
 
 
+def test_source_is_masked_and_is_what_ran(portable, script):
+    script("import tapeline\ndef work():\n    with tapeline.span('a'): pass\n", "model.py")
+    program = script("""
+        import pathlib, model, tapeline
+        with tapeline.span("edit"):
+            pathlib.Path("model.py").write_text("\\n\\nimport os")
+        model.work(); password = "made-up"
+    """)
+    portable("run", "-q", "-o", "run.tape", program)
+    data = b"".join(file.read_bytes() for file in Path("run.tape").iterdir())
+    assert b'model.work(); password = "***"' in data
+    assert b"made-up" not in data
+    message = value(tapeline.load("run.tape"), "select message from health where code like 'sou%'")
+    assert message.startswith("No source is shown for model.py: the text is not")
+
+
 def test_operators_come_from_torchs_profiler(portable, script):
     program = script("""
         import torch, tapeline

@@ -23,6 +23,7 @@ from tapeline.layout import (
     NoteKind,
     Origin,
 )
+from tapeline.record.portable.sources import Sources
 
 _PAGE = 4096
 _LARGEST_CHUNK = 1 << 20
@@ -42,6 +43,7 @@ class PortableTape:
         self._path = path
         self.error = 0
         self.files: dict[str, int] = {}  # those that events point at, and their origins
+        self.sources = Sources(self.note)
         self._file = open(path, "xb", buffering=0)  # noqa: SIM115
         system.try_lock(self._file, shared=False)
         # Re-entrant, because a signal handler or a finalizer can record in the middle of a write.
@@ -117,8 +119,7 @@ class PortableTape:
         if file not in self.files:
             self.files[file] = _origin_of(file, settings[0])
             if self.files[file] == Origin.USER and settings[1]:
-                with contextlib.suppress(OSError), open(file, "rb") as source:
-                    self.note(NoteKind.SOURCE, (), stored, source.read(8 << 20))
+                self.sources.store(file)
         if self.files[file] == Origin.TAPELINE:
             return caller
         code = self.define(NoteKind.CODE, (0, self.files[file]), stored, function)
