@@ -1,15 +1,17 @@
 """The report, in real Chromium."""
 
+import base64
 import json
 import re
 import textwrap
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from browser_support import VIEWS, Visit, chromium
 from export_support import gpu_trace, made, span
-from support import MS, cli, line_of, rows, value
+from support import MS, cli, line_of, record, rows, value
 
 import tapeline
 from tapeline import reporting, units
@@ -250,8 +252,32 @@ def test_no_view_is_wider_than_a_narrow_window(visit, run):
         assert max(widths) <= 360, view
 
 
+def test_the_page_holds_only_functions_with_a_cost_and_no_secret(visit, script):
+    program = '''
+        import time
+
+        def unused():
+            return "trade-secret"
+        def wait(password="made-up"):
+            """Two
+            lines."""
+            time.sleep(0.1)
+        wait()
+    '''
+    record(script(program)).report("run.html")
+    packs = re.findall(r'text/plain">([^<]*)<', Path("run.html").read_text())
+    data = b"".join(zlib.decompress(base64.b64decode(pack)) for pack in packs)
+    assert b"lines." in data
+    assert not re.search(b"trade-secret|made-up", data)
+    visit.open("run.html", view="source")
+    texts = {row["line"]: row[""] for row in visit.table() if "line" in row}
+    assert texts["5"] == 'def wait(password="***"):'
+    assert texts["8"] == "    time.sleep(0.1)"
+    assert "4" not in texts
+
+
 def test_a_damaged_address_opens_every_view(visit, run):
-    keys = "t span node heap process table sort file line model measure theme all"
+    keys = "t span node heap process table sort file line model measure theme"
     page = visit.open(run.page)
     for view in ("constructor", "timeline", "layers", "source", "flame", "memory", "tables"):
         for junk in ("__proto__", "-1e99:5"):

@@ -1,10 +1,11 @@
-"""Each file that has a cost, with its text, and what each of its lines ran."""
+"""Each file that has a cost: the text of its costly functions, and what each line ran."""
 
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 
 from tapeline.analysis.lines import AnnotatedLine, annotated_lines
+from tapeline.analysis.report.excerpts import Excerpt, excerpts_of
 from tapeline.trace.tables import Tables
 
 _OPERATORS = 6
@@ -18,7 +19,7 @@ _Operator = tuple[str, int, int, int]  # name, calls, self time and device time
 class SourceFile:
     file: str
     is_library: bool
-    text: str | None
+    excerpts: list[Excerpt]
     lines: list[AnnotatedLine]
     own_ns: dict[int, int]  # by line, without callees: the device's time if there is any
     operators: dict[int, list[_Operator]]  # by line
@@ -38,8 +39,9 @@ def source_files(tables: Tables) -> list[SourceFile]:
     operators, room, found = _operators(tables), _CHARACTERS, []
     for file, lines in files.items():
         text = tables.events.sources.get(file)
-        room -= len(text or "")
-        shown = text if room >= 0 else None
+        excerpts = excerpts_of(text, (row.line for row in lines)) if text else []
+        room -= sum(len(excerpt.text) for excerpt in excerpts)
+        shown = excerpts if room >= 0 else []
         own_ns = _own_ns(tables, "_lines" if file in own else "_library_lines", file)
         found.append(SourceFile(file, file not in own, shown, lines, own_ns, dict(operators[file])))
     return found

@@ -1,4 +1,4 @@
-// Source files, with each line's cost in the margin.
+// The functions that had a cost, with each line's cost in the margin.
 
 import { isOnDevice } from "./costs.js";
 import { el, percent } from "./dom.js";
@@ -10,9 +10,6 @@ import { number, table, tableOf, text, usedColumns } from "./table.js";
 import { count, duration, flops, plural, size } from "./units.js";
 import { bar, card, choices, empty, legend, note } from "./widgets.js";
 
-// In a file this long, only the lines near a cost are shown.
-const LONG_FILE = 400;
-const CONTEXT = 6;
 const MARGINS = [
   number("hits", "hits", count),
   number("time", "time_ns"),
@@ -67,21 +64,18 @@ function lineDetails(data, { file, operators }, line, findings) {
   ];
 }
 
-function shownLines(texts, costs, chosen, showsAll) {
-  const numbers = new Set(costs.keys());
-  const isWhole = showsAll || texts.length <= LONG_FILE;
-  const near = (line, reach) => {
-    for (let n = Math.max(1, line - reach); n <= Math.min(texts.length, line + reach); n++)
-      numbers.add(n);
-  };
-  if (isWhole) near(1, texts.length);
-  else for (const line of [...costs.keys(), chosen]) near(line, CONTEXT);
-  return [...numbers].sort((a, b) => a - b);
+/** Each line's pieces, by its number. */
+function textsOf({ excerpts }) {
+  return new Map(
+    excerpts.flatMap(([first, text]) =>
+      highlighted(text).map((pieces, index) => [first + index, pieces]),
+    ),
+  );
 }
 
 function listing(data, source, state) {
   const { file } = source;
-  const texts = source.text == null ? [] : highlighted(source.text);
+  const texts = textsOf(source);
   const costs = new Map(source.lines.map((row) => [row.line, row]));
   const margins = usedColumns(source.lines, MARGINS);
   const heated = heatOf(source);
@@ -92,12 +86,12 @@ function listing(data, source, state) {
     { title: "", style: "code" },
   ];
   const across = (style, ...children) => el(style, el("td", { colspan: columns.length }, children));
-  const numbers = shownLines(texts, costs, Number(state.line), state.all);
+  const numbers = [...new Set([...texts.keys(), ...costs.keys()])].sort((a, b) => a - b);
 
   const rows = numbers.map((line, index) => {
     const [cost, isChosen] = [costs.get(line), `${line}` === state.line];
     const findings = data.summary.findings.filter((one) => one.file === file && one.line === line);
-    const target = href({ view: "source", file, line: isChosen ? null : line, all: state.all });
+    const target = href({ view: "source", file, line: isChosen ? null : line });
     const [heatBar, heat] = cost ? heated(cost) : [null, 0];
     const row = el(
       isChosen ? "tr.chosen" : "tr",
@@ -109,7 +103,7 @@ function listing(data, source, state) {
       ),
       el(
         "td.code",
-        texts[line - 1],
+        texts.get(line),
         findings.map((finding) => el("span.badge", finding.code)),
       ),
     );
@@ -122,12 +116,8 @@ function listing(data, source, state) {
       });
     }
     const skipped = line - (numbers[index - 1] ?? 0) - 1;
-    const unfold = link(
-      { view: "source", file, line: state.line, all: 1 },
-      `⋯ ${plural(skipped, "line")}`,
-    );
     return [
-      skipped > 0 && texts.length && across("tr.gap", unfold),
+      skipped > 0 && texts.size > 0 && across("tr.gap.dim", `⋯ ${plural(skipped, "line")}`),
       row,
       isChosen && across("tr.details", el("div", lineDetails(data, source, line, findings))),
     ];
@@ -169,13 +159,13 @@ export function source(data, state) {
   };
   const why = data.is_imported
     ? "An imported trace has no source. tapeline run keeps it."
-    : "This file's text is not in the page: it is a library's or too large, or the run had --no-source.";
+    : "This file's text is not in the page: it is a library's, the run had --no-source, or the overview's health says why.";
   return [
     choices("File", data.files.map(option)),
     card(
       baseName(chosen.file),
       chosen.file,
-      chosen.text == null && note(why),
+      !chosen.excerpts.length && note(why),
       legend(
         isOnDevice(chosen.lines)
           ? [["heat", "device time that the line launched"]]
@@ -188,7 +178,7 @@ export function source(data, state) {
       listing(data, chosen, state),
       el(
         "p.dim",
-        "Over the whole run. Time includes what a line calls. Backward time is on the forward line.",
+        "Over the whole run. Time includes what a line calls. Backward time is on the forward line. The page holds only the functions that had a cost.",
       ),
     ),
   ];
