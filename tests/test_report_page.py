@@ -95,7 +95,8 @@ def test_every_view_of_a_recorded_run_has_the_terminal_s_numbers(visit, run):
     ]
 
     visit.show("Source")
-    shown = {row["line"]: row["time"] for row in visit.table() if row["time"]}
+    listed = [row for row in visit.table() if "line" in row]  # not the gaps
+    shown = {row["line"]: row["time"] for row in listed if row["time"]}
     lines = run.trace.lines().data
     assert shown == {str(r["line"]): units.duration(r["time_ns"]) for r in lines if r["time_ns"]}
 

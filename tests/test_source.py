@@ -148,7 +148,7 @@ def test_code_with_an_empty_file_name_is_listed(script, by):
     event = {"ph": "X", "cat": "op", "name": "aten::mm", "pid": 1, "tid": 1, "ts": 0, "dur": 9}
     events = [{**event, "args": {"file": "", "line": 7, "function": "f"}}]
     Path("own.json").write_text(json.dumps({"tapeline": {}, "traceEvents": events}))
-    assert ":7" in verb("top", "own.json", "--by", by).stdout
+    assert "9.00 µs" in verb("top", "own.json", "--by", by).stdout
 
 
 WITH_SECRET = f"""import os, time

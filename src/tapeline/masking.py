@@ -34,10 +34,11 @@ WORDS = {
         "passwd password privatekey secret secretkey",
         Word.AMBIGUOUS: "key pass token",
         Word.QUALIFIER: "audio backward bos cache cls dict end eos eot first forward image input "
-        "label last mask metric next output pad padding per sep sort special start state stop "
-        "target text unk video",
-        Word.DESCRIPTOR: "column count dim dir embedding field file filename ids index layer len "
-        "length mask name names path pattern prefix proj size states suffix to type",
+        "label last mask metric next output pad padding past per sep sort special start "
+        "state stop target text unk video",
+        Word.DESCRIPTOR: "classification column count dim dir embedding field file filename ids "
+        "index layer len length mask name names path pattern prefix proj size states suffix to "
+        "type",
         Word.LOOKUP: "attrgetter einsum endswith get getattr getenv itemgetter open pop "
         "removeprefix removesuffix replace rsplit split startswith strip to",
         Word.KEYWORD: "and else if in not or return yield",

@@ -18,7 +18,9 @@ class Sources:
     def store(self, file: str) -> None:
         text = _read(file)
         if text is None:
-            self._report("source_unreadable", file)
+            # Some modules have a `__file__` that is made up.
+            if not file.startswith("<") and live_codes({file}):
+                self._report("source_unreadable", file)
         elif is_unchanged(file) or _fits(file, text):
             self._stored[file] = text
             # As the native recorder does: byte for byte, whichever encoding the file declares.
