@@ -7,6 +7,7 @@
 #include "python/modules.h"
 #include "python/objects.h"
 #include "python/sampler.h"
+#include "python/sources.h"
 #include "python/stacks.h"
 #include "python/torch_host.h"
 #include "python/watcher.h"
@@ -96,10 +97,6 @@ PyObject* set_code_origins(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-PyObject* is_source_missing(PyObject*, PyObject* file) {
-  return PyBool_FromLong(source_is_missing(utf8(file)));
-}
-
 PyObject* start_sampling(PyObject*, PyObject* args) {
   int stacks, resident_size;
   if (!PyArg_ParseTuple(args, "pp", &stacks, &resident_size)) return nullptr;
@@ -122,7 +119,6 @@ PyMethodDef functions[] = {{"start", start, METH_VARARGS, nullptr},
                            {"end_optimizer_step", end_optimizer_step, METH_NOARGS, nullptr},
                            {"note", note, METH_VARARGS, nullptr},
                            {"set_code_origins", set_code_origins, METH_VARARGS, nullptr},
-                           {"is_source_missing", is_source_missing, METH_O, nullptr},
                            {"start_sampling", start_sampling, METH_VARARGS, nullptr},
                            {"stop_sampling", stop_sampling, METH_NOARGS, nullptr},
                            {"can_sample", can_sample, METH_NOARGS, nullptr},
@@ -137,8 +133,8 @@ PyMODINIT_FUNC PyInit__native() {
   using namespace tapeline;
   Owned module(PyModule_Create(&definition));
   if (!module || !add_annotations(module.get())) return nullptr;
-  for (PyMethodDef* group :
-       {torch_host_functions, call_functions, line_functions, watcher_functions}) {
+  for (PyMethodDef* group : {torch_host_functions, call_functions, line_functions, source_functions,
+                             watcher_functions}) {
     if (PyModule_AddFunctions(module.get(), group) < 0) return nullptr;
   }
   if (PyModule_AddIntConstant(module.get(), "IS_NATIVE", 1) < 0 ||

@@ -95,8 +95,9 @@ class Registered:
                 self._optional(method, None, *arguments)
             except Exception as error:
                 self.annotates = False
-                message = f"{self.name} gets no more ranges: its {method}() raised {error!r}"
-                notes.report("no_ranges", message, aloud=True)
+                message = f"{self.name} gets no more ranges: its {method}() raised"
+                notes.report("no_ranges", f"{message} {notes.describe(error)}")
+                notes.say(f"{message} {error!r}")
 
 
 def _number(value: Any, bits: int) -> int:

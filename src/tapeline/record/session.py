@@ -119,7 +119,7 @@ class Session:
             self._torch.remove()
             process.name_threads()
             if self.config.source:
-                sources.store_cells()
+                sources.store_remaining()
 
     def _on_step(self, finished: int, is_within_optimizer: bool) -> None:
         with _lock, notes.contained("count a step"):

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapeline.layout import Origin
+from tapeline.trace.sources import Sources
 
 Column = NDArray[Any]
 Int32s = Annotated[Column, "i4"]
@@ -257,7 +258,7 @@ class Events:
         self.modules = Pool(Module("", "", None))
         self.frames = Pool(Frame(0, "", "", 0, Origin.RUNTIME))
         self.devices = Pool("cpu")
-        self.sources: dict[str, str] = {}
+        self.sources = Sources()
         self.health: list[Health] = []
         self.is_imported = False
         self.origin_ns = 0  # time 0, on the clock that the files use

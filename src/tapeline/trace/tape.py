@@ -48,6 +48,7 @@ class Tape(Events):
             _ProcessReader(self, file, number, files[0].start.wall_ns)
             for number, file in enumerate(files)
         ]
+        self.health += [Health(None, *row) for row in self.sources.problems()]
         self.origin_ns = files[0].start.wall_ns
         # What multiprocessing spawns is `python -c`, and runs its parent's script.
         names = {(process.host, process.pid): process.name for process in self.processes}

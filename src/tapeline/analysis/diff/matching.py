@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 import numpy as np
@@ -97,7 +97,10 @@ def _functions(tables: Tables) -> dict[str, dict[int, str]]:
 
 
 def _match_files(
-    old: Iterable[str], new: Iterable[str], old_texts: dict[str, str], new_texts: dict[str, str]
+    old: Iterable[str],
+    new: Iterable[str],
+    old_texts: Mapping[str, str],
+    new_texts: Mapping[str, str],
 ) -> dict[str, str]:
     """By how much of the path's end agrees; then, for a file that was renamed, by content."""
 

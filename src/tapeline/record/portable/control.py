@@ -70,6 +70,12 @@ def is_source_missing(file: str, /) -> bool:
     return bool(state.tape and file in state.tape.files and not os.path.exists(file))
 
 
+def take_unchecked_sources() -> list[tuple[str, bytes, dict[int, str]]]:
+    if state.tape:
+        state.tape.sources.report_reloaded()
+    return []
+
+
 def load_cupti(library: bytes, /) -> str:
     return "this tapeline has no native recorder"
 
@@ -80,7 +86,7 @@ def _absent(*arguments: object) -> None:
 
 can_sample = start_sampling = stop_sampling = watch = hold_watching = _absent
 detach_torch = end_optimizer_step = has_nvtx = stop_nvtx = has_nvidia_driver = _absent
-time_device = stop_timing = watch_cuda_memory = _absent
+time_device = stop_timing = watch_cuda_memory = watch_sources = _absent
 
 
 def _forget_parent() -> None:

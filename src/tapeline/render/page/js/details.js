@@ -10,6 +10,7 @@ import {
   place,
   processName,
   shapeText,
+  sourceLine,
   threadName,
 } from "./names.js";
 import { link } from "./state.js";
@@ -158,7 +159,7 @@ export function spanDetails(data, scene, select) {
     );
   }
   const [ns, frames] = [boxes.dur_ns[box], boxes.framesOf(look.stack || look.site)];
-  const text = data.files.find((one) => one.file === look.file)?.text?.split("\n")[look.line - 1];
+  const text = sourceLine(data, look.file, look.line);
   return [
     el(
       "h2",
@@ -189,7 +190,7 @@ export function spanDetails(data, scene, select) {
         "line",
         look.file && [
           lineLink(data, look.file, look.line),
-          text && el("code.quote", highlighted(text.trim())),
+          text && el("code.quote", highlighted(text)),
         ],
       ],
       ...flowsOf(scene, select),

@@ -50,10 +50,9 @@ export function briefName(name) {
 
 /** The text of a line, if the page has it. */
 export function sourceLine(data, file, line) {
-  return data.files
-    .find((one) => one.file === file)
-    ?.lines.find((row) => row.line === line)
-    ?.source?.trim();
+  const excerpts = data.files.find((one) => one.file === file)?.excerpts ?? [];
+  const [first, text] = excerpts.findLast(([start]) => start <= line) ?? [];
+  return text?.split("\n")[line - first]?.trim();
 }
 
 export function spansLink(name) {
