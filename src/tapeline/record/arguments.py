@@ -1,5 +1,6 @@
 """A span's arguments as JSON. They say what a thing is, and never what data it holds."""
 
+import functools
 import json
 import math
 import numbers
@@ -12,6 +13,7 @@ from tapeline.masking import MASK, is_secret_name, mask_text
 from tapeline.record import notes
 
 _DEEPEST_ARGUMENT = 8
+_SHORT_TEXT = 200
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 # Classes whose str() names a setting or a moment. Looked up, since none is ours to import.
 _HARMLESS = {
@@ -39,6 +41,8 @@ def encode(args: dict[str, object]) -> str:
 def _plain(value: Any, depth: int, is_secret: bool) -> object:
     if value is None or isinstance(value, bool):
         return value
+    if type(value) is str and len(value) < _SHORT_TEXT and not is_secret:
+        return _safe_again(value)
     if isinstance(value, numbers.Integral):
         return int(value)
     if isinstance(value, numbers.Real) and math.isfinite(value):
@@ -54,7 +58,14 @@ def _plain(value: Any, depth: int, is_secret: bool) -> object:
         return [_plain(item, depth - 1, is_secret) for item in value]
     if is_secret and not hasattr(type(value), "shape"):
         return MASK
-    return mask_text(_description(value)).encode(errors="backslashreplace").decode()
+    return _safe(_description(value))
+
+
+def _safe(text: str) -> str:
+    return mask_text(text).encode(errors="backslashreplace").decode()
+
+
+_safe_again = functools.lru_cache(maxsize=1024)(_safe)  # names and short values repeat
 
 
 def _description(value: Any) -> str:
