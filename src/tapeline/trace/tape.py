@@ -65,7 +65,9 @@ class Tape(Events):
             _ProcessReader(self, file, number, starts[file.path] - self.origin_ns)
             for number, file in enumerate(files)
         ]
-        self.health += [Health(None, *row) for row in health_of_job(files)]
+        self.health += [
+            Health(None, *row) for row in (*health_of_job(files), *self.sources.problems())
+        ]
         # What multiprocessing spawns is `python -c`, and runs its parent's script.
         names = {(process.host, process.pid): process.name for process in self.processes}
         for process, reader in zip(self.processes, self._readers, strict=True):

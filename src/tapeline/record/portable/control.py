@@ -97,6 +97,12 @@ def is_first_interpreter() -> bool:
     return True  # each has a recorder of its own
 
 
+def take_unchecked_sources() -> list[tuple[str, bytes, dict[int, str]]]:
+    if state.tape:
+        state.tape.sources.report_reloaded()
+    return []
+
+
 def load_cupti(library: bytes, /) -> str:
     return "this tapeline has no native recorder"
 
@@ -107,7 +113,7 @@ def _absent(*arguments: object) -> None:
 
 can_sample = start_sampling = stop_sampling = watch = hold_watching = hold_keeper = flush = _absent
 detach_torch = end_optimizer_step = has_nvtx = stop_nvtx = has_nvidia_driver = _absent
-time_device = stop_timing = watch_cuda_memory = _absent
+time_device = stop_timing = watch_cuda_memory = watch_sources = _absent
 
 
 def _forget_parent() -> None:

@@ -25,6 +25,7 @@ from tapeline.layout import (
     Origin,
 )
 from tapeline.record.portable.room import Room
+from tapeline.record.portable.sources import Sources
 
 _PAGE = 4096
 _LARGEST_CHUNK = 1 << 20
@@ -45,6 +46,7 @@ class PortableTape:
         self.error = 0
         self.files: dict[str, int] = {}  # those that events point at, and their origins
         self._file = open(path, "xb", buffering=0, opener=system.open_private)  # noqa: SIM115
+        self.sources = Sources(self.note)
         system.try_lock(self._file, shared=False)
         # Re-entrant, because a signal handler or a finalizer can record in the middle of a write.
         self._lock = threading.RLock()
@@ -119,8 +121,7 @@ class PortableTape:
         if file not in self.files:
             self.files[file] = _origin_of(file, settings[0])
             if self.files[file] == Origin.USER and settings[1]:
-                with contextlib.suppress(OSError), open(file, "rb") as source:
-                    self.note(NoteKind.SOURCE, (), stored, source.read(8 << 20))
+                self.sources.store(file)
         if self.files[file] == Origin.TAPELINE:
             return caller
         code = self.define(NoteKind.CODE, (0, self.files[file]), stored, function)
