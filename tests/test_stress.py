@@ -111,7 +111,8 @@ def test_daemon_threads_may_record_while_the_interpreter_shuts_down(torch, scrip
 
 
 def test_eight_processes_build_the_shim_at_once_and_one_is_killed(torch, script):
-    real, built = shim.find_compiler(), shim.ensure_built(shim.find_torch())
+    real, built = shim.find_compiler(), Path("real.so")
+    built.write_bytes(shim.ensure_built(shim.find_torch()).code)
     # The first compiler hangs with half its output written. The slice copies instead of compiling.
     compiler = script(
         f"""
@@ -128,7 +129,7 @@ def test_eight_processes_build_the_shim_at_once_and_one_is_killed(torch, script)
         """,
         "compiler.py",
     )
-    build = "from tapeline.record import shim; print(shim.ensure_built(shim.find_torch()))"
+    build = "from tapeline.record import shim; print(shim.ensure_built(shim.find_torch()).path)"
     settings = {"TAPELINE_CACHE": "cache", "CXX": shlex.join([sys.executable, compiler])}
     builders = [
         subprocess.Popen(

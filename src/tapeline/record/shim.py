@@ -1,5 +1,6 @@
 """Compiles the torch shim against the user's torch, once, into a per-user cache."""
 
+import functools
 import hashlib
 import importlib.util
 import os
@@ -8,13 +9,13 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from tapeline import _native
 from tapeline.errors import RecordingError
-from tapeline.record import notes
+from tapeline.record import notes, shim_cache
 
 _SOURCE = Path(_native.__file__).with_name("shim_source")
 _OLDEST_TORCH = (2, 1)
@@ -30,6 +31,11 @@ _FLAGS = [
 ]
 
 
+class Shim(NamedTuple):
+    path: Path
+    code: bytes  # as checked: the file can change at any moment
+
+
 def find_torch() -> Path | None:
     """The folder of the torch that this Python would import. Does not import it."""
     spec = importlib.util.find_spec("torch")
@@ -38,16 +44,19 @@ def find_torch() -> Path | None:
 
 def find_compiler() -> list[str] | None:
     """The command in CXX, else the first C++ compiler on the PATH."""
-    named = shlex.split(os.environ.get("CXX", ""))
+    try:
+        named = shlex.split(os.environ.get("CXX", ""))
+    except ValueError:  # a quote is left open
+        return None
     candidates = [named] if named else [["c++"], ["g++"], ["clang++"]]
     return next((command for command in candidates if shutil.which(command[0])), None)
 
 
-def ensure_built(torch: Path, *, quiet: bool = False) -> Path:
+def ensure_built(torch: Path, *, quiet: bool = False) -> Shim:
     return _ensure_built(torch, "shim", lambda: ["-ltorch_cpu"], quiet)
 
 
-def ensure_cuda_memory_built(torch: Path, *, quiet: bool = False) -> Path:
+def ensure_cuda_memory_built(torch: Path, *, quiet: bool = False) -> Shim:
     """The shim that watches CUDA's caching allocator."""
 
     def options() -> list[str]:
@@ -58,6 +67,17 @@ def ensure_cuda_memory_built(torch: Path, *, quiet: bool = False) -> Path:
         return found + ["-lc10_cuda"] * (libraries / "libc10_cuda.so").exists()
 
     return _ensure_built(torch, "cuda_memory", options, quiet)
+
+
+@functools.cache
+def load(shim: Shim) -> str:
+    """The name to give to the native recorder. torch must be imported."""
+    try:
+        return shim_cache.load(*shim)
+    except OSError as error:
+        raise RecordingError(
+            f"Cannot load the torch shim: {error}. Remove {shim.path} to build it again."
+        ) from None
 
 
 def _cuda_headers(torch: Path) -> list[Path]:
@@ -79,43 +99,20 @@ def _cuda_headers(torch: Path) -> list[Path]:
     return folders
 
 
-def _ensure_built(torch: Path, name: str, options: Callable[[], list[str]], quiet: bool) -> Path:
+def _ensure_built(torch: Path, name: str, options: Callable[[], list[str]], quiet: bool) -> Shim:
     if not _native.IS_NATIVE:
         raise RecordingError("This tapeline has no native recorder, which needs Linux.")
-    import fcntl
+
+    def build(output: Path) -> None:
+        _build(torch, name, output, library.with_suffix(".log"), options(), quiet)
 
     try:
-        library = _cache_folder() / f"{name}-{_build_key(torch)}.so"
-        if not library.exists():
-            # Eight ranks start at once: one builds, and the others wait for it.
-            with library.with_suffix(".lock").open("w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                if not library.exists():
-                    for left_by_a_killed_build in library.parent.glob(f"{library.stem}.*.partial"):
-                        left_by_a_killed_build.unlink(missing_ok=True)
-                    _build(torch, name, library, options(), quiet)
+        library = shim_cache.path_of(f"{name}-{_build_key(torch)}.so")
+        return Shim(library, shim_cache.fill(library, build))
     except OSError as error:
         raise RecordingError(
             f"Cannot build the torch shim: {error}. Set TAPELINE_CACHE to a writable folder."
         ) from None
-    return library
-
-
-def _cache_folder() -> Path:
-    if chosen := os.environ.get("TAPELINE_CACHE"):
-        Path(chosen).mkdir(parents=True, exist_ok=True)
-        return Path(chosen).absolute()
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tapeline")
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-        return home
-    except OSError:
-        # Containers often have no home. Code is loaded from here, so it must be the user's alone.
-        spare = Path(tempfile.gettempdir(), f"tapeline-cache-{os.getuid()}")
-        spare.mkdir(mode=0o700, exist_ok=True)
-        if spare.lstat().st_uid != os.getuid() or spare.lstat().st_mode & 0o022:
-            raise
-        return spare
 
 
 def _build_key(torch: Path) -> str:
@@ -124,7 +121,7 @@ def _build_key(torch: Path) -> str:
         digest.update(source.read_bytes())
     for name in ("libc10.so", "libtorch_cpu.so"):
         digest.update(b"%d " % (_folder_with(torch, "lib", name) / name).stat().st_size)
-    return digest.hexdigest()[:20]
+    return digest.hexdigest()[:24]
 
 
 def _folder_with(torch: Path, folder: str, file: str) -> Path:
@@ -135,7 +132,9 @@ def _folder_with(torch: Path, folder: str, file: str) -> Path:
     raise RecordingError(f"The torch in {torch} has no {folder}/{file}. Reinstall torch.")
 
 
-def _build(torch: Path, name: str, library: Path, options: list[str], quiet: bool) -> None:
+def _build(
+    torch: Path, name: str, output: Path, log: Path, options: list[str], quiet: bool
+) -> None:
     version = re.search(r"__version__ = .(\d+)\.(\d+)", (torch / "version.py").read_text())
     if version and (int(version[1]), int(version[2])) < _OLDEST_TORCH:
         raise RecordingError(
@@ -156,7 +155,6 @@ def _build(torch: Path, name: str, library: Path, options: list[str], quiet: boo
     libraries = _folder_with(torch, "lib", "libc10.so")
     # What torch._C._GLIBCXX_USE_CXX11_ABI says, without the seconds that importing torch takes.
     new_abi = b"SourceLocationENSt7__cxx11" in (libraries / "libc10.so").read_bytes()
-    partial = library.with_suffix(f".{os.getpid()}.partial")
     command = [
         *compiler,
         *_FLAGS,
@@ -164,17 +162,13 @@ def _build(torch: Path, name: str, library: Path, options: list[str], quiet: boo
         *("-iquote", str(_SOURCE)),
         *("-isystem", str(_folder_with(torch, "include", "ATen/record_function.h"))),
         str(_SOURCE / "torch" / f"{name}.cpp"),
-        *("-o", str(partial), "-L", str(libraries), "-lc10", *options),
+        *("-o", str(output), "-L", str(libraries), "-lc10", *options),
     ]
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
-        if done.returncode:
-            log = library.with_suffix(".log")
-            log.write_bytes(os.fsencode(shlex.join(command)) + b"\n" + done.stdout + done.stderr)
-            raise RecordingError(
-                f"{compiler[0]} could not compile the torch shim; its output is in {log}. "
-                "Set CXX to a compiler with C++20, such as g++ 10 or newer."
-            )
-        partial.replace(library)
-    finally:
-        partial.unlink(missing_ok=True)
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode:
+        with shim_cache.replacing(log) as text:
+            text.write_bytes(os.fsencode(shlex.join(command)) + b"\n" + done.stdout + done.stderr)
+        raise RecordingError(
+            f"{compiler[0]} could not compile the torch shim; its output is in {log}. "
+            "Set CXX to a compiler with C++20, such as g++ 10 or newer."
+        )
