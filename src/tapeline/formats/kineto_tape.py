@@ -8,7 +8,17 @@ import numpy as np
 from tapeline.errors import TraceError
 from tapeline.formats.chrome_in.trace import ChromeTrace
 from tapeline.layout import FORWARDED_SPAN, Origin
-from tapeline.trace.events import NONE, Allocations, Column, Fates, Flows, Frame, Health, Spans
+from tapeline.trace.events import (
+    NONE,
+    Allocations,
+    Column,
+    Fates,
+    Flows,
+    Frame,
+    Health,
+    Process,
+    Spans,
+)
 from tapeline.trace.nesting import at
 from tapeline.trace.tape import Tape
 
@@ -16,16 +26,23 @@ from tapeline.trace.tape import Tape
 def add_kineto_profiles(tape: Tape) -> None:
     spans, heaps, flows = [tape.spans], [(tape.allocations, tape.fates)], []
     is_kept = np.ones(len(tape.spans), bool)
+    # It says so itself if it could not save them, or if it stopped before the recording did.
+    explained = {row.process for row in tape.health if row.code == "no_operators"}
     for process, path in tape.kineto_profiles.items():
+        tape.processes[process].operator_tids = frozenset()
         try:
             profile = _Profile(tape, process, path, first_row=sum(map(len, spans)))
         except TraceError as error:
-            reason = str(error) if path.exists() else "The process ended before it could save them."
-            tape.health.append(
-                Health(process, "no_operators", 1, f"Operators are missing. {reason}")
-            )
+            if path.exists() or process not in explained:
+                reason = str(error) if path.exists() else _why_unsaved(tape.processes[process])
+                message = f"Operators are missing. {reason}"
+                tape.health.append(Health(process, "no_operators", 1, message))
             continue
-        is_kept &= ~profile.repeats(tape.spans)
+        if process in explained:
+            profile.drop_later_steps()
+        else:
+            tape.processes[process].operator_tids = profile.seen_tids()
+        is_kept &= ~profile.repeats(tape.spans, has_ended_early=process in explained)
         spans.append(profile.spans)
         flows.append(profile.flows)
         heaps.append((profile.allocations, profile.fates))
@@ -45,6 +62,12 @@ def add_kineto_profiles(tape: Tape) -> None:
     tape.fates = Fates.joined([fates for _, fates in heaps]).take(order)
     for column in (tape.spans.parent, tape.flows.source, tape.flows.target, tape.allocations.span):
         column[:] = at(new_row, column, NONE)
+
+
+def _why_unsaved(process: Process) -> str:
+    if process.state in ("live", "paused"):
+        return "The Kineto engine saves them when the recording ends."
+    return "The process ended before it could save them."
 
 
 class _Profile:
@@ -73,6 +96,7 @@ class _Profile:
         if found.processes[0].epoch_ns is None:
             shift += tape.kineto_start_ns(process)
         self._start_ns = found.processes[0].start_ns + shift
+        self._end_ns = found.processes[0].end_ns + shift
         times = (self.spans.start_ns, self.allocations.alloc_ns, self.fates.free_ns)
         for column in (*times, self.flows.queued_ns):
             column[column != NONE] = (column[column != NONE] + shift).clip(0)
@@ -84,11 +108,30 @@ class _Profile:
         ):
             column[column != NONE] += first_row
 
-    def repeats(self, spans: Spans) -> Column:
+    def repeats(self, spans: Spans, has_ended_early: bool) -> Column:
         """Which of the tape's own spans this profile has too."""
-        is_ours = np.array([thread.process == self._process for thread in self._tape.threads])
-        is_forwarded = np.isin(spans.label, list(self._forwarded))
-        return is_forwarded & is_ours[spans.thread] & (spans.start_ns >= self._start_ns)
+        is_within = spans.start_ns >= self._start_ns
+        if has_ended_early:
+            is_within &= spans.start_ns < self._end_ns
+        return np.isin(spans.label, list(self._forwarded)) & self._is_ours(spans.thread) & is_within
+
+    def drop_later_steps(self) -> None:
+        """With no operators in them, they would lower every figure that is given per step."""
+        points = self._tape.points
+        is_step = np.array([label.kind in ("step", "count") for label in self._tape.labels])
+        is_later = self._is_ours(points.thread) & (points.time_ns > self._end_ns)
+        self._tape.points = points.take(~(is_later & is_step[points.label]))
+
+    def seen_tids(self) -> frozenset[int | None] | None:
+        """torch sees every thread only if it leaves allocations out."""
+        if (self._tape.processes[self._process].config or {}).get("memory") is False:
+            return None
+        is_operator = np.array([label.kind == "op" for label in self._tape.labels])
+        threads = np.unique(self.spans.thread[is_operator[self.spans.label]])
+        return frozenset(self._tape.threads[thread].tid for thread in threads)
+
+    def _is_ours(self, threads: Column) -> Column:
+        return np.array([one.process == self._process for one in self._tape.threads])[threads]
 
     def _threads(self) -> Column:
         threads = self._tape.threads

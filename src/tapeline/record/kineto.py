@@ -1,72 +1,156 @@
 """Records operators through torch's own profiler, into a JSON file beside the process's file.
 
-Everything else still goes to the tape, and the reader puts the two together.
+Everything else still goes to the tape, and the reader puts the two together. `auto` never chooses
+this: torch keeps every event in memory, and only the profiled thread can stop it, between calls.
 """
 
 import contextlib
 import os
+import shutil
+import sys
+import threading
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 from tapeline import _native
+from tapeline.errors import RecordingError
 from tapeline.layout import FORWARDED_SPAN, KINETO_SUFFIX, PROCESS_SUFFIX
-from tapeline.record import notes
+from tapeline.record import kineto_file, notes
 from tapeline.record.config import Config
 from tapeline.record.patches import Patches
 
+_TAKEN = "The program runs a profiler of torch's itself, and the Kineto engine cannot share it."
+_SWAPS = (
+    "The program swaps tensors, which torch forbids once its profiler has seen them. "
+    "Begin after that, as with --steps 2:20, or add --no-shapes --no-stacks."
+)
+_OTHER_THREAD = (
+    "Only the thread that started torch's profiler can stop it. "
+    "Record on that thread with tapeline.profile(), or add --no-memory."
+)
+
 
 class KinetoEngine:
+    """Runs from when it is made. Raises RecordingError if it cannot."""
+
     def __init__(self, torch: ModuleType, config: Config, patches: Patches, file: str) -> None:
-        self._path = file.removesuffix(PROCESS_SUFFIX) + KINETO_SUFFIX
-        self._profiler: Any = None
         if torch.autograd._profiler_enabled():
-            notes.report("no_operators", f"Operators are not recorded: {_TAKEN}", aloud=True)
-            return
-        options: dict[str, Any] = {"record_shapes": config.shapes, "profile_memory": config.memory}
-        if config.gpu == "off":
-            options["activities"] = [torch.profiler.ProfilerActivity.CPU]
-        # torch's stacks come from the interpreter's one profile hook, which `calls` needs too.
-        options["with_stack"] = config.stacks and not config.calls
-        # torch sees either allocations or every thread, and older versions never the latter.
-        with contextlib.suppress(TypeError):
-            if not config.memory:
-                everywhere = torch.profiler._ExperimentalConfig(profile_all_threads=True)
-                options["experimental_config"] = everywhere
-        profiler = torch.profiler.profile(**options)
+            raise RecordingError(_TAKEN)
+        if config.steps and isinstance(threading.current_thread(), threading._DummyThread):
+            # This is the thread that watches the switch, and torch would profile it alone.
+            raise RecordingError("The Kineto engine cannot follow the steps of another process.")
+        self._torch = torch
+        self._path = file.removesuffix(PROCESS_SUFFIX) + KINETO_SUFFIX
+        self._open_ranges: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._has_muted_torch = False
+        options = _options(torch, config)
+        self._thread = None if "experimental_config" in options else threading.get_ident()
+        self._profiler: Any = torch.profiler.profile(**options)
         with _silenced():
-            profiler.start()
-        self._profiler = profiler
+            self._profiler.start()
+        self._tracer = sys.getprofile() if options["with_stack"] else None
         notes.describe_process(engine="kineto", kineto_start_ns=time.time_ns())
         # As ranges of torch's too, spans are on its clock and so nest exactly with its operators.
-        _native.forward_spans(
-            lambda label: torch.autograd.profiler.record_function(f"{FORWARDED_SPAN}{label}")
-        )
-        patches.wrap(torch.autograd.profiler.profile, "_prepare_trace", self._giving_way)
+        _native.forward_spans(self._range_for)
+        for owner, name, wrap in (
+            (torch.autograd.profiler.profile, "_prepare_trace", self._giving_way),
+            (torch.autograd.profiler, "_enable_profiler", self._giving_way),  # as emit_nvtx does
+            (torch.autograd.profiler_legacy, "_enable_profiler_legacy", self._giving_way),
+            (torch._C, "_swap_tensor_impl", self._letting_go),
+        ):
+            if hasattr(owner, name):
+                patches.wrap(owner, name, wrap)
 
-    def _giving_way(self, prepare: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(*args: Any) -> Any:
-            if self._profiler:
-                notes.report("no_operators", f"Later operators are not recorded: {_TAKEN}")
-                with notes.contained("save torch's profile"):
-                    self.finish()
-            return prepare(*args)
+    def _range_for(self, label: int) -> Any:
+        made = self._torch.autograd.profiler.record_function(f"{FORWARDED_SPAN}{label}")
+        self._open_ranges.add(made)
+        return made
+
+    def _giving_way(self, start: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **keywords: Any) -> Any:
+            self._end_early(_TAKEN)
+            return start(*args, **keywords)
 
         return wrapper
 
+    def _letting_go(self, swap: Callable[..., Any]) -> Callable[..., Any]:
+        """For shapes and for stacks, torch keeps a weak reference to each tensor that it sees."""
+
+        def wrapper(*tensors: Any) -> Any:
+            try:
+                return swap(*tensors)
+            except RuntimeError as error:
+                if "weakref" not in str(error) or not self._end_early(_SWAPS):
+                    raise
+            return swap(*tensors)
+
+        return wrapper
+
+    def _end_early(self, reason: str) -> bool:
+        if not self._profiler or not self._can_stop():
+            return False
+        message = f"Later operators and steps are not recorded. {reason}"
+        notes.report("no_operators", message, aloud=True)
+        self.finish()
+        return True
+
+    def _can_stop(self) -> bool:
+        return self._thread in (None, threading.get_ident())
+
     def finish(self) -> None:
-        if profiler := self._leave():
-            with _silenced():
-                profiler.stop()
-                profiler.export_chrome_trace(self._path)
+        if self._has_muted_torch:
+            self._torch.autograd._enable_record_function(True)
+        if not self._profiler:
+            return
+        if not self._can_stop():
+            self._abandon()
+            return _report_loss(_OTHER_THREAD)
+        with notes.contained("save torch's profile"):
+            try:
+                self._save(kineto_file.without_values(self._stop_and_export()))
+            except OSError as error:
+                _report_loss(f"Could not save them: {error.strerror}.")
+
+    def _stop_and_export(self) -> str:
+        profiler = self._leave()
+        # Ending one under a later profiler would write to this one's memory, which is freed.
+        for opened in list(self._open_ranges):
+            if opened.record is not None:
+                opened.__exit__(None, None, None)
+                opened.run_callbacks_on_exit = False
+        with _silenced():
+            profiler.stop()
+            try:
+                return kineto_file.exported(profiler.export_chrome_trace)
+            finally:
+                # Now, and not at the next collection: this holds the references to tensors.
+                profiler.profiler = None
+
+    def _save(self, profile: bytearray) -> None:
+        if _reserve_room(self._path, len(profile)):
+            return kineto_file.write(self._path, profile)
+        _report_loss(
+            f"The tape has no room for their {len(profile) / 1e6:,.1f} MB. "
+            "Record fewer with --steps, or pass --max-size unlimited."
+        )
 
     def abandon_in_child(self) -> None:
-        # Kept, because destroying it would stop a profiler whose threads the child does not have.
-        if profiler := self._leave():
-            self._inherited = profiler
-            notes.report("no_operators", "The Kineto engine records no operators after a fork.")
+        if self._profiler:
+            self._abandon()
+            # The child's copy would gather events for as long as it lives.
+            self._torch.autograd._enable_record_function(False)
+            self._has_muted_torch = True
+            if sys.getprofile() is self._tracer:
+                sys.setprofile(None)
+        notes.report("no_operators", "The Kineto engine records no operators after a fork.")
+
+    def _abandon(self) -> None:
+        # Kept, because destroying it would stop a profiler from where that is not safe.
+        self._abandoned = self._leave()
 
     def _leave(self) -> Any:
         _native.forward_spans(None)
@@ -74,7 +158,31 @@ class KinetoEngine:
         return profiler
 
 
-_TAKEN = "the program runs torch.profiler itself, and the Kineto engine cannot share it."
+def _options(torch: ModuleType, config: Config) -> dict[str, Any]:
+    options: dict[str, Any] = {"record_shapes": config.shapes, "profile_memory": config.memory}
+    if config.gpu == "off":
+        options["activities"] = [torch.profiler.ProfilerActivity.CPU]
+    # torch's stacks come from the interpreter's one profile hook, which `calls` needs too.
+    options["with_stack"] = config.stacks and not config.calls
+    if options["with_stack"] and sys.getprofile():
+        options["with_stack"] = False
+        message = "Operators have no lines or layers: another profiler is using sys.setprofile."
+        notes.report("hook_taken", message, aloud=True)
+    # torch sees either allocations or every thread, and older versions never the latter.
+    with contextlib.suppress(TypeError):
+        if not config.memory:
+            everywhere = torch.profiler._ExperimentalConfig(profile_all_threads=True)
+            options["experimental_config"] = everywhere
+    return options
+
+
+def _reserve_room(path: str, size: int) -> bool:
+    """Whether the tape may take this many more bytes."""
+    return size <= shutil.disk_usage(os.path.dirname(path)).free // 10
+
+
+def _report_loss(reason: str) -> None:
+    notes.report("no_operators", f"Operators are missing. {reason}", aloud=True)
 
 
 @contextlib.contextmanager
