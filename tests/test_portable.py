@@ -54,7 +54,7 @@ def test_operators_come_from_torchs_profiler(portable, script):
                 forward(model, size).backward()
             optimizer.step()
     """)
-    done = portable("run", "--steps", "1:4", "-o", "run.tape", program)
+    done = portable("run", "--engine=kineto", "--steps", "1:4", "-o", "run.tape", program)
     assert "A step takes" in done.stderr
     assert "def forward(model, size):" in portable("lines", "run.tape").stdout
     trace = tapeline.load("run.tape")
@@ -65,6 +65,23 @@ def test_operators_come_from_torchs_profiler(portable, script):
         where op.name = 'aten::linear' order by 1""",
     ) == [(step, str(step + 1), step + 1, "forward") for step in (1, 2, 3)]
     assert column(trace, "select code from health") == ["no_sampler"]
+
+
+def test_by_default_steps_and_phases_are_recorded_without_torchs_profiler(portable, script):
+    program = script("""
+        import time, torch
+        model = torch.nn.Linear(4, 4)
+        model.register_forward_hook(lambda *_: time.sleep(0.02))
+        model.bias.register_hook(lambda _: time.sleep(0.03))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(3):
+            assert not torch.autograd._profiler_enabled()
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+    """)
+    assert "--engine kineto" in portable("run", "-q", "-o", "run.tape", program).stderr
+    parts = "select forward_ns >= 20e6, backward_ns >= 30e6, optimizer_ns > 0 from steps"
+    assert rows(tapeline.load("run.tape"), parts) == [(True, True, True)] * 3
 
 
 def test_annotations_are_recorded_and_every_verb_reads_them(portable, script):
@@ -116,7 +133,9 @@ def test_other_machines_traces_are_read(portable, shared):
         assert json.loads(shown) == tapeline.load(path).top().data
 
 
-@pytest.mark.parametrize("option", ["--ring=9MB", "--paused", "--nvtx", "--engine=native"])
+@pytest.mark.parametrize(
+    "option", ["--ring=9MB", "--paused", "--calls", "--lines", "--nvtx", "--engine=native"]
+)
 def test_what_needs_the_native_recorder_is_refused(portable, script, option):
     (message,) = portable("run", option, script("print()"), status=2).stderr.splitlines()
     assert "Linux" in message

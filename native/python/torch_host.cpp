@@ -150,24 +150,36 @@ void note_parameters(PyObject* module, Id id) {
   }
 }
 
-PyObject* attach_torch(PyObject*, PyObject* args) {
-  PyObject *path, *module_type, *module_call, *getter;
-  int shapes, memory;
-  if (!PyArg_ParseTuple(args, "O&O!OOpp", PyUnicode_FSConverter, &path, &PyType_Type, &module_type,
-                        &module_call, &getter, &shapes, &memory)) {
-    return nullptr;
-  }
-  const Owned owned_path(path);
-  if (!load_shim(PyBytes_AS_STRING(path))) return nullptr;
-  if (!tensor_impl_getter) {
+PyObject* know_modules(PyObject*, PyObject* args) {
+  PyObject *module_type, *module_call;
+  if (!PyArg_ParseTuple(args, "O!O", &PyType_Type, &module_type, &module_call)) return nullptr;
+  if (!stack_settings.module_type) {
     // Kept for good, as torch itself is.
-    tensor_impl_getter = Py_NewRef(getter);
     stack_settings.module_type = reinterpret_cast<PyTypeObject*>(Py_NewRef(module_type));
     stack_settings.on_module_found = note_parameters;
     if (PyCode_Check(module_call)) {
       stack_settings.module_call = reinterpret_cast<PyCodeObject*>(Py_NewRef(module_call));
     }
   }
+  Py_RETURN_NONE;
+}
+
+// The sampler cannot name a module, and relies on the running thread having placed an event there.
+PyObject* name_running_modules(PyObject*, PyObject*) {
+  if (Lane* lane = current_lane()) {
+    contained(*lane, [&] { place(*lane, cpython::current_frame(), Event::kPoint); });
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* attach_torch(PyObject*, PyObject* args) {
+  const char* path;
+  PyObject* getter;
+  int shapes, memory;
+  if (!PyArg_ParseTuple(args, "yOpp", &path, &getter, &shapes, &memory) || !load_shim(path)) {
+    return nullptr;
+  }
+  if (!tensor_impl_getter) tensor_impl_getter = Py_NewRef(getter);
   records_memory = memory;
   shim->attach(&kHost, shapes, memory);
   poll_for_frees = memory ? shim->poll : nullptr;
@@ -176,6 +188,7 @@ PyObject* attach_torch(PyObject*, PyObject* args) {
 
 PyObject* detach_torch(PyObject*, PyObject*) {
   poll_for_frees = nullptr;
+  records_memory = false;
   if (shim) shim->detach();
   Py_RETURN_NONE;
 }
@@ -203,9 +216,12 @@ bool load_shim(const char* path) {
 
 const Shim* loaded_shim() { return shim; }
 
-PyMethodDef torch_host_functions[] = {{"attach_torch", attach_torch, METH_VARARGS, nullptr},
-                                      {"detach_torch", detach_torch, METH_NOARGS, nullptr},
-                                      {"adopt_tensor", adopt_tensor, METH_VARARGS, nullptr},
-                                      {}};
+PyMethodDef torch_host_functions[] = {
+    {"know_modules", know_modules, METH_VARARGS, nullptr},
+    {"name_running_modules", name_running_modules, METH_NOARGS, nullptr},
+    {"attach_torch", attach_torch, METH_VARARGS, nullptr},
+    {"detach_torch", detach_torch, METH_NOARGS, nullptr},
+    {"adopt_tensor", adopt_tensor, METH_VARARGS, nullptr},
+    {}};
 
 }  // namespace tapeline

@@ -16,6 +16,8 @@ from tapeline.record import environment, gpu_support, shim
 from tapeline.record.config import Config
 from tapeline.render.text import printable
 
+_ONLY_KINETO = "only --engine kineto records operators."
+
 
 @dataclasses.dataclass(frozen=True)
 class Check:
@@ -59,10 +61,10 @@ def _checks() -> Iterator[Check]:
         return
     yield Check("torch", "ok", str(torch))
     try:
-        yield Check("shim", "ok", str(shim.ensure_built(torch)))
-        yield _operator_trial()
+        yield Check("shim", "ok", str(shim.ensure_built(torch).path))
+        yield _operator_trial("auto")
     except Error as error:
-        yield Check("shim", "failed", f"{error} Until then, torch's own profiler is used.")
+        yield Check("shim", "failed", f"{error} Until then, {_ONLY_KINETO}")
     if reason := gpu_support.why_no_nvtx():
         yield Check("nvtx", "off", reason)
     else:
@@ -71,15 +73,16 @@ def _checks() -> Iterator[Check]:
 
 
 def _portable_checks() -> Iterator[Check]:
-    yield Check("recorder", "off", "not built, as it needs Linux: torch's own profiler is used")
+    yield Check("recorder", "off", f"not built, as it needs Linux: {_ONLY_KINETO}")
     if shim.find_torch():
-        yield _operator_trial()
+        yield _operator_trial("kineto")
     else:
         yield Check("torch", "off", "not installed for this Python: only spans are recorded")
 
 
-def _operator_trial() -> Check:
-    return _trial("trial", "import torch; torch.ones(2).sum()", "name = 'aten::sum'", "an operator")
+def _operator_trial(engine: str) -> Check:
+    program = "import torch; torch.ones(2).sum()"
+    return _trial("trial", program, "name = 'aten::sum'", "an operator", engine)
 
 
 def _gpu_checks(torch: Path) -> Iterator[Check]:
@@ -98,21 +101,21 @@ def _gpu_checks(torch: Path) -> Iterator[Check]:
     if no_cupti:
         yield Check("cupti", "off", no_cupti)
     try:
-        yield Check("gpu shim", "ok", str(shim.ensure_cuda_memory_built(torch)))
+        yield Check("gpu shim", "ok", str(shim.ensure_cuda_memory_built(torch).path))
     except Error as error:
         yield Check("gpu shim", "failed", f"{error} Until then, GPU memory is not recorded.")
     program = "import torch; torch.ones(2, device='cuda').exp().cpu()"
     yield _trial("gpu trial", program, "kind = 'kernel'", "work on the GPU")
 
 
-def _trial(name: str, program: str, wanted: str, what: str) -> Check:
+def _trial(name: str, program: str, wanted: str, what: str, engine: str = "auto") -> Check:
     """In a process of its own, in case it crashes."""
     from tapeline.reading import load
 
     with tempfile.TemporaryDirectory() as tape:
         done = subprocess.run(
             [sys.executable, "-c", program],
-            env=environment.for_command(tape, Config(), os.environ),
+            env=environment.for_command(tape, Config(engine=engine), os.environ),
             capture_output=True,
             text=True,
         )

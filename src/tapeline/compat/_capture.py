@@ -1,8 +1,9 @@
 """One stretch of profiling: a recording of its own, or a part of one that runs already."""
 
+import dataclasses
 import itertools
 import threading
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from tapeline.compat._config import Request
 from tapeline.compat._temporary import TemporaryTape
 from tapeline.errors import RecordingError, TraceError
 from tapeline.layout import PROFILE_START_MARK
-from tapeline.record import annotations, session
+from tapeline.record import annotations, notes, session, torch_hooks
 from tapeline.record.config import Config
 
 if TYPE_CHECKING:
@@ -43,12 +44,13 @@ class Capture:
         with lock:
             if running:
                 raise RecordingError(f"{running.owner} is profiling already. Stop that first.")
+            config = _with_engine(request.recorder_config)
             # Taking over from `tapeline run` would leave a hole in its tape.
-            if request.recorder_config.engine == "nvtx":
-                self._recording = recording.start(config=request.recorder_config)
-            elif not _can_share(request.recorder_config):
+            if config.engine == "nvtx":
+                self._recording = recording.start(config=config)
+            elif not _can_share(config):
                 self._tape = TemporaryTape()
-                self._recording = recording.start(self._tape.path, config=request.recorder_config)
+                self._recording = recording.start(self._tape.path, config=config)
             current = session.current()
             assert current
             self._file = Path(current.file)
@@ -101,6 +103,20 @@ class Capture:
         from tapeline.compat._events import Listing
 
         return Listing(self.excerpt)
+
+
+def _with_engine(config: Config) -> Config:
+    """A program that asks for torch's profiler needs operators, and accepts what that costs."""
+    if config.engine == "auto" and config.gpu != "events" and _lacks_shim():
+        return dataclasses.replace(config, engine="kineto")
+    return config
+
+
+@cache
+def _lacks_shim() -> bool:
+    if reason := torch_hooks.why_no_shim():
+        notes.say(f"Using torch's own profiler, which is slower. {reason}")
+    return bool(reason)
 
 
 def _can_share(wanted: Config) -> bool:

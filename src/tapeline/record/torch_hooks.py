@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tapeline import _native
 from tapeline.errors import RecordingError
@@ -18,6 +18,13 @@ from tapeline.record.gpu_hooks import GpuHooks
 from tapeline.record.kineto import KinetoEngine
 from tapeline.record.nvtx import NvtxHooks, sends_to_nvtx
 from tapeline.record.patches import Patches
+from tapeline.record.phase_spans import PhaseSpans
+
+if TYPE_CHECKING:
+    from tapeline.record.shim import Shim
+
+_MISSING = "Operators, tensor memory, device work and layers' backward time are not recorded."
+_BY_KINETO = "torch's own profiler can record a few steps: --engine kineto --steps 10:20."
 
 
 class TorchHooks:
@@ -26,6 +33,8 @@ class TorchHooks:
         self._patches = Patches()
         self._file = ""
         self._kineto: KinetoEngine | None = None
+        self._phases: PhaseSpans | None = None
+        self._why_no_operators = ""  # once known, a resume does not try again
         self._gpu = GpuHooks(config, self._patches)
         self._nvtx = NvtxHooks(config, self._patches)
         self._callbacks: dict[str, Callable[[ModuleType], None]] = {
@@ -47,6 +56,8 @@ class TorchHooks:
         self._file = file
         if self._kineto:
             self._kineto.abandon_in_child()
+        elif self._why_no_operators:
+            notes.report("no_operators", self._why_no_operators)
 
     def flush_devices(self) -> None:
         self._gpu.flush()
@@ -58,6 +69,8 @@ class TorchHooks:
         self._nvtx.remove()
         _native.detach_torch()
         self._patches.undo()
+        if self._phases:
+            self._phases.remove()
         if self._kineto:
             self._kineto.finish()
 
@@ -65,30 +78,34 @@ class TorchHooks:
         notes.describe_process(torch=str(torch.__version__))
         sources.configure(self._config.source)
         self._nvtx.attach(torch)
-        if self._config.engine != "kineto" and _native.IS_NATIVE:
+        if not self._why_no_operators:
             try:
-                return self._attach_shim(torch)
+                return self._start_engine(torch)
             except (RecordingError, OSError) as error:
-                if self._config.engine != "auto":
-                    return notes.report(
-                        "no_operators", f"Operators are not recorded. {error}", aloud=True
-                    )
-                message = (
-                    f"Using torch's own profiler, which is slower and saves at the end. {error}"
-                )
-                notes.report("kineto_fallback", message, aloud=True)
-        self._kineto = KinetoEngine(torch, self._config, self._patches, self._file)
+                remedy = f" {_BY_KINETO}" * (self._config.engine == "auto")
+                self._why_no_operators = f"{_MISSING} {error}{remedy}"
+                notes.report("no_operators", self._why_no_operators, aloud=not notes.fact("forked"))
+        if self._config.engine != "nvtx":
+            names_layers = bool(_native.KNOWS_FRAMES and self._config.stacks)
+            if names_layers:
+                _know_modules(torch)
+            self._phases = PhaseSpans(torch, names_layers)
+
+    def _start_engine(self, torch: ModuleType) -> None:
+        if self._config.engine == "kineto":
+            self._kineto = KinetoEngine(torch, self._config, self._patches, self._file)
+        else:
+            self._attach_shim(torch)
 
     def _attach_shim(self, torch: ModuleType) -> None:
-        shim = _shim_for(os.path.dirname(torch.__file__ or ""))
+        shim = _loaded_shim(torch)
         if sends_to_nvtx(self._config):
-            _native.send_operators_to_nvtx(os.fsencode(shim), self._config.shapes)
+            _native.send_operators_to_nvtx(shim, self._config.shapes)
         if self._config.engine == "nvtx":
             return
+        _know_modules(torch)
         _native.attach_torch(
             shim,
-            torch.nn.Module,
-            getattr(getattr(torch.nn.Module, "_wrapped_call_impl", None), "__code__", None),
             vars(torch.Tensor.__base__)["_cdata"],
             self._config.shapes,
             self._config.memory,
@@ -99,25 +116,44 @@ class TorchHooks:
             _adopt_tensors(torch)
 
 
+def _know_modules(torch: ModuleType) -> None:
+    call = getattr(torch.nn.Module, "_wrapped_call_impl", None)
+    _native.know_modules(torch.nn.Module, getattr(call, "__code__", None))
+
+
+def why_no_shim() -> str | None:
+    """Builds it if need be, without importing torch."""
+    from tapeline.record import shim
+
+    try:
+        if torch := shim.find_torch():
+            _shim_for(str(torch))
+    except RecordingError as error:
+        return str(error)
+    return None
+
+
 def _needs_shim(config: Config) -> bool:
-    """Whether torch's own profiler cannot stand in for it."""
-    return config.engine in ("native", "nvtx") or config.nvtx or config.gpu == "events"
+    """Whether it asks for something that a recording with no operators cannot give."""
+    if config.engine != "auto":
+        return config.engine != "kineto"
+    return config.nvtx or config.gpu in ("cupti", "events")
 
 
 def _check_options(config: Config) -> None:
-    if not _native.IS_NATIVE and (config.paused or config.ring or config.max_size):
-        raise RecordingError("paused, ring and max_size need the native recorder, and so Linux.")
+    for name in () if _native.IS_NATIVE else ("paused", "ring", "max_size", "calls", "lines"):
+        if getattr(config, name) not in (None, False, "unlimited"):
+            raise RecordingError(
+                f"The option {name} needs the native recorder, and so Linux. Leave it out."
+            )
     gpu_support.check(config)
 
 
 def check_engine(config: Config) -> None:
     """Asking for an engine or a GPU mode where it cannot work is an error, and an early one."""
     _check_options(config)
-    if _needs_shim(config):
-        from tapeline.record import shim
-
-        if torch := shim.find_torch():
-            _shim_for(str(torch))
+    if _needs_shim(config) and (reason := why_no_shim()):
+        raise RecordingError(reason)
 
 
 def build_shims(config: Config, quiet: bool) -> None:
@@ -141,10 +177,16 @@ def build_shims(config: Config, quiet: bool) -> None:
 
 
 @functools.cache
-def _shim_for(torch_folder: str) -> str:
+def _shim_for(torch_folder: str) -> "Shim":
     from tapeline.record import shim
 
-    return str(shim.ensure_built(Path(torch_folder)))
+    return shim.ensure_built(Path(torch_folder))
+
+
+def _loaded_shim(torch: ModuleType) -> bytes:
+    from tapeline.record import shim
+
+    return os.fsencode(shim.load(_shim_for(os.path.dirname(torch.__file__ or ""))))
 
 
 def _with_subclasses(base: Any) -> Iterator[type]:
