@@ -146,7 +146,8 @@ class KinetoEngine:
             self._has_muted_torch = True
             if sys.getprofile() is self._tracer:
                 sys.setprofile(None)
-        notes.report("no_operators", "The Kineto engine records no operators after a fork.")
+        if self._has_muted_torch:
+            notes.report("no_operators", "The Kineto engine records no operators after a fork.")
 
     def _abandon(self) -> None:
         # Kept, because destroying it would stop a profiler from where that is not safe.
