@@ -22,6 +22,9 @@ FORWARDED_SPAN = "tapeline label "
 # Names of tapeline's own spans around a DataLoader's batches.
 FETCH_SPAN = "DataLoader fetch"
 RECEIVE_SPAN = "DataLoader receive"
+# Around each call of a model, and each backward pass, where operators are not recorded.
+FORWARD_SPAN = "forward pass"
+BACKWARD_SPAN = "backward pass"
 # The mark with which a stand-in for torch's profiler says that it is ready.
 PROFILE_START_MARK = "profiler start"
 

@@ -60,7 +60,7 @@ def time_by_module(tables: Tables, scope: Scope | None = None) -> list[ModuleTim
     Over the whole run, or for the average step of a scope.
     """
     rows = tables.rows(f"""
-        select model, module, sum(ns) filter (spent_on in ('forward', 'operators')),
+        select model, module, sum(ns) filter (spent_on in ('forward', 'operators', 'running')),
             sum(ns) filter (spent_on = 'backward'),
             sum(ns) filter (spent_on in ('python', 'waiting')), sum(ns) filter (steady),
             sum(flops), sum(flop_ns), 0, 0, 0, 0

@@ -121,7 +121,8 @@ def time_by_thread(tables: Tables) -> list[ThreadTime]:
             from _spans join _labels using (label)
             where {_IS_WORK} and coalesce(category, '') not in {DRAWN_OVER_STREAMS} group by thread
         ), sampled as (
-            select thread, sum(if(running and not in_work, weight_ns, 0)) as python_ns,
+            select thread,
+                sum(if(running and not in_work, weight_ns, 0)) filter (sees_operators) as python_ns,
                 sum(if(running or in_work, 0, weight_ns)) as wait_ns
             from _samples group by thread
         )

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tapeline import system, units
+from tapeline import _native, system, units
 from tapeline.cli.output import console
 from tapeline.errors import Error, TraceError
 from tapeline.layout import PROCESS_SUFFIX, FileState
@@ -34,6 +34,7 @@ def _turn(tape: Path, is_on: bool) -> None:
         raise TraceError(f"{tape} holds no recording. Give the NAME.tape folder of a running job.")
     if not _are_paused(files):
         raise TraceError(f"The job that wrote {tape} has ended. Give the tape of a running job.")
+    _check_can_follow(files)
     try:
         switch.turn(str(tape), is_on)
     except OSError as error:
@@ -50,6 +51,17 @@ def _turn(tape: Path, is_on: bool) -> None:
             " the GIL, stopped, outside its --steps, or behind a network filesystem's cache."
         )
     console().print(plain(said))
+
+
+def _check_can_follow(files: list[Path]) -> None:
+    from tapeline.trace.tape import Tape
+
+    if not _native.IS_NATIVE:
+        raise TraceError("Pausing needs the native recorder, and so Linux. Record with --steps.")
+    # The processes of a job share their options.
+    running = [file for file in files if _are_paused([file])][:1]
+    if running and (Tape(running).processes[0].config or {}).get("engine") == "kineto":
+        raise TraceError("The Kineto engine cannot pause, and records on. Next time, use --steps.")
 
 
 def _are_paused(files: list[Path]) -> list[bool]:

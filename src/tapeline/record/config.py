@@ -40,7 +40,7 @@ class Config:
     max_size: str | int | None = None
     """Stop recording a process when its file reaches this size."""
     engine: str = "auto"
-    """What records operators: native, kineto (torch's profiler), or auto: native if it can.
+    """What records operators: native, kineto (torch's profiler), or auto: native, or else none.
     With nvtx, they only go to NVTX, and there is no tape."""
     gpu: str = "auto"
     """What times a device: cupti, events, off, or auto: the best that the machine has."""

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from tapeline.errors import ArgumentError, Error
 from tapeline.layout import SWITCH_SUFFIX, is_tape_file
-from tapeline.record import folder, notes, process, session
+from tapeline.record import folder, notes, process, session, torch_hooks
 from tapeline.record.config import Config
 from tapeline.system import has_live_writer
 
@@ -40,6 +40,7 @@ def start_if_asked() -> None:
             config = Config.from_dict(invitation["config"])
         else:
             config = _config_asked()
+            torch_hooks.check_engine(config)
             remedy = f"Remove it, or set {_TRACE} to another path."
             tape = folder.prepare(tape, append=_may_join(tape), remedy=remedy)
             os.environ.update(_invitation(tape, config))

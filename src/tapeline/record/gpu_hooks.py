@@ -180,10 +180,10 @@ def _watch_memory(torch: ModuleType) -> None:
 
 
 @functools.cache
-def _memory_shim_for(torch_folder: str) -> Path:
+def _memory_shim_for(torch_folder: str) -> str:
     from tapeline.record import shim
 
-    return shim.ensure_cuda_memory_built(Path(torch_folder))
+    return shim.load(shim.ensure_cuda_memory_built(Path(torch_folder)))
 
 
 def _beginning_capture(begin: Callable[..., Any]) -> Callable[..., Any]:

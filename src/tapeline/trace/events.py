@@ -112,6 +112,8 @@ class Process:
     config: dict[str, Any] | None = None
     # What recording added for each operator, allocation, span, call and line, where it is known.
     event_costs_ns: dict[str, int] = field(default_factory=dict)
+    # The threads whose operators were recorded, if not all. On others, a sample may be in one.
+    operator_tids: frozenset[int | None] | None = None
     # By an export: how found, thread, edges, and the number between each two (NONE for a hole).
     stated_steps: tuple[str, int, list[int], list[int]] | None = None
 
@@ -261,6 +263,10 @@ class Events:
         self.health: list[Health] = []
         self.is_imported = False
         self.origin_ns = 0  # time 0, on the clock that the files use
+
+    def sees_operators(self, thread: int) -> bool:
+        tids = self.processes[self.threads[thread].process].operator_tids
+        return tids is None or self.threads[thread].tid in tids
 
     def shift_clocks(self, shifts_ns: Sequence[int]) -> None:
         """Move each process's events that are not read yet."""

@@ -144,6 +144,9 @@ def _samples(tables: Tables) -> str:
     }
     # The driver spins while it waits, which looks like running.
     spins = structure.by_site(lambda site: site.awaits_device, samples.stack)
+    sees = np.array(
+        list(map(tables.events.sees_operators, range(len(tables.events.threads)))), bool
+    )
     return "from " + tables.from_columns(
         **vars(samples) | {"running": samples.running & ~spins, "cpu_ns": samples.cpu_ns * ~spins},
         process=process,
@@ -151,6 +154,7 @@ def _samples(tables: Tables) -> str:
         steady=_steady(tables, process, samples.time_ns),
         in_work=in_work,
         in_data=in_data,
+        sees_operators=sees[samples.thread],
         matters=samples.running | in_data | np.isin(samples.thread, list(leads)),
     )
 
@@ -220,7 +224,8 @@ def _costs(tables: Tables) -> str:
         from measured join _labels using (label)
         where kind in ('op', 'compile', 'gc') group by all
         union all
-        select thread, stack, stack, steady, if(running, 'python', 'waiting'),
+        select thread, stack, stack, steady,
+            if(running, if(sees_operators, 'python', 'running'), 'waiting'),
             sum(weight_ns)::bigint, null, null, null
         from _samples where matters and not in_work group by all
         {_traced_python(tables)}""")

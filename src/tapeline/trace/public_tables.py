@@ -65,7 +65,8 @@ def _samples(_: Tables) -> str:
     return """
         select _samples.process, tid, time_ns, weight_ns,
             if(running, 'running', 'waiting') as state,
-            file, line, function, frames as stack, in_work as in_operator
+            file, line, function, frames as stack,
+            if(in_work or sees_operators, in_work, null) as in_operator
         from _samples join _threads using (thread) join _sites on site = _samples.stack
             left join _stacks using (stack)"""
 

@@ -14,7 +14,9 @@ from tapeline.trace.structure import (
     PROFILER_STEP,
     Phase,
     Structure,
+    is_backward_pass,
     is_communication,
+    is_forward_pass,
 )
 from tapeline.trace.whole_steps import whole_steps
 
@@ -234,14 +236,23 @@ class Steps:
         structure = self._structure
         in_module = structure.by_site(lambda site: site.module != 0, structure.spans.stack)
         is_forward = structure.evident_phase == Phase.FORWARD
-        return np.logical_and(
-            structure.is_outermost & structure.is_operator, in_module & is_forward
-        )
+        is_work = (structure.is_outermost & structure.is_operator) | self._is_pass[Phase.FORWARD]
+        return np.logical_and(is_work, in_module & is_forward)
+
+    @cached_property
+    def _is_pass(self) -> dict[Phase, Column]:
+        """The spans that stand for a whole pass, where operators were not recorded."""
+        by_label = self._structure.by_label
+        return {
+            Phase.FORWARD: by_label(is_forward_pass),
+            Phase.BACKWARD: by_label(is_backward_pass),
+        }
 
     @cached_property
     def _starts_call(self) -> Column:
         phase = self._structure.evident_phase
         starts = self._events.spans.has(SpanFlag.STARTS_MODEL_CALL)
+        starts |= self._is_pass[Phase.FORWARD] & self._is_in_model
         return np.logical_and(starts, (phase == Phase.FORWARD) | self._structure.is_compiling)
 
     def _intervals(self, rows: Column) -> Intervals:
@@ -283,6 +294,10 @@ class Steps:
             is_joined &= is_node[1:] & np.equal(np.diff(self.of_spans[rows]), 0)
         firsts = rows[is_chosen & ~np.append(False, is_joined)[: len(rows)]]
         lasts = rows[is_chosen & ~np.append(is_joined, False)[: len(rows)]]
+        if phase in self._is_pass:
+            whole = self._where(self._is_pass[phase], process)
+            whole = whole if thread is None else whole[spans.thread[whole] == thread]
+            firsts, lasts = np.append(firsts, whole), np.append(lasts, whole)
         return Intervals.merged(spans.start_ns[firsts], spans.end_ns(lasts))
 
     def parts(self, loop: Loop) -> dict[str, Column]:

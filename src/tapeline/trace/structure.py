@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tapeline.layout import FETCH_SPAN
+from tapeline.layout import BACKWARD_SPAN, FETCH_SPAN, FORWARD_SPAN
 from tapeline.trace import nesting
 from tapeline.trace.events import NONE, Column, Events, Label, Points, SpanFlag, Spans
 from tapeline.trace.flops import flops_of
@@ -37,13 +37,21 @@ class Phase(IntEnum):
 
 
 def phase_opened_by(label: Label) -> Phase:
-    if label.is_autograd_node or label.name.startswith(EVALUATE_NODE):
+    if label.is_autograd_node or label.name.startswith(EVALUATE_NODE) or is_backward_pass(label):
         return Phase.BACKWARD
     if label.name.startswith(LOADER_NEXT) or label.name == FETCH_SPAN:
         return Phase.DATA
     if label.name.startswith((OPTIMIZER_STEP, f"{OPTIMIZER}zero_grad#")):
         return Phase.OPTIMIZER
     return Phase.NONE
+
+
+def is_forward_pass(label: Label) -> bool:
+    return (label.kind, label.name) == ("other", FORWARD_SPAN)
+
+
+def is_backward_pass(label: Label) -> bool:
+    return (label.kind, label.name) == ("other", BACKWARD_SPAN)
 
 
 def plain_name(name: str) -> str:
@@ -154,7 +162,7 @@ class Structure:
         closure = in_step & self.is_outermost & (in_module | records)
         if closure.any():
             phase[in_step & (nesting.nearest(closure, spans.parent) != NONE)] = Phase.FORWARD
-        phase[(phase == Phase.NONE) & in_module] = Phase.FORWARD
+        phase[(phase == Phase.NONE) & (in_module | self.by_label(is_forward_pass))] = Phase.FORWARD
         clips = self.by_site(lambda site: site.clips_gradients, spans.stack)
         phase[clips & self.is_operator] = Phase.OPTIMIZER
         in_backward = self.by_site(lambda site: site.in_backward, spans.stack)

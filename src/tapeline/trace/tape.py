@@ -172,6 +172,8 @@ class _ProcessReader:
             )
 
         file = self._file
+        lacks_operators = any(code == "no_operators" for code, _ in self.definitions.health)
+        costs = event_costs(file, self._clock.ns_per_tick, self.definitions.process)
         self.parent_pid: int | None = fact("parent", int)
         return Process(
             self._number,
@@ -194,7 +196,8 @@ class _ProcessReader:
             cores=fact("cores", int),
             is_worker=bool(fact("worker", bool)),
             config=fact("config", dict),
-            event_costs_ns=event_costs(file, self._clock.ns_per_tick, self.definitions.process),
+            event_costs_ns={} if lacks_operators else costs,
+            operator_tids=frozenset() if lacks_operators else None,
         )
 
     def _latest_ticks(self) -> Iterator[int]:

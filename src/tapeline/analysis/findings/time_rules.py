@@ -59,7 +59,7 @@ def python_bound(evidence: Evidence) -> Iterator[Ranked]:
         select file, line, split_part(function, '.<locals>.<', 1), sum(weight_ns)
         from _samples join _sites on site = stack
         where thread = {scope.thread} and steady and running and file is not null
-            and not (in_work or in_data or in_import) group by all"""):
+            and sees_operators and not (in_work or in_data or in_import) group by all"""):
         if (excess := ns / scope.count - operators.get((file, line), 0) * _CALL_NS) > 0:
             by_function[file, function].append((excess, line))
     for (file, function), lines in by_function.items():
@@ -77,6 +77,8 @@ def python_bound(evidence: Evidence) -> Iterator[Ranked]:
 
 def hot_module(evidence: Evidence) -> Iterator[Ranked]:
     modules = time_by_module(evidence.tables, evidence.scope)
+    if not modules or not evidence.tables.events.sees_operators(evidence.scope.thread):
+        return  # samples alone cannot tell a slow layer from a large one
     # On the host, a layer that waits for the device would take the blame for all before it.
     time_of = ranked_ns(modules)
     on_device = any(row.device_ns for row in modules)

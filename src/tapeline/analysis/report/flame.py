@@ -106,7 +106,7 @@ def _costs(tables: Tables) -> dict[str, list[_Cost]]:
         )
     for thread, site, state, *times in tables.rows("""
         select thread, site, spent_on, sum(ns), sum(if(steady, ns, 0)) from _costs
-        where spent_on in ('python', 'waiting') group by all order by all"""):
+        where spent_on in ('python', 'running', 'waiting') group by all order by all"""):
         costs["host"].append(_Cost(thread, site, [(state, f"[{state}]")], None, *times))
     return costs
 

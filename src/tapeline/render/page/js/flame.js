@@ -8,7 +8,13 @@ import { card, choices, empty, facts, hideTip, legend, searchBox, showTip } from
 
 const ROW_HEIGHT = 24;
 const THINNEST = 0.0012;
-const KIND_COLORS = { frame: "frame", library: "library", python: "python", waiting: "other" };
+const KIND_COLORS = {
+  frame: "frame",
+  library: "library",
+  python: "python",
+  running: "other",
+  waiting: "other",
+};
 const LEGEND = [
   ["frame", "your code"],
   ["library", "a library"],
