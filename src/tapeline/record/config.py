@@ -42,7 +42,7 @@ class Config:
     """Stop recording a process when its file reaches this size. With neither this nor `ring`, the
     tape keeps the latest events within a share of the free disk; "unlimited" lifts that."""
     engine: str = "auto"
-    """What records operators: native, kineto (torch's profiler), or auto: native if it can.
+    """What records operators: native, kineto (torch's profiler), or auto: native, or else none.
     With nvtx, they only go to NVTX, and there is no tape."""
     gpu: str = "auto"
     """What times a device: cupti, events, off, or auto: the best that the machine has."""

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 
 from tapeline.errors import ArgumentError, Error
-from tapeline.record import folder, notes, process, session
+from tapeline.record import folder, notes, process, session, torch_hooks
 from tapeline.record.config import Config
 from tapeline.record.invocation import invocation
 
@@ -39,6 +39,7 @@ def start_if_asked() -> None:
         if invitation.get("tape") == tape:
             return session.begin(session.Session(tape, Config.from_dict(invitation["config"])))
         config = _config_asked()
+        torch_hooks.check_engine(config)
         # Ray's workers come and go, and all belong to one job.
         is_ray = process.is_ray_worker()
         existing = folder.Existing.CONTINUE if is_ray else folder.Existing.JOIN_IF_RUNNING
