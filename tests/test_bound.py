@@ -189,7 +189,8 @@ def test_a_tape_grows_no_further_once_the_disk_is_nearly_full(disk):
 def test_a_disk_that_something_else_fills_stops_the_recording_and_not_the_program(disk):
     with driven("-o", disk / "run.tape", "--max-size", "unlimited") as job:
         job.ask("items(1000)")
-        (disk / "checkpoint").write_bytes(bytes(shutil.disk_usage(disk).free))
+        with pytest.raises(OSError, match="No space"):
+            (disk / "checkpoint").write_bytes(bytes(50 * MB))
         job.ask("items(100_000)")
         assert job.ask("tapeline.is_recording()") is False
     assert job.returncode == 0

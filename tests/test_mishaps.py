@@ -93,7 +93,7 @@ def test_a_subinterpreter_leaves_the_recording_alone(script):
         tapeline.mark("after", text="needs the main interpreter's helpers")
     """)
     trace = record(program)
-    assert column(trace, "select name from marks order by time_ns") == ["inside", "after"]
+    assert column(trace, "select name from marks order by time_ns") == ["after"]
     assert codes(trace) == ["subinterpreter"]
 
 

@@ -5,8 +5,9 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import mounts
 import pytest
-from support import MS, column, execute, line_of, rows, value
+from support import MS, bytes_in, codes, column, execute, line_of, numbers_in, rows, value
 
 import tapeline
 
@@ -155,3 +156,30 @@ def test_other_machines_traces_are_read(portable, shared):
 def test_what_needs_the_native_recorder_is_refused(portable, script, option):
     (message,) = portable("run", option, script("print()"), status=2).stderr.splitlines()
     assert "Linux" in message
+
+
+def test_the_bound_keeps_the_latest_events_and_workers(portable, script, mount):
+    tape = mount(mounts.small_disk(20_000_000)) / "run.tape"
+    program = script("""
+        import subprocess, sys, tapeline
+        worker = "import tapeline; [tapeline.mark('worker', n={}) for _ in range(8000)]"
+        for number in range(12):
+            subprocess.run([sys.executable, "-c", worker.format(number)])
+        with tapeline.span("outer"):
+            for number in range(50_000):
+                with tapeline.span(f"item {number}"):
+                    pass
+    """)
+    portable("run", "-q", "-o", tape, program)
+    assert bytes_in(tape) <= 2_000_000
+    trace = tapeline.load(tape)
+    numbers = numbers_in(trace)
+    assert numbers == list(range(numbers[0], 50_000))
+    assert 2000 < len(numbers) < 25_000
+    assert column(trace, "select name from spans where parent_id is null and kind = 'user'") == [
+        "outer"
+    ]
+    assert codes(trace) == ["processes_dropped", "ring"]
+    workers = column(trace, "select distinct args.n::int from marks order by 1")
+    dropped = value(trace, "select count from health where code = 'processes_dropped'")
+    assert workers == list(range(dropped, 12))

@@ -169,7 +169,7 @@ enum class NoteKind : uint16_t {
   kThread,       // tid, held since tick, lane     | name
   kThreadName,   // tid                            | name
   kAnchor,       // tick, monotonic_ns, wall_ns    |
-  kHealth,       // count                          | code, message
+  kHealth,       // count                          | code, message (for source_*: the file)
   kLabel,        // id, LabelKind                  | name, shapes, dtypes, args (the last 3 JSON)
   kCode,         // id, first line, CodeOrigin     | file, function
   kModule,       // id, module that path is within | model, path, class

@@ -18,6 +18,8 @@ namespace {
 PyObject *encode_args, *decorate, *on_unmatched_pop;
 PyObject* forward_to;  // set by forward_spans
 
+bool records_here() { return is_recording() && in_first_interpreter(); }
+
 // Call this before current_lane(): it runs Python code, which may itself record or stop.
 bool args_json(PyObject* args, std::string& json) {
   if (!args) return true;
@@ -63,7 +65,7 @@ bool open_span(LabelKind kind, PyObject* name, PyObject* args, Source source, En
     // A span in a generator or coroutine stays open while other code runs.
     entry.nvtx_range = gpu::ranges::begin(utf8(name), !owner_of_range(cpython::current_frame()));
   }
-  if (!is_recording()) return true;
+  if (!records_here()) return true;
   const Stopwatch watch(Chore::kBeginSpan);
   std::string json;
   if (!args_json(args, json)) return false;
@@ -105,7 +107,8 @@ void close_span(const Entry entry) {
 
 PyObject* add_point(LabelKind kind, PyObject* name, PyObject* args, double value) {
   std::string json;
-  if (is_recording() && !args_json(args, json)) return nullptr;
+  if (!records_here()) Py_RETURN_NONE;
+  if (!args_json(args, json)) return nullptr;
   if (Lane* lane = current_lane()) {
     contained(*lane, [&] {
       const Id stack = place(*lane, cpython::current_frame(), Event::kPoint).stack;
@@ -250,7 +253,7 @@ PyObject* push(PyObject*, PyObject* const* values, Py_ssize_t count, PyObject* k
 
 PyObject* pop(PyObject*, PyObject*) {
   if (pushed.empty())
-    return is_recording() ? PyObject_CallNoArgs(on_unmatched_pop) : Py_NewRef(Py_None);
+    return records_here() ? PyObject_CallNoArgs(on_unmatched_pop) : Py_NewRef(Py_None);
   close_span(take_entry(pushed));
   Py_RETURN_NONE;
 }
@@ -284,7 +287,7 @@ PyObject* step(PyObject*, PyObject*) {
   return add_point(LabelKind::kStep, name, nullptr, 0);
 }
 
-PyObject* recording_is_on(PyObject*, PyObject*) { return PyBool_FromLong(is_recording()); }
+PyObject* recording_is_on(PyObject*, PyObject*) { return PyBool_FromLong(records_here()); }
 
 PyObject* set_annotation_helpers(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "OOO", &encode_args, &decorate, &on_unmatched_pop)) return nullptr;

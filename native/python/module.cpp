@@ -80,8 +80,7 @@ PyObject* is_local(PyObject*, PyObject* path) {
 }
 
 PyObject* is_first_interpreter(PyObject*, PyObject*) {
-  static const int64_t first = PyInterpreterState_GetID(PyInterpreterState_Get());
-  return PyBool_FromLong(first == PyInterpreterState_GetID(PyInterpreterState_Get()));
+  return PyBool_FromLong(in_first_interpreter());
 }
 
 PyObject* pause(PyObject*, PyObject*) {

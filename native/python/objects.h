@@ -23,6 +23,13 @@ std::string utf8(PyObject* text);
 // A borrowed entry of the object's own __dict__, or null.
 PyObject* own_attribute(PyObject* object, const char* name);
 
+// Only the first interpreter to ask is recorded. The objects that are kept here are its own, and
+// in another one, borrowing the GIL would wait for the thread itself.
+inline bool in_first_interpreter() {
+  static const PyInterpreterState* const first = PyInterpreterState_Get();
+  return PyInterpreterState_Get() == first;
+}
+
 // Holds the GIL on a thread that may not have it, unless the recording is stopping. Keeps the
 // collector off and a pending exception aside meanwhile.
 class BorrowedGil {

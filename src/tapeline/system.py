@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 
 def host_name() -> str:
@@ -39,3 +39,42 @@ def try_lock(file: IO[Any] | int, *, shared: bool) -> bool | None:
 def open_private(path: "str | bytes", flags: int) -> int:
     """An opener for `open`. A new file is its owner's alone, and a link is not followed."""
     return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), 0o600)
+
+
+def host_in_file_names() -> str:
+    return host_name().replace(os.sep, "_")
+
+
+class ProcessStatus(NamedTuple):
+    state: str  # Z for a zombie, T or t when it is stopped
+    parent: int
+    flags: int
+    started: int  # in the kernel's ticks since its boot
+
+
+def process_status(pid: int) -> ProcessStatus | None:
+    """None if there is no such process, or no /proc of this container's own to show it."""
+    try:
+        if os.readlink("/proc/self") != str(os.getpid()):
+            return None
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()  # the name before can hold anything
+        return ProcessStatus(fields[0].decode(), int(fields[1]), int(fields[6]), int(fields[19]))
+    except (OSError, IndexError):
+        return None
+
+
+def boot_id() -> int:
+    """The same in every container under one running kernel. 0 where that is not known."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id", "rb") as file:
+            return int(file.read().replace(b"-", b"")[:16], 16)
+    except (OSError, ValueError):
+        return 0
+
+
+def pid_namespace() -> int:
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        return 0

@@ -82,7 +82,7 @@ def _with_descendants(pid: int) -> list[int]:
 
 
 def _note(missed: dict[int, str], tape: str, aloud: bool) -> None:
-    host = system.host_name().replace(os.sep, "_")
+    host = system.host_in_file_names()
     # One that has a file was only slow to start, or has given its own reason.
     names = " ".join(os.listdir(tape))
     known = set(map(int, re.findall(rf"{re.escape(host)}-([0-9]+)", names)))

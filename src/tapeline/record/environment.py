@@ -53,8 +53,7 @@ def start_if_asked() -> None:
 def note_subinterpreter() -> None:
     notes.report(
         "subinterpreter",
-        "The program made a subinterpreter, whose Python is not sampled. Its operators and spans "
-        "are recorded, and so is the rest of the program.",
+        "The program made a subinterpreter. What ran in it is not recorded, but the rest is.",
     )
 
 

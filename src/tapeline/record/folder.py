@@ -15,6 +15,7 @@ from tapeline import system
 from tapeline.errors import ArgumentError, RecordingError
 from tapeline.layout import LEDGER_SUFFIX, PROCESS_SUFFIX, SWITCH_SUFFIX, is_tape_file
 from tapeline.liveness import is_being_written
+from tapeline.system import host_in_file_names
 
 _PATIENCE_SECONDS = 2
 
@@ -61,7 +62,7 @@ def claim(path: "str | os.PathLike[str]", existing: Existing, remedy: str) -> It
 def release(tape: str) -> None:
     """Remove this host's ledger, unless the job runs on."""
     with contextlib.suppress(OSError), _locked(tape):
-        if not _is_in_use(tape, _host()):
+        if not _is_in_use(tape, host_in_file_names()):
             os.remove(ledger_of(tape))
 
 
@@ -82,19 +83,17 @@ def new_path(stem: str) -> str:
 
 def new_file_in(tape: str) -> str:
     # Containers share host names and pids, and a pid comes again after an exec.
-    return os.path.join(tape, f"{_host()}-{os.getpid()}-{os.urandom(4).hex()}{PROCESS_SUFFIX}")
+    return os.path.join(
+        tape, f"{host_in_file_names()}-{os.getpid()}-{os.urandom(4).hex()}{PROCESS_SUFFIX}"
+    )
 
 
 def ledger_of(tape: str) -> str:
-    return os.path.join(tape, _host() + LEDGER_SUFFIX)
+    return os.path.join(tape, host_in_file_names() + LEDGER_SUFFIX)
 
 
 def unwritable(path: str, error: OSError) -> RecordingError:
     return RecordingError(f"Cannot record to {path}: {error.strerror}. Choose another path.")
-
-
-def _host() -> str:
-    return system.host_name().replace(os.sep, "_")
 
 
 def _clear(path: str, existing: Existing, remedy: str) -> None:
@@ -102,7 +101,7 @@ def _clear(path: str, existing: Existing, remedy: str) -> None:
     ours = [name for name in names if is_tape_file(name)]
     is_running = _is_in_use(path)
     # With no lock on it, this host's ledger is that of a job that was killed.
-    recorded = [name for name in ours if name != _host() + LEDGER_SUFFIX]
+    recorded = [name for name in ours if name != host_in_file_names() + LEDGER_SUFFIX]
     if existing is Existing.JOIN_IF_RUNNING:
         is_done = not is_running and any(
             not name.endswith((LEDGER_SUFFIX, SWITCH_SUFFIX)) for name in ours
@@ -122,7 +121,9 @@ def _clear(path: str, existing: Existing, remedy: str) -> None:
     for name in recorded if existing is Existing.REPLACE else ():
         os.remove(os.path.join(path, name))
     # A new job has a bound of its own, and so never removes an earlier one's files.
-    if existing is not Existing.CONTINUE and not (is_running and _is_in_use(path, _host())):
+    if existing is not Existing.CONTINUE and not (
+        is_running and _is_in_use(path, host_in_file_names())
+    ):
         with contextlib.suppress(FileNotFoundError):
             os.remove(ledger_of(path))
 

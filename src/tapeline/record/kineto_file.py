@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from tapeline import system
 from tapeline.layout import KINETO_SUFFIX
 from tapeline.record import notes
+from tapeline.scratch import Scratch
 
 # Lists of what may stay, since each version of torch adds something.
 _HEADER = ("schemaVersion", "baseTimeNanoseconds", "distributedInfo", "deviceProperties")
@@ -33,8 +35,8 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 def exported(export: Callable[[str], None]) -> str:
     """What `export` writes. It goes to a file with no name, of which a kill leaves nothing."""
-    with _nameless_file() as file, tempfile.TemporaryDirectory(prefix="tapeline-") as folder:
-        path = Path(folder, "profile")
+    with _nameless_file() as file, Scratch(".kineto") as scratch:
+        path = Path(scratch.path, "profile")
         # Kineto writes to this name, and renames it. Where that fails, the folder is private.
         if os.path.exists(target := f"/dev/fd/{file.fileno()}"):
             with contextlib.suppress(OSError):
@@ -120,7 +122,7 @@ def write(path: str, profile: bytearray) -> None:
     """For its owner alone, and whole or not at all."""
     draft = f"{path.removesuffix(KINETO_SUFFIX)}.draft{KINETO_SUFFIX}"
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(draft, "xb", opener=system.open_private) as file:
             file.write(profile)
         os.replace(draft, path)
     finally:

@@ -12,6 +12,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 
+from tapeline import system
+
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 _MADE_BY_DYNAMO = ("torch_dynamo_resume_in", "<resume in")
 
@@ -19,23 +21,15 @@ _MADE_BY_DYNAMO = ("torch_dynamo_resume_in", "<resume in")
 @functools.cache
 def process_start_ns() -> int:
     """On the wall clock, a time before which Python read no module. 0 where that is not known."""
-    if sys.platform != "linux":
+    status = system.process_status(os.getpid())
+    # A fork has the modules of its parent.
+    while status and status.flags & _FORKED_WITHOUT_EXEC:
+        status = system.process_status(status.parent)
+    if not status or not hasattr(time, "CLOCK_BOOTTIME"):
         return 0
-    try:
-        status = _status_of("self")
-        # A fork has the modules of its parent.
-        while int(status[6]) & _FORKED_WITHOUT_EXEC:
-            status = _status_of(status[1].decode())
-        # The kernel rounds down, and a script is often written just before it is run.
-        since_boot_ns = (int(status[19]) + 1) * 10**9 // os.sysconf("SC_CLK_TCK")
-    except (OSError, ValueError, IndexError, AttributeError):
-        return 0
+    # The kernel rounds down, and a script is often written just before it is run.
+    since_boot_ns = (status.started + 1) * 10**9 // os.sysconf("SC_CLK_TCK")
     return time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + since_boot_ns
-
-
-def _status_of(process: str) -> list[bytes]:
-    with open(f"/proc/{process}/stat", "rb") as file:
-        return file.read().rpartition(b")")[2].split()
 
 
 def is_unchanged(file: str) -> bool:

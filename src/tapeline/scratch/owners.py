@@ -1,26 +1,27 @@
 """Names a process so that another can tell, later, whether it has ended."""
 
-import hashlib
 import os
 import sys
+import zlib
 
 from tapeline import system
 
 
 def this_process() -> str:
     """A pid means something only in one boot and one container, and only until it is used again."""
-    return f"{_boot()}-{_pid_namespace()}-{os.getpid()}-{_status(os.getpid())[1]}"
+    status = system.process_status(os.getpid())
+    return f"{_boot()}-{system.pid_namespace()}-{os.getpid()}-{status.started if status else ''}"
 
 
 def has_ended(owner: str) -> bool | None:
     """None for a process of another boot, host or container."""
-    here = f"{_boot()}-{_pid_namespace()}-"
+    here = f"{_boot()}-{system.pid_namespace()}-"
     pid, _, start = owner.removeprefix(here).partition("-")
     if not owner.startswith(here) or not pid.isdecimal():
         return None
-    state, started = _status(int(pid))
-    is_another = bool(start and started) and start != started
-    return state == "Z" or is_another or not _exists(int(pid))
+    if status := system.process_status(int(pid)):
+        return status.state == "Z" or start not in ("", str(status.started))
+    return not _exists(int(pid))
 
 
 def shares_locks(owner: str, folder: str) -> bool:
@@ -34,31 +35,7 @@ def shares_locks(owner: str, folder: str) -> bool:
 
 
 def _boot() -> str:
-    try:
-        with open("/proc/sys/kernel/random/boot_id", "rb") as file:
-            name = file.read()
-    except OSError:
-        name = os.fsencode(system.host_name())
-    return hashlib.sha256(name).hexdigest()[:16]
-
-
-def _pid_namespace() -> int:
-    try:
-        return os.stat("/proc/self/ns/pid").st_ino
-    except OSError:
-        return 0
-
-
-def _status(pid: int) -> tuple[str, str]:
-    """Its state and the time of its start, where /proc shows them."""
-    try:
-        if os.readlink("/proc/self") == str(os.getpid()):  # or it is another container's /proc
-            with open(f"/proc/{pid}/stat", "rb") as file:
-                fields = file.read().rpartition(b")")[2].decode().split()
-            return fields[0], fields[19]
-    except OSError:
-        pass
-    return "", ""
+    return f"{system.boot_id() or zlib.crc32(os.fsencode(system.host_name())):x}"
 
 
 def _exists(pid: int) -> bool:

@@ -90,7 +90,7 @@ def health_of(
 def health_of_job(files: Sequence[TapeFile]) -> Iterator[tuple[str, int, str]]:
     # Each file has its host's count, as it stood when that process last asked for room.
     files = sorted(files, key=lambda file: file.dropped_files)
-    of_hosts = {file.clock_id: file.dropped_files for file in files}
+    of_hosts = {file.clock_id or file.path: file.dropped_files for file in files}
     if count := sum(of_hosts.values()) % 2**63:
         yield (
             "processes_dropped",

@@ -40,9 +40,8 @@ except Exception as _error:
     try:
         _host = os.uname()[1] if hasattr(os, "uname") else os.environ["COMPUTERNAME"]
         _stem = _host + "-" + str(os.getpid())
-        with open(
-            os.path.join(os.environ["TAPELINE_TRACE"], _stem + ".tapeline-skipped"), "w"
-        ) as _f:
+        _note = os.path.join(os.environ["TAPELINE_TRACE"], _stem + ".tapeline-skipped")
+        with os.fdopen(os.open(_note, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as _f:
             _f.write(sys.executable + " could not load tapeline (" + str(_error) + "). ")
             _f.write("Install tapeline for that Python.")
     except (KeyError, EnvironmentError):  # noqa: UP024

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tapeline.layout import ChunkKind, LabelKind, NoteKind
-from tapeline.record.portable.tape import CodeSettings, PortableTape, now
+from tapeline.record.portable.chunks import now
+from tapeline.record.portable.tape import CodeSettings, PortableTape
 
 _SPAN = struct.Struct("<qqqQIII")
 _OPEN_SPAN = struct.Struct("<qqq16xII80x")
@@ -27,7 +28,7 @@ class _Entry:
     lane: int
     start: int
     parent: "_Entry | None"
-    label: int
+    label: Callable[[], int]  # asked for again at the end, as a ring may have dropped it by then
     stack: int
     covered: int = 0
     forwarded: Any = None
@@ -154,18 +155,20 @@ def _tape_with_lane() -> PortableTape | None:
     if tape and _thread.tape is not tape:
         _thread.tape, _thread.lane, tid = tape, next(_lanes), threading.get_native_id()
         tape.note(NoteKind.THREAD, (tid, now(), _thread.lane), threading.current_thread().name)
-        tape.append(ChunkKind.OPEN_SPANS, _thread.lane, bytes(_OPEN_SPAN.size))
+        tape.append(ChunkKind.OPEN_SPANS, _thread.lane, bytes(_OPEN_SPAN.size), is_lasting=True)
     return tape
 
 
-def _label(tape: PortableTape, kind: LabelKind, name: str, args: dict[str, object]) -> int:
+def _label(
+    tape: PortableTape, kind: LabelKind, name: str, args: dict[str, object]
+) -> Callable[[], int]:
     text = state.encode_args(args) if args else ""
     if max(len(name), len(text)) > _LONGEST_TEXT:
         tape.note(
             NoteKind.HEALTH, (1,), "text_cut", "Long names were cut, and long arguments left out."
         )
         name, text = name[:_LONGEST_TEXT], text if len(text) <= _LONGEST_TEXT else ""
-    return tape.define(NoteKind.LABEL, (kind,), name, "", "", text)
+    return functools.partial(tape.define, NoteKind.LABEL, (kind,), name, "", "", text)
 
 
 def _stack(tape: PortableTape) -> int:
@@ -185,7 +188,7 @@ def _begin(kind: LabelKind, name: str, args: dict[str, object]) -> _Entry | None
     _innermost.set(entry)
     if state.forward_to and kind != LabelKind.GARBAGE_COLLECTION:
         with contextlib.suppress(Exception):
-            entry.forwarded = state.forward_to(label).__enter__()
+            entry.forwarded = state.forward_to(label()).__enter__()
     return entry
 
 
@@ -203,18 +206,18 @@ def _end(entry: _Entry) -> None:
     if _innermost.get() is entry:
         _innermost.set(entry.parent)
     covered = min(entry.covered, duration) | (0 if is_nested else _OVERLAPS)
-    record = (entry.start, entry.parent_start, duration, covered, entry.label, entry.stack, 0)
+    record = (entry.start, entry.parent_start, duration, covered, entry.label(), entry.stack, 0)
     entry.tape.append(ChunkKind.SPANS, entry.lane, _SPAN.pack(*record))
 
 
 def _point(kind: LabelKind, name: str, args: dict[str, object], value: float) -> None:
     if tape := _tape_with_lane():
-        record = _POINT.pack(now(), value, _label(tape, kind, name, args), _stack(tape))
+        record = _POINT.pack(now(), value, _label(tape, kind, name, args)(), _stack(tape))
         tape.append(ChunkKind.POINTS, _thread.lane, record)
 
 
 def leave_open_spans() -> None:
     while _open:
         one = _open.pop()
-        slot = _OPEN_SPAN.pack(one.start, one.parent_start, one.covered, one.label, one.stack)
-        one.tape.append(ChunkKind.OPEN_SPANS, one.lane, slot)
+        slot = _OPEN_SPAN.pack(one.start, one.parent_start, one.covered, one.label(), one.stack)
+        one.tape.append(ChunkKind.OPEN_SPANS, one.lane, slot, is_lasting=True)

@@ -8,8 +8,9 @@ from typing import Any
 from tapeline import system
 from tapeline.layout import FileState, Limit, NoteKind
 from tapeline.record.portable.annotations import leave_open_spans, state
+from tapeline.record.portable.chunks import now
 from tapeline.record.portable.room import Room
-from tapeline.record.portable.tape import PortableTape, now
+from tapeline.record.portable.tape import PortableTape
 
 IS_NATIVE = KNOWS_FRAMES = USES_CPU_COUNTER = 0
 
@@ -25,7 +26,9 @@ def start(
     is_paused: bool,
     /,
 ) -> None:
-    tape = PortableTape(path, Room(os.path.dirname(path), limit == Limit.UNLIMITED))
+    tape = PortableTape(
+        path, Room(os.fsdecode(path), os.fsdecode(ledger), limit == Limit.UNLIMITED)
+    )
     state.tape, state.has_stacks, state.is_paused = tape, stacks, False
     if is_paused:
         state.is_paused = True
@@ -86,7 +89,7 @@ def expect_exit(is_expected: bool, /) -> None:
 
 
 def reserve_room(count: int, /) -> bool:
-    return bool(state.tape and state.tape.room.has(count))
+    return bool(state.tape and state.tape.reserve_beside(count))
 
 
 def is_local(path: bytes, /) -> bool:

@@ -1,28 +1,61 @@
-"""The job's bound on disk, as in `native/core/budget.cpp`, from the sizes of the tape's files."""
+"""The job's bound on disk, by the rules of `native/core/budget.h`, from its files as they are."""
 
 import contextlib
 import os
 import shutil
+from collections.abc import Iterator
+
+from tapeline.layout import FILE_HEADER, FILE_HEADER_END, KINETO_SUFFIX, PROCESS_SUFFIX
+from tapeline.liveness import is_being_written
 
 _MOST_BYTES = 4_000_000_000
 _SHARE_OF_FREE = 10
 
 
 class Room:
-    def __init__(self, tape: bytes, is_unlimited: bool) -> None:
-        self._tape, self._is_unlimited = tape, is_unlimited
-        self._tenth = (shutil.disk_usage(tape).free + self._taken()) // _SHARE_OF_FREE
+    def __init__(self, file: str, ledger: str, is_unlimited: bool) -> None:
+        self.removed_files = 0
+        self._file, self._tape, self._is_unlimited = file, os.path.dirname(file), is_unlimited
+        self._job_start = 0.0
+        with contextlib.suppress(OSError):
+            self._job_start = os.path.getmtime(ledger)
+        taken = sum(status.st_size for _, status in self._others())
+        self._tenth = (shutil.disk_usage(self._tape).free + taken) // _SHARE_OF_FREE
 
-    def has(self, count: int) -> bool:
+    def make(self, held: int, more: int) -> bool:
+        """Whether the file may grow, if need be at the cost of processes that have ended."""
         if self._is_unlimited:
             return True
-        is_nearly_full = shutil.disk_usage(self._tape).free - count < self._tenth
-        return not is_nearly_full and self._taken() + count <= min(self._tenth, _MOST_BYTES)
+        others = sorted(self._others(), key=lambda other: other[1].st_mtime)
+        taken, freed = sum(status.st_size for _, status in others), 0
+        bound = min(self._tenth, _MOST_BYTES)
+        is_nearly_full = shutil.disk_usage(self._tape).free - more < self._tenth
+        ended = (
+            (path, status)
+            for path, status in (others if held < bound / 4 else ())
+            if path.endswith(PROCESS_SUFFIX) and not is_being_written(path)
+        )
+        while held + more > (bound - taken + freed) * 2 / 3 or (is_nearly_full and more > freed):
+            if not (oldest := next(ended, None)):
+                return False
+            with contextlib.suppress(OSError):
+                self._remove(oldest[0])
+                freed += oldest[1].st_size
+        return True
 
-    def _taken(self) -> int:
-        taken = 0
-        with os.scandir(self._tape) as entries:
-            for entry in entries:
-                with contextlib.suppress(FileNotFoundError):
-                    taken += os.path.getsize(entry)
-        return taken
+    def _remove(self, path: str) -> None:
+        with open(path, "rb") as file:
+            file.seek(FILE_HEADER.size)
+            end = file.read(FILE_HEADER_END.size).ljust(FILE_HEADER_END.size, b"\0")
+        os.remove(path)
+        self.removed_files += 1 + FILE_HEADER_END.unpack(end)[-2]  # with those that it had removed
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(path.removesuffix(PROCESS_SUFFIX) + KINETO_SUFFIX)
+
+    def _others(self) -> Iterator[tuple[str, os.stat_result]]:
+        """The job's other files. An earlier job's are older than its ledger."""
+        for name in os.listdir(self._tape):
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(path := os.path.join(self._tape, name))
+                if path != self._file and 0 < self._job_start <= status.st_mtime:
+                    yield path, status
