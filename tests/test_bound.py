@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import mounts
 import pytest
 from support import (
+    TAPELINE,
     bytes_in,
     cli,
     cli_json,
@@ -215,3 +217,31 @@ def test_a_damaged_ledger_removes_nothing_else(disk):
             job.ask(f"worker('later', {ITEMS_IN_A_MB})")
     assert "processes_dropped" in codes(tapeline.load(tape))
     assert Path(disk / "mine.tapeline").read_text() == "precious"
+
+
+def test_a_tape_in_memory_takes_a_tenth_of_the_jobs_memory_limit(mount):
+    tape = mount(mounts.small_disk(1000 * MB)) / "run.tape"
+    # A container's view of its limit, under either version of cgroups.
+    limited = f"""mount -t tmpfs none /sys/fs/cgroup && mkdir /sys/fs/cgroup/memory &&
+        cd /sys/fs/cgroup && echo {30 * MB} | tee memory.max > memory/memory.limit_in_bytes &&
+        cd - > /dev/null &&
+        exec "$@" """
+    launcher = ["unshare", "-m", "sh", "-c", limited, "sh", TAPELINE, "run", "-q"]
+    with driven("-o", tape, launcher=launcher) as job:
+        last = job.ask(f"items({6 * ITEMS_IN_A_MB})")
+    assert bytes_in(tape) <= 3 * MB
+    assert_has_the_latest(tapeline.load(tape), last, ITEMS_IN_A_MB)
+
+
+def test_a_stand_in_for_torchs_profiler_keeps_the_latest_and_warns(disk, torch, monkeypatch):
+    from tapeline.compat import profiler
+
+    monkeypatch.setattr(tempfile, "tempdir", str(disk.absolute()))
+    with profiler.profile() as profile:
+        for _ in range(100_000):
+            torch.empty(0)
+        torch.ones(1).exp()
+    with pytest.warns(UserWarning, match="reached its bound"):
+        counts = {row.key: row.count for row in profile.key_averages()}
+    assert counts["aten::exp"] == 1
+    assert 10_000 < counts["aten::empty"] < 100_000

@@ -101,7 +101,7 @@ def test_a_long_hang_leaves_a_gap_that_is_counted_and_memory_stays_true(mount, t
     with driven("-o", folder / "run.tape") as job:
         job.ask("!import torch; gone = torch.zeros(111_111, dtype=torch.uint8)")
         server.send_signal(signal.SIGSTOP)
-        job.ask("items(1_000_000)")
+        job.ask("items(100_000, padding=1000)")
         assert not job.ask("tapeline.is_recording()")
         job.ask("!del gone; kept = torch.zeros(222_222, dtype=torch.uint8)")
         server.send_signal(signal.SIGCONT)
@@ -111,7 +111,7 @@ def test_a_long_hang_leaves_a_gap_that_is_counted_and_memory_stays_true(mount, t
     trace = tapeline.load(folder / "run.tape")
     numbers = numbers_in(trace)
     assert numbers == [*range(len(numbers) - 10), *range(last - 9, last + 1)]
-    assert 500_000 < len(numbers) < 900_000
+    assert 55_000 < len(numbers) < 70_000  # 64 MiB of them
     assert rows(trace, "select code, count from health") == [("stalled", 1)]
     assert column(trace, "select bytes from allocations where free_ns is null") == [222_222]
 

@@ -266,7 +266,7 @@ def test_a_file_that_does_not_fit_leaves_nothing_and_says_so(torch, monkeypatch,
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     if fault == "no room":
-        monkeypatch.setattr(kineto, "_reserve_room", lambda *_: False)
+        monkeypatch.setattr(kineto._native, "reserve_room", lambda *_: False)
     else:
         monkeypatch.setattr(kineto_file.os, "replace", fail)
     with tapeline.profile("run.tape", engine="kineto") as recording:

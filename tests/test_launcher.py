@@ -226,7 +226,8 @@ def test_ctrl_z_fg_and_ctrl_c_in_a_shell(script):
             raise SystemExit(7)
     """)
     terminal, other_end = pty.openpty()
-    shell = ["setsid", "--ctty", "bash", "--norc", "--noediting", "-i"]
+    # A background job ignores Ctrl-C, and its children inherit that.
+    shell = ["env", "--default-signal", "setsid", "--ctty", "bash", "--norc", "--noediting", "-i"]
     ends = dict.fromkeys(("stdin", "stdout", "stderr"), other_end)
 
     def type_until(keys, expected):

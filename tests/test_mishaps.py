@@ -238,3 +238,12 @@ def test_a_sleep_of_the_machine_is_left_out(script, moving_clocks, ticks):
     assert len(found) == 6
     assert found == pytest.approx(truth, abs=20 * MS)
     assert rows(trace, "select code, count from health") == [("clock_jumped", 1)]
+
+
+def test_the_variable_joins_a_job_and_not_a_stranger():
+    asked = {"launcher": [sys.executable], "env": os.environ | {"TAPELINE_TRACE": "run.tape"}}
+    with driven(**asked), driven(**asked) as sibling, driven(**asked, process_group=0) as stranger:
+        assert sibling.ask("tapeline.is_recording()")
+        assert not stranger.ask("tapeline.is_recording()")
+    assert "A running job is recording" in stranger.errors
+    assert value(tapeline.load("run.tape"), "select count(*) from processes") == 2

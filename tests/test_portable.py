@@ -179,7 +179,7 @@ def test_the_bound_keeps_the_latest_events_and_workers(portable, script, mount):
     assert column(trace, "select name from spans where parent_id is null and kind = 'user'") == [
         "outer"
     ]
-    assert codes(trace) == ["processes_dropped", "ring"]
+    assert codes(trace) == ["no_sampler", "processes_dropped", "ring"]
     workers = column(trace, "select distinct args.n::int from marks order by 1")
     dropped = value(trace, "select count from health where code = 'processes_dropped'")
     assert workers == list(range(dropped, 12))

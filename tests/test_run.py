@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import TAPELINE, cli, column, execute, record, refusal, rows, value, wait_until
+from support import TAPELINE, cli, codes, column, execute, record, refusal, rows, value, wait_until
 
 import tapeline
 
@@ -162,13 +162,14 @@ def test_a_program_may_make_recordings_of_its_own(script):
             import tapeline
             tapeline.mark("before")
             tapeline.pop()
+            tapeline.counter("loss", [1, 2])
             with tapeline.profile("own.tape"):
                 tapeline.mark("inside")
             tapeline.mark("after")
         """)
     )
     assert column(trace, "select name from marks") == ["before", "after"]
-    assert sorted(column(trace, "select code from health")) == ["own_recording", "unmatched_pop"]
+    assert codes(trace) == ["bad_counter", "own_recording", "unmatched_pop"]
     assert column(tapeline.load("own.tape"), "select name from marks") == ["inside"]
 
 

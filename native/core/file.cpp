@@ -17,6 +17,8 @@
 namespace tapeline::os {
 namespace {
 
+constexpr uint32_t kTmpfs = 0x01021994, kRamfs = 0x858458f6;
+
 std::atomic<uint64_t> writes{0};
 
 int open_flags(File::Mode mode) {
@@ -51,6 +53,11 @@ uint64_t File::free_bytes() const {
   struct statfs status;
   if (fstatfs(descriptor_, &status) != 0 || !status.f_blocks) return ~uint64_t{0};
   return uint64_t{status.f_bavail} * (status.f_frsize ? status.f_frsize : status.f_bsize);
+}
+
+bool File::is_in_memory() const {
+  struct statfs status;
+  return fstatfs(descriptor_, &status) == 0 && (status.f_type == kTmpfs || status.f_type == kRamfs);
 }
 
 int File::try_lock() const { return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 ? 0 : errno; }
@@ -137,7 +144,7 @@ size_t count_files(const std::string& folder, std::string_view suffix) {
 
 bool is_local(const std::string& path) {
   // ext2 to ext4, XFS, Btrfs, tmpfs, ramfs, overlayfs, ZFS, F2FS and bcachefs.
-  static constexpr uint32_t kTypes[] = {0xef53,     0x58465342, 0x9123683e, 0x01021994, 0x858458f6,
+  static constexpr uint32_t kTypes[] = {0xef53,     0x58465342, 0x9123683e, kTmpfs,    kRamfs,
                                         0x794c7630, 0x2fc12fc1, 0xf2f52010, 0xca451a4e};
   struct statfs status;
   return statfs(path.c_str(), &status) == 0 &&

@@ -27,6 +27,8 @@ class File {
   // On its filesystem, for this user. All ones where that is not known.
   uint64_t free_bytes() const;
 
+  bool is_in_memory() const;
+
   int try_lock() const;
   void unlock() const;
   // The parts one after another, and then zeros until `least_bytes` are written.

@@ -45,7 +45,10 @@ Ledger::Ledger(const std::string& path, os::File::Mode mode, const Job& known)
     job = known;
     job.magic = kLedgerMagic;
   }
-  if (!job.free_at_start) job.free_at_start = free_bytes();
+  if (job.free_at_start) return;
+  // Files in memory count against the job's limit, however large their filesystem says it is.
+  job.free_at_start = free_bytes();
+  if (lock_.is_in_memory()) job.free_at_start = std::min(free_bytes(), os::most_memory_bytes());
 }
 
 Ledger::~Ledger() {

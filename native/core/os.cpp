@@ -164,6 +164,27 @@ int64_t resident_bytes() {
   return gap == std::string::npos ? -1 : std::atoll(&pages[gap]) * page_bytes();
 }
 
+uint64_t most_memory_bytes() {
+  uint64_t most = sysconf(_SC_PHYS_PAGES) * page_bytes();
+  char text[4096];
+  std::istringstream groups(
+      std::string(text, File("/proc/self/cgroup", File::Mode::kRead).read(text, sizeof text)));
+  for (std::string line; std::getline(groups, line);) {
+    const bool is_unified = line.starts_with("0::");
+    if (!is_unified && line.find(":memory:") == line.npos) continue;
+    std::string group = line.substr(line.find(':', line.find(':') + 1) + 1) + "/";
+    for (size_t end; (end = group.rfind('/')) != group.npos;) {
+      group.resize(end);
+      const std::string limit =
+          first_line(is_unified ? "/sys/fs/cgroup" + group + "/memory.max"
+                                : "/sys/fs/cgroup/memory" + group + "/memory.limit_in_bytes");
+      if (const uint64_t bytes = std::strtoull(limit.c_str(), nullptr, 10))
+        most = std::min(most, bytes);
+    }
+  }
+  return most;
+}
+
 void* load_symbol(const char* library, const char* symbol, std::string* error) {
   void* handle = dlopen(library, RTLD_NOW | RTLD_LOCAL);
   void* address = handle ? dlsym(handle, symbol) : nullptr;

@@ -85,6 +85,8 @@ int with_descriptors(Work work) {
 // Copies this process's own memory, and fails where a plain read would crash.
 bool read_memory(void* into, const void* from, size_t bytes);
 int64_t resident_bytes();
+// The machine's memory, or the limit of this process's cgroup or of one above it.
+uint64_t most_memory_bytes();
 
 // Null on failure, with the reason in `error`. The library is never unloaded.
 void* load_symbol(const char* library, const char* symbol, std::string* error);

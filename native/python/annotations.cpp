@@ -15,7 +15,7 @@ namespace tapeline {
 namespace {
 
 // Written in Python, and set by set_annotation_helpers.
-PyObject *encode_args, *decorate, *on_unmatched_pop;
+PyObject *encode_args, *decorate, *on_unmatched_pop, *on_bad_counter;
 PyObject* forward_to;  // set by forward_spans
 
 bool records_here() { return is_recording() && in_first_interpreter(); }
@@ -273,13 +273,16 @@ PyObject* counter(PyObject*, PyObject* args, PyObject* keywords) {
                                    &value)) {
     return nullptr;
   }
-  if (!is_recording()) Py_RETURN_NONE;
+  if (!records_here()) Py_RETURN_NONE;
   // Reading a tensor that requires grad as a float makes torch print a warning.
   const bool has_item =
       !PyFloat_Check(value) && !PyLong_Check(value) && PyObject_HasAttrString(value, "item");
   const Owned item(has_item ? PyObject_CallMethod(value, "item", nullptr) : Py_NewRef(value));
   const double number = item ? PyFloat_AsDouble(item.get()) : 0;
-  return PyErr_Occurred() ? nullptr : add_point(LabelKind::kCounter, name, nullptr, number);
+  if (!PyErr_Occurred()) return add_point(LabelKind::kCounter, name, nullptr, number);
+  if (!PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
+  PyErr_Clear();
+  return PyObject_CallOneArg(on_bad_counter, name);
 }
 
 PyObject* step(PyObject*, PyObject*) {
@@ -290,8 +293,11 @@ PyObject* step(PyObject*, PyObject*) {
 PyObject* recording_is_on(PyObject*, PyObject*) { return PyBool_FromLong(records_here()); }
 
 PyObject* set_annotation_helpers(PyObject*, PyObject* args) {
-  if (!PyArg_ParseTuple(args, "OOO", &encode_args, &decorate, &on_unmatched_pop)) return nullptr;
-  Py_INCREF(args);  // keeps all three alive
+  if (!PyArg_ParseTuple(args, "OOOO", &encode_args, &decorate, &on_unmatched_pop,
+                        &on_bad_counter)) {
+    return nullptr;
+  }
+  Py_INCREF(args);  // keeps them all alive
   Py_RETURN_NONE;
 }
 

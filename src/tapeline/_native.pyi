@@ -27,6 +27,7 @@ def set_annotation_helpers(
     encode_args: Callable[[dict[str, object]], str],
     decorate: Callable[..., Any],
     on_unmatched_pop: Callable[[], None],
+    on_bad_counter: Callable[[str], None],
     /,
 ) -> None: ...
 def forward_spans(to: Callable[[int], Any] | None, /) -> None:

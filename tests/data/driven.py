@@ -8,10 +8,10 @@ import tapeline
 numbers = itertools.count()
 
 
-def items(count):
+def items(count, padding=0):
     """Return the last one's number."""
     for number in itertools.islice(numbers, count):
-        with tapeline.span(f"item {number}"):
+        with tapeline.span(f"item {number}" + " " * padding):
             pass
     return number
 

@@ -11,9 +11,9 @@ from tapeline import _native, recording, system
 from tapeline.compat import _torch
 from tapeline.compat._config import Request
 from tapeline.errors import RecordingError, TraceError
-from tapeline.layout import PROFILE_START_MARK
+from tapeline.layout import PROFILE_START_MARK, Limit
 from tapeline.record import annotations, notes, session, torch_hooks
-from tapeline.record.config import Config
+from tapeline.record.config import Config, limit_of
 from tapeline.record.temporary import TemporaryTape
 
 if TYPE_CHECKING:
@@ -88,16 +88,21 @@ class Capture:
         _native.flush()
         events = open_trace(self._file)
         start_ns = time_of_mark(events, PROFILE_START_MARK, self._number)
-        if start_ns is None:
+        end_ns = time_of_mark(events, _STOP_MARK, self._number)
+        process, harmless = events.processes[0], ["live"]
+        if start_ns is not None:
+            harmless += ["ring", "processes_dropped"]
+        elif process.has_dropped_start and end_ns is not None:
+            start_ns = process.start_ns
+        else:
             raise TraceError(
-                f"{self._file.parent} lacks this profile's start: its recording was paused, or "
-                "its disk was full. Profile again."
+                f"{self._file.parent} lacks this profile's start: its recording was paused, "
+                "or had no room for it. Profile again."
             )
-        end_ns = time_of_mark(events, _STOP_MARK, self._number) or events.processes[0].end_ns
         for row in events.health:
-            if row.code != "live":
+            if row.code not in harmless:
                 _torch.warn(f"The profile may be incomplete. {row.message}")
-        return Excerpt(events, self.request, start_ns, end_ns)
+        return Excerpt(events, self.request, start_ns, end_ns or process.end_ns)
 
     @cached_property
     def listing(self) -> "Listing":
@@ -125,6 +130,8 @@ def _can_share(wanted: Config) -> bool:
     if not current:
         return False
     has = current.config.to_dict()
+    if limit_of(current.config)[0] == Limit.UNLIMITED:
+        has["max_size"] = None
     differences = [
         f"{name}={has[name]!r}"
         for name, value in wanted.to_dict().items()

@@ -11,12 +11,12 @@ from typing import Any
 
 from tapeline import _native
 from tapeline._native import span
-from tapeline.errors import RecordingError
+from tapeline.errors import ArgumentError, RecordingError
 from tapeline.record import arguments, imports, notes, session
 
 
 def install() -> None:
-    _native.set_annotation_helpers(arguments.encode, _decorate, _on_unmatched_pop)
+    _native.set_annotation_helpers(arguments.encode, _decorate, _on_unmatched_pop, _on_bad_counter)
     imports.when_imported("torch._dynamo", _hide_from_compiler)
 
 
@@ -90,6 +90,13 @@ def _on_unmatched_pop() -> None:
     if not session.was_started_by_program() or _is_under_compiler():
         return notes.report("unmatched_pop", message)
     raise RecordingError(message)
+
+
+def _on_bad_counter(name: str) -> None:
+    message = f"The counter {name} takes a number, or a tensor with one element."
+    if not session.was_started_by_program():
+        return notes.report("bad_counter", message)
+    raise ArgumentError(message)
 
 
 def _is_under_compiler() -> bool:

@@ -42,12 +42,17 @@ def start_if_asked() -> None:
         torch_hooks.check_engine(config)
         # Ray's workers come and go, and all belong to one job.
         is_ray = process.is_ray_worker()
-        existing = folder.Existing.CONTINUE if is_ray else folder.Existing.JOIN_IF_RUNNING
+        existing = (
+            folder.Existing.JOIN_RANKS if process.launched_as() else folder.Existing.JOIN_GROUP
+        )
+        existing = folder.Existing.CONTINUE if is_ray else existing
         with folder.claim(tape, existing, f"Remove it, or set {_TRACE} to another path.") as tape:
             os.environ.update(_invitation(tape, config))
             session.begin(session.Session(tape, config, has_claim=not is_ray))
-    except (Error, ValueError) as error:
+    except Error as error:
         notes.say(f"not recording. {error}")
+    except Exception as error:  # this runs inside the program's own import
+        notes.say(f"not recording, after a fault in tapeline: {error!r}")
 
 
 def note_subinterpreter() -> None:

@@ -26,7 +26,9 @@ class Existing(enum.Enum):
     REFUSE = enum.auto()
     REPLACE = enum.auto()
     APPEND = enum.auto()
-    JOIN_IF_RUNNING = enum.auto()  # as the ranks of one job do, which all start alike
+    # The processes of one job all start alike. These join it while it runs, and else refuse.
+    JOIN_RANKS = enum.auto()
+    JOIN_GROUP = enum.auto()  # only if it is this process group's
     CONTINUE = enum.auto()  # as the same job and within its bound, though none of it runs now
 
     @classmethod
@@ -102,7 +104,9 @@ def _clear(path: str, existing: Existing, remedy: str) -> None:
     is_running = _is_in_use(path)
     # With no lock on it, this host's ledger is that of a job that was killed.
     recorded = [name for name in ours if name != host_in_file_names() + LEDGER_SUFFIX]
-    if existing is Existing.JOIN_IF_RUNNING:
+    if existing is Existing.JOIN_GROUP and _has_other_group(path):
+        existing = Existing.REFUSE
+    elif existing in (Existing.JOIN_RANKS, Existing.JOIN_GROUP):
         is_done = not is_running and any(
             not name.endswith((LEDGER_SUFFIX, SWITCH_SUFFIX)) for name in ours
         )
@@ -135,6 +139,18 @@ def _is_in_use(tape: str, host: str | None = None) -> bool:
     ledgers = (os.path.join(tape, name) for name in names if name.endswith(LEDGER_SUFFIX))
     files = (os.path.join(tape, name) for name in names if name.endswith(PROCESS_SUFFIX))
     return any(map(_is_held, ledgers)) or any(map(is_being_written, files))
+
+
+def _has_other_group(tape: str) -> bool:
+    """Whether processes write to it, and none of them is of this process group."""
+    files = (name for name in os.listdir(tape) if name.endswith(PROCESS_SUFFIX))
+    writers = [name for name in files if is_being_written(os.path.join(tape, name))]
+    for name in writers if hasattr(os, "getpgid") else ():
+        host, pid, _ = ["", "", *name.rsplit("-", 2)][-3:]
+        with contextlib.suppress(OSError, ValueError):
+            if host == host_in_file_names() and os.getpgid(int(pid)) == os.getpgrp():
+                return False
+    return bool(writers) and hasattr(os, "getpgid")
 
 
 def _is_held(ledger: str) -> bool:

@@ -25,7 +25,7 @@ def process_start_ns() -> int:
     # A fork has the modules of its parent.
     while status and status.flags & _FORKED_WITHOUT_EXEC:
         status = system.process_status(status.parent)
-    if not status or not hasattr(time, "CLOCK_BOOTTIME"):
+    if not status or not hasattr(os, "sysconf"):
         return 0
     # The kernel rounds down, and a script is often written just before it is run.
     since_boot_ns = (status.started + 1) * 10**9 // os.sysconf("SC_CLK_TCK")

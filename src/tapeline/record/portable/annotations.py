@@ -49,6 +49,7 @@ class _State:
     encode_args: Callable[..., Any]
     decorate: Callable[..., Any]
     on_unmatched_pop: Callable[..., Any]
+    on_bad_counter: Callable[..., Any]
 
     def __init__(self) -> None:
         self.tape: PortableTape | None = None
@@ -123,10 +124,13 @@ nvtx_mark = mark
 
 def counter(name: str, value: Any) -> None:
     """Record a number."""
-    if is_recording():
-        _point(
-            LabelKind.COUNTER, name, {}, float(value.item() if hasattr(value, "item") else value)
-        )
+    if not is_recording():
+        return
+    try:
+        number = float(value.item() if hasattr(value, "item") else value)
+    except Exception:
+        return state.on_bad_counter(name)
+    _point(LabelKind.COUNTER, name, {}, number)
 
 
 def step() -> None:

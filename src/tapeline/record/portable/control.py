@@ -68,7 +68,7 @@ def note(kind: int, number: int, first: str, second: str, /) -> None:
 
 
 def set_annotation_helpers(*helpers: Callable[..., Any]) -> None:
-    state.encode_args, state.decorate, state.on_unmatched_pop = helpers
+    state.encode_args, state.decorate, state.on_unmatched_pop, state.on_bad_counter = helpers
 
 
 def forward_spans(to: Callable[[int], Any] | None, /) -> None:
