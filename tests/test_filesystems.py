@@ -139,3 +139,21 @@ def test_a_writer_on_another_host_is_live_until_it_falls_silent(monkeypatch):
     later = time.time() + liveness.SILENCE_SECONDS
     monkeypatch.setattr(time, "time", lambda: later)
     assert not liveness.is_being_written(file)
+
+
+@pytest.mark.parametrize("options", [(), ("--ring", "2MB")])
+def test_a_kill_leaves_a_remote_file_whole_up_to_some_moment(mount, options):
+    folder, _ = mount(mounts.remote())
+    for number in range(4):
+        tape = folder / f"{number}.tape"
+        with driven("-o", tape, *options) as job:
+            job.ask("tapeline.push('outer'), items(30_000)")
+            job.ask("tapeline._native.flush()")
+            job.ask(f"items({1 + 17_000 * number}), os.kill(os.getpid(), 9)")
+        trace = tapeline.load(tape)
+        numbers = numbers_in(trace)
+        assert numbers == list(range(numbers[0], numbers[-1] + 1))
+        assert numbers[-1] >= 29_999
+        assert column(trace, "select name from spans where kind = 'other'") == []
+        assert "outer" in column(trace, "select name from spans where not finished")
+        assert codes(trace) == ["died", *["ring"] * bool(options)]

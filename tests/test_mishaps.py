@@ -247,3 +247,22 @@ def test_the_variable_joins_a_job_and_not_a_stranger():
         assert not stranger.ask("tapeline.is_recording()")
     assert "A running job is recording" in stranger.errors
     assert value(tapeline.load("run.tape"), "select count(*) from processes") == 2
+
+
+def test_a_program_can_replace_its_own_tape_while_its_workers_live_on(script):
+    program = script("""
+        import os, tapeline
+        ended, tell = os.pipe()
+        for round in range(3):
+            with tapeline.profile("run.tape", force=True):
+                ready, say = os.pipe()
+                if not os.fork():
+                    os.write(say, b".")
+                    os.close(tell)
+                    os.read(ended, 1)
+                    os._exit(0)
+                os.read(ready, 1)
+                tapeline.mark(str(round))
+    """)
+    execute(sys.executable, program)
+    assert column(tapeline.load("run.tape"), "select name from marks") == ["2"]

@@ -12,6 +12,7 @@ from typer.core import TyperCommand
 from tapeline.cli import child, missed
 from tapeline.cli.output import console, opened
 from tapeline.errors import ArgumentError, Error
+from tapeline.layout import is_beside_process_file
 from tapeline.record import environment, folder, notes, torch_hooks
 from tapeline.record.config import Config
 from tapeline.record.nvtx import NO_TAPE, check_tapeless
@@ -101,9 +102,12 @@ def run(
         variables = environment.for_command(tape, config, os.environ)
         watch = functools.partial(missed.noting, tape=tape, aloud=quiet)
         code = child.run_command(command, variables, watch)
-    # Nothing that happens from here on may change the exit status.
-    with contextlib.suppress(KeyboardInterrupt, OSError, SystemExit):
-        _conclude(tape, output or os.path.basename(tape), quiet, is_named=output is not None)
+        # Nothing that happens from here on may change the exit status.
+        with contextlib.suppress(KeyboardInterrupt, OSError, SystemExit):
+            _conclude(tape, output or os.path.basename(tape), quiet, is_named=output is not None)
+    if output is None:
+        with contextlib.suppress(OSError):
+            os.rmdir(tape)  # if it is empty
     child.end_like(code)
 
 
@@ -127,12 +131,10 @@ def _command(program: list[str]) -> tuple[list[str], str]:
 
 
 def _conclude(tape: str, shown_path: str, quiet: bool, is_named: bool) -> None:
-    if os.path.isdir(tape) and not os.listdir(tape):
-        if not is_named:
-            os.rmdir(tape)
+    if os.path.isdir(tape) and all(map(is_beside_process_file, os.listdir(tape))):
         return notes.say(
             "nothing was recorded: the command started no Python, or only with -S or with its "
-            "environment replaced."
+            "environment replaced. Or else the tape's files were removed."
         )
     if quiet:
         return None if is_named else notes.say(f"recorded to {shown_path}")

@@ -48,8 +48,9 @@ def claim(path: "str | os.PathLike[str]", existing: Existing, remedy: str) -> It
     with contextlib.ExitStack() as held:
         try:
             os.makedirs(path, mode=0o700, exist_ok=True)
-            if existing is Existing.REPLACE:
-                # The workers of a recording that has just stopped take a moment to follow.
+            own = f"{host_in_file_names()}-{os.getpid()}-"
+            if existing is Existing.REPLACE and any(n.startswith(own) for n in os.listdir(tape)):
+                # The workers of this process's last recording take a moment to stop theirs.
                 _wait_until(lambda: not _is_in_use(tape))
             with _locked(tape):
                 _clear(path, existing, remedy)
