@@ -64,18 +64,24 @@ class _Writer:
         self.spans, self.samples, self.allocations, self.launches = [], [], [], []
 
     def process(
-        self, rank, program, steps, machine=1.0, noise=0.02, stalls=0.0, stacks=True, **facts
+        self, rank, program, steps, slowness=1.0, noise=0.01, stalls=0.0, stacks=True, **facts
     ):
-        """`machine` slows all computing; `stalls` is the chance that a line loses its core."""
+        """`slowness` is that of all computing; `stalls` is the chance that a line loses its core.
+
+        The host waits for the device every `sync_every` steps, and ends without waiting. A second
+        Python thread computes for the share `helper` of the time.
+        """
+        sync_every, helper = facts.pop("sync_every", 1), facts.pop("helper", 0)
         events, random, number = self.events, self.random, len(self.events.processes)
         thread = events.threads.add(Thread(number, 100 + number, "MainThread"))
         stack = [self._stack(n, job) if stacks else 0 for n, job in enumerate(program)]
         own = {job.operator: random.lognormal(0, noise) for job in program}
         now, drift, edges, stretches, kernels = 0, 0.0, [0], [], []
+        device_free = 0
         for step in range(steps):
             drift = 0.9 * drift + random.normal(0, noise)  # neighbouring steps are alike
-            pace = machine * np.exp(drift) * (5 if step == 0 else 1)
-            kept, device_free = [], now
+            pace = slowness * np.exp(drift) * (5 if step == 0 else 1)
+            kept = []
             for job, frame in zip(program, stack, strict=True):
                 if job.steps and step not in job.steps:
                     continue
@@ -97,13 +103,18 @@ class _Writer:
                     start, ns = max(now, device_free), round(job.device_ms * MS)
                     kernels.append((len(self.spans) - 1, start, ns, job.operator))
                     device_free = start + ns
-            now = max(now, device_free) + 10
+            now = (now if (step + 1) % sync_every else max(now, device_free)) + 10
             for row in kept:
                 row[-1] = now - 1
             edges.append(now)
+        if facts.pop("is_cut", False):
+            kernels = [kernel for kernel in kernels if kernel[1] < now]
         self._add_kernels(number, kernels)
-        if not kernels:
+        if not kernels or stalls:
             self._sample(thread, stretches)
+        if helper:
+            other = events.threads.add(Thread(number, 200 + number, "helper"))
+            self._sample(other, [(now, stack[0], True, helper)])
         if busy := facts.pop("busy_threads", 0):
             label = events.labels.add(Label("busy", "busy"))
             self.points.append((thread, now // 2, label, busy))
@@ -125,8 +136,8 @@ class _Writer:
             self.spans.append((stream, start, ns, label, 0))
 
     def _sample(self, thread, stretches):
-        end, frame, running, has_core = np.array(stretches, np.int64).T
-        times = np.cumsum(self.random.uniform(0.5, 1.5, end[-1] // SAMPLE_NS * 2) * SAMPLE_NS)
+        end, frame, running, has_core = np.array(stretches).T
+        times = np.cumsum(self.random.uniform(0.5, 1.5, int(end[-1]) // SAMPLE_NS * 2) * SAMPLE_NS)
         times = times[times < end[-1]]
         cpu = np.interp(times, [0, *end], [0, *np.cumsum(np.diff(end, prepend=0) * has_core)])
         where = np.searchsorted(end, times)

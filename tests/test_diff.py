@@ -9,7 +9,7 @@ import pytest
 from diff_support import PROGRAM, Job, changed, run
 from hypothesis import given
 from hypothesis import strategies as st
-from support import MIB, MS, cli, execute, line_of, refusal
+from support import MIB, MS, cli, execute, line_of, refusal, verb
 
 import tapeline
 from tapeline.analysis.diff.matching import match_lines
@@ -41,6 +41,13 @@ def codes(found):
     return [warning["code"] for warning in found["warnings"]]
 
 
+def gate(before, after, percent=10):
+    """Its verdict. Only a pass may leave `failed` false."""
+    found = before.diff(after, fail_over=percent).data["gate"]
+    assert found["failed"] == (found["verdict"] != "passed")
+    return found["verdict"]
+
+
 def words(answer):
     return " ".join(str(answer).split())
 
@@ -57,19 +64,24 @@ def test_a_slowdown_is_blamed_on_its_phase_module_line_and_operator():
         assert row["change_ns"] == pytest.approx(3 * MS, abs=10)
     assert found["time"]["total"]["before_ns"] == pytest.approx(10 * MS, rel=1e-4)  # no warm-up
     assert (found["before"]["steps"], found["after"]["steps"]) == (39, 24)
-    assert found["gate"] == {"percent": 10, "failed": True}
+    assert (found["gate"]["verdict"], found["gate"]["failed"]) == ("failed", True)
     assert found["warnings"] == []
 
 
-def test_the_gate_needs_the_whole_interval_over_the_limit(before):
+def test_the_gate_decides_only_when_the_whole_interval_is_on_one_side(before):
     after = run(SLOWER)
     step = before.diff(after).data["time"]["total"]
-    low = 100 * step["low_ns"] / step["before_ns"]
-    assert 15 < low < 30
-    assert before.diff(after, fail_over=low - 0.1).data["gate"]["failed"]
-    passed = before.diff(after, fail_over=low + 0.1)
-    assert not passed.data["gate"]["failed"]
-    assert "too large to rule out" in words(passed)
+    low, high = (100 * step[key] / step["before_ns"] for key in ("low_ns", "high_ns"))
+    assert 15 < low < 30 < high < 45
+    limits = low - 0.1, low + 0.1, high - 0.1, high + 0.1
+    verdicts = [gate(before, after, limit) for limit in limits]
+    assert verdicts == ["failed", "unknown", "unknown", "passed"]
+    assert "Record more steps" in words(before.diff(after, fail_over=30))
+
+
+def test_a_limit_within_the_drift_of_reruns_is_named_as_the_cause(before):
+    assert gate(before, before, 10) == "passed"
+    assert "give a limit well above that" in words(before.diff(before, fail_over=2))
 
 
 def test_a_speed_up_passes(before):
@@ -79,40 +91,39 @@ def test_a_speed_up_passes(before):
     assert re.match(r"The step takes 2\d% less time", str(answer))
 
 
-@pytest.mark.parametrize("machine", [0.6, 1.3, 1.9])
-def test_a_change_of_machine_is_no_alarm_and_hides_none(before, machine):
-    options = {"machine": machine, "noise": 0.04, "seed": round(machine * 10)}
-    same = before.diff(run(**options), fail_over=0)
-    assert same.data["time"]["total"]["verdict"] == "noise"
-    assert blamed(same.data["time"]) == {}
-    assert "put down to the machine" in words(same)
-    found = before.diff(run(SLOWER, **options), fail_over=10).data
-    assert found["gate"]["failed"]
-    assert holds(found["time"]["total"], 3 * found["time"]["total"]["before_ns"] / (10 * MS))
-    assert blamed(found["time"])["modules"] == ["blocks.1.fc"]
+@pytest.mark.parametrize("slowness", [1.3, 2, 20])
+def test_a_slowdown_of_every_operator_is_not_the_machine(slowness):
+    found = run(noise=0).diff(run(slowness=slowness, noise=0), fail_over=10).data
+    assert found["gate"]["verdict"] == "failed"
+    assert found["time"]["total"]["change_ns"] == pytest.approx((slowness - 1) * 10 * MS, abs=10)
+    assert len(blamed(found["time"])["operators"]) == len({job.operator for job in PROGRAM})
 
 
-def test_no_machine_explains_five_times_the_time(before):
-    answer = before.diff(run(machine=5), fail_over=10)
-    assert answer.data["gate"]["failed"]
-    assert "A factor of 2.5 is put down to the machine" in words(answer)
+def test_a_slowdown_of_most_of_the_step_leaves_the_rest_unchanged():
+    most = [replace(job, ms=job.ms * 1.375) for job in PROGRAM[:-1]] + PROGRAM[-1:]
+    found = run(noise=0).diff(run(most, noise=0), fail_over=10).data
+    assert found["gate"]["verdict"] == "failed"
+    assert found["time"]["total"]["change_ns"] == pytest.approx(3 * MS, abs=10)
+    assert blamed(found["time"])["phases"] == ["forward"]
 
 
-def test_the_costliest_operator_cannot_pass_for_the_machine():
-    def program(factor):
-        return [replace(j, ms=j.ms * factor) if j.operator == "aten::addmm" else j for j in PROGRAM]
+@pytest.mark.parametrize("slowness", [0.5, 0.02, 0.001])
+def test_no_interval_saves_all_the_time_or_more(slowness):
+    answer = run(noise=0.15, steps=12).diff(run(slowness=slowness, noise=0.15, steps=12, seed=1))
+    time = answer.data["time"]
+    assert -time["total"]["before_ns"] < time["total"]["low_ns"] < time["total"]["high_ns"] < 0
+    for row in (row for table in TABLES for row in time[table]):
+        assert -row["before_ns"] <= row["low_ns"] <= row["change_ns"] <= row["high_ns"]
+    headline = str(answer).split("\n")[0]
+    assert all(int(percent) < 100 for percent in re.findall(r"(\d+)%", headline))
+    assert ("times as fast" in headline) == (slowness == 0.001)
 
-    found = run(program(10), noise=0).diff(run(program(14), noise=0), fail_over=10).data
-    assert found["machine"]["ratio"] == pytest.approx(1)
-    assert found["gate"]["failed"]
 
-
-def test_larger_inputs_are_not_the_machine(before):
-    larger = [replace(job, ms=job.ms * 2, shapes="[[16, 8]]") for job in PROGRAM]
-    answer = before.diff(run(larger), fail_over=10)
-    assert answer.data["machine"] == {"ratio": None, "discounted": 1}
-    assert answer.data["gate"]["failed"]
-    assert "Too little work is the same" in words(answer)
+def test_no_interval_frees_more_memory_than_there_was():
+    uneven = [*PROGRAM, Job("pad(x)", 1, "aten::pad", keeps=8 * MIB, steps=range(0, 40, 2))]
+    memory = run(uneven).diff(run()).data["memory"]
+    for row in (memory["total"], *(row for table in TABLES for row in memory[table])):
+        assert row["low_bytes"] == -row["before_bytes"]  # the peak swings by more than any of them
 
 
 def test_steps_that_are_slow_together_are_one_piece_of_evidence():
@@ -134,28 +145,23 @@ def test_many_rows_raise_no_more_alarms():
 @pytest.mark.parametrize("sleeps", [False, True])
 def test_new_time_between_operators_lands_on_its_line(before, sleeps):
     slower = [Job("prepare()", 3, sleeps=sleeps), *PROGRAM]
-    found = before.diff(run(slower, machine=1.5), fail_over=10).data
+    found = before.diff(run(slower), fail_over=10).data
     assert blamed(found["time"]) == {"phases": ["other"], "lines": ["train.py:1"]}
     assert found["time"]["lines"][0]["before_line"] is None
     assert holds(found["time"]["total"], 3)
-    assert found["gate"]["failed"]
+    assert found["gate"]["verdict"] == "failed"
 
 
-def test_a_sleep_does_not_follow_the_machine():
-    def program(ms):
-        return [*PROGRAM, Job("wait()", ms, sleeps=True)]
-
-    found = run(program(50)).diff(run(program(50), machine=1.8, seed=1)).data
-    assert found["time"]["total"]["verdict"] == "noise"
+def test_a_longer_sleep_is_no_wait_for_a_core():
     only = [[Job("wait()", ms, sleeps=True)] for ms in (10, 13)]
-    assert run(only[0]).diff(run(only[1], seed=1), fail_over=20).data["gate"]["failed"]
+    found = run(only[0]).diff(run(only[1], seed=1), fail_over=20).data
+    assert (found["gate"]["verdict"], found["after"]["core_wait_ns"]) == ("failed", 0)
 
 
-def test_named_ranges_show_the_machine_where_there_are_no_operators():
+def test_named_ranges_are_blamed_where_there_are_no_operators():
     ranges = [replace(job, operator=job.source, kind="user", module=None) for job in PROGRAM]
-    after = run(changed(3, ranges, ms=5), machine=1.4, seed=1)
-    found = run(ranges).diff(after, fail_over=10).data
-    assert found["gate"]["failed"]
+    found = run(ranges).diff(run(changed(3, ranges, ms=5), seed=1), fail_over=10).data
+    assert found["gate"]["verdict"] == "failed"
     assert blamed(found["time"])["operators"] == [PROGRAM[3].source]
 
 
@@ -168,16 +174,42 @@ def test_waits_for_a_core_are_left_out_and_a_step_that_is_slow_now_and_then_is_n
     logs = [*PROGRAM, Job("log(x.sort())", 15, "aten::sort", steps=range(5, 201, 5))]
     for stalls in (0, 0.1):
         found = before.diff(run(logs, steps=201, stalls=stalls), fail_over=10).data
-        assert found["gate"]["failed"]
+        assert found["gate"]["verdict"] == "failed"
         assert blamed(found["time"])["lines"] == ["train.py:9"]
 
 
-def test_waits_that_may_be_the_jobs_own_doing_stay_in_the_interval(before):
-    answer = before.diff(run(stalls=0.3, busy_threads=8, cores=2), fail_over=10)
-    step = answer.data["time"]["total"]
-    assert holds(step, 0)
-    assert holds(step, answer.data["after"]["core_wait_ns"] / MS)
-    assert codes(answer.data) == ["busy_machine", "oversubscribed"]
+@pytest.mark.parametrize("stalls", [(0, 0.3), (0.3, 0.3), (0.2, 0.5)])
+def test_a_busy_machine_raises_no_alarm_and_hides_none(stalls):
+    first = run(stalls=stalls[0], seed=1)
+    assert gate(first, run(stalls=stalls[1])) == "passed"
+    assert gate(first, run(stalls=stalls[1], slowness=1.3)) == "failed"
+
+
+def test_a_first_run_that_neighbours_slowed_hides_no_regression(before):
+    crowded = run(stalls=0.6, slowness=1.25, seed=1000)
+    answer = crowded.diff(run(slowness=1.3, seed=1000), fail_over=10)
+    assert answer.data["gate"]["verdict"] == "unknown"
+    assert answer.data["gate"]["message"].endswith("Record again on a quieter machine.")
+
+
+def test_waits_that_the_job_would_have_on_an_empty_machine_are_a_slowdown(before):
+    after = run(stalls=0.3, busy_threads=4, cores=2)
+    found = before.diff(after, fail_over=10).data
+    assert (found["gate"]["verdict"], found["after"]["core_wait_ns"]) == ("failed", 0)
+    assert found["time"]["total"]["after_ns"] == pytest.approx(
+        after.summary().data["steps"]["mean_ns"], abs=1
+    )
+
+
+@pytest.mark.parametrize("company", [{"busy_threads": 2}, {"helper": 1}])
+def test_waits_that_may_be_the_jobs_own_doing_do_not_pass(before, company):
+    # With cores to spare, as under a container's quota.
+    after = run(stalls=0.3, cores=64, **company)
+    found = before.diff(after, fail_over=10).data
+    assert holds(found["time"]["total"], 0)
+    assert holds(found["time"]["total"], after.summary().data["steps"]["mean_ns"] / MS - 10)
+    assert codes(found) == ["busy_machine", "oversubscribed"]
+    assert found["gate"]["verdict"] == "unknown"
 
 
 @pytest.mark.parametrize("path", ["/new/checkout/train.py", "/old/train_v2.py"])
@@ -237,10 +269,10 @@ def test_too_few_steps_are_not_judged(before, steps, code):
     answer = before.diff(run(changed(3, ms=50), steps=steps), fail_over=10)
     step = answer.data["time"]["total"]
     assert (step["verdict"], step["low_ns"], step["high_ns"]) == ("unknown", None, None)
-    assert not answer.data["gate"]["failed"]
+    assert (answer.data["gate"]["verdict"], answer.data["gate"]["failed"]) == ("unknown", True)
     assert codes(answer.data) == [code]
     assert str(answer).startswith("Too few steps to judge")
-    assert "Not checked" in str(answer)
+    assert "Not judged" in str(answer)
 
 
 def test_other_options_and_machines_are_warned_about():
@@ -251,6 +283,20 @@ def test_other_options_and_machines_are_warned_about():
     assert "(stacks: True, then False)" in words(answer)
     assert "(host: a, then b)" in words(answer)
     assert blamed(answer.data["time"]) == {"phases": ["forward"], "operators": ["aten::addmm"]}
+
+
+def test_runs_that_were_recorded_differently_can_fail_but_not_pass():
+    first = run(config={"calls": True})
+    assert gate(first, run(config={"calls": True})) == "passed"
+    assert gate(first, run(config={"calls": False})) == "unknown"
+    assert gate(first, run(SLOWER, config={"calls": False})) == "failed"
+
+
+def test_steps_that_were_found_in_different_ways_are_not_judged(before):
+    after = run()
+    (loop,) = after._tables.steps.loops.values()
+    loop.found_by = "optimizer steps"
+    assert gate(before, after) == "unknown"
 
 
 def test_of_several_ranks_the_one_that_holds_up_the_others_is_compared():
@@ -265,16 +311,22 @@ def test_of_several_ranks_the_one_that_holds_up_the_others_is_compared():
     assert "different_ranks" in codes(run().diff(even).data)
 
 
-def test_a_step_that_the_device_fills_goes_at_the_devices_pace():
-    def program(last_ms):
-        jobs = [replace(job, ms=0.05, device_ms=job.ms) for job in PROGRAM]
-        return changed(3, jobs, device_ms=last_ms)
+def on_device(fc_ms=2, host_ms=0.05):
+    """10 ms of kernels, with `fc_ms` as it is."""
+    return changed(3, [replace(j, ms=host_ms, device_ms=j.ms) for j in PROGRAM], device_ms=fc_ms)
 
-    first = run(program(2))
-    same = first.diff(run(program(2), machine=0.5, seed=1)).data
-    assert same["time"]["total"]["verdict"] == same["device"]["total"]["verdict"] == "noise"
-    found = first.diff(run(program(5), machine=2, seed=1), fail_over=10).data
-    assert found["gate"]["failed"]
+
+@pytest.mark.parametrize("sync_every", [1, 16, 1000])
+def test_a_step_that_the_device_fills_goes_at_the_devices_pace(sync_every):
+    first = run(on_device(), sync_every=sync_every)
+    for slowness in (0.5, 3):
+        same = first.diff(run(on_device(), slowness=slowness, sync_every=sync_every), fail_over=10)
+        assert same.data["gate"]["verdict"] == "passed"
+        assert same.data["time"]["total"]["after_ns"] == pytest.approx(10 * MS, rel=0.02)
+        assert "The device set the pace before and after" in words(same)
+    found = first.diff(run(on_device(5), sync_every=sync_every), fail_over=10).data
+    assert found["gate"]["verdict"] == "failed"
+    assert found["time"]["total"]["change_ns"] == pytest.approx(3 * MS, rel=0.001)
     assert found["device"]["total"]["change_ns"] == 3 * MS
     assert blamed(found["device"]) == {
         "phases": ["forward"],
@@ -283,6 +335,28 @@ def test_a_step_that_the_device_fills_goes_at_the_devices_pace():
         "operators": ["kernel of aten::addmm"],
     }
     assert codes(first.diff(run()).data) == ["different_devices"]
+
+
+def test_a_device_that_falls_behind_the_host_takes_over_the_pace():
+    first, slower, hidden = (run(on_device(ms, 1.5), sync_every=1000, noise=0) for ms in (2, 8, 3))
+    found = first.diff(slower, fail_over=10).data
+    assert (found["before"]["paced_by"], found["after"]["paced_by"]) == ("host", "device")
+    step = found["time"]["total"]
+    assert (step["before_ns"], step["after_ns"]) == pytest.approx((12 * MS, 16 * MS), rel=0.01)
+    assert found["gate"]["verdict"] == "failed"
+    assert gate(first, hidden) == "passed"
+
+
+def test_steps_whose_kernels_the_recording_lacks_do_not_count_as_quick():
+    first = run(on_device(host_ms=0.5), sync_every=1000)
+    cut = run(on_device(5, host_ms=0.5), steps=200, sync_every=1000, is_cut=True)
+    found = first.diff(cut, fail_over=10).data
+    assert found["time"]["total"]["after_ns"] == pytest.approx(13 * MS, rel=0.02)
+    assert found["gate"]["verdict"] == "failed"
+
+
+def test_waits_for_a_core_excuse_nothing_while_the_device_works():
+    assert gate(run(on_device()), run(on_device(5), stalls=0.05, sync_every=1000)) == "failed"
 
 
 def test_a_real_gpu_trace_equals_itself(shared):
@@ -331,6 +405,22 @@ def test_the_command_gates_imported_traces(before):
     assert "missing.tape" in refusal("diff", "before.json", "missing.tape")
 
 
+@pytest.mark.parametrize("output", [(), ("--json",)])
+@pytest.mark.parametrize(
+    ("steps", "percent", "remedy"), [(5, 10, "Record at least 5"), (40, 30, "Record more steps")]
+)
+def test_the_command_exits_2_with_one_line_when_it_cannot_judge(
+    before, steps, percent, remedy, output
+):
+    before.export("before.json")
+    run(SLOWER, steps=steps).export("after.json")
+    done = verb("diff", "before.json", "after.json", "--fail-over", percent, *output, status=2)
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("tapeline: Not judged.")
+    assert remedy in line
+    verb("diff", "before.json", "after.json", *output)
+
+
 @pytest.mark.parametrize("percent", [-1, float("nan"), float("inf")])
 def test_a_senseless_limit_is_refused(before, percent):
     with pytest.raises(tapeline.Error, match="percentage of 0 or more"):
@@ -363,7 +453,7 @@ def test_a_real_pair_in_two_checkouts(script):
         environment = {"TAPELINE_TRACE": f"{name}.tape", "OMP_NUM_THREADS": "1"}
         execute(sys.executable, f"{name}/train.py", env=environment)
     found = tapeline.load("old.tape").diff("new.tape", fail_over=30).data
-    assert found["gate"]["failed"]
+    assert found["gate"]["verdict"] == "failed"
     for section in (found["time"], found["memory"]):
         assert section["modules"][0]["name"] == "Sequential.2"
         assert section["lines"][0]["line"] == line_of("new/train.py", "planted")

@@ -1,3 +1,4 @@
+import sys
 from typing import Annotated
 
 import typer
@@ -20,7 +21,7 @@ def diff(
         typer.Option(
             metavar="PERCENT",
             parser=percent,
-            help="Exit 1 if the step is this much slower beyond noise.",
+            help="Exit 1 if the step is over this much slower, and 2 if that cannot be judged.",
         ),
     ] = None,
     limit: Annotated[
@@ -34,7 +35,12 @@ def diff(
         answer = trace.diff(after, fail_over=fail_over, limit=limit)
     show(answer, as_json)
     found = answer.data
-    for warning in found["warnings"] if as_json else ():
-        console(stderr=True).print(plain(f"tapeline: {warning['message']}"), soft_wrap=True)
-    if found["gate"] and found["gate"]["failed"]:
-        raise typer.Exit(1)
+    gate = found["gate"] or {"failed": False, "verdict": None, "message": ""}
+    is_unjudged = gate["verdict"] == "unknown"
+    lines = [one["message"] for one in found["warnings"] if as_json]
+    if is_unjudged and (as_json or not sys.stdout.isatty()):  # else it is on the screen already
+        lines = [line for line in lines if line not in gate["message"]] + [gate["message"]]
+    for line in lines:
+        console(stderr=True).print(plain(f"tapeline: {line}"), soft_wrap=True)
+    if gate["failed"]:
+        raise typer.Exit(2 if is_unjudged else 1)

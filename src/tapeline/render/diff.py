@@ -11,7 +11,7 @@ from tapeline.render.text import Column, Paragraph, Table, heading, plain
 from tapeline.trace.structure import EVALUATE_NODE, plain_name
 from tapeline.units import duration, plural, size
 
-_NOTABLE = 0.05  # a smaller change of the machine's is not worth a remark
+_NEARLY_ALL = 0.99  # of the time; saving more would be rounded to all of it
 _EXACT = 0.002  # of the peak; a narrower interval is not worth a column
 _UNDECIDED = ("noise", "unknown")
 
@@ -54,7 +54,7 @@ def diff(found: Diff, limit: int | None) -> Iterator[RenderableType]:
         yield from (Paragraph(warning.message) for warning in found.warnings)
     if found.gate:
         yield Text()
-        yield plain(gate_result(found), "bold red" if found.gate.failed else "bold")
+        yield plain(found.gate.message, "bold red" if found.gate.failed else "bold")
 
 
 def headline(found: Diff) -> str:
@@ -66,52 +66,35 @@ def headline(found: Diff) -> str:
     )
     if step.verdict == "noise":
         return f"The step's change is within noise: {_percent(change)} ({low:+.0%} to {high:+.0%})"
+    if -low > _NEARLY_ALL:
+        usual, least, most = (
+            step.before_ns / max(1, step.before_ns + ns)
+            for ns in (step.change_ns, step.high_ns, step.low_ns)
+        )
+        return f"The step is {usual:,.0f} times as fast ({least:,.0f} to {most:,.0f} times)"
     least, most = sorted((abs(low), abs(high)))
     verdict = f"is {change:.0%} slower" if change > 0 else f"takes {-change:.0%} less time"
     return f"The step {verdict} ({least:.0%} to {most:.0%})"
 
 
 def remarks(found: Diff) -> list[str]:
-    """What was put down to the machine, and what else a reader needs to judge the figures."""
-    said, (ratio, discounted) = [], (found.machine.ratio, found.machine.discounted)
-    if found.time.total.verdict == "unknown":
-        pass
-    elif ratio is None:
+    """What a reader needs to know about the figures."""
+    said = []
+    if paced := [side for side, run in _sides(found) if run.paced_by == "device"]:
         said.append(
-            "Too little work is the same in both runs to show the machine's speed, so the "
-            "intervals allow for a change in it."
-        )
-    elif abs(ratio - 1) >= _NOTABLE:
-        took = f"{abs(ratio - 1):.0%} {'longer' if ratio > 1 else 'less time'}"
-        part = "That" if discounted == ratio else f"A factor of {discounted:.2g}"
-        what = "the changes" if not found.device else "the host's changes"
-        said.append(
-            f"Work that is the same in both runs took {took} all round. {part} is put down to "
-            f"the machine, and left out of {what}. A setting that affects everything, such as "
-            "the number of threads, would look the same."
+            f"The device set the pace {' and '.join(paced)}, so a step lasts until the work that "
+            "it queued is done. The host's tables need not add up to that."
         )
     waits = [
-        f"{duration(run.core_wait_ns)} {side}"
-        for side, run in (("before", found.before), ("after", found.after))
-        if run.core_wait_ns
+        f"{duration(run.core_wait_ns)} {side}" for side, run in _sides(found) if run.core_wait_ns
     ]
     if waits:
         said.append(f"Waits for a busy core are left out: {', '.join(waits)}.")
     return said
 
 
-def gate_result(found: Diff) -> str:
-    assert found.gate
-    step, limit = found.time.total, f"{found.gate.percent:g}%"
-    if found.gate.failed:
-        return f"Failed: the step is more than {limit} slower, beyond noise."
-    if step.high_ns is None:
-        return f"Not checked: too few steps to tell whether the step is {limit} slower."
-    if step.high_ns > step.before_ns * found.gate.percent / 100:
-        return f"Passed, but the noise is too large to rule out that it is {limit} slower."
-    if step.after_ns > step.before_ns * (1 + found.gate.percent / 100):
-        return f"Passed: the machine's change apart, the step is not more than {limit} slower."
-    return f"Passed: the step is not more than {limit} slower."
+def _sides(found: Diff) -> list[tuple[str, Run]]:
+    return [("before", found.before), ("after", found.after)]
 
 
 def _percent(change: float) -> str:

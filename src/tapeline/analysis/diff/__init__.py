@@ -1,22 +1,17 @@
 """What changed between two runs, and whether it is noise."""
 
 import math
-from dataclasses import replace
 
-from tapeline.analysis.diff.caveats import BUSY_MACHINE, OVERSUBSCRIBED, caveats
+from tapeline.analysis.diff.caveats import caveats
+from tapeline.analysis.diff.changes import breakdown, device_change, step_change
+from tapeline.analysis.diff.gate import judge
 from tapeline.analysis.diff.matching import Matching
 from tapeline.analysis.diff.meter import Meter
 from tapeline.analysis.diff.peaks import compare_peaks
-from tapeline.analysis.diff.rows import Caveat, Diff, Gate, Run
-from tapeline.analysis.diff.times import TimeComparison, widened
-from tapeline.analysis.diff.timings import COMPUTING, Timings, View
+from tapeline.analysis.diff.rows import Caveat, Diff, Run
 from tapeline.analysis.scope import Scope, scopes
 from tapeline.errors import ArgumentError
 from tapeline.trace.tables import Tables
-
-# Shares of the step.
-_DEVICE_BOUND = 0.9
-_BUSY = 0.25
 
 
 def compare(
@@ -29,35 +24,21 @@ def compare(
     old, new = Meter(before, chosen[0]), Meter(after, chosen[1])
     with_samples = old.has_samples and new.has_samples
     hosts = old.host(with_samples), new.host(with_samples)
-    host = TimeComparison(hosts, matching, "step", on_device=False)
-    time = host.breakdown()
-    if min(run.device_share for run in hosts) >= _DEVICE_BOUND:
-        # Such a step goes at the device's pace, whatever the host's is.
-        steps = _step_alone(hosts[0]), _step_alone(hosts[1])
-        time = replace(time, total=TimeComparison(steps, matching, "step", on_device=True).total())
+    times = old.step_times, new.step_times
+    time = breakdown(step_change(*times), hosts, matching)
 
-    warnings = list(caveats(tables, chosen, matching))
-    if max(run.core_wait_share for run in hosts) >= _BUSY:
-        warnings.append(BUSY_MACHINE)
-    if old.is_oversubscribed or new.is_oversubscribed:
-        more_ns = (new.core_wait_ns or 0) - (old.core_wait_ns or 0)
-        time = replace(time, total=widened(time.total, more_ns))
-        warnings.append(OVERSUBSCRIBED)
+    warnings = list(caveats(tables, chosen, times, matching))
     device, (old_device, new_device) = None, (old.device(), new.device())
     if old_device and new_device:
         runs = old_device, new_device
-        device = TimeComparison(runs, matching, "device work", on_device=True).breakdown()
+        device = breakdown(device_change(runs), runs, matching)
     elif old_device or new_device:
         side = "BEFORE" if old_device else "AFTER"
         warnings.append(Caveat("different_devices", f"Only {side} has device work."))
 
-    gate, step = None, time.total
-    if fail_over is not None:
-        gate = Gate(fail_over, (step.low_ns or 0) > step.before_ns * fail_over / 100)
+    gate = None if fail_over is None else judge(time.total, fail_over, warnings)
     memory = compare_peaks(tables, chosen, matching)
-    return Diff(
-        _run(old, paths[0]), _run(new, paths[1]), host.machine, time, device, memory, gate, warnings
-    )
+    return Diff(_run(old, paths[0]), _run(new, paths[1]), time, device, memory, gate, warnings)
 
 
 def _choose(before: Tables, after: Tables) -> tuple[Scope, Scope]:
@@ -87,15 +68,12 @@ def _by_rank(tables: Tables, found: list[Scope]) -> dict[int, Scope]:
     return ranks
 
 
-def _step_alone(run: Timings) -> Timings:
-    in_step = [one for one in run.series if View.STEP in one.piece.views]
-    return replace(run, series=[one._replace(pace=COMPUTING) for one in in_step])
-
-
 def _run(meter: Meter, path: str) -> Run:
     loop = meter.scope.loop
     process = meter.tables.events.processes[meter.scope.process]
-    steps, warm_up = (meter.scope.count, int(loop.is_warm_up.sum())) if loop else (0, 0)
+    times = meter.step_times
+    steps, warm_up = (len(times.ns), int(loop.is_warm_up.sum())) if loop else (0, 0)
+    left_out = None if times.core_wait_ns is None else round(times.left_out_ns)
     return Run(
-        path, process.process, process.rank, process.host, steps, warm_up, meter.core_wait_ns
+        path, process.process, process.rank, process.host, steps, warm_up, left_out, times.paced_by
     )

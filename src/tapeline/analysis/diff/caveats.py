@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
+from tapeline.analysis.diff.changes import BUSY, LEAST_STEPS
 from tapeline.analysis.diff.matching import Matching
 from tapeline.analysis.diff.rows import Caveat
-from tapeline.analysis.diff.times import LEAST_STEPS
+from tapeline.analysis.diff.step_times import StepTimes
 from tapeline.analysis.scope import Scope
 from tapeline.analysis.summary import problems
 from tapeline.trace.tables import Tables
@@ -13,22 +14,31 @@ from tapeline.units import plural
 _SIDES = ("BEFORE", "AFTER")
 _SAME_COST = ("source", "steps", "ring", "max_size", "paused")  # options that cost a step nothing
 
+_DOUBTFUL = 0.03  # of the step
+
+NO_STEPS, TOO_FEW_STEPS = "no_steps", "too_few_steps"
+DIFFERENT_STEPS, DIFFERENT_OPTIONS = "different_steps", "different_options"
 BUSY_MACHINE = Caveat(
     "busy_machine",
-    "The loop spent much of its time waiting for a core. Where it waited is partly a guess, so "
-    "single rows may be wrong. Record again on a quieter machine.",
+    "The loop spent much of its time waiting for a core. The waits are left out, but a busy "
+    "machine also slows the computing between them, which looks like a change in the program. "
+    "Record again on a quieter machine.",
 )
 OVERSUBSCRIBED = Caveat(
     "oversubscribed",
-    "The job has more busy threads than cores, so its waits for a core may be its own doing. "
-    "The step's interval covers both readings. Use fewer threads or workers.",
+    "The loop waited for a core while the job's other threads or its device worked, so a quiet "
+    "machine might not have been quicker. Those waits count in the step, and its interval also "
+    "covers leaving them out.",
 )
 
 
 def caveats(
-    tables: tuple[Tables, Tables], scopes: tuple[Scope, Scope], matching: Matching
+    tables: tuple[Tables, Tables],
+    scopes: tuple[Scope, Scope],
+    times: tuple[StepTimes, StepTimes],
+    matching: Matching,
 ) -> Iterator[Caveat]:
-    yield from _about_steps(scopes)
+    yield from _about_steps(scopes, times)
     yield from _about_recording(tables, scopes)
     lacking = ["lines"] * (not matching.has_lines) + ["layers"] * (not matching.has_modules)
     if lacking:
@@ -41,29 +51,36 @@ def caveats(
         )
     for side, one in zip(_SIDES, tables, strict=True):
         yield from (Caveat(found.code, f"In {side}: {found.message}") for found in problems(one))
+    if max(run.core_wait_share for run in times) >= BUSY:
+        yield BUSY_MACHINE
+    if any(run.doubtful_ns > _DOUBTFUL * run.ns.mean() for run in times):
+        yield OVERSUBSCRIBED
 
 
-def _about_steps(scopes: tuple[Scope, Scope]) -> Iterator[Caveat]:
+def _about_steps(
+    scopes: tuple[Scope, Scope], times: tuple[StepTimes, StepTimes]
+) -> Iterator[Caveat]:
     before, after = (scope.loop for scope in scopes)
     if not before or not after:
         who = " and ".join(side for side, s in zip(_SIDES, scopes, strict=True) if not s.loop)
         yield Caveat(
-            "no_steps",
+            NO_STEPS,
             f"No steps were found in {who}, so the whole run stands for one, and noise cannot "
             "be judged. Call tapeline.step() at the end of each.",
         )
         return
-    if min(scope.count for scope in scopes) < LEAST_STEPS:
+    old, new = (len(run.ns) for run in times)
+    if min(old, new) < LEAST_STEPS:
         yield Caveat(
-            "too_few_steps",
-            f"Past warm-up, BEFORE has {plural(scopes[0].count, 'step')} and AFTER has "
-            f"{scopes[1].count:,}. Judging noise takes {LEAST_STEPS} in each; 30 is better.",
+            TOO_FEW_STEPS,
+            f"Past warm-up, BEFORE has {plural(old, 'step')} and AFTER has "
+            f"{new:,}. Record at least {LEAST_STEPS} in each; 30 is better.",
         )
     if before.found_by != after.found_by:
         yield Caveat(
-            "different_steps",
+            DIFFERENT_STEPS,
             f"Steps were found by {before.found_by} in BEFORE and by {after.found_by} in AFTER, "
-            "and may not hold the same work.",
+            "and may not hold the same work. Mark them the same way in both.",
         )
 
 
@@ -76,7 +93,7 @@ def _about_recording(
     options["imported"] = tables[0].events.is_imported, tables[1].events.is_imported
     if differences := _differences(options):
         yield Caveat(
-            "different_options",
+            DIFFERENT_OPTIONS,
             f"The runs were recorded differently ({differences}), and recording itself takes "
             "time. Record both alike.",
         )

@@ -1,34 +1,21 @@
 """Measures a run's timings from its tables."""
 
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from tapeline.analysis.diff.interruptions import without_interruptions
-from tapeline.analysis.diff.timings import (
-    COMPUTING,
-    UNSURE,
-    Pace,
-    Piece,
-    Series,
-    Timings,
-    View,
-    Work,
-    phase_name,
-)
-from tapeline.analysis.findings.evidence import Evidence
-from tapeline.analysis.findings.time_rules import oversubscribed
+from tapeline.analysis.diff.core_waits import without_core_waits
+from tapeline.analysis.diff.step_times import step_times
+from tapeline.analysis.diff.timings import Piece, Series, Timings, View, phase_name
 from tapeline.analysis.scope import Scope
 from tapeline.layout import FETCH_SPAN, RECEIVE_SPAN
 from tapeline.trace.events import DEVICE_WORK, NONE, Column, Label
-from tapeline.trace.nesting import Intervals, at
+from tapeline.trace.nesting import at
 from tapeline.trace.steps import PARTS
 from tapeline.trace.structure import PROFILER_STEP, Phase, is_collective, is_communication
 from tapeline.trace.tables import Tables
 
 _MOST_COLUMNS = 128
-_LEAST_CORE_WAIT = 0.03  # of the step; less could be the samples' own error
 _IS_HOST_TIME = f"""
     device is null and (kind in ('op', 'gc') or not in_work and kind != 'compile')
     and category is distinct from 'Trace' and not starts_with(_labels.name, '{PROFILER_STEP}')
@@ -42,29 +29,10 @@ class Meter:
         self._step_ns = max(1, scope.times.ns / count)
         self._column = np.arange(count, dtype=np.int64) * min(count, _MOST_COLUMNS) // count
         self._steps = np.bincount(self._column)
-        samples, structure = tables.events.samples, tables.structure
+        samples = tables.events.samples
         is_steady = scope.times.index_of(samples.time_ns) != NONE
         self._samples = samples.take(is_steady & (samples.thread == scope.thread))
-        others = is_steady & samples.running & (samples.thread != scope.thread)
-        # What the loop waits for may be another thread's or process's computing.
-        self._has_company = len(structure.rows_of_process) > 1 or bool(
-            samples.weight_ns[others].sum() > 0.1 * scope.times.ns
-        )
-
-    @cached_property
-    def core_wait_ns(self) -> int | None:
-        """Per step, how long the loop was ready to run and had no core."""
-        samples = self._samples
-        if not self.has_samples:
-            return None
-        waited = samples.weight_ns[samples.running].sum() - samples.cpu_ns.sum()
-        share = waited / samples.weight_ns.sum()
-        return round(share * self._step_ns) if share >= _LEAST_CORE_WAIT else 0
-
-    @cached_property
-    def is_oversubscribed(self) -> bool:
-        """Whether the job's own threads may be what kept the loop waiting for a core."""
-        return bool(self.core_wait_ns) and any(oversubscribed(Evidence(self.tables, self.scope)))
+        self.step_times = step_times(tables, scope)
 
     @property
     def has_samples(self) -> bool:
@@ -76,27 +44,15 @@ class Meter:
             self._steps,
             spans + self._between(spans) + (self._sampled() if with_samples else []),
             float(np.median(self._samples.weight_ns)) / self._count if with_samples else 0,
-            (self.core_wait_ns or 0) / self._step_ns,
-            self._device_share,
+            self.step_times.core_wait_share,
         )
-        if self.core_wait_ns:
-            timings = without_interruptions(timings, self.core_wait_ns)
-        if self._device_share:
-            # Any call may be waiting for the device, whose pace is its own.
-            return replace(timings, series=[one._replace(pace=UNSURE) for one in timings.series])
-        return timings
+        wait_ns = self.step_times.left_out_ns
+        return without_core_waits(timings, wait_ns) if wait_ns else timings
 
     def device(self) -> Timings | None:
-        series = self._spans(on_device=True) if self._device_share else []
+        has_work = any(label.kind in DEVICE_WORK for label in self.tables.events.labels)
+        series = self._spans(on_device=True) if has_work else []
         return Timings(self._steps, series) if series else None
-
-    @cached_property
-    def _device_share(self) -> float:
-        structure, spans = self.tables.structure, self.tables.events.spans
-        is_work = structure.by_label(lambda label: label.kind in DEVICE_WORK)
-        rows = is_work & (structure.process_of_thread[spans.thread] == self.scope.process)
-        busy = Intervals.merged(spans.start_ns[rows], spans.end_ns(rows))
-        return float(busy.within(self.scope.times).sum()) / self._count / self._step_ns
 
     def _columns_of(self, steps: Column) -> Column:
         """From indices among all the loop's steps; NONE for what is in no step past warm-up."""
@@ -117,28 +73,25 @@ class Meter:
         )
         rows = tables.rows(f"""
             with by_label as (
-                select thread, site, label, phase, in_work, col, count(*) as calls,
+                select thread, site, label, phase, in_work, col,
                     sum({"dur_ns" if on_device else "work_ns"}) as ns
                 from _spans positional join {extra}
                 where not compiling and col != {NONE} group by all
             ), by_column as (
                 select thread = {scope.thread} as leads, phase, model, module, file, line, kind,
-                    _labels.name, col,
-                    sum(calls) as calls, sum(ns)::double as ns,
-                    list(distinct hash(shapes, dtypes)) filter (shapes is not null) as inputs
+                    _labels.name, col, sum(ns)::double as ns
                 from by_label join _threads using (thread) join _labels using (label)
                     join _sites using (site)
                 where process = {scope.process}
                     and {f"kind in {DEVICE_WORK}" if on_device else _IS_HOST_TIME}
                 group by all
             )
-            select * exclude (col, calls, ns, inputs), list(col), list(ns), sum(calls),
-                list_distinct(flatten(list(inputs)))
+            select * exclude (col, ns), list(col), list(ns)
             from by_column group by all order by all""")
         tables.release(extra)
-        between = self._pace(self._is_between)
+        between = self._running_share(self._is_between)
         found = []
-        for leads, phase, model, module, file, line, kind, name, columns, ns, calls, inputs in rows:
+        for leads, phase, model, module, file, line, kind, name, columns, ns in rows:
             is_comm = (is_collective if on_device else is_communication)(Label(kind, name))
             is_backward = phase == Phase.BACKWARD and not (is_comm and on_device)
             part = "comm" if is_comm and not is_backward else phase_name(phase)
@@ -148,15 +101,9 @@ class Meter:
                 views |= View.CODE
             if is_work and (on_device or leads or is_backward):
                 views |= View.STEP
-            computes = not is_comm and kind != "gc" and (is_work or sum(between) > 0.9)
-            found.append(
-                Series(
-                    Piece(views, part, model, module, file, line, name),
-                    self._per_step(columns, ns),
-                    UNSURE if is_comm else COMPUTING if is_work else between,
-                    Work(calls / self._count, frozenset(inputs)) if computes else None,
-                )
-            )
+            piece = Piece(views, part, model, module, file, line, name)
+            running = 0.0 if is_comm else 1.0 if is_work else between
+            found.append(Series(piece, self._per_step(columns, ns), running))
         return found
 
     def _between(self, spans: list[Series]) -> list[Series]:
@@ -183,13 +130,15 @@ class Meter:
             part_of[times.index_of(self._samples.time_ns) != NONE] = PARTS.index(part)
         return [
             Series(
-                Piece(View.STEP, part), left[part], self._pace(self._is_between & (part_of == n))
+                Piece(View.STEP, part),
+                left[part],
+                self._running_share(self._is_between & (part_of == n)),
             )
             for n, part in enumerate(PARTS)
         ]
 
     def _sampled(self) -> list[Series]:
-        ns = "if(running, cpu_ns, weight_ns)" if self.core_wait_ns else "weight_ns"
+        ns = "if(running, cpu_ns, weight_ns)" if self.step_times.left_out_ns else "weight_ns"
         loop, times = self.scope.loop, self.tables.events.samples.time_ns
         steps = (loop.steps if loop else self.scope.times).index_of(times)
         extra = self.tables.from_columns(col=self._columns_of(steps))
@@ -199,9 +148,7 @@ class Meter:
             where process = {self.scope.process} and col != {NONE} and matters and not in_work
             group by all order by all""")
         return [
-            Series(
-                Piece(View.CODE, "other", *place), self._per_step(columns, ns), self._of(running)
-            )
+            Series(Piece(View.CODE, "other", *place), self._per_step(columns, ns), float(running))
             for *place, running, columns, ns in rows
         ]
 
@@ -214,9 +161,6 @@ class Meter:
             return np.ones(len(self._samples), bool)
         return work.index_of(self._samples.time_ns) == NONE
 
-    def _pace(self, is_chosen: Column) -> Pace:
+    def _running_share(self, is_chosen: Column) -> float:
         weight_ns, running = self._samples.weight_ns[is_chosen], self._samples.running[is_chosen]
-        return self._of(weight_ns[running].sum() / weight_ns.sum()) if weight_ns.any() else UNSURE
-
-    def _of(self, running: float) -> Pace:
-        return Pace(float(running), (1.0 - running) * self._has_company)
+        return float(weight_ns[running].sum() / max(1, weight_ns.sum()))

@@ -48,7 +48,7 @@ def compare_peaks(
     def change(part: Part, members: Members) -> MemoryChange:
         before, after = (int(p.bytes[rows].sum()) for p, rows in zip(peaks, members, strict=True))
         margin = round(max(least, jitter))
-        low, high = after - before - margin, after - before + margin
+        low, high = max(0, after - margin) - before, after - before + margin
         return MemoryChange(
             **vars(part),
             before_bytes=before,

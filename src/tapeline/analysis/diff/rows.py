@@ -18,7 +18,7 @@ class Part:
 
 @dataclass(frozen=True, kw_only=True)
 class TimeChange(Part):
-    """Per step, less waits for a core. The change also leaves out the machine's own change."""
+    """Per step, less the waits for a core that other programs caused."""
 
     before_ns: int
     after_ns: int
@@ -65,21 +65,16 @@ class Run:
     host: str | None
     steps: int  # those compared; 0 when the trace has none, and is taken whole
     warm_up: int
-    core_wait_ns: int | None  # per step, left out: the time in which the loop had no core
-
-
-@dataclass(frozen=True)
-class Machine:
-    """How long the work that is the same in both runs took, after over before."""
-
-    ratio: float | None  # None when too little is the same, or there are too few steps
-    discounted: float  # the part of that which is put down to the machine
+    core_wait_ns: int | None  # per step, left out: the time in which others had the loop's core
+    paced_by: str  # host or device: whose steps these are
 
 
 @dataclass(frozen=True)
 class Gate:
     percent: float
-    failed: bool
+    failed: bool  # unless it passed, so also when it could not judge
+    verdict: str  # passed, failed or unknown
+    message: str  # for unknown, the cause and the remedy
 
 
 @dataclass(frozen=True)
@@ -92,7 +87,6 @@ class Caveat:
 class Diff:
     before: Run
     after: Run
-    machine: Machine
     time: Breakdown[TimeChange]
     device: Breakdown[TimeChange] | None  # its operators are kernels, copies and fills
     memory: Breakdown[MemoryChange] | None

@@ -1,5 +1,7 @@
 """The few estimators that a comparison needs."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from tapeline.trace.events import Column
@@ -7,22 +9,25 @@ from tapeline.trace.events import Column
 _BATCHES = 8
 
 
-def weighted_median(values: Column, weights: Column) -> Column:
-    """Along the first axis."""
-    order = np.argsort(values, axis=0)
-    below = np.cumsum(weights[order], axis=0)
-    middle = np.take_along_axis(order, (below >= below[-1] / 2).argmax(0)[None], 0)
-    return np.take_along_axis(values, middle, 0)[0]
+class Estimate(NamedTuple):
+    """Of the average step."""
+
+    mean: float
+    error: float  # one standard error; 0 with a single batch
+    batches: int
 
 
-def batch_means(ns: Column, steps: Column) -> Column:
-    """The means of a few long stretches of steps.
+def estimate(ns: Column, steps: Column | None = None) -> Estimate:
+    """`ns` is per step, and `steps` says how many steps each value stands for, if not one.
 
-    Neighbouring steps are alike, and so are no separate evidence. These nearly are.
+    Neighbouring steps are alike, and so are no separate evidence. A few long stretches nearly are.
     """
+    steps = np.ones(len(ns)) if steps is None else steps
     batches = min(_BATCHES, len(steps))
     firsts = np.arange(batches) * len(steps) // batches
-    return np.add.reduceat(ns * steps, firsts) / np.add.reduceat(steps, firsts)
+    means = np.add.reduceat(ns * steps, firsts) / np.add.reduceat(steps, firsts)
+    error = float(np.sqrt(means.var(ddof=1) / batches)) if batches > 1 else 0.0
+    return Estimate(float(ns @ steps / steps.sum()), error, batches)
 
 
 def student_t(two_sided: float, freedom: float) -> float:

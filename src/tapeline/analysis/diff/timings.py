@@ -1,6 +1,5 @@
 """One run's time, step by step, in pieces that another run can be matched against."""
 
-import math
 from dataclasses import dataclass
 from enum import Flag, auto
 from typing import NamedTuple
@@ -35,31 +34,10 @@ def phase_name(phase: int) -> str:
     return Phase(phase).name.lower() if phase else "other"
 
 
-class Pace(NamedTuple):
-    """What a slower processor would do to some time. It would leave the rest, a sleep, alone."""
-
-    slowed: float  # the share that it would slow
-    unsure: float  # the share that it might
-
-
-COMPUTING, UNSURE = Pace(1, 0), Pace(0, 1)
-
-
-class Work(NamedTuple):
-    calls_per_step: float
-    inputs: frozenset[int]  # hashes of the shapes and dtypes, where they were recorded
-
-    def is_same(self, other: "Work") -> bool:
-        is_known = self.inputs and other.inputs
-        is_as_often = math.isclose(self.calls_per_step, other.calls_per_step, rel_tol=0.01)
-        return is_as_often and (not is_known or self.inputs == other.inputs)
-
-
 class Series(NamedTuple):
     piece: Piece
     ns: Column  # per step, for each column
-    pace: Pace
-    work: Work | None = None  # for a span whose time can show the machine's speed
+    running: float  # the share of that in which the thread wanted a core
 
 
 @dataclass(frozen=True)
@@ -70,7 +48,6 @@ class Timings:
     series: list[Series]
     sample_ns: float = 0  # what one sample adds to the average step
     core_wait_share: float = 0  # of the step, before that was taken out
-    device_share: float = 0  # of the step, in which a device worked
 
     def mean(self, ns: Column) -> Column:
         return ns @ self.steps / self.steps.sum()
