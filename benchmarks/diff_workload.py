@@ -1,5 +1,10 @@
-"""The training run that `bench_diff.py` edits and reruns: `diff_workload.py TAPE STEPS`."""
+"""The training run that `bench_diff.py` edits and reruns: `diff_workload.py TAPE STEPS DRAG`.
 
+DRAG is `diff_drag.c`, compiled. The run says when it is ready, and starts once its input is closed.
+"""
+
+import contextlib
+import ctypes
 import os
 import statistics
 import sys
@@ -21,6 +26,7 @@ class Budget:
     def __init__(self) -> None:
         self.seconds, self._spent, self._since = 0.0, 0.0, time.thread_time()
         self._steps: list[float] = []
+        self._blocks: list[float] = []
 
     def end_step(self) -> None:
         now = time.thread_time()
@@ -33,6 +39,17 @@ class Budget:
         while time.thread_time() - start < self.seconds:
             yield
         self._spent += time.thread_time() - start
+
+    @contextlib.contextmanager
+    def spread(self) -> Iterator[None]:
+        """Uses it up evenly, all through the block."""
+        share = self.seconds / statistics.median_low(self._blocks[-9:] or [1])
+        start = time.thread_time()
+        drag.start_drag(share)
+        yield
+        drag.stop_drag()
+        self._blocks.append((time.thread_time() - start) / (1 + share))
+        self._spent += share * self._blocks[-1]
 
 
 class Block(nn.Module):
@@ -62,7 +79,12 @@ class Net(nn.Module):
 
 torch.set_num_threads(1)
 model, square, budget = Net(), torch.randn(160, 160), Budget()
+drag = ctypes.CDLL(sys.argv[3])
+drag.start_drag.argtypes = [ctypes.c_double]
 with tapeline.profile(sys.argv[1]):
+    print("ready", flush=True)
+    sys.stdin.read()
+    # before the loop
     for _ in range(int(sys.argv[2])):
         text = torch.randint(256, (4, 65))
         # in the loop
