@@ -3,11 +3,13 @@
 
 #define _GNU_SOURCE
 #include <signal.h>
+#include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
 
 static volatile double share;
-static double since;
+static volatile int rings;
+static double since, signal_seconds;
 static timer_t timer;
 
 static double cpu_seconds(void) {
@@ -17,7 +19,9 @@ static double cpu_seconds(void) {
 }
 
 static void spin(int signal) {
-  const double now = cpu_seconds(), until = now + share * (now - since);
+  const double work_ended = cpu_seconds() - signal_seconds;
+  const double until = work_ended + share * (work_ended - since);
+  ++rings;
   do since = cpu_seconds();
   while (since < until);
 }
@@ -30,11 +34,29 @@ void start_drag(double of_cpu_time) {
   struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGALRM};
   event._sigev_un._tid = gettid();
   timer_create(CLOCK_MONOTONIC, &event, &timer);
-  const struct timespec period = {.tv_nsec = 500000};
+  const struct timespec period = {.tv_nsec = 3000000};
   timer_settime(timer, 0, &(struct itimerspec){period, period}, 0);
 }
 
 void stop_drag(void) {
   timer_delete(timer);
   spin(0);
+}
+
+static int ascending(const void* a, const void* b) { return *(double*)a < *(double*)b ? -1 : 1; }
+
+// A signal itself costs tens of microseconds in a virtual machine, which is a part of the share.
+__attribute__((constructor)) static void time_a_signal(void) {
+  enum { kCount = 31 };
+  double gaps[kCount] = {0};  // the longest between two readings, from one signal to the next
+  start_drag(0);
+  double last = cpu_seconds();
+  for (int ring; (ring = rings) < kCount;) {
+    const double now = cpu_seconds();
+    if (now - last > gaps[ring]) gaps[ring] = now - last;
+    last = now;
+  }
+  stop_drag();
+  qsort(gaps, kCount, sizeof *gaps, ascending);
+  signal_seconds = gaps[kCount / 2];
 }

@@ -42,7 +42,7 @@ def judge(step: TimeChange, percent: float, warnings: list[Caveat]) -> Gate:
 
 def _remedy(messages: Mapping[str, str], percent: float) -> str:
     if percent <= 100 * math.expm1(DRIFT):
-        return f"Reruns of one program differ by {DRIFT:.0%}, so give a limit well above that."
+        return f"The interval is at least ±{DRIFT:.0%}, so give a limit well above that."
     if OVERSUBSCRIBED.code in messages:
         return "Record again on a quieter machine, or with fewer threads or workers."
     if BUSY_MACHINE.code in messages:
