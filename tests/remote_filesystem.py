@@ -1,6 +1,8 @@
 """A folder behind FUSE, which stands for a network filesystem.
 
 Usage: remote_filesystem.py FOLDER MOUNT [--flush-ms N] [--direct-io] [--append-only]
+
+A file is not opened for as long as FOLDER has one of its name with `.held` at the end.
 """
 
 import argparse
@@ -50,6 +52,8 @@ class Remote(mfusepy.Operations):
         os.truncate(self.real(path), length)
 
     def open(self, path, flags):
+        while os.path.exists(self.real(path) + ".held"):
+            time.sleep(0.01)
         return os.open(self.real(path), flags)
 
     def create(self, path, mode, flags):

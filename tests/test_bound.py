@@ -1,7 +1,10 @@
 """By default a tape takes a tenth of the free space, and keeps the latest events within that."""
 
 import os
+import re
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -113,6 +116,64 @@ def test_the_bound_holds_while_workers_come_and_go(disk, options, most):
     assert kept == list(range(kept[0], 30))
     assert rows(trace, "select code, count from health") == [("processes_dropped", kept[0])]
     assert value(trace, "select count(*) from spans where process = 0 and kind = 'user'") == 10
+
+
+@pytest.mark.parametrize("spare", [1, 2, 3])
+def test_workers_that_are_short_of_descriptors_keep_the_bound_and_harm_no_one(disk, script, spare):
+    program = script(f"""
+        import contextlib, os, resource, tapeline
+        def work():
+            for _ in range(150_000):
+                with tapeline.span("item"):
+                    pass
+        for _ in range(3):
+            if not os.fork():
+                resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+                held = []
+                with contextlib.suppress(OSError):
+                    while True:
+                        held.append(os.open(os.devnull, os.O_RDONLY))
+                for descriptor in held[:{spare}]:
+                    os.close(descriptor)
+                work()
+                os._exit(0)
+        assert [os.wait()[1] for _ in range(3)] == [0] * 3
+        print(sum(entry.stat().st_size for entry in os.scandir({str(disk / "run.tape")!r})))
+        work()
+        tapeline.mark("done")
+    """)
+    assert int(cli("run", "-q", "-o", disk / "run.tape", program).stdout) <= 5 * MB
+    assert column(tapeline.load(disk / "run.tape"), "select name from marks") == ["done"]
+
+
+@pytest.mark.parametrize("items", [6000, 100_000])
+def test_what_is_covered_counts_from_the_jobs_start_when_its_first_file_is_gone(script, items):
+    program = script(f"""
+        import sys, time, tapeline
+        time.sleep(float(sys.argv[1]))
+        for _ in range({items}):
+            with tapeline.span("item"):
+                pass
+    """)
+    one_by_one = (
+        f"{sys.executable} {program} 3; for n in $(seq 12); do {sys.executable} {program} 0; done"
+    )
+    cli("run", "-q", "--ring", "1MB", "-o", "run.tape", "--", "sh", "-c", one_by_one)
+    said = " ".join(verb("top", "run.tape").stdout.split() + verb("top", "run.tape").stderr.split())
+    assert float(re.search(r"covers the run from ([\d.]+) s", said)[1]) > 3
+
+
+def test_where_takes_little_memory_from_a_job_whose_ring_is_large():
+    def peak_of_where():
+        with subprocess.Popen([TAPELINE, "where", "run.tape"], stdout=subprocess.PIPE) as where:
+            assert b"waiting" in where.stdout.read()
+            return os.wait4(where.pid, 0)[2].ru_maxrss * 1024
+
+    with driven("-o", "run.tape", "--ring", "100MB") as job:
+        job.ask("tapeline.push('waiting')")
+        while_empty = peak_of_where()
+        job.ask("!for _ in range(3_000_000): tapeline.push('item'), tapeline.pop()")
+        assert peak_of_where() < while_empty + 30 * MB
 
 
 def test_workers_that_are_killed_give_their_room_back(disk):

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import mounts
 import pytest
@@ -23,6 +24,7 @@ from support import (
 
 import tapeline
 from tapeline import liveness
+from tapeline.layout import SWITCH_SUFFIX
 
 
 @pytest.fixture(params=["overlay", "remote", "remote without mappings"])
@@ -94,6 +96,21 @@ def test_the_program_and_its_forks_go_on_while_the_server_hangs(mount):
     assert numbers_in(trace) == list(range(last + 1))
     assert column(trace, "select name from marks") == ["child"]
     assert "stalled" not in codes(trace)
+
+
+def test_steps_go_on_while_the_server_is_slow_to_hand_out_the_switch(mount):
+    folder, _ = mount(mounts.remote())
+    with driven("-o", folder / "run.tape") as job:
+        wait_until(lambda: os.path.exists("served/run.tape"))
+        switch = Path("served/run.tape/pause" + SWITCH_SUFFIX)
+        (held := Path(f"{switch}.held")).touch()
+        switch.write_bytes(b"off")
+        time.sleep(2)  # past the cache of attributes
+        try:
+            assert job.ask("(tapeline.step(), tapeline.is_recording())[1]")
+        finally:
+            held.unlink()
+        wait_until(lambda: not job.ask("tapeline.is_recording()"))
 
 
 def test_a_long_hang_leaves_a_gap_that_is_counted_and_memory_stays_true(mount, torch):

@@ -19,26 +19,42 @@ Budget::Budget(Limit limit, uint64_t limit_bytes, std::string ledger, std::strin
       ledger_(std::move(ledger)),
       file_(path.substr(path.rfind('/') + 1)) {}
 
+template <class Work>
+void Budget::visit_ledger(os::File::Mode mode, Work work) {
+  os::with_descriptors([&] {
+    Ledger ledger(ledger_, mode, job_);
+    if (ledger.lacks_descriptors()) return EMFILE;
+    work(ledger);
+    job_ = ledger.job;
+    return 0;
+  });
+}
+
 Budget::Grant Budget::ask(const Request& request) {
   if (limit_ == Limit::kUnlimited) return {kNoLimit, kNoLimit};
-  Ledger ledger(ledger_, os::File::Mode::kUpdateOrCreate, job_);
-  const Grant granted = grant(ledger, request, 0);
-  ledger.entry_of(file_).bytes = granted.bytes;
+  Grant granted{request.held, request.held};
+  visit_ledger(os::File::Mode::kUpdateOrCreate, [&](Ledger& ledger) {
+    granted = grant(ledger, request, 0);
+    ledger.entry_of(file_).bytes = granted.bytes;
+  });
   return granted;
 }
 
 bool Budget::ask_beside(Request request, uint64_t bytes) {
   if (limit_ == Limit::kUnlimited) return true;
-  Ledger ledger(ledger_, os::File::Mode::kUpdateOrCreate, job_);
   request.wanted = request.held;
-  if (grant(ledger, request, bytes).bytes < request.held + bytes) return false;
-  ledger.entry_of(file_).bytes_beside += bytes;
-  return true;
+  bool is_granted = false;
+  visit_ledger(os::File::Mode::kUpdateOrCreate, [&](Ledger& ledger) {
+    is_granted = grant(ledger, request, bytes).bytes >= request.held + bytes;
+    if (is_granted) ledger.entry_of(file_).bytes_beside += bytes;
+  });
+  return is_granted;
 }
 
 Budget::Grant Budget::grant(Ledger& ledger, const Request& request, uint64_t beside) {
   Ledger::Entry& mine = ledger.entry_of(file_);
   mine.bytes = request.held;
+  mine.ended_ns = 0;  // whatever another process made of it
   ledger.find_ended(mine);
   ledger.count_hosts();
   Ledger::Job& job = ledger.job;
@@ -77,7 +93,6 @@ Budget::Grant Budget::grant(Ledger& ledger, const Request& request, uint64_t bes
     ledger.remove_files_of(*ended);
   }
 
-  job_ = job;
   uint64_t likely = most_beside(totals.bytes_alive);
   if (limit_ == Limit::kJobBound) likely = std::min(likely, bound / totals.alive);
   // But a new process needs a few pages, if only to say so.
@@ -88,12 +103,12 @@ Budget::Grant Budget::grant(Ledger& ledger, const Request& request, uint64_t bes
 
 void Budget::leave(uint64_t file_bytes) {
   if (limit_ == Limit::kUnlimited) return;
-  Ledger ledger(ledger_, os::File::Mode::kUpdate, job_);
-  Ledger::Entry& mine = ledger.entry_of(file_);
-  mine.bytes = file_bytes;
-  mine.ended_ns = os::monotonic_ns();
-  if (!file_bytes) ledger.remove_files_of(mine);  // it had no room for a header
-  job_ = ledger.job;
+  visit_ledger(os::File::Mode::kUpdate, [&](Ledger& ledger) {
+    Ledger::Entry& mine = ledger.entry_of(file_);
+    mine.bytes = file_bytes;
+    mine.ended_ns = os::monotonic_ns();
+    if (!file_bytes) ledger.remove_files_of(mine);  // it had no room for a header
+  });
 }
 
 }  // namespace tapeline

@@ -39,9 +39,11 @@ class Budget {
   void leave(uint64_t file_bytes);
 
   bool is_nearly_full(uint64_t free_bytes) const { return free_bytes < nearly_full_bytes_; }
-  uint64_t dropped_files() const { return job_.dropped_files; }
+  const Ledger::Job& job() const { return job_; }
 
  private:
+  template <class Work>
+  void visit_ledger(os::File::Mode mode, Work work);
   Grant grant(Ledger& ledger, const Request& request, uint64_t beside);
 
   const Limit limit_;

@@ -127,8 +127,9 @@ struct FileHeader {
   int64_t alive_wall_ns;   // renewed every second
   uint64_t dropped_files;  // of this host's processes so far, to keep the job within its bound
   uint64_t clock;          // the same in files whose monotonic clock is the same
+  int64_t job_start_ns;    // on that clock: when the first of this host's files was begun
 };
-static_assert(sizeof(FileHeader) == 576);
+static_assert(sizeof(FileHeader) == 584);
 
 // Lanes that belong to no thread. The first holds the notes that a ring never drops.
 inline constexpr uint32_t kLastingLane = ~0U, kRestatedLane = ~0U - 1;

@@ -28,7 +28,10 @@ Ledger::Ledger(const std::string& path, os::File::Mode mode, const Job& known)
     : job{},
       folder_(path.substr(0, path.rfind('/') + 1)),
       lock_(folder_, os::File::Mode::kRead),
-      file_(path, mode) {
+      file_(path, mode),
+      lacks_descriptors_(lock_.error() == EMFILE || file_.error() == EMFILE ||
+                         os::File("/proc", os::File::Mode::kRead).error() == EMFILE) {
+  if (lacks_descriptors_) return;
   // Its holder may have been stopped by a signal, and must not hold up the others for good.
   const int64_t deadline_ns = os::monotonic_ns() + 2'000'000'000;
   while (lock_.try_lock() == EWOULDBLOCK && os::monotonic_ns() < deadline_ns) {
@@ -46,12 +49,14 @@ Ledger::Ledger(const std::string& path, os::File::Mode mode, const Job& known)
     job.magic = kLedgerMagic;
   }
   if (job.free_at_start) return;
+  job.start_ns = os::monotonic_ns();
   // Files in memory count against the job's limit, however large their filesystem says it is.
   job.free_at_start = free_bytes();
   if (lock_.is_in_memory()) job.free_at_start = std::min(free_bytes(), os::most_memory_bytes());
 }
 
 Ledger::~Ledger() {
+  if (lacks_descriptors_) return;
   file_.write({os::bytes_of(job)}, 0);
   for (size_t index = 0; index < entries_.size(); ++index) {
     const std::string_view entry = os::bytes_of(entries_[index]);
@@ -79,7 +84,7 @@ void Ledger::find_ended(const Entry& mine) {
     // Of another container's processes nothing can be seen from here.
     const ProcessMark& process = entry.process;
     if (!process.boot || process.pid_namespace != mine.process.pid_namespace) continue;
-    if (process != mine.process && process == os::mark_of_process(process.pid)) continue;
+    if (process != mine.process && !os::has_ended(process)) continue;
     entry.ended_ns = os::monotonic_ns();
     entry.bytes = os::status_of(folder_ + entry.file).bytes;
   }

@@ -15,7 +15,8 @@ class Ledger {
   struct Job {
     uint64_t magic;
     uint64_t free_at_start;
-    uint64_t hosts;  // the most that have shared the tape at once
+    int64_t start_ns;  // on the monotonic clock
+    uint64_t hosts;    // the most that have shared the tape at once
     int64_t hosts_counted_ns;
     uint64_t most_alive;
     uint64_t dropped_files;
@@ -36,6 +37,8 @@ class Ledger {
   Ledger(const std::string& path, os::File::Mode mode, const Job& known);
   ~Ledger();
 
+  // Then it knows nothing of the others, and must not be used.
+  bool lacks_descriptors() const { return lacks_descriptors_; }
   // Adds it if it is new. Valid until the next call.
   Entry& entry_of(std::string_view file);
   // Finds the processes that were killed, or have become another program.
@@ -55,6 +58,7 @@ class Ledger {
  private:
   const std::string folder_;
   const os::File lock_, file_;
+  const bool lacks_descriptors_;
   std::vector<Entry> entries_, as_read_;
 };
 

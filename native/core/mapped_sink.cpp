@@ -50,7 +50,7 @@ class MappedSink final : public Sink {
 
   int finish(const Ending& ending) override {
     const int error = check_file();
-    os::with_descriptors([&] { return room_.leave(), 0; });
+    room_.leave();
     header_.change(ending);
     return error;
   }

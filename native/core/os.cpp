@@ -71,6 +71,14 @@ ProcessMark mark_of_process(uint64_t pid) {
           started};
 }
 
+bool has_ended(const ProcessMark& process) {
+  const std::string folder = "/proc/" + std::to_string(process.pid);
+  if (const ProcessMark now = mark_of_process(process.pid); now.boot) return now != process;
+  const std::string status = first_line(folder + "/stat");
+  return status.empty() ? status_of(folder).error == ENOENT
+                        : status.substr(status.rfind(')') + 1).starts_with(" Z");
+}
+
 uint32_t thread_id() { return syscall(SYS_gettid); }
 
 int thread_count() { return count_files("/proc/self/task", ""); }

@@ -29,6 +29,8 @@ bool kernel_trusts_cpu_counter();
 
 // Of this process by default. Zero if there is no such process, or only its zombie.
 ProcessMark mark_of_process(uint64_t pid = 0);
+// False also when that cannot be found out.
+bool has_ended(const ProcessMark& process);
 
 uint32_t thread_id();
 int thread_count();

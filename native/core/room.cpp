@@ -88,8 +88,15 @@ bool Room::grow(uint64_t bytes) {
   const Budget::Grant grant = budget_.ask(request);
   space_.set_limit(grant.bytes);
   likely_bytes_ = grant.likely_bytes;
-  header_.change([&](FileHeader& header) { header.dropped_files = budget_.dropped_files(); });
+  describe_job();
   return space_.limit() > request.held;
+}
+
+void Room::describe_job() {
+  header_.change([&](FileHeader& header) {
+    header.dropped_files = budget_.job().dropped_files;
+    header.job_start_ns = budget_.job().start_ns;
+  });
 }
 
 void Room::watch_disk(const os::File& file) {
@@ -127,7 +134,7 @@ void Room::leave() {
   space_.close();
   if (std::exchange(has_left_, true)) return;
   budget_.leave(space_.file_bytes());
-  header_.change([&](FileHeader& header) { header.dropped_files = budget_.dropped_files(); });
+  describe_job();
 }
 
 size_t Room::largest_chunk() const {

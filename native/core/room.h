@@ -37,6 +37,7 @@ class Room {
   Budget::Request request_for(uint64_t bytes);
   bool grow(uint64_t bytes);
   int make_room(const os::File& file, uint64_t bytes);
+  void describe_job();
   void watch_disk(const os::File& file);
 
   Header& header_;

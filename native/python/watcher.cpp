@@ -20,7 +20,38 @@ struct Watched {
     for (const std::string& path : paths) key = mix(key, os::version_of(path));
     return key;
   }
+
+  std::vector<std::string> contents() const {
+    std::vector<std::string> texts;
+    os::with_descriptors([&] {
+      texts.clear();
+      for (const std::string& path : paths) {
+        const os::File file(path, os::File::Mode::kRead);
+        if (file.error() == EMFILE) return EMFILE;
+        char text[16];
+        texts.emplace_back(text, file.read(text, sizeof text));
+      }
+      return 0;
+    });
+    return texts;
+  }
 };
+
+struct Look {
+  uint64_t state;
+  std::vector<std::string> contents;  // only if the state is a new one
+};
+
+// With the GIL. Whether the change has been dealt with.
+bool tell(const Watched& watched, const Look& look) {
+  const Owned texts(PyList_New(0));
+  for (const std::string& text : look.contents) {
+    const Owned bytes(PyBytes_FromStringAndSize(text.data(), text.size()));
+    if (!texts || !bytes || PyList_Append(texts.get(), bytes.get()) < 0) return false;
+  }
+  return Owned(PyObject_CallFunctionObjArgs(watched.on_change, texts.get(), nullptr)).get() !=
+         Py_False;
+}
 
 thread_local constinit bool is_watcher = false;
 
@@ -62,26 +93,28 @@ class Watcher {
   };
 
   // Nothing when it is time to stop.
-  static std::optional<uint64_t> next_state(Shared& shared) {
+  static std::optional<Look> next_look(Shared& shared) {
     std::unique_lock lock(shared.mutex);
     const auto is_stopping = [&] { return shared.stopping; };
     if (shared.changed.wait_for(lock, std::chrono::milliseconds(100), is_stopping)) return {};
+    const uint64_t handled = shared.watched->handled;
     shared.is_looking = true;
     lock.unlock();
-    const uint64_t state = shared.watched->state();
+    Look look{shared.watched->state(), {}};
+    if (look.state != handled) look.contents = shared.watched->contents();
     lock.lock();
     shared.is_looking = false;
     shared.changed.notify_all();
-    return is_stopping() ? std::nullopt : std::optional(state);
+    return is_stopping() ? std::nullopt : std::optional(std::move(look));
   }
 
   static void run(Shared& shared) {
     is_watcher = true;
     Watched& watched = *shared.watched;
-    while (const std::optional<uint64_t> state = next_state(shared)) {
-      if (state == watched.handled) continue;
+    while (const std::optional<Look> look = next_look(shared)) {
+      if (look->contents.size() != watched.paths.size()) continue;
       const PyGILState_STATE gil = PyGILState_Ensure();
-      if (Owned(PyObject_CallNoArgs(watched.on_change)).get() != Py_False) watched.handled = *state;
+      if (tell(watched, *look)) watched.handled = look->state;
       PyErr_Clear();
       PyGILState_Release(gil);
     }

@@ -71,8 +71,11 @@ def count_steps(finished: int, /) -> None: ...
 def end_optimizer_step() -> None:
     """End this thread's `Optimizer.step` range now. A pause must follow before torch ends it."""
 
-def watch(paths: list[bytes], on_change: Callable[[], bool], /) -> None:
-    """Call `on_change`, on another thread, until it returns True after each change of a file."""
+def watch(paths: list[bytes], on_change: Callable[[list[bytes]], bool], /) -> None:
+    """After each change, call `on_change` with the files' first bytes, until it returns True.
+
+    It runs on another thread.
+    """
 
 def hold_watching(held: bool, /) -> None:
     """End the watching thread, or start it again. No change is missed in between."""

@@ -7,7 +7,7 @@ FORMAT_VERSION = 1
 FILE_MAGIC = b"TAPELINE"
 CHUNK_MAGIC = b"CHNK"
 FILE_HEADER = struct.Struct("<8sIIIi10q16Q3q32q")
-FILE_HEADER_END = struct.Struct("<5Qq2Q")  # follows it, and may be all zero
+FILE_HEADER_END = struct.Struct("<5Qq2Qq")  # follows it, and may be all zero
 CHUNK_HEADER = struct.Struct("<4sIIIIIqQ24x")
 NOTE_HEADER = struct.Struct("<IHBB")
 

@@ -20,7 +20,7 @@ def is_being_written(path: "str | os.PathLike[str]") -> bool:
         head = head.ljust(FILE_HEADER.size + FILE_HEADER_END.size, b"\0")
         if FILE_HEADER.unpack_from(head)[3] != FileState.RECORDING:
             return False
-        boot, pid_namespace, pid, started, flags, alive_ns, _, _ = FILE_HEADER_END.unpack_from(
+        boot, pid_namespace, pid, started, flags, alive_ns, *_ = FILE_HEADER_END.unpack_from(
             head, FILE_HEADER.size
         )
         is_here = boot == system.boot_id()

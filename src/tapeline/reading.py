@@ -144,7 +144,8 @@ class Trace:
     ) -> Answer:
         """What changed from this run to a later one, and whether it is noise.
 
-        `data["gate"]["failed"]` says whether the step is over `fail_over` percent slower.
+        `data["gate"]["failed"]` is true unless the step was shown to be at most `fail_over` percent
+        slower. `data["gate"]["verdict"]` is passed, failed or unknown.
         """
         from tapeline.analysis.diff import compare
         from tapeline.render import diff as draw_diff

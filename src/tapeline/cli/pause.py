@@ -60,7 +60,8 @@ def _check_can_follow(files: list[Path]) -> None:
         raise TraceError("Pausing needs the native recorder, and so Linux. Record with --steps.")
     # The processes of a job share their options.
     running = [file for file in files if _are_paused([file])][:1]
-    if running and (Tape(running).processes[0].config or {}).get("engine") == "kineto":
+    config = Tape(running, only_latest=True).processes[0].config if running else None
+    if (config or {}).get("engine") == "kineto":
         raise TraceError("The Kineto engine cannot pause, and records on. Next time, use --steps.")
 
 

@@ -1,8 +1,13 @@
-from tapeline.cli.output import JsonOption, TraceArgument, opened, show
+from pathlib import Path
+
+from tapeline.cli.output import JsonOption, TraceArgument, show, showing_progress
 
 
 def where(path: TraceArgument, as_json: JsonOption = False) -> None:
     """What each thread is inside now, or was when it died."""
-    with opened(path, warn=False) as trace:
-        answer = trace.where()
+    from tapeline.formats.opening import open_trace
+    from tapeline.reading import Trace
+
+    with showing_progress():
+        answer = Trace(open_trace(Path(path), only_latest=True), path).where()
     show(answer, as_json)

@@ -24,12 +24,14 @@ class Files(NamedTuple):
     health: tuple[Health, ...] = ()
 
 
-def open_trace(path: Path) -> Events:
-    return open_files(find_files(path))
+def open_trace(path: Path, only_latest: bool = False) -> Events:
+    """With `only_latest`, a running job's older events may be left out, to spare its memory."""
+    return open_files(find_files(path), only_latest)
 
 
-def open_files(found: Files) -> Events:
-    events = _open_tape(found.files) if found.are_tapes else _import(found.files, found.folder)
+def open_files(found: Files, only_latest: bool = False) -> Events:
+    files = found.files
+    events = _open_tape(files, only_latest) if found.are_tapes else _import(files, found.folder)
     events.health += found.health
     settle_ranks(events.processes)
     return events
@@ -82,8 +84,8 @@ def _start_of(path: Path) -> bytes:
         return file.read(_SNIFFED_BYTES)
 
 
-def _open_tape(paths: list[Path]) -> Events:
-    tape = Tape(paths)
+def _open_tape(paths: list[Path], only_latest: bool) -> Events:
+    tape = Tape(paths, only_latest)
     if tape.kineto_profiles:
         from tapeline.formats.kineto_tape import add_kineto_profiles
 

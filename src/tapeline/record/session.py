@@ -106,8 +106,8 @@ class Session:
         with _lock, notes.contained("collect the devices' work"):
             self._torch.flush_devices()
 
-    def look_at_switch(self) -> None:
-        self._switch.look()
+    def learn_switch(self, contents: list[bytes]) -> None:
+        self._switch.learn(contents)
         self.follow_switch()
 
     def follow_switch(self) -> None:
@@ -224,14 +224,14 @@ def note_declared_step() -> None:
         _current.steps.note_declared()
 
 
-def _on_switch() -> bool:
+def _on_switch(contents: list[bytes]) -> bool:
     # Whoever holds the lock may be waiting for this thread to end.
     if not _lock.acquire(blocking=False):
         return False
     try:
         with notes.contained("pause or resume"):
             if _current:
-                _current.look_at_switch()
+                _current.learn_switch(contents)
     finally:
         _lock.release()
     return True

@@ -23,10 +23,13 @@ class Switch:
         self._commanded = self._led_into_steps = True
 
     def look(self) -> None:
-        """Read the files. The rest goes by what they said, so as not to wait for a server."""
-        self._commanded = _read(self._by_command, self._starts_on)
+        self.learn([_read(path) for path in self.paths])
+
+    def learn(self, contents: list[bytes]) -> None:
+        """What the files at `paths` hold. The rest goes by that, so as not to wait for a server."""
+        self._commanded = _says_on(contents[0], self._starts_on)
         if self._steps:
-            self._led_into_steps = _read(self._by_steps, 0 in self._steps)
+            self._led_into_steps = _says_on(contents[1], 0 in self._steps)
 
     def continue_in_child(self) -> None:
         self._step, self._leads = None, False
@@ -77,10 +80,14 @@ def _path(tape: str, name: str) -> str:
     return os.path.join(tape, name + SWITCH_SUFFIX)
 
 
-def _read(path: str, default: bool) -> bool:
+def _read(path: str) -> bytes:
     with contextlib.suppress(OSError), open(path, "rb") as file:
-        return file.read(16).strip() != _WORDS[False]
-    return default
+        return file.read(16)
+    return b""
+
+
+def _says_on(content: bytes, default: bool) -> bool:
+    return content.strip() != _WORDS[False] if content else default
 
 
 def _write(path: str, is_on: bool) -> None:

@@ -1,17 +1,22 @@
-"""Which part of a run a trace covers, once a ring has dropped its start."""
+"""Which part of a run a trace covers, once its start has been dropped."""
 
 from collections.abc import Iterable, Sequence
 
 from tapeline.trace.events import Health, Process
 from tapeline.trace.job.identity import life_of
 
+_SAME_MOMENT_NS = 50_000_000
+
 
 def coverage_of(processes: Sequence[Process]) -> str | None:
     """A sentence, or None if nothing was dropped."""
     starts = [process.start_ns for process in processes if process.has_dropped_start]
+    born = min((life_of(one)[0] - one.job_age_ns for one in processes), default=0)
+    earliest = min((process.start_ns for process in processes), default=0)
+    if not starts and earliest - born > _SAME_MOMENT_NS and any(p.job_age_ns for p in processes):
+        starts = [earliest] * len(processes)
     if not starts:
         return None
-    born = min(life_of(process)[0] for process in processes)
     first, last = min(starts) - born, max(starts) - born
     end = max(process.end_ns for process in processes) - born
     digits = 0 if end - last >= 100e9 else 1 if end - last >= 10e9 else 3
@@ -26,9 +31,9 @@ def coverage_of(processes: Sequence[Process]) -> str | None:
 
 def with_coverage(rows: Iterable[Health], coverage: str | None) -> list[Health]:
     """A file says why it dropped events. What is left depends on the job's other files too."""
+    rows = list(rows)
+    code = "ring" if any(row.code == "ring" for row in rows) else "processes_dropped"
     return [
-        row._replace(message=f"{coverage} {row.message}")
-        if coverage and row.code == "ring"
-        else row
+        row._replace(message=f"{coverage} {row.message}") if coverage and row.code == code else row
         for row in rows
     ]

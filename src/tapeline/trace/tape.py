@@ -36,6 +36,7 @@ from tapeline.trace.events import (
     Thread,
 )
 from tapeline.trace.job.identity import stated_groups
+from tapeline.trace.tape_chunks import LATEST_CHUNKS
 from tapeline.trace.tape_clock import Clock, start_times
 from tapeline.trace.tape_costs import event_costs
 from tapeline.trace.tape_device import DeviceWork, devices_of
@@ -52,9 +53,9 @@ from tapeline.trace.tape_windows import Windows
 
 
 class Tape(Events):
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], only_latest: bool = False) -> None:
         super().__init__()
-        files = list(self._open(paths))
+        files = list(self._open(paths, only_latest))
         if not files:
             reason = self.health[0].message if self.health else ""
             raise TraceError(f"{paths[0].parent} holds no recording. {reason}")
@@ -95,7 +96,7 @@ class Tape(Events):
     def label_with_id(self, process: int, recorded_id: int) -> int:
         return int(self._readers[process].definitions.labels(np.array([recorded_id % 2**32]))[0])
 
-    def _open(self, paths: Sequence[Path]) -> Iterator[TapeFile]:
+    def _open(self, paths: Sequence[Path], only_latest: bool) -> Iterator[TapeFile]:
         paths = [path for path in paths if not is_beside_process_file(path.name)]
         is_turning = _removes_files(paths)
         for number, path in enumerate(paths, 1):
@@ -105,7 +106,7 @@ class Tape(Events):
                 self.health.append(Health(None, "not_recorded", 1, message))
                 continue
             try:
-                yield TapeFile(path, may_go=is_turning)
+                yield TapeFile(path, may_go=is_turning, only_latest=only_latest)
             except MissingFileError:
                 continue
             except EmptyFileError as error:
@@ -203,6 +204,8 @@ class _ProcessReader:
         file = self._file
         lacks_operators = any(code == "no_operators" for code, _ in self.definitions.health)
         costs = event_costs(file, self._clock.ns_per_tick, self.definitions.process)
+        job_age_ns = file.start.monotonic_ns - file.job_start_ns
+        knows_age = file.dropped_files and file.job_start_ns and 0 < job_age_ns < 2**60
         self.parent_pid: int | None = fact("parent", int)
         return Process(
             self._number,
@@ -221,6 +224,7 @@ class _ProcessReader:
             end_ns=self._clock.ns_at(self._windows.last_tick),
             gaps=[(self._clock.ns_at(a), self._clock.ns_at(b)) for a, b in self._windows.gaps],
             has_dropped_start=bool(file.horizon),
+            job_age_ns=job_age_ns if knows_age else 0,
             first_step=fact("first_step", int),
             state=state_of(file),
             cores=fact("cores", int),
@@ -243,7 +247,7 @@ class _ProcessReader:
             ChunkKind.FREES,
         ):
             for lane in file.lanes(kind) if not file.end.tick else ():
-                yield int(last_ticks(file.records(kind, lane, slice(-2, None))).max(initial=0))
+                yield int(last_ticks(file.records(kind, lane, LATEST_CHUNKS)).max(initial=0))
 
     def _lanes_with_events(self) -> list[int]:
         kinds = (ChunkKind.OPEN_SPANS, ChunkKind.SPANS, ChunkKind.POINTS)
@@ -286,7 +290,7 @@ class _ProcessReader:
     def read_latest_spans(self) -> Iterator[Spans]:
         for lane in self._tenures:
             spans, ticks = tape_spans.read_lane(
-                self._file, lane, self.definitions, self._clock, self._windows, slice(-2, None)
+                self._file, lane, self.definitions, self._clock, self._windows, LATEST_CHUNKS
             )
             spans.thread = self._threads_at(lane, ticks)
             spans.parent[:] = NONE

@@ -7,6 +7,7 @@ from typing import BinaryIO, NamedTuple
 from tapeline.layout import CHUNK_HEADER, CHUNK_MAGIC, FILE_HEADER
 
 PAGE = 4096
+LATEST_CHUNKS = slice(-2, None)  # of a lane; the very last may be empty
 RESTATED_LANE = 2**32 - 2
 
 

@@ -110,21 +110,24 @@ class FileHeader:
         self.costs: list[tuple[int, int]] = list(zip(rest[29::2], rest[30::2], strict=True))
         self._identity = head[24:72]
         end = FILE_HEADER_END.unpack_from(head.ljust(PAGE, b"\0"), FILE_HEADER.size)
-        self.flags, _, self.dropped_files, self.clock_id = end[4:]
+        self.flags, _, self.dropped_files, self.clock_id, self.job_start_ns = end[4:]
 
 
 class TapeFile(FileHeader):
     """The file as it was at one moment. Records are read when asked for; it may grow meanwhile."""
 
-    def __init__(self, path: Path, may_go: bool = False) -> None:
-        """`may_go` is for a file that its job may soon remove, to stay within its bound."""
+    def __init__(self, path: Path, may_go: bool = False, only_latest: bool = False) -> None:
+        """`may_go` is for a file that its job may soon remove, to stay within its bound.
+
+        Such a file is copied, as is a live ring. `only_latest` then leaves out the older events.
+        """
         super().__init__(path)
         self._copies: dict[Chunk, bytes] = {}
         self.lost_bytes = 0
         self.is_cut_short = False
         with self._open() as file:
             if may_go or (self.ring_bytes and self.is_live):
-                self._copy(file)
+                self._copy(file, only_latest)
             # In this order, so that a live span is found open or finished, and its label defined.
             self._chunks = self._scan(file)
             self.latest = {
@@ -165,8 +168,8 @@ class TapeFile(FileHeader):
         for first in range(0, len(self._chunks.get((kind, lane), ())), 16):
             yield self.records(kind, lane, slice(first, first + 16))
 
-    def _copy(self, file: BinaryIO) -> None:
-        if not (copy := copy_of_ring(file, self._first_chunk)):
+    def _copy(self, file: BinaryIO, only_latest: bool) -> None:
+        if not (copy := copy_of_ring(file, self._first_chunk, only_latest)):
             raise TraceError(f"The ring {self.path} turns too fast to be read. Pause it first.")
         self._read_header(copy[0])
         self._copies = copy[1]

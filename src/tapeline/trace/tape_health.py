@@ -95,7 +95,7 @@ def health_of_job(files: Sequence[TapeFile]) -> Iterator[tuple[str, int, str]]:
         yield (
             "processes_dropped",
             count,
-            "To stay within its size, the tape left out processes, those that had ended first.",
+            "To stay within its size, the tape left out the recordings that had ended first.",
         )
 
 

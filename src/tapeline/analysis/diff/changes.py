@@ -33,11 +33,13 @@ def step_change(old: StepTimes, new: StepTimes) -> TimeChange:
     before, after = estimate(old.ns), estimate(new.ns)
     # Waits that may be the job's own are counted, and the interval also holds the other reading.
     counted = before.mean + old.doubtful_ns, after.mean + new.doubtful_ns
-    # Neighbours also slow the computing between the waits, by way of the caches. A first run that
-    # was slowed so would hide a regression.
-    crowded = _CROWDING * max(0, old.core_wait_share - new.core_wait_share - BUSY)
-    readings = [counted, (before.mean, after.mean), (before.mean / (1 + crowded), after.mean)]
-    return _total("step", before, after, readings)
+    uncrowded = before.mean / _crowding(old, new), after.mean / _crowding(new, old)
+    return _total("step", before, after, [counted, (before.mean, after.mean), uncrowded])
+
+
+def _crowding(run: StepTimes, other: StepTimes) -> float:
+    """Neighbours also slow the computing between the waits, by way of the caches."""
+    return 1 + _CROWDING * max(0, run.core_wait_share - other.core_wait_share - BUSY)
 
 
 def device_change(runs: tuple[Timings, Timings]) -> TimeChange:

@@ -81,7 +81,9 @@ class ChunkFile:
         self._write_at(
             0,
             FILE_HEADER.pack(*head, *clocks, self.size, *[0] * 16, *ring, *[0] * 33)
-            + FILE_HEADER_END.pack(*[0] * 6, self._room.removed_files, 0),
+            + FILE_HEADER_END.pack(
+                *[0] * 6, self._room.removed_files, 0, self._room.first_start_ns
+            ),
         )
 
     def _take(self, needed: int, wanted: int) -> _Chunk:

@@ -10,11 +10,13 @@ from tapeline.liveness import is_being_written
 
 _MOST_BYTES = 4_000_000_000
 _SHARE_OF_FREE = 10
+_START_NS = 9  # among the header's fields
 
 
 class Room:
     def __init__(self, file: str, ledger: str, is_unlimited: bool) -> None:
         self.removed_files = 0
+        self.first_start_ns = 0  # of those, on the monotonic clock
         self._file, self._tape, self._is_unlimited = file, os.path.dirname(file), is_unlimited
         self._job_start = 0.0
         with contextlib.suppress(OSError):
@@ -45,10 +47,12 @@ class Room:
 
     def _remove(self, path: str) -> None:
         with open(path, "rb") as file:
-            file.seek(FILE_HEADER.size)
-            end = file.read(FILE_HEADER_END.size).ljust(FILE_HEADER_END.size, b"\0")
+            head = file.read(size := FILE_HEADER.size + FILE_HEADER_END.size).ljust(size, b"\0")
         os.remove(path)
-        self.removed_files += 1 + FILE_HEADER_END.unpack(end)[-2]  # with those that it had removed
+        *_, removed_by_it, _, before_it_ns = FILE_HEADER_END.unpack_from(head, FILE_HEADER.size)
+        self.removed_files += 1 + removed_by_it
+        starts = self.first_start_ns, before_it_ns, FILE_HEADER.unpack_from(head)[_START_NS]
+        self.first_start_ns = min(filter(None, starts), default=0)
         with contextlib.suppress(FileNotFoundError):
             os.remove(path.removesuffix(PROCESS_SUFFIX) + KINETO_SUFFIX)
 
