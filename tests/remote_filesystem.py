@@ -6,6 +6,7 @@ A file is not opened for as long as FOLDER has one of its name with `.held` at t
 """
 
 import argparse
+import contextlib
 import errno
 import os
 import time
@@ -85,4 +86,5 @@ if __name__ == "__main__":
     parser.add_argument("--direct-io", action="store_true")
     parser.add_argument("--append-only", action="store_true")
     options = parser.parse_args()
-    mfusepy.FUSE(Remote(options), options.mount, foreground=True)
+    with contextlib.suppress(RuntimeError):  # which is how libfuse reports SIGTERM
+        mfusepy.FUSE(Remote(options), options.mount, foreground=True)

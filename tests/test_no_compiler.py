@@ -253,3 +253,19 @@ def test_a_stand_in_for_torchs_profiler_still_has_operators(script):
     for done in (execute(sys.executable, program), cli("run", "-q", "-o", "run.tape", program)):
         assert done.stdout == "[[[3]]]\n" * 2
     assert rows(tapeline.load("run.tape"), "from spans where kind = 'op'") == []
+
+
+def test_the_gate_does_not_pass_a_run_that_lost_its_operators(script, monkeypatch):
+    program = script("""
+        import sys, time, torch, tapeline
+        for _ in range(20):
+            time.sleep(float(sys.argv[1]))
+            tapeline.step()
+    """)
+    cli("run", "-q", "-o", "after.tape", program, 0.001)
+    monkeypatch.delenv("CXX")
+    monkeypatch.delenv("TAPELINE_CACHE")
+    cli("run", "-q", "-o", "before.tape", program, 0.01)
+    gate = tapeline.load("before.tape").diff("after.tape", fail_over=10).data["gate"]
+    assert gate["verdict"] == "unknown"
+    assert "operators: True, then False" in gate["message"]

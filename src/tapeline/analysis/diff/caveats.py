@@ -90,6 +90,7 @@ def _about_recording(
     a, b = (one.events.processes[s.process] for one, s in zip(tables, scopes, strict=True))
     old, new = a.config or {}, b.config or {}
     options = {name: (old[name], new.get(name)) for name in old if name not in _SAME_COST}
+    options["operators"] = a.operator_tids != frozenset(), b.operator_tids != frozenset()
     options["imported"] = tables[0].events.is_imported, tables[1].events.is_imported
     if differences := _differences(options):
         yield Caveat(
