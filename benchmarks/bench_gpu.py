@@ -18,7 +18,7 @@ from torch import nn
 from torch.profiler import profile
 
 import tapeline
-from tapeline.trace.tape import Tape
+from tapeline.readers.tape import Tape
 
 ROUNDS, STEPS, REPEATS = 3, 10, 15
 PROFILERS: dict[str, Callable[[], Any]] = {

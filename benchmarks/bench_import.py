@@ -42,7 +42,7 @@ TraceAnalysis(trace_dir=sys.argv[1]).get_gpu_kernel_breakdown(visualize=False)
 print(time.perf_counter() - start)
 """
 OURS = """
-import time, tapeline.reading
+import time, tapeline.api.reading
 start = time.perf_counter()
 assert tapeline.load({path!r}).top("kernel").data
 open({result!r}, "w").write(str(time.perf_counter() - start))

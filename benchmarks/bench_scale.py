@@ -25,12 +25,12 @@ def scaling(title: str, question: str, tapes: dict[int, str]) -> int:
     peaks = {}
 
     def run(size: int) -> float:
-        code = f"import tapeline.reading; trace = tapeline.load({tapes[size]!r}); {question}"
+        code = f"import tapeline.api.reading; trace = tapeline.load({tapes[size]!r}); {question}"
         elapsed, peaks[size] = in_new_process(code)
         return elapsed
 
     runs = {str(size): lambda size=size: run(size) for size in SIZES}
-    best = best_of(2, {**runs, "start": lambda: in_new_process("import tapeline.reading")[0]})
+    best = best_of(2, {**runs, "start": lambda: in_new_process("import tapeline.api.reading")[0]})
     small, large = (best[str(size)] - best["start"] for size in SIZES)
     show(f"{title}: 1 million, 10 million", f"{small:.2f} s, {large:.2f} s")
     check(f"{title}, 10 million against 1 million", large / small, "x", at_most=12)

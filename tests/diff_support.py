@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from support import MIB, MS
 
-from tapeline.layout import Origin
-from tapeline.reading import Trace
-from tapeline.trace import events as model
-from tapeline.trace.events import NONE, Frame, Label, Module, Process, Thread
+from tapeline import events as model
+from tapeline.api.reading import Trace
+from tapeline.events import NONE, Frame, Label, Module, Process, Thread
+from tapeline.schema.layout import Origin
 
 SAMPLE_NS = 2 * MS
 
@@ -177,5 +177,5 @@ class _Writer:
         events.allocations = model.Allocations.of(
             len(size), process=process, alloc_ns=made, bytes=size, span=span, stack=stack
         )
-        events.fates = model.Fates.of(len(size), free_ns=freed)
+        events.outcomes = model.AllocationOutcomes.of(len(size), free_ns=freed)
         return events

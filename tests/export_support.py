@@ -1,17 +1,7 @@
 """Traces with chosen times, which the tests of export share."""
 
-from tapeline.reading import Trace
-from tapeline.trace.events import (
-    FLOW_KINDS,
-    NONE,
-    Events,
-    Flows,
-    Label,
-    Points,
-    Process,
-    Spans,
-    Thread,
-)
+from tapeline.api.reading import Trace
+from tapeline.events import FLOW_KINDS, NONE, Events, Flows, Label, Points, Process, Spans, Thread
 
 
 def span(label, start, end, parent=NONE, **columns):

@@ -16,7 +16,7 @@ from tapeline.compat._chrome import ChromeWriter
 from tapeline.compat._config import ProfilerConfig, ProfilerState, Request
 from tapeline.compat._events import Listing, event_list
 from tapeline.compat._excerpt import Excerpt
-from tapeline.formats.opening import open_trace
+from tapeline.readers.opening import open_trace
 
 WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 CALLS = ("cuda_runtime", "cuda_driver")

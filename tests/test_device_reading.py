@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from support import MS, perfetto, rows, value
 
 import tapeline
-from tapeline.layout import Origin
-from tapeline.trace import nesting
-from tapeline.trace.events import NONE, Frame, Label, Process, Samples, Thread
+from tapeline.events import NONE, Frame, Label, Process, Samples, Thread, nesting
+from tapeline.schema.layout import Origin
 
 Found = collections.namedtuple("Found", "line module cost_ns message")
 both_modes = pytest.mark.parametrize("has_calls", [True, False], ids=["cupti", "events"])

@@ -11,8 +11,8 @@ from browser_support import VIEWS, Visit, chromium
 from support import cli, column, verb
 
 import tapeline
+from tapeline import progress
 from tapeline.cli.output import showing_progress
-from tapeline.trace import progress
 
 NAME = "a\x1b[2J\x7f\x9b\u202e\u2066\u061cz"
 SHOWN = r"a\x1b[2J\x7f\x9b\u202e\u2066\u061cz"

@@ -13,8 +13,8 @@ from support import cli, cli_json, refusal, rows
 
 import tapeline
 from tapeline.errors import ArgumentError, TraceError
-from tapeline.layout import Origin
-from tapeline.trace.events import Frame, Label, Samples, Thread
+from tapeline.events import Frame, Label, Samples, Thread
+from tapeline.schema.layout import Origin
 
 SUFFIXES = [".json", ".json.gz", ".pftrace", ".folded", ".parquet"]
 

@@ -10,10 +10,10 @@ from export_support import gpu_trace, made, span
 from support import perfetto, record, rows
 
 from tapeline.cli.export import export as export_command
-from tapeline.formats import timeline
-from tapeline.formats.timeline import ExportWarning
-from tapeline.layout import Origin
-from tapeline.trace.events import Frame, Label, Process, SpanFlag, Thread
+from tapeline.events import Frame, Label, Process, SpanFlag, Thread
+from tapeline.schema.layout import Origin
+from tapeline.writers import timeline
+from tapeline.writers.timeline import ExportWarning
 
 both_formats = pytest.mark.parametrize("name", ["out.json", "out.pftrace"])
 
@@ -228,7 +228,7 @@ def test_flows_go_any_way_and_those_that_json_cannot_draw_are_counted(shared, mo
     assert ask(shared, trace.export("out.pftrace"), FLOWS) == [flows_of(trace)]
     with pytest.warns(ExportWarning, match="Left out 1 flow:"):
         trace.export("out.json")
-    monkeypatch.setattr("tapeline.reading.load", lambda _: trace)
+    monkeypatch.setattr("tapeline.api.reading.load", lambda _: trace)
     export_command("made", Path("out.json"), force=True)
     assert capsys.readouterr().err.startswith("tapeline: Left out 1 flow:")
     lost = Counter([("second", 210, "task", 300)])

@@ -24,7 +24,7 @@ from support import (
 
 import tapeline
 from tapeline import liveness
-from tapeline.layout import SWITCH_SUFFIX
+from tapeline.schema.layout import SWITCH_SUFFIX
 
 
 @pytest.fixture(params=["overlay", "remote", "remote without mappings"])

@@ -6,8 +6,8 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import tapeline
-from tapeline.trace.events import Label
-from tapeline.trace.flops import flops_of
+from tapeline.events import Label
+from tapeline.model.flops import flops_of
 
 pytestmark = pytest.mark.usefixtures("torch")
 

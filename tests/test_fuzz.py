@@ -10,7 +10,7 @@ from fuzz import cases
 from support import column, rows
 
 import tapeline
-from tapeline.layout import ChunkKind, NoteKind
+from tapeline.schema.layout import ChunkKind, NoteKind
 
 FORMAT_1 = Path(__file__).with_name("data") / "format-1.tape"
 

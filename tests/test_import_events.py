@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import column, line_of, record, rows, value
 
 import tapeline
-from tapeline.formats.opening import open_trace
+from tapeline.readers.opening import open_trace
 
 US = 1000
 LINKS = """

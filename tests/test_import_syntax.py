@@ -12,8 +12,8 @@ from support import column, refusal, rows, value
 
 import tapeline
 from tapeline.errors import TraceError
-from tapeline.formats.chrome_in import limits, source
-from tapeline.formats.opening import open_trace
+from tapeline.readers.chrome import limits, source
+from tapeline.readers.opening import open_trace
 
 EVENTS = [
     {"ph": "X", "name": "naïve 日本", "pid": 1, "tid": 2, "ts": 10, "dur": 20},

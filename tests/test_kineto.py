@@ -12,7 +12,7 @@ import pytest
 from support import MS, TAPELINE, cli, column, line_of, record, refusal, rows, value, wait_until
 
 import tapeline
-from tapeline.record import kineto, kineto_file
+from tapeline.record.engines import kineto, kineto_file
 
 NO_COMPILER = {"CXX": "no-such-compiler", "TAPELINE_CACHE": "cache"}
 TRAINING = """

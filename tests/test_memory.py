@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import MIB, cli, execute, line_of, record, rows, value
 
 import tapeline
-from tapeline.trace import lifetimes
+from tapeline.readers.tape import lifetimes
 
 
 def grouped(alive, key):

@@ -8,8 +8,8 @@ from export_support import made, span
 from support import record
 
 import tapeline
-from tapeline.layout import FILE_HEADER, Chore, Origin
-from tapeline.trace.events import Frame, Label, Process
+from tapeline.events import Frame, Label, Process
+from tapeline.schema.layout import FILE_HEADER, Origin, RecorderTask
 
 US = 1000
 
@@ -107,6 +107,6 @@ def test_timings_that_are_absent_or_damaged_give_no_estimate(tmp_path):
     (file,) = tmp_path.glob("run.tape/*.tapeline")
     data = bytearray(file.read_bytes())
     for cost in ((0, 0), (2**62, 1), (5, -1)):
-        struct.pack_into("<2q", data, FILE_HEADER.size - 256 + 16 * Chore.BEGIN_SPAN, *cost)
+        struct.pack_into("<2q", data, FILE_HEADER.size - 256 + 16 * RecorderTask.BEGIN_SPAN, *cost)
         file.write_bytes(data)
         assert tapeline.load("run.tape").summary().data["overhead"] is None

@@ -15,7 +15,7 @@ from support import MS, cli, cli_json, column, execute, refusal, rows, value
 
 import tapeline
 from tapeline.analysis.ranks import ranks_of
-from tapeline.reducing import pool
+from tapeline.execution import pool
 
 SKEWS_US = [0, 3_000_000, -7_500_000, 40_000]
 
@@ -179,7 +179,7 @@ def test_the_pool_gives_the_same_and_does_not_run_an_unguarded_script_again(scri
     folder = Job(4).train(10, slow(1)).save(clock=skewed)
     program = script("""
         import json, tapeline
-        from tapeline.reducing import pool
+        from tapeline.execution import pool
         pool._worker_count, pool.reduce_file = lambda _: 2, None
         open("runs", "a").write("x")
         print(json.dumps(tapeline.load("job").ranks().data))

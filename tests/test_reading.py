@@ -13,7 +13,7 @@ import pytest
 from support import cli, cli_json, column, execute, refusal, rows, value, verb
 
 import tapeline
-from tapeline.trace import progress
+from tapeline import progress
 
 # Written by program.py in the same folder. The folder names in its stacks are made up.
 FORMAT_1 = Path(__file__).with_name("data") / "format-1.tape"

@@ -14,14 +14,14 @@ from hypothesis import strategies as st
 from support import cli, cli_json, refusal, value
 
 import tapeline
-from tapeline import reporting
 from tapeline.analysis.memory import heaps
-from tapeline.analysis.report import curves, detail
-from tapeline.analysis.report.flame import flames
-from tapeline.analysis.report.tracks import tracks_of
-from tapeline.formats.selection import Selection
-from tapeline.layout import Origin
-from tapeline.trace.events import NONE, Frame, Label, Process, SpanFlag
+from tapeline.events import NONE, Frame, Label, Process, SpanFlag
+from tapeline.model.selection import Selection
+from tapeline.report import assembly
+from tapeline.report.contents import curves, detail
+from tapeline.report.contents.flame import flames
+from tapeline.report.contents.tracks import tracks_of
+from tapeline.schema.layout import Origin
 
 TAPE = Path(__file__).with_name("data") / "format-1.tape"
 # Machado, Oliveira and Fernandes (2009), at full severity, on linear RGB.
@@ -119,8 +119,8 @@ def test_a_page_of_spans_with_large_arguments_shrinks_to_fit(monkeypatch):
     labels = [Label("user", "a", args=f'{{"x": "{noise.bytes(200).hex()}"}}') for _ in range(2000)]
     trace = made([span(label, 9000 * n, 9000 * n + n) for n, label in enumerate(labels)])
     whole = trace.report("whole.html").stat().st_size
-    monkeypatch.setattr(reporting, "_SMALL_FILE", (2000, 100_000))
-    monkeypatch.setattr(reporting, "_FEWEST_SPANS", 100)
+    monkeypatch.setattr(assembly, "_SMALL_FILE", (2000, 100_000))
+    monkeypatch.setattr(assembly, "_FEWEST_SPANS", 100)
     assert trace.report("less.html").stat().st_size < whole - 400_000
 
 
@@ -201,7 +201,7 @@ def test_device_work_is_under_what_launched_it():
     ids=["phases", "roles"],
 )
 def test_colour_blind_readers_can_tell_the_colours_apart(names, sight):
-    style = resources.files("tapeline.render.page").joinpath("css", "theme.css").read_text()
+    style = resources.files("tapeline.report.page").joinpath("css", "theme.css").read_text()
     hexes = [found for name in names.split() for found in re.findall(f"--{name}: #(\\w+);", style)]
     assert len(hexes) == 6  # so both themes have the same
     rgb = np.array([list(bytes.fromhex(one)) for one in hexes]) / 255

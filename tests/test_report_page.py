@@ -14,10 +14,11 @@ from export_support import gpu_trace, made, span
 from support import MS, cli, line_of, record, rows, value
 
 import tapeline
-from tapeline import reporting, units
+from tapeline import units
 from tapeline.analysis.ranks import ranks_of
-from tapeline.layout import Origin
-from tapeline.trace.events import Frame, Health, Label, Process, Thread
+from tapeline.events import Frame, Health, Label, Process, Thread
+from tapeline.report import assembly
+from tapeline.schema.layout import Origin
 
 PROGRAM = """
 import time, torch, tapeline
@@ -405,8 +406,8 @@ def test_a_notebook_shows_the_same_page_in_a_sandbox(visit, run):
 
 
 def test_a_page_with_less_detail_says_so_and_names_the_option(visit, run, monkeypatch):
-    monkeypatch.setattr(reporting, "_SMALL_FILE", (10, 10**9))
-    monkeypatch.setattr(reporting, "_LARGE_FILE", (400, 10**9))
+    monkeypatch.setattr(assembly, "_SMALL_FILE", (10, 10**9))
+    monkeypatch.setattr(assembly, "_LARGE_FILE", (400, 10**9))
     visit.open(run.trace.report("less.html"), view="timeline")
     assert re.search(
         r"are merged.*exact.*tapeline report run.tape --steps \d+:\d+", visit.text(".note")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import column, execute, record, value
 
-from tapeline.record import shim, shim_cache
+from tapeline.record.engines import shim, shim_cache
 
 OPERATOR = "import torch; torch.ones(2).neg()"
 RUNS = "select count(*) from spans where name = 'aten::neg'"
@@ -109,7 +109,7 @@ def test_a_link_in_the_cache_is_not_written_through(cached, monkeypatch, suffix)
 def test_with_no_home_the_cache_is_private_and_temporary(home):
     program = f"""if True:
         import os, pwd
-        from tapeline.record import shim_cache
+        from tapeline.record.engines import shim_cache
         pwd.getpwuid = {{}}.__getitem__
         {home}
         print(shim_cache.path_of("shim.so").parent)

@@ -9,7 +9,7 @@ import pytest
 from support import column, execute, record, verb
 
 import tapeline
-from tapeline.analysis.report.excerpts import excerpts_of
+from tapeline.report.contents.excerpts import excerpts_of
 
 SECRET = "made-up-secret"
 MODEL = """import time, tapeline

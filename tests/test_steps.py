@@ -7,8 +7,8 @@ from export_support import made, span
 from support import MS, column, line_of, record, rows, value
 
 import tapeline
-from tapeline.layout import Origin
-from tapeline.trace.events import Frame, Label
+from tapeline.events import Frame, Label
+from tapeline.schema.layout import Origin
 
 PARTS = "data_ns, forward_ns, backward_ns, optimizer_ns, comm_ns, other_ns"
 

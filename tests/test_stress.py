@@ -16,7 +16,7 @@ import pytest
 from support import cli, column, execute, rows, value, wait_until
 
 import tapeline
-from tapeline.record import shim
+from tapeline.record.engines import shim
 
 PROGRAMS = Path(__file__).with_name("stress")
 IS_WHOLE = bool(os.environ.get("STRESS"))
@@ -129,7 +129,7 @@ def test_eight_processes_build_the_shim_at_once_and_one_is_killed(torch, script)
         """,
         "compiler.py",
     )
-    build = "from tapeline.record import shim; print(shim.ensure_built(shim.find_torch()).path)"
+    build = "from tapeline.record.engines.shim import *; print(ensure_built(find_torch()).path)"
     settings = {"TAPELINE_CACHE": "cache", "CXX": shlex.join([sys.executable, compiler])}
     builders = [
         subprocess.Popen(

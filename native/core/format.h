@@ -1,4 +1,4 @@
-// The tape format. `src/tapeline/trace/tape_format.py` reads what this file defines.
+// The tape format. `src/tapeline/readers/tape/file.py` reads what this file defines.
 //
 // A tape is a directory with one file per process. A file is a FileHeader and then chunks, each a
 // whole number of pages that starts with a ChunkHeader. All numbers are little-endian.
@@ -73,7 +73,7 @@ enum class Loss : uint32_t {
 };
 
 // The recorder times itself at random ones of its hooks, and at every new chunk.
-enum class Chore : uint32_t {
+enum class RecorderTask : uint32_t {
   kBeginOperator,  // with what torch does to call it
   kEndOperator,
   kAllocate,
@@ -119,7 +119,7 @@ struct FileHeader {
   uint64_t ring_bytes;  // 0 unless the file is a ring
   Tick horizon;         // 0 until a ring has dropped something
   uint64_t is_paused;
-  Cost costs[16];  // by Chore
+  Cost costs[16];  // by RecorderTask
 
   // The rest may be all zero.
   ProcessMark writer;

@@ -103,10 +103,10 @@ int Ring::drop_oldest_stretch(const os::File& file) {
 
   std::vector<Extent> unused = std::exchange(restated_, {});
   restated_bytes_ = 0;
-  const std::vector<AllocationRecord> alive = past_.allocations();
+  const std::vector<AllocationRecord> alive = carryover_.allocations();
   const std::string_view alive_bytes(reinterpret_cast<const char*>(alive.data()),
                                      alive.size() * sizeof(AllocationRecord));
-  int error = restate(file, ChunkKind::kNotes, horizon, past_.notes(),
+  int error = restate(file, ChunkKind::kNotes, horizon, carryover_.notes(),
                       [](std::string_view rest) { return NoteView{rest}.header().bytes; });
   if (!error) {
     error = restate(file, ChunkKind::kAllocations, horizon, alive_bytes,
@@ -120,7 +120,7 @@ int Ring::drop_oldest_stretch(const os::File& file) {
   if ((error = header_.save(file))) return error;
 
   lock.lock();
-  restated_ids_ = past_.take_ids();
+  restated_ids_ = carryover_.take_ids();
   std::erase_if(members_, [&](const auto& entry) {
     // Notes stay for one more stretch: an event under way when it ended may have used them.
     Chunk& chunk = *entry.second.chunk;
@@ -161,25 +161,25 @@ void Ring::remember_until(const os::File& file, uint64_t stretch, Tick horizon) 
       resumed = resumes_.front();
     }
   }
-  size_t note_bytes = past_.notes().size();
+  size_t note_bytes = carryover_.notes().size();
   for (const Chunk* chunk : older) {
     if (chunk->head.kind == ChunkKind::kNotes) note_bytes += chunk->head.bytes;
   }
   std::string notes;
   notes.reserve(note_bytes);
-  notes += past_.notes();
+  notes += carryover_.notes();
   for (const Chunk* chunk : older) {
     if (chunk->head.kind == ChunkKind::kAllocations) {
-      past_.add_allocations(read(file, *chunk), horizon_, horizon);
+      carryover_.add_allocations(read(file, *chunk), horizon_, horizon);
     } else if (chunk->head.kind == ChunkKind::kFrees) {
-      past_.add_frees(read(file, *chunk), horizon_, horizon);
+      carryover_.add_frees(read(file, *chunk), horizon_, horizon);
     } else if (chunk->head.kind == ChunkKind::kNotes) {
       notes += read(file, *chunk);
     }
   }
   const size_t most_allocations = space_.limit() / 8 / sizeof(AllocationRecord);
-  header_.count(Loss::kNoRoomInRing, past_.settle(resumed, most_allocations));
-  past_.keep_notes(notes, std::move(ids), lanes);
+  header_.count(Loss::kNoRoomInRing, carryover_.settle(resumed, most_allocations));
+  carryover_.keep_notes(notes, std::move(ids), lanes);
 }
 
 template <class NextSize>

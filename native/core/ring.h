@@ -10,7 +10,7 @@
 #include <map>
 #include <vector>
 
-#include "core/past.h"
+#include "core/carryover.h"
 #include "core/space.h"
 
 namespace tapeline {
@@ -72,7 +72,7 @@ class Ring {
   std::unordered_set<Id> restated_ids_;
 
   // The dropping thread's.
-  Past past_;
+  Carryover carryover_;
   Tick horizon_ = 0;
   std::vector<Extent> restated_;
   uint64_t restatements_ = 0;

@@ -20,9 +20,9 @@ uint64_t definitions() {
 
 }  // namespace
 
-int Stopwatch::time(Chore chore, void (*body)(void*), void* argument) {
+int Stopwatch::time(RecorderTask task, void (*body)(void*), void* argument) {
   const int others = std::exchange(thread_state.hooks_until_timed, 0);
-  const Stopwatch watch(chore);
+  const Stopwatch watch(task);
   const int gap = std::exchange(thread_state.hooks_until_timed, others);
   body(argument);
   return gap;
@@ -43,8 +43,8 @@ int Stopwatch::time(Chore chore, void (*body)(void*), void* argument) {
   if (!lane || ticks > kLongestHook || clock_cost_ > kLongestHook) return;
   // A name or stack is defined in the first step alone, but a span's arguments may be new each
   // time.
-  if (chore_ != Chore::kBeginSpan && lane->definitions() != definitions_) return;
-  lane->tape().add_cost(chore_, {static_cast<int64_t>(ticks - clock_cost_), 1});
+  if (task_ != RecorderTask::kBeginSpan && lane->definitions() != definitions_) return;
+  lane->tape().add_cost(task_, {static_cast<int64_t>(ticks - clock_cost_), 1});
 }
 
 }  // namespace tapeline

@@ -8,7 +8,7 @@ namespace tapeline {
 
 class Stopwatch {
  public:
-  [[gnu::always_inline]] explicit Stopwatch(Chore chore) : chore_(chore) {
+  [[gnu::always_inline]] explicit Stopwatch(RecorderTask task) : task_(task) {
     if (--detail::thread_state.hooks_until_timed < 0) [[unlikely]] {
       start();
     }
@@ -22,7 +22,7 @@ class Stopwatch {
   Stopwatch& operator=(const Stopwatch&) = delete;
 
   // For a caller that keeps its own count. Returns how many hooks to let pass before the next.
-  static int time(Chore chore, void (*body)(void*), void* argument);
+  static int time(RecorderTask task, void (*body)(void*), void* argument);
 
  private:
   void start();
@@ -31,7 +31,7 @@ class Stopwatch {
   Tick start_ = 0;
   Tick clock_cost_;
   uint64_t definitions_;
-  const Chore chore_;
+  const RecorderTask task_;
 };
 
 }  // namespace tapeline

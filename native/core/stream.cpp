@@ -27,7 +27,7 @@ bool Stream::grow(size_t bytes) {
   used_ = 0;
   capacity_ = next->head.bytes - sizeof(ChunkHeader);
   total_bytes_ += next->head.bytes;
-  tape_.add_cost(Chore::kAddChunk, {static_cast<int64_t>(now() - start), next->head.bytes});
+  tape_.add_cost(RecorderTask::kAddChunk, {static_cast<int64_t>(now() - start), next->head.bytes});
   return true;
 }
 

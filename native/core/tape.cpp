@@ -249,10 +249,10 @@ bool Tape::leader_has_stopped() const {
 
 void Tape::count(Loss loss) { header_.count(loss); }
 
-void Tape::add_cost(Chore chore, Cost cost) {
+void Tape::add_cost(RecorderTask task, Cost cost) {
   if (has_ended_) return;
   header_.change([&](FileHeader& header) {
-    Cost& total = header.costs[static_cast<size_t>(chore)];
+    Cost& total = header.costs[static_cast<size_t>(task)];
     total = {total.ticks + cost.ticks, total.count + cost.count};
   });
 }

@@ -1,4 +1,4 @@
-// What devices add to the tape format. `src/tapeline/trace/tape_device.py` reads it.
+// What devices add to the tape format. `src/tapeline/readers/tape/device.py` reads it.
 //
 // Work is written when it is known to be over, by whichever thread learns that, so records come
 // late and in any order. A call into the device's runtime is an ordinary span, whose `link` is the

@@ -66,7 +66,7 @@ bool open_span(LabelKind kind, PyObject* name, PyObject* args, Source source, En
     entry.nvtx_range = gpu::ranges::begin(utf8(name), !owner_of_range(cpython::current_frame()));
   }
   if (!records_here()) return true;
-  const Stopwatch watch(Chore::kBeginSpan);
+  const Stopwatch watch(RecorderTask::kBeginSpan);
   std::string json;
   if (!args_json(args, json)) return false;
   Lane* lane = current_lane();
@@ -99,7 +99,7 @@ void close_span(const Entry entry) {
   }
   if (entry.timed_start) end_timing_span(entry.timed_start);
   if (entry.handle.span) {
-    const Stopwatch watch(Chore::kEndSpan);
+    const Stopwatch watch(RecorderTask::kEndSpan);
     end_span(entry.handle);
   }
   if (entry.nvtx_range) gpu::ranges::end(entry.nvtx_range);

@@ -82,7 +82,7 @@ void begin_c_call(Lane& lane, PyFrameObject* frame, PyObject* callable) {
 
 int on_profile_event(PyObject*, PyFrameObject* frame, int what, PyObject* argument) {
   const bool begins = what == PyTrace_CALL || what == PyTrace_C_CALL;
-  const Stopwatch watch(begins ? Chore::kBeginCall : Chore::kEndCall);
+  const Stopwatch watch(begins ? RecorderTask::kBeginCall : RecorderTask::kEndCall);
   Lane* lane = own_module ? current_lane() : nullptr;
   if (!lane) return 0;
   contained(*lane, [&] {

@@ -1,5 +1,5 @@
 // Turns the ranges of NVIDIA's `nvtx` package into spans. That package does nothing unless a tool
-// is injected into it, so this extension is also such a tool. See record/nvtx.py.
+// is injected into it, so this extension is also such a tool. See record/engines/nvtx.py.
 #if __has_include(<nvtx3/nvToolsExt.h>)
 #define NVTX_NO_IMPL
 #include <nvtx3/nvToolsExt.h>

@@ -59,7 +59,7 @@ void begin_operator(const TorchEvent& event) {
 }
 
 void end_operator(const void* token) {
-  const Stopwatch watch(Chore::kEndOperator);
+  const Stopwatch watch(RecorderTask::kEndOperator);
   const Tick tick = now();
   if (Lane* lane = current_lane()) lane->end_matching(token, tick);
 }
@@ -76,7 +76,7 @@ void end_range(const RangeHandle& handle) { end_span(std::bit_cast<SpanHandle>(h
 uint64_t number_of(const void* address) { return reinterpret_cast<uintptr_t>(address); }
 
 void allocated(const void* address, size_t bytes) {
-  const Stopwatch watch(Chore::kAllocate);
+  const Stopwatch watch(RecorderTask::kAllocate);
   Lane* lane = current_lane();
   if (!lane) return;
   contained(*lane, [&] {
@@ -94,7 +94,7 @@ void allocated(const void* address, size_t bytes) {
 }
 
 void freed(const void* address) {
-  const Stopwatch watch(Chore::kFree);
+  const Stopwatch watch(RecorderTask::kFree);
   if (Lane* lane = current_lane()) lane->frees.append(FreeRecord{now(), number_of(address)});
 }
 

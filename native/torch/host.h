@@ -51,7 +51,7 @@ struct Host {
   void (*found)(const void* address, size_t bytes, bool is_from_before);
   void (*has_role)(const void* address, Role role, Id module);
   // Runs `body` and notes how long it took. Returns how many calls to let pass before the next.
-  int (*time)(Chore, void (*body)(void*), void* argument);
+  int (*time)(RecorderTask, void (*body)(void*), void* argument);
 };
 
 // A callback of its own for each of these, so that they cost nothing while they are off.

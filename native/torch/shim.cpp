@@ -157,7 +157,7 @@ Context begin_range(const RecordFunction& function, TorchEvent event) {
   // In the caches, torch's code is warmer than a rehearsal's first run and colder than its second.
   thread_state.times_second_rehearsal ^= true;
   if (thread_state.times_second_rehearsal) rehearse_callback(function);
-  thread_state.calls_until_timed = host->time(Chore::kBeginOperator, body, &call);
+  thread_state.calls_until_timed = host->time(RecorderTask::kBeginOperator, body, &call);
   return std::move(call.context);
 }
 

@@ -4,16 +4,16 @@ from typing import TYPE_CHECKING
 
 from tapeline import _native
 from tapeline._native import counter, is_recording, mark, pop, push, span
+from tapeline.api.recording import Recording, profile, start, stop
 from tapeline.errors import Error
 from tapeline.record import annotations as _annotations
 from tapeline.record import environment as _environment
 from tapeline.record.annotations import step
 from tapeline.record.config import Config
 from tapeline.record.devices import register_device
-from tapeline.recording import Recording, profile, start, stop
 
 if TYPE_CHECKING:
-    from tapeline.reading import Trace, load
+    from tapeline.api.reading import Trace, load
     from tapeline.record.line_profile import LineProfile
 
 __all__ = [
@@ -37,7 +37,7 @@ __all__ = [
 ]
 
 # Reading needs DuckDB and NumPy, which a recorded program should not have to load.
-_LAZY = {"Trace": "reading", "load": "reading", "LineProfile": "record.line_profile"}
+_LAZY = {"Trace": "api.reading", "load": "api.reading", "LineProfile": "record.line_profile"}
 
 
 def __getattr__(name: str) -> object:
@@ -54,7 +54,7 @@ def __getattr__(name: str) -> object:
 
 def load_ipython_extension(shell: object) -> None:
     """What `%load_ext tapeline` calls."""
-    from tapeline import notebook
+    from tapeline.api import notebook
 
     notebook.register(shell)
 

@@ -5,7 +5,7 @@ import sys
 import time
 
 from tapeline import system
-from tapeline.layout import FILE_HEADER, FILE_HEADER_END, FileFlag, FileState
+from tapeline.schema.layout import FILE_HEADER, FILE_HEADER_END, FileFlag, FileState
 
 # A writer that cannot be seen from here has died when it has been silent for this long.
 SILENCE_SECONDS = 30

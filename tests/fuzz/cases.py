@@ -17,7 +17,7 @@ from support import cli
 
 import tapeline
 from fuzz import chrome, tapes
-from tapeline.formats.timeline import ExportWarning
+from tapeline.writers.timeline import ExportWarning
 
 CPU_SECONDS, MEMORY_BYTES = 10, 1 << 30  # for one question about a trace of under 1 MB
 RANKINGS = ["op", "shape", "module", "line", "function", "kernel", "thread"]

@@ -5,7 +5,7 @@ import gzip
 import json
 
 from fuzz.tapes import NUMBERS, TEXTS
-from tapeline.formats.chrome_in.vocabulary import KINDS, TORCH_KINDS
+from tapeline.readers.chrome.vocabulary import KINDS, TORCH_KINDS
 
 VALUES = [
     *(None, True, 0.0005, -0.5, 1e15, 4e15, 1e308, float("nan"), 2**64, 10**30, *NUMBERS),

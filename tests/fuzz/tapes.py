@@ -4,8 +4,8 @@ import struct
 
 import numpy as np
 
-from tapeline.layout import ChunkKind
-from tapeline.trace.tape_format import RECORDS
+from tapeline.readers.tape.file import RECORDS
+from tapeline.schema.layout import ChunkKind
 
 PAGE, CHUNK_HEADER = 4096, 64
 NUMBERS = [0, 1, 2, 3, 7, 255, -1, -2, 2**24 - 1, 2**31 - 1, 2**31, 2**32 - 1, 2**48, 2**56, 2**62]

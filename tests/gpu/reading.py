@@ -10,10 +10,10 @@ import pytest
 from support import execute, line_of
 
 from gpu import build
-from tapeline.trace.events import NONE
-from tapeline.trace.steps import Steps
-from tapeline.trace.structure import Phase, Structure
-from tapeline.trace.tape import Tape
+from tapeline.events import NONE
+from tapeline.model.steps import Steps
+from tapeline.model.structure import Phase, Structure
+from tapeline.readers.tape import Tape
 
 simulated_only = pytest.mark.skipif(build.IS_REAL, reason="needs the simulated device's controls")
 real_only = pytest.mark.skipif(not build.IS_REAL, reason="needs a GPU: run make test-gpu")

@@ -105,7 +105,7 @@ def test_graphs_and_triton_land_on_their_lines(run):
 
 def test_memory_equals_the_allocators_own_figures(run):
     tape = run.read("train.tape")
-    blocks, freed = tape.events.allocations, tape.events.fates.free_ns
+    blocks, freed = tape.events.allocations, tape.events.outcomes.free_ns
     on_gpu = blocks.device == tape.events.devices.index("cuda:0")
     is_freed = on_gpu & (freed >= 0)
     times = np.append(freed[is_freed], blocks.alloc_ns[on_gpu])

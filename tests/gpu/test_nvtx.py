@@ -175,7 +175,7 @@ def test_the_nvtx_engine_says_what_it_cannot_do(script, capsys):
     assert "no tool is collecting" in cli("run", "--engine=nvtx", program, status=3).stderr
     assert "nothing would go to x.tape" in refusal("run", "--engine=nvtx", "-o", "x.tape", program)
     assert "ring needs one" in refusal("run", "--engine=nvtx", "--ring=8MB", program)
-    assert "need the native engine" in refusal("run", "--engine=kineto", "--nvtx", program)
+    assert "needs the native engine" in refusal("run", "--engine=kineto", "--nvtx", program)
     with tapeline.profile(engine="nvtx") as recording:
         pass
     assert "no tool is collecting" in capsys.readouterr().err

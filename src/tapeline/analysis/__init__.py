@@ -1,0 +1,1 @@
+"""One module or folder for each question. An analysis returns rows, and prints nothing."""

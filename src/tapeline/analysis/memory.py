@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapeline.analysis.lines import source_line
+from tapeline.analysis.time.lines import source_line
 from tapeline.errors import ArgumentError
-from tapeline.layout import Role
-from tapeline.trace import nesting
-from tapeline.trace.events import NONE, Column
-from tapeline.trace.private_tables import allocation_sites
-from tapeline.trace.tables import Tables
+from tapeline.events import NONE, Column, nesting
+from tapeline.model.private_tables import allocation_sites
+from tapeline.model.tables import Tables
+from tapeline.schema.layout import Role
 
 _CURVE_POINTS = 60
 _MOST_FAILURES = 10
@@ -110,7 +109,7 @@ class Heap:
         self.device = tables.events.devices[tables.events.allocations.device[rows.start]]
         self.made = tables.events.allocations.alloc_ns[rows]
         self.bytes = tables.events.allocations.bytes[rows]
-        self.freed = tables.events.fates.free_ns[rows]
+        self.freed = tables.events.outcomes.free_ns[rows]
         totals = self.totals()
         self.peak_index = int(totals.argmax())
         self.peak_bytes = int(totals[self.peak_index])
@@ -267,7 +266,7 @@ def _alive(tables: Tables, heap: Heap, time_ns: int, indices: Column) -> Alive:
     for index, size in bytes_by(site, sizes).items():
         frame = events.frames[sites[index].own]
         lines[(frame.file, frame.line) if sites[index].own else None] += size
-    holder = events.fates.module[rows]
+    holder = events.outcomes.module[rows]
     module = np.where(holder, holder, tables.structure.by_site(lambda s: s.module, site, "i4"))
     modules: Counter[tuple[str, str] | tuple[None, None]] = Counter()
     for index, size in bytes_by(module, sizes).items():

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tapeline.trace.events import Process
-from tapeline.trace.nesting import Intervals
-from tapeline.trace.steps import Loop
-from tapeline.trace.tables import Tables
+from tapeline.events import Process
+from tapeline.events.nesting import Intervals
+from tapeline.model.steps import Loop
+from tapeline.model.tables import Tables
 
 
 @dataclass(frozen=True)

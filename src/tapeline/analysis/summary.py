@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from tapeline.analysis.device import DeviceUse, device_parts, device_use
 from tapeline.analysis.findings import findings_of
 from tapeline.analysis.findings.evidence import Evidence, Finding
-from tapeline.analysis.lines import CodeTime, time_by_line
 from tapeline.analysis.memory import Alive, heaps, peak_of
-from tapeline.analysis.modules import ModuleTime, ranked_ns, time_by_module
-from tapeline.analysis.operators import OperatorTime, time_by_operator
-from tapeline.analysis.overhead import Overhead, overhead_of
 from tapeline.analysis.scope import Scope, recorded, scopes
-from tapeline.trace.events import Process
-from tapeline.trace.nesting import Intervals
-from tapeline.trace.steps import PARTS
-from tapeline.trace.structure import LOOP_RANGES
-from tapeline.trace.tables import Tables
+from tapeline.analysis.time.lines import CodeTime, time_by_line
+from tapeline.analysis.time.modules import ModuleTime, ranked_ns, time_by_module
+from tapeline.analysis.time.operators import OperatorTime, time_by_operator
+from tapeline.analysis.time.overhead import Overhead, overhead_of
+from tapeline.events import Process
+from tapeline.events.nesting import Intervals
+from tapeline.model.steps import PARTS
+from tapeline.model.structure import LOOP_RANGES
+from tapeline.model.tables import Tables
 
 _ROWS = 5
 

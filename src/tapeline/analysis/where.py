@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tapeline.layout import Origin
-from tapeline.trace.events import Column, Events, Process, SpanFlag
-from tapeline.trace.sites import Site, sites_of
-from tapeline.trace.tables import Tables
+from tapeline.events import Column, Events, Process, SpanFlag
+from tapeline.model.sites import Site, sites_of
+from tapeline.model.tables import Tables
+from tapeline.schema.layout import Origin
 
 # The sampler writes down a waiting thread ten times a second, so one that is silent has ended.
 _SILENT_NS = 1_000_000_000
@@ -97,7 +97,7 @@ def _place_of(
     opened = np.flatnonzero(is_open & (spans.start_ns >= resumed_ns))
     is_sampled = len(samples) > 0 and samples.time_ns[-1] > process.end_ns - _SILENT_NS
     last = int(np.where(is_open, -1, ends).argmax()) if not is_open.all() else None
-    is_main = events.threads[thread].tid == process.pid and not events.is_imported
+    is_main = events.is_main(thread) and not events.is_imported
     if not (len(opened) or is_sampled or (is_main and last is not None)):
         return
     if process.state == "stopped" and not len(opened):

@@ -11,8 +11,10 @@ from rich.text import Text
 from tapeline import _native
 from tapeline.cli.output import JsonOption, console, write_json
 from tapeline.errors import Error
-from tapeline.record import environment, gpu_support, shim
+from tapeline.record import environment
 from tapeline.record.config import Config
+from tapeline.record.engines import shim
+from tapeline.record.hooks import gpu_support
 from tapeline.render.text import printable
 from tapeline.scratch import Scratch
 
@@ -110,7 +112,7 @@ def _gpu_checks(torch: Path) -> Iterator[Check]:
 
 def _trial(name: str, program: str, wanted: str, what: str, engine: str = "auto") -> Check:
     """In a process of its own, in case it crashes."""
-    from tapeline.reading import load
+    from tapeline.api.reading import load
 
     with Scratch(".tape") as scratch:
         tape = scratch.path

@@ -35,9 +35,9 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Write a timeline for Perfetto, stacks for a flame graph, or a table."""
-    from tapeline.formats.export import suffix_of
-    from tapeline.formats.opening import check_apart
-    from tapeline.formats.timeline import ExportWarning
+    from tapeline.readers.opening import check_apart
+    from tapeline.writers.export import suffix_of
+    from tapeline.writers.timeline import ExportWarning
 
     # Before a long load.
     suffix = suffix_of(output)

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tapeline import _native, system
-from tapeline.layout import SKIPPED_SUFFIX
 from tapeline.record import notes
+from tapeline.schema.layout import SKIPPED_SUFFIX
 from tapeline.units import plural
 
 _SOONEST_SECONDS = 0.1

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
+from tapeline import progress
 from tapeline.render.text import plain
-from tapeline.trace import progress
 
 if TYPE_CHECKING:
-    from tapeline.reading import Trace
+    from tapeline.api.reading import Trace
     from tapeline.render.answer import Answer
 
 TraceArgument = Annotated[
@@ -56,7 +56,7 @@ def showing_progress() -> Iterator[None]:
 def opened(path: str, *, warn: bool = True) -> Iterator["Trace"]:
     """With `warn`, says on stderr what the trace lacks, which any figure from it then lacks too."""
     from tapeline.analysis.summary import problems
-    from tapeline.reading import load
+    from tapeline.api.reading import load
     from tapeline.render.summary import describe_problem
 
     with showing_progress():

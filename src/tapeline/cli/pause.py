@@ -10,9 +10,10 @@ import typer
 from tapeline import _native, units
 from tapeline.cli.output import console
 from tapeline.errors import Error, TraceError
-from tapeline.layout import PROCESS_SUFFIX
 from tapeline.record import switch
+from tapeline.record.engines import ENGINES
 from tapeline.render.text import plain
+from tapeline.schema.layout import PROCESS_SUFFIX
 
 TapeArgument = Annotated[str, typer.Argument(metavar="TRACE", help="The tape of a running job.")]
 _PATIENCE_SECONDS = 5
@@ -54,20 +55,21 @@ def _turn(tape: Path, is_on: bool) -> None:
 
 
 def _check_can_follow(files: list[Path]) -> None:
-    from tapeline.trace.tape import Tape
+    from tapeline.readers.tape import Tape
 
     if not _native.IS_NATIVE:
         raise TraceError("Pausing needs the native recorder, and so Linux. Record with --steps.")
     # The processes of a job share their options.
     running = [file for file in files if _are_paused([file])][:1]
     config = Tape(running, only_latest=True).processes[0].config if running else None
-    if (config or {}).get("engine") == "kineto":
+    engine = ENGINES.get(str((config or {}).get("engine")))
+    if engine and not engine.can_pause:
         raise TraceError("The Kineto engine cannot pause, and records on. Next time, use --steps.")
 
 
 def _are_paused(files: list[Path]) -> list[bool]:
     """For each process that has not ended."""
-    from tapeline.trace.tape_format import FileHeader
+    from tapeline.readers.tape.file import FileHeader
 
     paused = []
     for file in files:

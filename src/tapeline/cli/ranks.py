@@ -15,7 +15,7 @@ def ranks(
     as_json: JsonOption = False,
 ) -> None:
     """Ranks side by side, who is late, and where it loses the time."""
-    from tapeline.reducing import ranks_at
+    from tapeline.execution import ranks_at
     from tapeline.render.ranks import ranks_answer
 
     with showing_progress():

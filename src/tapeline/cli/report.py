@@ -28,7 +28,7 @@ def report(
     as_json: JsonOption = False,
 ) -> None:
     """One page that shows the whole run, and needs no server or network."""
-    from tapeline.reporting import target_of
+    from tapeline.report.assembly import target_of
 
     output = target_of(path, output, force)  # before a long load
     with opened(path) as trace:

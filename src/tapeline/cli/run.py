@@ -12,10 +12,11 @@ from typer.core import TyperCommand
 from tapeline.cli import child, missed
 from tapeline.cli.output import console, opened
 from tapeline.errors import ArgumentError, Error
-from tapeline.layout import is_beside_process_file
-from tapeline.record import environment, folder, notes, torch_hooks
-from tapeline.record.config import Config
-from tapeline.record.nvtx import NO_TAPE, check_tapeless
+from tapeline.record import environment, folder, notes
+from tapeline.record.config import Config, engine_of
+from tapeline.record.engines import checks
+from tapeline.record.engines.nvtx import NO_TAPE, check_tapeless
+from tapeline.schema.layout import is_beside_process_file
 
 _USAGE = "Give a script, -m module, or -- and a command: tapeline run train.py"
 _REMEDY = "Choose another path with -o, or pass --force to replace it or --append to join it."
@@ -90,8 +91,8 @@ def run(
     """Record a program, and every Python process that it starts. Then print the summary."""
     config = Config.from_dict({name: context.params[name] for name in Config().to_dict()})
     command, name = _command(context.meta["program"])
-    torch_hooks.build_shims(config, quiet)
-    if config.engine == "nvtx":
+    checks.build_shims(config, quiet)
+    if not engine_of(config).writes_tape:
         check_tapeless(output)
         variables = environment.for_command(NO_TAPE, config, os.environ)
         child.end_like(child.run_command(command, variables))

@@ -7,19 +7,21 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tapeline import _native, recording, system
+from tapeline import _native, system
+from tapeline.api import recording
 from tapeline.compat import _torch
 from tapeline.compat._config import Request
 from tapeline.errors import RecordingError, TraceError
-from tapeline.layout import PROFILE_START_MARK, Limit
-from tapeline.record import annotations, notes, session, torch_hooks
-from tapeline.record.config import Config, limit_of
+from tapeline.record import annotations, notes, session
+from tapeline.record.config import Config, engine_of, limit_of
+from tapeline.record.engines.native import why_no_shim
 from tapeline.record.temporary import TemporaryTape
+from tapeline.schema.layout import PROFILE_START_MARK, Limit
 
 if TYPE_CHECKING:
+    from tapeline.api.reading import Trace
     from tapeline.compat._events import Listing
     from tapeline.compat._excerpt import Excerpt
-    from tapeline.reading import Trace
 
 _STOP_MARK = "profiler stop"
 # What a recording may collect more or less of, and still hold every operator.
@@ -46,7 +48,7 @@ class Capture:
                 raise RecordingError(f"{running.owner} is profiling already. Stop that first.")
             config = _with_engine(request.recorder_config)
             # Taking over from `tapeline run` would leave a hole in its tape.
-            if config.engine == "nvtx":
+            if not engine_of(config).writes_tape:
                 self._recording = recording.start(config=config)
             elif not _can_share(config):
                 self._tape = TemporaryTape()
@@ -76,14 +78,14 @@ class Capture:
 
     @cached_property
     def trace(self) -> "Trace":
-        from tapeline.reading import load
+        from tapeline.api.reading import load
 
         return self._tape.keep_for(load(self._tape.path)) if self._tape else load(self._file.parent)
 
     @cached_property
     def excerpt(self) -> "Excerpt":
         from tapeline.compat._excerpt import Excerpt, time_of_mark
-        from tapeline.formats.opening import open_trace
+        from tapeline.readers.opening import open_trace
 
         _native.flush()
         events = open_trace(self._file)
@@ -113,14 +115,14 @@ class Capture:
 
 def _with_engine(config: Config) -> Config:
     """A program that asks for torch's profiler needs operators, and accepts what that costs."""
-    if config.engine == "auto" and config.gpu != "events" and _lacks_shim():
+    if engine_of(config).is_a_preference and config.gpu != "events" and _lacks_shim():
         return dataclasses.replace(config, engine="kineto")
     return config
 
 
 @cache
 def _lacks_shim() -> bool:
-    if reason := torch_hooks.why_no_shim():
+    if reason := why_no_shim():
         notes.say(f"Using torch's own profiler, which is slower. {reason}")
     return bool(reason)
 

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from tapeline.compat._excerpt import Excerpt
-from tapeline.formats.chrome_in.vocabulary import DEVICE_TYPES, DTYPES, MEMORY_EVENT
-from tapeline.trace import nesting
-from tapeline.trace.events import NONE, Column, Label, Thread
-from tapeline.trace.nesting import at
+from tapeline.events import NONE, Column, Label, Thread, nesting
+from tapeline.events.nesting import at
+from tapeline.readers.chrome.vocabulary import DEVICE_TYPES, DTYPES, MEMORY_EVENT
 
 _CATEGORIES = {
     **{"op": "cpu_op", "user": "user_annotation", "compile": "user_annotation"},
@@ -145,7 +144,7 @@ class ChromeWriter:
         changes, excerpt = self._excerpt.changes, self._excerpt
         if not len(changes.bytes):
             return
-        allocations, free_ns = self._events.allocations, self._events.fates.free_ns
+        allocations, free_ns = self._events.allocations, self._events.outcomes.free_ns
         was_alive = allocations.alloc_ns < excerpt.start_ns
         was_alive &= (free_ns == NONE) | (free_ns >= excerpt.start_ns)
         total, devices = np.zeros_like(changes.bytes), []

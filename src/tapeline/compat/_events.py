@@ -13,8 +13,8 @@ from tapeline.compat._config import Request
 from tapeline.compat._excerpt import RANGES, Excerpt
 from tapeline.compat._tree import Tree, key_of
 from tapeline.escaping import printable
-from tapeline.formats.chrome_in.vocabulary import MEMORY_EVENT
-from tapeline.trace.events import NONE, Column
+from tapeline.events import NONE, Column
+from tapeline.readers.chrome.vocabulary import MEMORY_EVENT
 
 _types = _torch.module("torch.autograd.profiler_util")
 _DEVICE_TYPES = {

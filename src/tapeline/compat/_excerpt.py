@@ -7,10 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapeline.compat._config import Request
-from tapeline.formats.chrome_in.forest import Finder
-from tapeline.layout import Origin
-from tapeline.trace import nesting
-from tapeline.trace.events import (
+from tapeline.events import (
     DEVICE_WORK,
     FLOW_KINDS,
     NONE,
@@ -19,10 +16,13 @@ from tapeline.trace.events import (
     Label,
     Module,
     SpanFlag,
+    nesting,
 )
-from tapeline.trace.nesting import at
-from tapeline.trace.sites import starts_process
-from tapeline.trace.structure import EVALUATE_NODE, Structure
+from tapeline.events.nesting import at
+from tapeline.model.sites import starts_process
+from tapeline.model.structure import EVALUATE_NODE, Structure
+from tapeline.readers.chrome.forest import Finder
+from tapeline.schema.layout import Origin
 
 RANGES = ("user", "compile")
 _PLUMBING = ("Module._wrapped_call_impl", "Module._call_impl", "Module._call_impl.<locals>.inner")
@@ -94,7 +94,7 @@ class Excerpt:
     def changes(self) -> Changes:
         if not self.request.config.profile_memory:
             return Changes(*[np.zeros(0, np.int64)] * 5)
-        allocations, free_ns = self.events.allocations, self.events.fates.free_ns
+        allocations, free_ns = self.events.allocations, self.events.outcomes.free_ns
         made, freed = (
             np.flatnonzero((self.start_ns <= times) & (times <= self.end_ns))
             for times in (allocations.alloc_ns, free_ns)

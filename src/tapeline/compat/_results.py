@@ -11,8 +11,8 @@ from tapeline.compat._config import Request
 from tapeline.errors import ArgumentError, RecordingError
 
 if TYPE_CHECKING:
+    from tapeline.api.reading import Trace
     from tapeline.compat._events import Listing
-    from tapeline.reading import Trace
 
 _DEVICE_METRICS = [f"self_{name}_time_total" for name in ("device", "cuda", "xpu", "privateuse1")]
 _NOT_HONOURED = {

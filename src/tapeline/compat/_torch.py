@@ -8,7 +8,8 @@ from typing import Any
 
 from tapeline.errors import RecordingError
 from tapeline.escaping import printable
-from tapeline.record import devices, gpu_support
+from tapeline.record import devices
+from tapeline.record.hooks import gpu_support
 
 
 def module(name: str = "torch") -> Any:

@@ -5,9 +5,8 @@ from functools import cached_property
 import numpy as np
 
 from tapeline.compat._excerpt import Excerpt
-from tapeline.trace import nesting
-from tapeline.trace.events import NONE, Column, Label, Pool, SpanFlag
-from tapeline.trace.nesting import at
+from tapeline.events import NONE, Column, Label, Pool, SpanFlag, nesting
+from tapeline.events.nesting import at
 
 # torch records these, and leaves them out of its events.
 _UNLISTED = ("aten::is_leaf", "aten::output_nr", "aten::_version", "profiler::_record_function_")

@@ -12,7 +12,7 @@ from tapeline.compat._config import (
     ProfilerState,
     Request,
 )
-from tapeline.compat._legacy import (
+from tapeline.compat._low_level import (
     _disable_profiler,
     _enable_profiler,
     _pop_range,
@@ -22,7 +22,7 @@ from tapeline.compat._legacy import (
     profiler_type,
     request_for,
 )
-from tapeline.compat._legacy_event import ProfilerEvent
+from tapeline.compat._low_level_event import ProfilerEvent
 from tapeline.compat._results import Results, usable_device, warn_about
 from tapeline.errors import ArgumentError, RecordingError
 

@@ -1,0 +1,1 @@
+"""All that runs in the user's process. It needs only the standard library."""

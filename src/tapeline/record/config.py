@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
 from tapeline.errors import ArgumentError
-from tapeline.layout import Limit
+from tapeline.record.engines import ENGINES, Engine
+from tapeline.schema.layout import Limit
 
-_ENGINES = ("auto", "native", "kineto", "nvtx")
 _GPU_MODES = ("auto", "cupti", "events", "off")
 _SMALLEST_BYTES = 1_000_000
 _LARGEST_BYTES = 1 << 50
@@ -50,9 +50,9 @@ class Config:
     """Send operators and spans to Nsight too, as NVTX ranges."""
 
     def __post_init__(self) -> None:
-        if self.engine not in _ENGINES:
+        if self.engine not in tuple(ENGINES):
             raise ArgumentError(
-                f"There is no engine {self.engine!r}. Choose from {', '.join(_ENGINES)}."
+                f"There is no engine {self.engine!r}. Choose from {', '.join(ENGINES)}."
             )
         for name, value in self.to_dict().items():
             if isinstance(getattr(Config, name), bool) and not isinstance(value, bool):
@@ -61,26 +61,16 @@ class Config:
             raise ArgumentError(
                 f"There is no gpu mode {self.gpu!r}. Choose from {', '.join(_GPU_MODES)}."
             )
-        if self.engine == "kineto" and (self.nvtx or self.gpu == "events"):
-            raise ArgumentError('nvtx and gpu="events" need the native engine, and not kineto.')
-        if self.engine == "nvtx":
-            names = ("calls", "lines", "paused", "steps", "ring", "max_size")
-            asked = [name for name in names if getattr(self, name)]
-            if asked := asked + ["gpu"] * (self.gpu in ("cupti", "events")):
-                raise ArgumentError(
-                    f"The nvtx engine writes no tape, and {asked[0]} needs one. "
-                    "For both ranges and a tape, use the option nvtx."
-                )
         step_range(self)
-        limit, _ = limit_of(self)
+        engine, asked = engine_of(self), _asked_for(self)
+        if refused := [option for option in engine.refused_options if option in asked]:
+            raise ArgumentError(engine.refusal.format(refused[0]))
         if self.ring is not None and self.max_size is not None:
             raise ArgumentError("ring keeps the latest events and max_size the first. Choose one.")
         if self.ring is not None and self.lines:
             raise ArgumentError(
                 "lines counts the whole run, and a ring drops its start. Choose one."
             )
-        if self.engine == "kineto" and (self.paused or limit in (Limit.RING, Limit.MAX_SIZE)):
-            raise ArgumentError("paused, ring and max_size need the native engine, and not kineto.")
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -92,6 +82,18 @@ class Config:
             if name not in known:
                 raise ArgumentError(f"There is no option {name!r}. Choose from {', '.join(known)}.")
         return cls(**options)
+
+
+def engine_of(config: Config) -> Engine:
+    return ENGINES[config.engine]
+
+
+def _asked_for(config: Config) -> set[str]:
+    """The options that are set, in the words of `Engine.refused_options`."""
+    asked = {name for name, value in config.to_dict().items() if value} | {f'gpu="{config.gpu}"'}
+    if limit_of(config)[0] == Limit.UNLIMITED:
+        return asked - {"max_size"} | {'max_size="unlimited"'}
+    return asked
 
 
 def step_range(config: Config) -> range | None:

@@ -7,8 +7,9 @@ import sys
 from collections.abc import Mapping
 
 from tapeline.errors import ArgumentError, Error
-from tapeline.record import folder, notes, process, session, torch_hooks
+from tapeline.record import folder, notes, process, session
 from tapeline.record.config import Config
+from tapeline.record.engines import checks
 from tapeline.record.invocation import invocation
 
 _TRACE = "TAPELINE_TRACE"
@@ -39,7 +40,7 @@ def start_if_asked() -> None:
         if invitation.get("tape") == tape:
             return session.begin(session.Session(tape, Config.from_dict(invitation["config"])))
         config = _config_asked()
-        torch_hooks.check_engine(config)
+        checks.check_engine(config)
         # Ray's workers come and go, and all belong to one job.
         is_ray = process.is_ray_worker()
         existing = (

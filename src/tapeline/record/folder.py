@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 
 from tapeline import system
 from tapeline.errors import ArgumentError, RecordingError
-from tapeline.layout import LEDGER_SUFFIX, PROCESS_SUFFIX, SWITCH_SUFFIX, is_tape_file
 from tapeline.liveness import is_being_written
+from tapeline.schema.layout import LEDGER_SUFFIX, PROCESS_SUFFIX, SWITCH_SUFFIX, is_tape_file
 from tapeline.system import host_in_file_names
 
 _PATIENCE_SECONDS = 2

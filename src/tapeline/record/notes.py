@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from tapeline import _native
 from tapeline.errors import Error
 from tapeline.escaping import printable
-from tapeline.layout import NoteKind
+from tapeline.schema.layout import NoteKind
 
 _told: dict[str, str] = {}
 

@@ -5,10 +5,10 @@ import sys
 import threading
 
 from tapeline import _native, system
-from tapeline.layout import RANK_VARIABLES
 from tapeline.record import folder, notes, sources
 from tapeline.record.config import Config, limit_of
 from tapeline.record.invocation import invocation
+from tapeline.schema.layout import RANK_VARIABLES
 
 
 def open_file(tape: str, config: Config, leader: str, is_remote: bool, is_paused: bool) -> str:
@@ -29,6 +29,7 @@ def open_file(tape: str, config: Config, leader: str, is_remote: bool, is_paused
         raise folder.unwritable(tape, error) from None
     notes.describe_process(
         pid=os.getpid(),
+        main_thread=_main_thread_id(),
         parent=os.getppid(),
         host=system.host_name(),
         name="Ray worker" if is_ray_worker() else invocation().name,
@@ -43,6 +44,14 @@ def open_file(tape: str, config: Config, leader: str, is_remote: bool, is_paused
         sources.store_command()
     name_threads()
     return path
+
+
+def _main_thread_id() -> int | None:
+    main = threading.main_thread()
+    if main is threading.current_thread():
+        return threading.get_native_id()
+    # In a forked child, `native_id` can still be the parent's.
+    return main.native_id if os.getpid() == _first_pid else None
 
 
 def launched_as() -> dict[str, object]:

@@ -10,15 +10,16 @@ from typing import Any
 
 from tapeline import _native, system
 from tapeline.errors import RecordingError
-from tapeline.layout import Limit
-from tapeline.record import exits, folder, imports, loader_spans, notes, process, sources
-from tapeline.record.config import Config, limit_of, step_range
-from tapeline.record.groups import GroupNotes
+from tapeline.record import exits, folder, imports, notes, process, sources
+from tapeline.record.config import Config, engine_of, limit_of, step_range
+from tapeline.record.hooks import loader_spans
+from tapeline.record.hooks.groups import GroupNotes
+from tapeline.record.hooks.python import PythonHooks
+from tapeline.record.hooks.torch import TorchHooks
 from tapeline.record.patches import Patches
-from tapeline.record.python_hooks import PythonHooks
 from tapeline.record.step_counter import StepCounter
 from tapeline.record.switch import Switch
-from tapeline.record.torch_hooks import TorchHooks
+from tapeline.schema.layout import Limit
 
 
 class Session:
@@ -46,7 +47,7 @@ class Session:
         self._leader = ""
 
     def open(self) -> None:
-        if self.config.engine == "nvtx":
+        if not engine_of(self.config).writes_tape:
             return self._torch.install("")
         sources.configure(self.config.source)
         self._is_remote = not _native.is_local(os.fsencode(self.tape))
@@ -67,7 +68,7 @@ class Session:
         self._set_hooks(_native.is_recording())
 
     def open_in_child(self) -> None:
-        if self.config.engine == "nvtx":
+        if not engine_of(self.config).writes_tape:
             return
         # When the program stops its recording, workers that live on stop theirs.
         self._leader = self._leader or (self.file if self.owner else "")
@@ -84,7 +85,7 @@ class Session:
         self._set_hooks(_native.is_recording())
 
     def close(self, *, at_exit: bool) -> None:
-        if self.config.engine == "nvtx":
+        if not engine_of(self.config).writes_tape:
             return self._torch.remove()
         try:
             with notes.contained("finish the recording"):
@@ -112,7 +113,9 @@ class Session:
 
     def follow_switch(self) -> None:
         is_on = self._switch.is_on()
-        if notes.fact("engine") == "kineto" and not is_on and not self._switch.is_past_steps:
+        has_begun = notes.fact("engine")
+        is_pause = not is_on and not self._switch.is_past_steps
+        if has_begun and is_pause and not engine_of(self.config).can_pause:
             return notes.report("not_paused", "The Kineto engine cannot pause, and recorded on.")
         try:
             # The hooks go also when the tape has ended or stalled by itself. After a stall they

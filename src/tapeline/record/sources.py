@@ -6,10 +6,10 @@ import sys
 from types import CodeType
 
 from tapeline import _native
-from tapeline.layout import NoteKind, Origin
 from tapeline.masking import WORDS, Word, mask_source
 from tapeline.record import notes, source_check
 from tapeline.record.invocation import invocation
+from tapeline.schema.layout import NoteKind, Origin
 
 # Running as the recording began. A module's code dies when it ends, and may be needed for a check.
 _outer_codes: set[CodeType] = set()

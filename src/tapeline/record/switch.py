@@ -7,8 +7,8 @@ import contextlib
 import os
 
 from tapeline import system
-from tapeline.layout import SWITCH_SUFFIX
 from tapeline.record.config import Config, step_range
+from tapeline.schema.layout import SWITCH_SUFFIX
 
 _WORDS = {True: b"on", False: b"off"}
 

@@ -1,0 +1,1 @@
+"""Turns an analysis's rows into text."""

@@ -8,8 +8,8 @@ from rich.padding import Padding
 from rich.text import Text
 
 from tapeline.analysis.device import DeviceUse, KernelTime
+from tapeline.model.structure import plain_name
 from tapeline.render.text import Column, Table, heading, plain, printable
-from tapeline.trace.structure import plain_name
 from tapeline.units import duration, share
 
 _NOISE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")

@@ -7,8 +7,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from tapeline.analysis.diff.rows import Breakdown, Change, Diff, Part, Run, TimeChange
+from tapeline.model.structure import EVALUATE_NODE, plain_name
 from tapeline.render.text import Column, Paragraph, Table, heading, plain
-from tapeline.trace.structure import EVALUATE_NODE, plain_name
 from tapeline.units import duration, plural, size
 
 _NEARLY_ALL = 0.99  # of the time; saving more would be rounded to all of it

@@ -13,7 +13,7 @@ from tapeline.analysis.memory import (
     Memory,
     ModuleBytes,
 )
-from tapeline.analysis.modules import display_name
+from tapeline.analysis.time.modules import display_name
 from tapeline.render.text import Column, Paragraph, Table, bar, file_names, heading
 from tapeline.render.top import source_column
 from tapeline.units import duration, share, size

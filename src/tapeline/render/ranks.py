@@ -7,9 +7,9 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from tapeline.analysis.ranks.rows import Cause, CollectiveTime, Rank, Ranks, Straggler
+from tapeline.events.identity import rank_list
 from tapeline.render.answer import Answer
 from tapeline.render.text import Column, Paragraph, Table, heading, plain, printable
-from tapeline.trace.job.identity import rank_list
 from tapeline.units import duration, place, plural, size
 
 _COLLECTIVES = 6
@@ -105,9 +105,9 @@ def _side_by_side(shown: list[Rank], found: Ranks) -> Table[Rank]:
     late = found.straggler.rank if found.straggler else None
 
     def part(name: str, spare: int) -> Column[Rank]:
-        matters = any(row.parts_ns.get(name, 0) * 20 > row.step_ns for row in shown)
+        is_large = any(row.parts_ns.get(name, 0) * 20 > row.step_ns for row in shown)
         return Column(
-            name, _when(matters, lambda row: duration(row.parts_ns.get(name))), spare=spare
+            name, _when(is_large, lambda row: duration(row.parts_ns.get(name))), spare=spare
         )
 
     def remark(row: Rank) -> str:

@@ -7,7 +7,7 @@ from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.syntax import Syntax
 from rich.text import Text
 
-from tapeline.analysis.lines import AnnotatedLine
+from tapeline.analysis.time.lines import AnnotatedLine
 from tapeline.render.text import plain, printable
 from tapeline.units import duration, flops, size
 

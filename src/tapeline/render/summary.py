@@ -10,9 +10,9 @@ from rich.text import Text
 
 from tapeline.analysis.device import DeviceUse
 from tapeline.analysis.findings.evidence import Finding
-from tapeline.analysis.modules import ModuleTime, display_name
-from tapeline.analysis.overhead import Overhead
 from tapeline.analysis.summary import Problem, StepTime, Summary
+from tapeline.analysis.time.modules import ModuleTime, display_name
+from tapeline.analysis.time.overhead import Overhead
 from tapeline.render import device, memory, top
 from tapeline.render.text import (
     Column,

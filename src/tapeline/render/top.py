@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tapeline.analysis.lines import CodeTime
-from tapeline.analysis.modules import ModuleTime, ranked_ns
-from tapeline.analysis.operators import OperatorTime, ShapeTime, ThreadTime
+from tapeline.analysis.time.lines import CodeTime
+from tapeline.analysis.time.modules import ModuleTime, ranked_ns
+from tapeline.analysis.time.operators import OperatorTime, ShapeTime, ThreadTime
+from tapeline.model.structure import EVALUATE_NODE, plain_name
 from tapeline.render.text import Column, Table, file_names
-from tapeline.trace.structure import EVALUATE_NODE, plain_name
 from tapeline.units import duration, flops, share, size
 
 _FLOPS: Column[Any] = Column("work", lambda row: flops(row.flops), spare=2)

@@ -11,7 +11,7 @@ from tapeline.analysis.diff.peaks import compare_peaks
 from tapeline.analysis.diff.rows import Caveat, Diff, Run
 from tapeline.analysis.scope import Scope, scopes
 from tapeline.errors import ArgumentError
-from tapeline.trace.tables import Tables
+from tapeline.model.tables import Tables
 
 
 def compare(

@@ -8,7 +8,7 @@ from tapeline.analysis.diff.rows import Caveat
 from tapeline.analysis.diff.step_times import StepTimes
 from tapeline.analysis.scope import Scope
 from tapeline.analysis.summary import problems
-from tapeline.trace.tables import Tables
+from tapeline.model.tables import Tables
 from tapeline.units import plural
 
 _SIDES = ("BEFORE", "AFTER")

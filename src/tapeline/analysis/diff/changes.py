@@ -12,7 +12,7 @@ from tapeline.analysis.diff.rows import Breakdown, Part, TimeChange
 from tapeline.analysis.diff.statistics import Estimate, estimate, student_t
 from tapeline.analysis.diff.step_times import StepTimes
 from tapeline.analysis.diff.timings import Timings, View
-from tapeline.trace.events import Column
+from tapeline.events import Column
 
 LEAST_STEPS = 5
 _FALSE_ALARMS = 0.05  # for a total

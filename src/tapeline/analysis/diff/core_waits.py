@@ -10,9 +10,9 @@ import numpy as np
 
 from tapeline.analysis.diff.timings import Timings, View
 from tapeline.analysis.scope import Scope
-from tapeline.trace.events import NONE, Column
-from tapeline.trace.nesting import Intervals
-from tapeline.trace.tables import Tables
+from tapeline.events import NONE, Column
+from tapeline.events.nesting import Intervals
+from tapeline.model.tables import Tables
 
 _LEAST_SHARE = 0.03  # of the step; less could be the samples' own error
 _LEAST_STALL_NS = 200_000

@@ -11,9 +11,9 @@ from typing import TypeVar
 import numpy as np
 
 from tapeline.analysis.diff.rows import Part
-from tapeline.analysis.lines import source_line
-from tapeline.analysis.modules import display_name
-from tapeline.trace.tables import Tables
+from tapeline.analysis.time.lines import source_line
+from tapeline.analysis.time.modules import display_name
+from tapeline.model.tables import Tables
 from tapeline.units import place
 
 Place = tuple[str, int]

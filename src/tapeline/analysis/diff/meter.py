@@ -8,12 +8,12 @@ from tapeline.analysis.diff.core_waits import without_core_waits
 from tapeline.analysis.diff.step_times import step_times
 from tapeline.analysis.diff.timings import Piece, Series, Timings, View, phase_name
 from tapeline.analysis.scope import Scope
-from tapeline.layout import FETCH_SPAN, RECEIVE_SPAN
-from tapeline.trace.events import DEVICE_WORK, NONE, Column, Label
-from tapeline.trace.nesting import at
-from tapeline.trace.steps import PARTS
-from tapeline.trace.structure import PROFILER_STEP, Phase, is_collective, is_communication
-from tapeline.trace.tables import Tables
+from tapeline.events import DEVICE_WORK, NONE, Column, Label
+from tapeline.events.nesting import at
+from tapeline.model.steps import PARTS
+from tapeline.model.structure import PROFILER_STEP, Phase, is_collective, is_communication
+from tapeline.model.tables import Tables
+from tapeline.schema.layout import FETCH_SPAN, RECEIVE_SPAN
 
 _MOST_COLUMNS = 128
 _IS_HOST_TIME = f"""
@@ -145,7 +145,7 @@ class Meter:
         rows = self.tables.rows(f"""
             select model, module, file, line, running, list(col), list({ns})
             from _samples positional join {extra} join _sites on site = stack
-            where process = {self.scope.process} and col != {NONE} and matters and not in_work
+            where process = {self.scope.process} and col != {NONE} and is_charged and not in_work
             group by all order by all""")
         return [
             Series(Piece(View.CODE, "other", *place), self._per_step(columns, ns), float(running))

@@ -10,10 +10,10 @@ from tapeline.analysis.diff.rows import Breakdown, MemoryChange, Part
 from tapeline.analysis.diff.timings import Piece, View, phase_name
 from tapeline.analysis.memory import Heap, bytes_by, heaps
 from tapeline.analysis.scope import Scope
-from tapeline.trace.events import NONE, Column
-from tapeline.trace.nesting import at
-from tapeline.trace.private_tables import allocation_owners, allocation_sites
-from tapeline.trace.tables import Tables
+from tapeline.events import NONE, Column
+from tapeline.events.nesting import at
+from tapeline.model.private_tables import allocation_owners, allocation_sites
+from tapeline.model.tables import Tables
 
 _LEAST_CHANGE = 0.001  # of the peak
 
@@ -79,7 +79,7 @@ def _peak(tables: Tables, scope: Scope, heap: Heap, steps: int) -> _Peak:
 
     events, rows = tables.events, alive + heap.first_row
     site, span = allocation_sites(tables, rows), events.allocations.span[rows]
-    holder = events.fates.module[rows]
+    holder = events.outcomes.module[rows]
     kinds, kind_of = np.unique(
         [
             at(tables.steps.phase, span),

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapeline.trace.events import Column
+from tapeline.events import Column
 
 _BATCHES = 8
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from tapeline.analysis.diff.core_waits import core_waits
 from tapeline.analysis.scope import Scope
-from tapeline.trace.events import DEVICE_WORK, NONE, Column
-from tapeline.trace.nesting import Intervals
-from tapeline.trace.steps import Loop
-from tapeline.trace.tables import Tables
+from tapeline.events import DEVICE_WORK, NONE, Column
+from tapeline.events.nesting import Intervals
+from tapeline.model.steps import Loop
+from tapeline.model.tables import Tables
 
 # Either says that the device sets the pace.
 _DEVICE_BUSY = 0.9  # the share of its steps in which it works

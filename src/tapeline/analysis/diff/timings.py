@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from enum import Flag, auto
 from typing import NamedTuple
 
-from tapeline.trace.events import Column
-from tapeline.trace.structure import Phase
+from tapeline.events import Column
+from tapeline.model.structure import Phase
 
 
 class View(Flag):

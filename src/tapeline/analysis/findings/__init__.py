@@ -6,7 +6,7 @@ from tapeline.analysis.findings import device_rules, memory_rules, rank_rules, t
 from tapeline.analysis.findings.evidence import Evidence, Finding
 from tapeline.analysis.memory import Heap, heaps
 from tapeline.analysis.scope import scopes
-from tapeline.trace.tables import Tables
+from tapeline.model.tables import Tables
 
 _TIME_RULES = [
     time_rules.data_wait,

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tapeline.analysis.device.idle import DeviceTimeline, host_activities, host_sites, totals_by
+from tapeline.analysis.device.stalls import Stalls, is_pageable
 from tapeline.analysis.findings.evidence import Evidence, Finding, Ranked
-from tapeline.analysis.idle import DeviceTimeline, host_activities, host_sites, totals_by
-from tapeline.analysis.stalls import Stalls, is_pageable
-from tapeline.trace.structure import plain_name
+from tapeline.model.structure import plain_name
 from tapeline.units import duration, place, plural, share
 
 # A longer gap is not the cost of calling one operator, even under a profiler.
@@ -21,7 +21,7 @@ def device_idle(evidence: Evidence) -> Iterator[Ranked]:
         return
     starved = device.starved
     gaps = starved.take(starved.end - starved.start > _LONGEST_LAUNCH_NS)
-    if not _matters(evidence, gaps.ns, 0.2):
+    if not _is_worth_saying(evidence, gaps.ns, 0.2):
         return
     activities = host_activities(evidence.tables, evidence.scope, gaps)
     doing = ", ".join(
@@ -46,7 +46,7 @@ def launch_bound(evidence: Evidence) -> Iterator[Ranked]:
     starved = device.starved
     gaps = starved.take(starved.end - starved.start <= _LONGEST_LAUNCH_NS)
     # What a wait for the device brought about has the simpler remedy.
-    if not _matters(evidence, gaps.ns - evidence.stalled_idle_ns, 0.25):
+    if not _is_worth_saying(evidence, gaps.ns - evidence.stalled_idle_ns, 0.25):
         return
     lengths = (device.end - device.start)[device.is_counted]
     message = (
@@ -64,7 +64,7 @@ def host_sync(evidence: Evidence) -> Iterator[Ranked]:
         return
     stalls = evidence.stalls.take(~evidence.stalls.is_pageable)
     cost = _idle_from(evidence, stalls)
-    if not _matters(evidence, cost, 0.05):
+    if not _is_worth_saying(evidence, cost, 0.05):
         return
     tables, waited = evidence.tables, stalls.end - stalls.start
     site = tables.structure.charged_stack[stalls.owner]
@@ -110,7 +110,7 @@ def pageable_copy(evidence: Evidence) -> Iterator[Ranked]:
     exposed_ns = device.covered(is_copy).without(device.covered(~is_copy)).ns
     # The host waits through the copy too, and cannot gain more time than it loses.
     cost = min(idle_ns + exposed_ns, max(int(waited.sum()), exposed_ns))
-    if not counted.any() or not _matters(evidence, cost, 0.05):
+    if not counted.any() or not _is_worth_saying(evidence, cost, 0.05):
         return
     lengths = (device.end - device.start)[counted]
     sites = totals_by(structure.charged_stack[device.rows[counted]], lengths)
@@ -134,7 +134,7 @@ def _idle_from(evidence: Evidence, stalls: Stalls) -> int:
     return evidence.stalled_idle_ns * int((stalls.end - stalls.start).sum()) // max(whole, 1)
 
 
-def _matters(evidence: Evidence, ns: int, least_share: float) -> bool:
+def _is_worth_saying(evidence: Evidence, ns: int, least_share: float) -> bool:
     return ns >= max(_LEAST_NS, least_share * evidence.step_ns * evidence.scope.count)
 
 

@@ -6,14 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from tapeline.analysis.idle import DeviceTimeline, work_of
-from tapeline.analysis.lines import CodeTime, time_by_line
-from tapeline.analysis.modules import paths_down_to
+from tapeline.analysis.device.idle import DeviceTimeline, work_of
+from tapeline.analysis.device.stalls import Stalls, idle_after, stalls_of
 from tapeline.analysis.scope import Scope
-from tapeline.analysis.stalls import Stalls, idle_after, stalls_of
-from tapeline.trace.events import NONE, Column
-from tapeline.trace.structure import Phase
-from tapeline.trace.tables import Tables
+from tapeline.analysis.time.lines import CodeTime, time_by_line
+from tapeline.analysis.time.modules import paths_down_to
+from tapeline.events import NONE, Column
+from tapeline.model.structure import Phase
+from tapeline.model.tables import Tables
 
 Place = tuple[str | None, int | None]
 Layer = tuple[str | None, str | None]  # model, path

@@ -6,10 +6,10 @@ import numpy as np
 
 from tapeline.analysis.findings.evidence import Finding, Ranked
 from tapeline.analysis.memory import Heap, bytes_by
-from tapeline.layout import Role
-from tapeline.trace.events import NONE, Column, Pool
-from tapeline.trace.private_tables import allocation_sites
-from tapeline.trace.tables import Tables
+from tapeline.events import NONE, Column, Pool
+from tapeline.model.private_tables import allocation_sites
+from tapeline.model.tables import Tables
+from tapeline.schema.layout import Role
 from tapeline.units import share, size
 
 _LEAST_PEAK_BYTES = 16 << 20

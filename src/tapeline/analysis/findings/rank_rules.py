@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from tapeline.analysis.findings.evidence import Finding, Ranked
 from tapeline.analysis.ranks import ranks_of
-from tapeline.trace.job.whole import ranks_in
-from tapeline.trace.tables import Tables
+from tapeline.model.job.whole import ranks_in
+from tapeline.model.tables import Tables
 
 
 def straggler(tables: Tables) -> Iterator[Ranked]:

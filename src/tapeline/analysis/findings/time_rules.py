@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from tapeline.analysis.findings.evidence import Evidence, Finding, Ranked
-from tapeline.analysis.modules import display_name, parent_path, ranked_ns, time_by_module
 from tapeline.analysis.scope import within
-from tapeline.trace.events import NONE
-from tapeline.trace.nesting import Intervals
-from tapeline.trace.steps import PARTS
-from tapeline.trace.structure import Phase
+from tapeline.analysis.time.modules import display_name, parent_path, ranked_ns, time_by_module
+from tapeline.events import NONE
+from tapeline.events.nesting import Intervals
+from tapeline.model.steps import PARTS
+from tapeline.model.structure import Phase
 from tapeline.units import duration, plural, share
 
 # Python's part of calling an operator through a module, which no rewrite of the line removes.

@@ -1,4 +1,4 @@
-"""Puts the ranks' shares together."""
+"""Puts the ranks' digests together."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -6,36 +6,35 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tapeline.analysis.ranks.digest import RankDigest
 from tapeline.analysis.ranks.rows import CollectiveTime, Rank, RankProblem, Ranks
-from tapeline.analysis.ranks.share import Share
 from tapeline.analysis.ranks.standing import Standing, standings_of
 from tapeline.analysis.ranks.straggler import straggler_of
-from tapeline.trace import nesting
-from tapeline.trace.coverage import coverage_of, with_coverage
-from tapeline.trace.events import NONE, Health
-from tapeline.trace.job.gaps import gaps_of
-from tapeline.trace.job.identity import missing_ranks, settle_ranks, world_size_of
-from tapeline.trace.job.matching import match
-from tapeline.trace.job.waits import waits_of
+from tapeline.events import NONE, Health, nesting
+from tapeline.events.identity import missing_ranks, settle_ranks, world_size_of
+from tapeline.model.coverage import coverage_of, with_coverage
+from tapeline.model.job.gaps import gaps_of
+from tapeline.model.job.matching import match
+from tapeline.model.job.waits import waits_of
 
 _STATUSES = ("live", "died", "cut_short")
 
 
-def merge(shares: list[Share], troubles: Sequence[Health]) -> Ranks:
-    """`shares` count from one time 0. `troubles` are those of files, and not of a rank."""
-    settle_ranks([share.process for share in shares])
-    shares = [share for share in shares if share.process.rank is not None]
-    shares.sort(key=lambda one: (one.process.rank, one.process.start_ns, one.process.source or ""))
-    processes = [share.process for share in shares]
-    matches = match([share.log for share in shares])
-    working = [share for share in shares if len(share.log.calls)] or shares
-    per_step = 2 * sum(share.has_steps for share in working) > len(working)
-    standings = standings_of(shares, matches, waits_of(matches), per_step)
+def merge(digests: list[RankDigest], troubles: Sequence[Health]) -> Ranks:
+    """`digests` count from one time 0. `troubles` are those of files, and not of a rank."""
+    settle_ranks([digest.process for digest in digests])
+    digests = [digest for digest in digests if digest.process.rank is not None]
+    digests.sort(key=lambda one: (one.process.rank, one.process.start_ns, one.process.source or ""))
+    processes = [digest.process for digest in digests]
+    matches = match([digest.log for digest in digests])
+    working = [digest for digest in digests if len(digest.log.calls)] or digests
+    per_step = 2 * sum(digest.has_steps for digest in working) > len(working)
+    standings = standings_of(digests, matches, waits_of(matches), per_step)
 
     coverage = coverage_of(processes)
     problems: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
     for one in standings:
-        for row in with_coverage(one.share.health, coverage):
+        for row in with_coverage(one.digest.health, coverage):
             problems[row.code, row.message].add(one.rank)
     for row in troubles:
         problems.setdefault((row.code, row.message), set())
@@ -56,18 +55,18 @@ def merge(shares: list[Share], troubles: Sequence[Health]) -> Ranks:
 
 
 def _rank(one: Standing) -> Rank:
-    share, process = one.share, one.share.process
-    codes = {row.code for row in share.health}
+    digest, process = one.digest, one.digest.process
+    codes = {row.code for row in digest.health}
     return Rank(
         one.rank,
         process.host,
         process.pid,
         process.source,
         status=next((status for status in _STATUSES if status in codes), "ok"),
-        steps=len(share.window.start) * share.has_steps,
+        steps=len(digest.window.start) * digest.has_steps,
         step_ns=one.step_ns,
-        parts_ns=share.parts_ns,
-        collectives=len(share.log.calls),
+        parts_ns=digest.parts_ns,
+        collectives=len(digest.log.calls),
         wait_ns=one.wait_ns,
         transfer_ns=one.transfer_ns,
         late_ns=one.late_ns,
@@ -97,12 +96,12 @@ def _collectives(standings: Sequence[Standing]) -> list[CollectiveTime]:
         _Total
     )
     for one in standings:
-        share, calls = one.share, one.share.log.calls
-        rows = np.flatnonzero(share.window.index_of(calls.start_ns) != NONE)
-        keys = calls.kind[rows].astype(np.int64) << 32 | share.call_place[rows]
+        digest, calls = one.digest, one.digest.log.calls
+        rows = np.flatnonzero(digest.window.index_of(calls.start_ns) != NONE)
+        keys = calls.kind[rows].astype(np.int64) << 32 | digest.call_place[rows]
         order = np.argsort(keys, kind="stable")
         for key, part in nesting.runs(keys[order]):
-            kind, place = share.log.kinds[key >> 32], share.call_places[key & 0xFFFFFFFF]
+            kind, place = digest.log.kinds[key >> 32], digest.call_places[key & 0xFFFFFFFF]
             total, same = totals[kind.group, kind.name, place.file, place.line], rows[order[part]]
             total.calls[one.rank] += len(same)
             if kind.bytes is not None:

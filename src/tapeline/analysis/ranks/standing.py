@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tapeline.analysis.ranks.share import Share
-from tapeline.trace.events import NONE, Column
-from tapeline.trace.job.matching import Match
-from tapeline.trace.job.waits import Waits
-from tapeline.trace.nesting import Intervals
+from tapeline.analysis.ranks.digest import RankDigest
+from tapeline.events import NONE, Column
+from tapeline.events.nesting import Intervals
+from tapeline.model.job.matching import Match
+from tapeline.model.job.waits import Waits
 
 
 @dataclass
 class Standing:
-    share: Share
+    digest: RankDigest
     match: Match
     waits: Waits
     scale: float  # from a time in its window to one in the step, or in the common stretch
@@ -26,41 +26,41 @@ class Standing:
 
     @property
     def rank(self) -> int:
-        return self.share.process.rank or 0
+        return self.digest.process.rank or 0
 
     @property
     def step_ns(self) -> int:
-        return round(self.share.window_ns * self.scale)
+        return round(self.digest.window_ns * self.scale)
 
     @property
     def is_counted(self) -> Column:
         """For each call, whether it is in the window and was seen on another rank too."""
-        calls = self.share.log.calls
-        return (self.waits.wait_ns != NONE) & (self.share.window.index_of(calls.start_ns) != NONE)
+        calls = self.digest.log.calls
+        return (self.waits.wait_ns != NONE) & (self.digest.window.index_of(calls.start_ns) != NONE)
 
     def idle_in_waits(self) -> Column:
         """For each call. Those in flight together count the same time."""
-        start = self.share.log.calls.start_ns
-        return self.share.idle.within(Intervals(start, start + self.waits.wait_ns.clip(0)))
+        start = self.digest.log.calls.start_ns
+        return self.digest.idle.within(Intervals(start, start + self.waits.wait_ns.clip(0)))
 
 
 def standings_of(
-    shares: Sequence[Share], matches: Sequence[Match], waits: Sequence[Waits], per_step: bool
+    digests: Sequence[RankDigest], matches: Sequence[Match], waits: Sequence[Waits], per_step: bool
 ) -> list[Standing]:
     # Rings, and ranks that die, leave stretches of different lengths.
-    stretch_ns = float(np.median([share.window_ns for share in shares] or [0]))
+    stretch_ns = float(np.median([digest.window_ns for digest in digests] or [0]))
     found = []
-    for share, match, wait in zip(shares, matches, waits, strict=True):
+    for digest, match, wait in zip(digests, matches, waits, strict=True):
         if not per_step:
-            scale = stretch_ns / share.window_ns if len(share.log.calls) else 1
+            scale = stretch_ns / digest.window_ns if len(digest.log.calls) else 1
         else:
-            scale = 1 / len(share.window.start)
-        found.append(one := Standing(share, match, wait, scale))
+            scale = 1 / len(digest.window.start)
+        found.append(one := Standing(digest, match, wait, scale))
         is_known = wait.wait_ns != NONE
         if is_known.any():
-            calls = share.log.calls.take(is_known)
+            calls = digest.log.calls.take(is_known)
             waiting, inside = (
-                int(Intervals.merged(calls.start_ns, end).within(share.idle).sum())
+                int(Intervals.merged(calls.start_ns, end).within(digest.idle).sum())
                 for end in (calls.start_ns + wait.wait_ns[is_known], calls.end_ns)
             )
             one.wait_ns, one.transfer_ns = round(waiting * scale), round((inside - waiting) * scale)
@@ -75,7 +75,7 @@ def _compare(standings: list[Standing]) -> None:
     """
     groups: defaultdict[object, list[Standing]] = defaultdict(list)
     for one in standings:
-        log = one.share.log
+        log = one.digest.log
         used = np.unique(log.calls.kind[one.waits.wait_ns != NONE]).tolist()
         for name in dict.fromkeys(log.kinds[kind].group for kind in used):
             groups[one.match.attempt, name].append(one)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tapeline.analysis.ranks.digest import Place
 from tapeline.analysis.ranks.rows import Cause, Straggler
-from tapeline.analysis.ranks.share import Place
 from tapeline.analysis.ranks.standing import Standing
 from tapeline.units import duration, share
 
@@ -30,8 +30,10 @@ def straggler_of(standings: Sequence[Standing], per_step: bool) -> Straggler | N
 
     causes, phase = _causes(late, peers), _phase(late, peers)
     first = causes[0] if causes else None
-    host = late.share.process.host
-    on_host = f" ({host})" * (host is not None and any(p.share.process.host != host for p in peers))
+    host = late.digest.process.host
+    on_host = f" ({host})" * (
+        host is not None and any(p.digest.process.host != host for p in peers)
+    )
     message = (
         f"Rank {late.rank}{on_host} keeps the others waiting for {duration(late.late_ns)} "
         f"{'per step' if per_step else 'in all'}, {share(late.late_ns, step_ns)} of their time. "
@@ -54,29 +56,29 @@ def _one_off_ns(late: Standing, peers: list[Standing]) -> float:
     """What the one worst step adds. Any rank is held up now and then."""
 
     def worst(peer: Standing) -> float:
-        window, calls = peer.share.window, peer.share.log.calls
+        window, calls = peer.digest.window, peer.digest.log.calls
         rows = peer.is_counted & (peer.waits.late_rank == late.rank)
         step = window.index_of(calls.start_ns[rows])
         return float(np.bincount(step, peer.idle_in_waits()[rows]).max(initial=0)) * peer.scale
 
-    return statistics.median(map(worst, peers)) if len(late.share.window.start) >= 3 else 0
+    return statistics.median(map(worst, peers)) if len(late.digest.window.start) >= 3 else 0
 
 
 def _causes(late: Standing, peers: list[Standing]) -> list[Cause]:
     def cause(place: Place, ns: int) -> Cause:
-        usual_ns = statistics.median(one.share.costs.get(place, 0) * one.scale for one in peers)
-        name, source = late.share.lines.get(place, (place.name or "", None))
+        usual_ns = statistics.median(one.digest.costs.get(place, 0) * one.scale for one in peers)
+        name, source = late.digest.lines.get(place, (place.name or "", None))
         return Cause(place.file, place.line, name, source, round(ns * late.scale), round(usual_ns))
 
-    found = [cause(place, ns) for place, ns in late.share.costs.items()]
+    found = [cause(place, ns) for place, ns in late.digest.costs.items()]
     found.sort(key=lambda one: (one.usual_ns - one.ns, one.file or "", one.line or 0, one.name))
     return [one for one in found[:_CAUSES] if one.ns - one.usual_ns >= (late.late_ns or 0) / 5]
 
 
 def _phase(late: Standing, peers: list[Standing]) -> str | None:
     growth = {
-        part: ns - statistics.median(one.share.parts_ns.get(part, 0) for one in peers)
-        for part, ns in late.share.parts_ns.items()
+        part: ns - statistics.median(one.digest.parts_ns.get(part, 0) for one in peers)
+        for part, ns in late.digest.parts_ns.items()
     }
     part = max(growth, key=growth.__getitem__, default=None)
     return part if part and growth[part] >= (late.late_ns or 0) / 3 else None

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tapeline.layout import ChunkKind, LabelKind, NoteKind
 from tapeline.record.portable.chunks import now
 from tapeline.record.portable.tape import CodeSettings, PortableTape
+from tapeline.schema.layout import ChunkKind, LabelKind, NoteKind
 
 _SPAN = struct.Struct("<qqqQIII")
 _OPEN_SPAN = struct.Struct("<qqq16xII80x")

@@ -6,9 +6,10 @@ import itertools
 import time
 from dataclasses import dataclass, field
 
-from tapeline import layout, system
-from tapeline.layout import CHUNK_HEADER, FILE_HEADER, FILE_HEADER_END, FileState
+from tapeline import system
 from tapeline.record.portable.room import Room
+from tapeline.schema import layout
+from tapeline.schema.layout import CHUNK_HEADER, FILE_HEADER, FILE_HEADER_END, FileState
 
 now = time.perf_counter_ns  # a tick is a nanosecond
 

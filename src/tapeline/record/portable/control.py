@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from tapeline import system
-from tapeline.layout import FileState, Limit, NoteKind
 from tapeline.record.portable.annotations import leave_open_spans, state
 from tapeline.record.portable.chunks import now
 from tapeline.record.portable.room import Room
 from tapeline.record.portable.tape import PortableTape
+from tapeline.schema.layout import FileState, Limit, NoteKind
 
 IS_NATIVE = KNOWS_FRAMES = USES_CPU_COUNTER = 0
 

@@ -5,8 +5,8 @@ import os
 import shutil
 from collections.abc import Iterator
 
-from tapeline.layout import FILE_HEADER, FILE_HEADER_END, KINETO_SUFFIX, PROCESS_SUFFIX
 from tapeline.liveness import is_being_written
+from tapeline.schema.layout import FILE_HEADER, FILE_HEADER_END, KINETO_SUFFIX, PROCESS_SUFFIX
 
 _MOST_BYTES = 4_000_000_000
 _SHARE_OF_FREE = 10

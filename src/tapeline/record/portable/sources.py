@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable
 
-from tapeline.layout import NoteKind
 from tapeline.masking import mask_source
 from tapeline.record.source_check import compiles_to, is_unchanged, live_codes
+from tapeline.schema.layout import NoteKind
 
 _LARGEST_SOURCE = 8 << 20
 

@@ -12,11 +12,11 @@ import traceback
 from collections.abc import Sequence
 from types import FrameType
 
-from tapeline import layout
-from tapeline.layout import NOTE_HEADER, ChunkKind, FileState, NoteKind, Origin
 from tapeline.record.portable.chunks import ChunkFile
 from tapeline.record.portable.room import Room
 from tapeline.record.portable.sources import Sources
+from tapeline.schema import layout
+from tapeline.schema.layout import NOTE_HEADER, ChunkKind, FileState, NoteKind, Origin
 
 CodeSettings = tuple[dict[str, int], bool]  # each path prefix's origin, and whether to store source
 _MOST_DEFINED = 100_000

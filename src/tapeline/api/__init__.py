@@ -1,0 +1,1 @@
+"""The public classes and functions. They wire the rest together, and compute nothing."""

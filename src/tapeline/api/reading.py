@@ -1,0 +1,205 @@
+"""Reading a trace: `load`, and a method for each reading verb.
+
+The larger verbs import their modules when called, so that no command waits for the others'.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import duckdb
+from rich.console import RenderableType
+
+from tapeline import _native
+from tapeline.analysis import device, memory, summary, where
+from tapeline.analysis.time import lines, modules, operators
+from tapeline.errors import ArgumentError
+from tapeline.escaping import printable
+from tapeline.events import Events
+from tapeline.model.coverage import coverage_of, with_coverage
+from tapeline.model.job.whole import align
+from tapeline.model.tables import Tables
+from tapeline.readers.opening import open_trace
+from tapeline.render import device as draw_device
+from tapeline.render import memory as draw_memory
+from tapeline.render import source as draw_source
+from tapeline.render import summary as draw_summary
+from tapeline.render import top as draw_top
+from tapeline.render import where as draw_where
+from tapeline.render.answer import Answer
+from tapeline.render.text import Paragraph, plain
+from tapeline.tables import tables_of
+
+# For each ranking: its analysis, its table, and what to do when it has no rows.
+_NO_SPANS = "The trace has no spans: the program ran no torch operator and no tapeline.span()."
+_NO_LINES = "The trace has no lines of your own code. Record without --no-stacks and --no-sample."
+_NO_MODULES = "No operator ran inside an nn.Module, or the trace was recorded with --no-stacks."
+_NO_KERNELS = "The trace has no device work: no kernels, copies or fills."
+_RANKINGS: dict[str, tuple[Callable[..., Sequence[Any]], Callable[..., RenderableType], str]] = {
+    "op": (operators.time_by_operator, draw_top.operators, _NO_SPANS),
+    "shape": (operators.time_by_shape, draw_top.shapes, _NO_SPANS),
+    "module": (modules.time_by_module, draw_top.modules, _NO_MODULES),
+    "line": (lines.time_by_line, draw_top.lines, _NO_LINES),
+    "function": (lines.time_by_function, draw_top.functions, _NO_LINES),
+    "kernel": (device.time_by_kernel, draw_device.kernels, _NO_KERNELS),
+    "thread": (operators.time_by_thread, draw_top.threads, _NO_SPANS),
+}
+
+
+class Trace:
+    """A recording, as tables. Get one from `load`, or as `recording.trace`."""
+
+    def __init__(self, events: Events, path: str) -> None:
+        self.path = path
+        self._events, self._location = events, Path(path).absolute()
+
+    @cached_property
+    def _tables(self) -> Tables:
+        # Not at loading: this reads every rank's spans, which `ranks` and `where` must not.
+        align(self._events)
+        self._events.health = with_coverage(
+            self._events.health, coverage_of(self._events.processes)
+        )
+        return tables_of(self._events)
+
+    def _answer(self, found: object, draw: Callable[[], Iterable[RenderableType]]) -> Answer:
+        """For a verb that shows no health, and so would not say that it has only a part."""
+        coverage = coverage_of(self._events.processes)
+        return Answer(found, lambda: [*draw(), *([Paragraph(coverage, 0)] if coverage else [])])
+
+    def sql(self, query: str) -> duckdb.DuckDBPyRelation:
+        """Ask anything of the tables, in DuckDB's SQL."""
+        return self._tables.sql(query)
+
+    def summary(self) -> Answer:
+        """Steps, where the time went, peak memory, health and findings."""
+        found = summary.summarize(self._tables)
+        return Answer(found, lambda: draw_summary.summary(found, self.path))
+
+    def top(self, by: str = "op", *, limit: int | None = 20, library: bool = False) -> Answer:
+        """Rank by op, shape, module, line, function, kernel or thread.
+
+        `limit` is how many rows are printed; `data` has them all. With `library`, lines and
+        functions are those of the model's own code, even where that is in a library.
+        """
+        if by.lower() not in _RANKINGS:
+            raise ArgumentError(f"Cannot rank by {by!r}. Choose from {', '.join(_RANKINGS)}.")
+        if library and by.lower() not in ("line", "function"):
+            raise ArgumentError(f"library applies to lines and functions, and not to {by!r}.")
+        analyse, draw, when_empty = _RANKINGS[by.lower()]
+        rows = analyse(self._tables, library=True) if library else analyse(self._tables)
+
+        def drawn() -> Iterator[RenderableType]:
+            yield draw(rows, slice(limit or None)) if rows else plain(when_empty)
+            if limit and len(rows) > limit:
+                yield plain(f"and {len(rows) - limit:,} more (a limit of 0 shows all)", "dim")
+
+        return self._answer(rows, drawn)
+
+    def lines(self, file: "str | os.PathLike[str] | None" = None) -> Answer:
+        """Source with each line's cost: of your own files, or of the file whose path ends so."""
+        rows = lines.annotated_lines(self._tables, None if file is None else os.fspath(file))
+        sources = self._tables.events.sources
+        return self._answer(
+            rows, lambda: draw_source.annotated(rows, sources) if rows else [_NO_LINES]
+        )
+
+    def memory(
+        self, *, process: int | None = None, device: str | None = None, end: bool = False
+    ) -> Answer:
+        """What was alive at the peak, or at the `end`: by default, on the fullest GPU if any."""
+        found = memory.memory_of(self._tables, process, device)
+        return self._answer(found, lambda: draw_memory.memory(found, end))
+
+    def where(self) -> Answer:
+        """What each thread is inside, or was when it died. Like ones are grouped."""
+        places = where.places(tables_of(self._events))
+        return Answer(places, lambda: draw_where.places(places, self.path))
+
+    def ranks(self, *, ray: str | None = None, limit: int | None = 16) -> Answer:
+        """Ranks side by side, and who is late. `ray` is the address of a cluster to read them on.
+
+        `limit` is how many ranks are printed; `data` has them all.
+        """
+        from tapeline.execution import ranks_at
+        from tapeline.render.ranks import ranks_answer
+
+        return ranks_answer(ranks_at(self._location, ray), self.path, limit)
+
+    def diff(
+        self,
+        after: "Trace | str | os.PathLike[str]",
+        *,
+        fail_over: float | None = None,
+        limit: int | None = 5,
+    ) -> Answer:
+        """What changed from this run to a later one, and whether it is noise.
+
+        `data["gate"]["failed"]` is true unless the step was shown to be at most `fail_over` percent
+        slower. `data["gate"]["verdict"]` is passed, failed or unknown.
+        """
+        from tapeline.analysis.diff import compare
+        from tapeline.render import diff as draw_diff
+
+        later = after if isinstance(after, Trace) else load(after)
+        found = compare(self._tables, later._tables, (self.path, later.path), fail_over)
+        return Answer(found, lambda: draw_diff.diff(found, limit))
+
+    def export(
+        self,
+        path: "str | os.PathLike[str]",
+        *,
+        force: bool = False,
+        steps: str | None = None,
+        time: str | None = None,
+        table: str | None = None,
+    ) -> Path:
+        """Write a `.json`, `.json.gz`, `.pftrace`, `.folded` or `.parquet` file.
+
+        `steps` ("10:20") or `time` ("1.5s:2s") limits it, and `table` chooses Parquet's table.
+        Only `force` replaces a file.
+        """
+        from tapeline.writers.export import export
+
+        export(self._tables, self._location, Path(path), force, steps=steps, time=time, table=table)
+        return Path(path)
+
+    def report(
+        self,
+        path: "str | os.PathLike[str] | None" = None,
+        *,
+        force: bool = False,
+        steps: str | None = None,
+        against: "Trace | str | os.PathLike[str] | None" = None,
+    ) -> Path:
+        """Write one self-contained HTML page, by default named after the trace.
+
+        `steps` ("10:20") are shown span by span however long the run is. `against` is an earlier
+        run, and adds what changed since. Only `force` replaces a file.
+        """
+        from tapeline.report import assembly
+
+        target = assembly.target_of(self.path, path, force)
+        before = against if against is None or isinstance(against, Trace) else load(against)
+        earlier = assembly.Run(before._tables, before.path) if before else None
+        assembly.write(assembly.Run(self._tables, self.path), target, force, steps, earlier)
+        return target
+
+    def __repr__(self) -> str:
+        return f"<tapeline.Trace of {printable(self.path)}>"
+
+    def _repr_html_(self) -> str:
+        from tapeline.report import assembly
+
+        return assembly.inline(assembly.Run(self._tables, self.path))
+
+
+def load(path: "str | os.PathLike[str]") -> Trace:
+    """Open a tape, a Chrome JSON file, or a folder of either.
+
+    It may be of a program that died, or that still runs.
+    """
+    _native.flush()  # it may be this very process's recording, on its way to a server
+    return Trace(open_trace(Path(path)), os.fspath(path))

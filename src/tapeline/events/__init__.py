@@ -1,0 +1,315 @@
+"""What a trace holds before any interpretation, whichever format it came from.
+
+Whatever happens once per event is a NumPy column. Columns refer by index to the short lists of
+labels, frames and threads. Times are nanoseconds from the start of the trace.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, fields
+from enum import IntFlag
+from functools import cached_property
+from typing import Annotated, Any, Generic, NamedTuple, Self, TypeVar, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapeline.events.sources import Sources
+from tapeline.schema.layout import Origin
+
+Column = NDArray[Any]
+Int32s = Annotated[Column, "i4"]
+Int64s = Annotated[Column, "i8"]
+Uint32s = Annotated[Column, "u4"]
+Uint8s = Annotated[Column, "u1"]
+Floats = Annotated[Column, "f8"]
+Flags = Annotated[Column, "?"]
+Item = TypeVar("Item", bound=Hashable)
+
+NONE = -1  # in a column of rows, steps or times
+
+
+class Pool(list[Item], Generic[Item]):
+    """A list that holds each item once."""
+
+    def __init__(self, *first: Item) -> None:
+        super().__init__(first)
+        self._index = {item: index for index, item in enumerate(first)}
+
+    def add(self, item: Item) -> int:
+        index = self._index.setdefault(item, len(self))
+        if index == len(self):
+            self.append(item)
+        return index
+
+
+DEVICE_WORK = ("kernel", "memcpy", "memset")  # kinds of label
+
+
+class Label(NamedTuple):
+    kind: str
+    name: str
+    shapes: str | None = None  # JSON, as are dtypes and args
+    dtypes: str | None = None
+    args: str | None = None
+    category: str | None = None
+    is_autograd_node: bool = False
+
+
+class Module(NamedTuple):
+    model: str
+    path: str
+    class_name: str | None
+
+
+class Frame(NamedTuple):
+    """One line of a stack. Its caller comes before it in the pool; 0 is no frame."""
+
+    caller: int
+    file: str
+    function: str
+    line: int
+    origin: Origin
+    module: int = 0
+
+
+class Thread(NamedTuple):
+    process: int
+    tid: int | None
+    name: str | None
+    device: str | None = None  # for a device's stream, as in "cuda:0"
+    stream: int | None = None
+
+
+class Health(NamedTuple):
+    process: int | None
+    code: str
+    count: int  # type: ignore[assignment]
+    message: str
+
+
+@dataclass
+class Process:
+    """What a trace says about one of its processes."""
+
+    process: int
+    pid: int | None = None
+    main_tid: int | None = None  # where the file does not say, it is the pid, as on Linux
+    rank: int | None = None
+    host: str | None = None
+    name: str | None = None
+    source: str | None = None
+    epoch_ns: int | None = None
+    complete: bool | None = None
+    start_ns: int = 0
+    end_ns: int = 0
+    # When it ran unrecorded: paused, or dropped from a ring. Also before start_ns and after end_ns.
+    gaps: list[tuple[int, int]] = field(default_factory=list)
+    has_dropped_start: bool = False  # as a ring does
+    job_age_ns: int = 0  # at its start; known where files of the job were dropped
+    first_step: int | None = None  # that it was asked to record
+    state: str = "stopped"  # its recording, that is; or live, paused, exited or died
+    cores: int | None = None
+    is_worker: bool = False  # of a DataLoader
+    parent_pid: int | None = None
+    rank_from: str | None = None  # "process group", or a launcher's variable
+    world_size: int | None = None
+    groups: dict[str, Sequence[int]] | None = None  # the members of each, by name
+    clock_offset_ns: int = 0  # how far ahead its clock was, before it was aligned
+    config: dict[str, Any] | None = None
+    # What recording added for each operator, allocation, span, call and line, where it is known.
+    event_costs_ns: dict[str, int] = field(default_factory=dict)
+    # The threads whose operators were recorded, if not all. On others, a sample may be in one.
+    operator_tids: frozenset[int | None] | None = None
+    # By an export: how found, thread, edges, and the number between each two (NONE for a hole).
+    stated_steps: tuple[str, int, list[int], list[int]] | None = None
+
+
+class SpanFlag(IntFlag):
+    OVERLAPS = 1  # other spans began during it without being inside it
+    STARTS_MODEL_CALL = 2
+    HAS_LINK = 4
+    UNFINISHED = 128
+
+
+@dataclass
+class Columns:
+    """Equally long columns. A subclass declares each one with its dtype."""
+
+    def __len__(self) -> int:
+        return len(getattr(self, fields(self)[0].name))
+
+    @classmethod
+    def of(cls, count: int = 0, **values: Any) -> Self:
+        """Columns that are not given are zero, and single values are repeated."""
+        columns = {}
+        for column in fields(cls):
+            value = np.asarray(values.pop(column.name, 0)).astype(
+                get_args(column.type)[1], copy=False
+            )
+            columns[column.name] = value if value.ndim else np.full(count, value)
+        assert not values, values
+        return cls(**columns)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Empties the parts as it goes, so that the rows are never in memory twice."""
+        parts = [part for part in parts if len(part)]
+        if len(parts) < 2:
+            return parts[0] if parts else cls.of()
+        names = [column.name for column in fields(cls)]
+        return cls(
+            **{name: np.concatenate([vars(part).pop(name) for part in parts]) for name in names}
+        )
+
+    def take(self, rows: Column | slice) -> Self:
+        return type(self)(**{name: column[rows] for name, column in vars(self).items()})
+
+
+@dataclass
+class Spans(Columns):
+    """By process, then thread, then start, with parents first. A row's number is the span's id."""
+
+    thread: Int32s
+    start_ns: Int64s
+    dur_ns: Int64s
+    self_ns: Int64s
+    parent: Int32s
+    label: Int32s
+    stack: Int32s
+    link: Uint32s  # the same on an operator and its autograd node, or on an optimizer's steps
+    flags: Uint8s
+
+    def has(self, flag: SpanFlag) -> Column:
+        return np.not_equal(self.flags & np.uint8(flag), 0)
+
+    def end_ns(self, rows: Column | slice) -> Column:
+        return np.add(self.start_ns[rows], self.dur_ns[rows])
+
+
+FLOW_KINDS = ("launch", "backward", "batch", "other")
+
+
+@dataclass
+class Flows(Columns):
+    """Links that a file states. A launch goes from an operator or a call to device work."""
+
+    source: Int32s
+    target: Int32s
+    kind: Uint8s  # indexes FLOW_KINDS
+    queued_ns: Int64s  # when a launch's call began; 0 where that is not known
+
+    def of_kind(self, kind: str) -> tuple[Column, Column]:
+        chosen = self.kind == FLOW_KINDS.index(kind)
+        return self.source[chosen], self.target[chosen]
+
+
+@dataclass
+class Points(Columns):
+    """Their labels' kinds are mark, counter, step (the end of one), resident, busy and count.
+
+    A count is how many steps the program had finished, recorded or not.
+    """
+
+    thread: Int32s
+    time_ns: Int64s
+    label: Int32s
+    value: Floats
+
+
+@dataclass
+class Samples(Columns):
+    thread: Int32s
+    time_ns: Int64s
+    weight_ns: Int64s
+    cpu_ns: Int64s
+    running: Flags
+    stack: Int32s
+
+
+@dataclass
+class LineCounts(Columns):
+    process: Int32s
+    frame: Int32s
+    hits: Int64s
+    time_ns: Int64s
+
+
+@dataclass
+class Allocations(Columns):
+    """Each process's are together; within those, each device's, in order of time."""
+
+    process: Int32s
+    device: Uint8s  # indexes Events.devices
+    alloc_ns: Int64s  # NONE for what was there before the recording
+    bytes: Int64s
+    span: Int32s
+    stack: Int32s
+
+
+@dataclass
+class AllocationOutcomes(Columns):
+    """What became of each allocation, row for row."""
+
+    free_ns: Int64s
+    role: Uint8s  # where the recorder knew it
+    module: Int32s  # that holds it, for a parameter
+
+
+class Events:
+    """A reader fills the lists at once, and overrides the columns that its format has."""
+
+    def __init__(self) -> None:
+        self.processes: list[Process] = []
+        self.threads: Pool[Thread] = Pool()
+        self.labels = Pool(Label("other", "(unknown)"))
+        self.modules = Pool(Module("", "", None))
+        self.frames = Pool(Frame(0, "", "", 0, Origin.RUNTIME))
+        self.devices = Pool("cpu")
+        self.sources = Sources()
+        self.health: list[Health] = []
+        self.is_imported = False
+        self.origin_ns = 0  # time 0, on the clock that the files use
+
+    def is_main(self, thread: int) -> bool:
+        process = self.processes[self.threads[thread].process]
+        return self.threads[thread].tid == (process.main_tid or process.pid)
+
+    def sees_operators(self, thread: int) -> bool:
+        tids = self.processes[self.threads[thread].process].operator_tids
+        return tids is None or self.threads[thread].tid in tids
+
+    def shift_clocks(self, shifts_ns: Sequence[int]) -> None:
+        """Move each process's events that are not read yet."""
+
+    @cached_property
+    def spans(self) -> Spans:
+        return Spans.of()
+
+    @cached_property
+    def latest_spans(self) -> Spans:
+        """The unfinished ones and each thread's last to end, at least. Parents may be missing."""
+        return self.spans
+
+    @cached_property
+    def flows(self) -> Flows:
+        return Flows.of()
+
+    @cached_property
+    def points(self) -> Points:
+        return Points.of()
+
+    @cached_property
+    def samples(self) -> Samples:
+        return Samples.of()
+
+    @cached_property
+    def line_counts(self) -> LineCounts:
+        return LineCounts.of()
+
+    @cached_property
+    def allocations(self) -> Allocations:
+        return Allocations.of()
+
+    @cached_property
+    def outcomes(self) -> AllocationOutcomes:
+        return AllocationOutcomes.of()

@@ -1,0 +1,124 @@
+"""Questions about a forest of spans and about sets of intervals, answered on whole columns."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from tapeline.events import NONE, Column
+
+
+def follow(target: Column) -> Column:
+    """Where each chain of rows ends: at a row that points to itself, or at NONE."""
+    target = np.append(target, np.int32(NONE))  # so that NONE points to itself
+    # Each round halves every chain. The limit ends a loop, which only a damaged file can hold.
+    for _ in range(32):
+        jumped = target[target]
+        if np.array_equal(jumped, target):
+            break
+        target = jumped
+    return target[:-1]
+
+
+def nearest(is_marked: Column, parent: Column) -> Column:
+    """For each span, itself if it is marked, or else its nearest marked ancestor."""
+    if not is_marked.any():
+        return np.full(len(parent), NONE, np.int32)
+    return follow(np.where(is_marked, np.arange(len(parent), dtype=np.int32), parent))
+
+
+def at(values: Column, rows: Column, default: int = 0) -> Column:
+    """`values[rows]`, with the default where a row is NONE."""
+    if not len(values):
+        return np.full(len(rows), default, values.dtype)
+    found: Column = values[rows]
+    found[rows == NONE] = default
+    return found
+
+
+def is_inside(is_marked: Column, parent: Column) -> Column:
+    """Whether each span has a marked ancestor."""
+    return at(nearest(is_marked, parent) != NONE, parent)
+
+
+def subtree_sums(values: Column, parent: Column) -> Column:
+    """Each span's value, plus those of all that lies inside it."""
+    sums, ancestor = values.copy(), parent
+    # Each round doubles the depth that the sums reach.
+    for _ in range(32):
+        rows = np.flatnonzero(ancestor != NONE)
+        if not len(rows):
+            break
+        np.add.at(sums, ancestor[rows], sums[rows])
+        ancestor = at(ancestor, ancestor, NONE)
+    return sums
+
+
+def runs(values: Column) -> Iterator[tuple[int, slice]]:
+    """Each stretch of equal neighbours, with its value."""
+    edges = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
+    for first, last in itertools.pairwise(edges) if len(values) else ():
+        yield int(values[first]), slice(first, last)
+
+
+class Intervals(NamedTuple):
+    """Stretches of time that are in order and do not overlap."""
+
+    start: Column
+    end: Column
+
+    @classmethod
+    def merged(cls, start: Column, end: Column) -> Self:
+        if not len(start):
+            return cls(start, end)
+        if (start[1:] < start[:-1]).any():
+            order = np.argsort(start, kind="stable")
+            start, end = start[order], end[order]
+        end = np.maximum.accumulate(end)
+        gaps = start[1:] > end[:-1]
+        return cls(start[np.append(True, gaps)], end[np.append(gaps, True)])
+
+    def union(self, other: "Intervals") -> "Intervals":
+        if not len(self.start) or not len(other.start):
+            return self if len(self.start) else other
+        return self.merged(np.append(self.start, other.start), np.append(self.end, other.end))
+
+    def both(self, other: "Intervals") -> "Intervals":
+        """Where these and the others overlap."""
+        first = np.searchsorted(other.end, self.start, "right")
+        counts = (np.searchsorted(other.start, self.end) - first).clip(0)
+        mine = np.repeat(np.arange(len(counts)), counts)
+        theirs = np.arange(len(mine)) - (np.cumsum(counts) - counts - first)[mine]
+        start = np.maximum(self.start[mine], other.start[theirs])
+        end = np.minimum(self.end[mine], other.end[theirs])
+        return Intervals(start[end > start], end[end > start])
+
+    def without(self, other: "Intervals") -> "Intervals":
+        limits = np.iinfo(np.int64)
+        return self.both(
+            Intervals(np.append(limits.min, other.end), np.append(other.start, limits.max))
+        )
+
+    @property
+    def ns(self) -> int:
+        return int((self.end - self.start).sum())
+
+    def index_of(self, times: Column) -> Column:
+        """The interval that holds each time."""
+        index = np.searchsorted(self.start, times, "right").astype(np.int32)
+        index -= 1
+        index[times >= at(self.end, index)] = NONE
+        return index
+
+    def within(self, windows: "Intervals") -> Column:
+        """How much of each window these cover."""
+        return np.subtract(self._before(windows.end), self._before(windows.start))
+
+    def _before(self, times: Column) -> Column:
+        index = np.searchsorted(self.start, times, "right") - 1
+        whole = at(np.cumsum(self.end - self.start), index)
+        return np.subtract(whole, (at(self.end, index) - times).clip(0))
+
+
+NO_INTERVALS = Intervals(np.zeros(0, np.int64), np.zeros(0, np.int64))

@@ -1,0 +1,39 @@
+"""Which part of a run a trace covers, once its start has been dropped."""
+
+from collections.abc import Iterable, Sequence
+
+from tapeline.events import Health, Process
+from tapeline.events.identity import life_of
+
+_SAME_MOMENT_NS = 50_000_000
+
+
+def coverage_of(processes: Sequence[Process]) -> str | None:
+    """A sentence, or None if nothing was dropped."""
+    starts = [process.start_ns for process in processes if process.has_dropped_start]
+    born = min((life_of(one)[0] - one.job_age_ns for one in processes), default=0)
+    earliest = min((process.start_ns for process in processes), default=0)
+    if not starts and earliest - born > _SAME_MOMENT_NS and any(p.job_age_ns for p in processes):
+        starts = [earliest] * len(processes)
+    if not starts:
+        return None
+    first, last = min(starts) - born, max(starts) - born
+    end = max(process.end_ns for process in processes) - born
+    digits = 0 if end - last >= 100e9 else 1 if end - last >= 10e9 else 3
+    since, until = (f"{ns / 1e9:,.{digits}f} s" for ns in (last, end))
+    earlier = first < last or len(starts) < len(processes)
+    return (
+        f"This covers the run from {since} to {until} after its start"
+        + ", and earlier parts for some processes" * earlier
+        + "."
+    )
+
+
+def with_coverage(rows: Iterable[Health], coverage: str | None) -> list[Health]:
+    """A file says why it dropped events. What is left depends on the job's other files too."""
+    rows = list(rows)
+    code = "ring" if any(row.code == "ring" for row in rows) else "processes_dropped"
+    return [
+        row._replace(message=f"{coverage} {row.message}") if coverage and row.code == code else row
+        for row in rows
+    ]

@@ -1,0 +1,266 @@
+"""One process's collectives: each call, joined to the thread or kernel that did its work."""
+
+import math
+import re
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+
+from tapeline.events import (
+    FLOW_KINDS,
+    NONE,
+    Column,
+    Columns,
+    Flags,
+    Int32s,
+    Int64s,
+    Label,
+    Process,
+    SpanFlag,
+)
+from tapeline.events.identity import life_of
+from tapeline.model.structure import Structure, is_collective
+
+# As found in a name without its underscores. The first that fits counts.
+_NAMES = {
+    **{"allreduce": "all_reduce", "allgather": "all_gather", "alltoall": "all_to_all"},
+    **{"reducescatter": "reduce_scatter", "monitoredbarrier": "monitored_barrier"},
+    **{name: name for name in ("barrier", "broadcast", "gather", "scatter", "reduce")},
+    **{"send": "send", "recv": "recv", "coalesced": "coalesced"},
+}
+_BETWEEN_PEERS = ("send", "recv")
+_ROOTED = ("broadcast", "reduce", "gather", "scatter")
+_ITEM_BYTES = {"bool": 1, "byte": 1, "char": 1, "short": 2, "half": 2, "int": 4, "float": 4}
+_ITEM_BYTES |= {"long": 8, "double": 8}
+
+
+class Kind(NamedTuple):
+    name: str
+    group: str | None
+    device: str | None  # a group has a backend, and a series of numbers, for each type of device
+    bytes: int | None
+
+
+@dataclass
+class Calls(Columns):
+    """In the order of calling. The times are those of the work, where the trace has it."""
+
+    kind: Int32s
+    seq: Int64s  # torch's own number within the group; 0 where the trace lacks it
+    start_ns: Int64s
+    end_ns: Int64s
+    is_timed: Flags  # its work is in the trace, and ended
+    is_stuck: Flags  # its work began, and never ended
+    on_device: Flags
+    span: Int32s  # the call, or the work if the call is not in the trace
+
+
+@dataclass
+class Log:
+    process: Process
+    kinds: list[Kind]
+    calls: Calls
+    talks_to_peers: bool  # by sends and receives, which can disturb gloo's numbers
+
+    @property
+    def is_rooted(self) -> Column:
+        """For each call, whether a rank can leave it before every other has come."""
+        return np.array([kind.name in _ROOTED for kind in self.kinds], bool)[self.calls.kind]
+
+
+class _Part(Enum):
+    CALL = auto()  # c10d::allreduce_, or nccl:all_reduce, on the calling thread
+    DETAILS = auto()  # record_param_comms, inside the call
+    HOST_WORK = auto()  # gloo:all_reduce, on a thread of the backend's
+    DEVICE_WORK = auto()
+
+
+class _Meaning(NamedTuple):
+    part: _Part
+    kind: Kind
+    seq: int | None  # None where the span's link holds it
+
+
+@dataclass
+class _Call:
+    kind: Kind
+    seq: int
+    span: int
+    start_ns: int
+    end_ns: int
+    returned_ns: int
+    has_work: bool = False
+    is_finished: bool = True
+    on_device: bool = False
+
+    def learn(self, kind: Kind, seq: int) -> None:
+        if None in self.kind:
+            mine = zip(self.kind, kind, strict=True)
+            self.kind = Kind._make(new if old is None else old for old, new in mine)
+        self.seq = self.seq or seq
+
+    def add_work(self, start_ns: int, end_ns: int, is_finished: bool) -> None:
+        if self.has_work:
+            start_ns, end_ns = min(start_ns, self.start_ns), max(end_ns, self.end_ns)
+        self.start_ns, self.end_ns, self.has_work = start_ns, end_ns, True
+        self.is_finished &= is_finished
+
+
+class CallFinder:
+    def __init__(self, structure: Structure) -> None:
+        self._structure = structure
+        events = structure.events
+        self._meanings = [_meaning(label, events.is_imported) for label in events.labels]
+        self._is_relevant = np.array([meaning is not None for meaning in self._meanings])
+        self._launches: dict[int, tuple[int, int]] = {}  # a kernel's row: launching thread, time
+        if not self.finds_any:
+            return
+        spans, flows = events.spans, events.flows
+        launches = flows.take(
+            (flows.kind == FLOW_KINDS.index("launch"))
+            & self._is_relevant[spans.label[flows.target]]
+        )
+        when = np.maximum(launches.queued_ns, spans.start_ns[launches.source])
+        whence = zip(spans.thread[launches.source].tolist(), when.tolist(), strict=True)
+        self._launches = dict(zip(launches.target.tolist(), whence, strict=True))
+
+    @property
+    def finds_any(self) -> bool:
+        return bool(self._is_relevant.any())
+
+    def log_of(self, process: Process) -> Log:
+        found = self._join(self._rows(process.process)) if self.finds_any else []
+        kept = [call for call in found if call.kind.name not in _BETWEEN_PEERS]
+        _, last_ns = life_of(process)  # a pause cuts work short too, and that is no hang
+        kinds: dict[Kind, int] = {}
+        calls = Calls.of(
+            kind=[kinds.setdefault(call.kind, len(kinds)) for call in kept],
+            seq=[call.seq for call in kept],
+            start_ns=[call.start_ns for call in kept],
+            end_ns=[call.end_ns for call in kept],
+            is_timed=[call.has_work and call.is_finished for call in kept],
+            is_stuck=[not call.is_finished and call.end_ns >= last_ns for call in kept],
+            on_device=[call.on_device for call in kept],
+            span=[call.span for call in kept],
+        )
+        # A barrier's tensor only says which device it is for.
+        named = [kind._replace(bytes=None) if "barrier" in kind.name else kind for kind in kinds]
+        return Log(process, named, calls, len(kept) < len(found))
+
+    def _rows(self, process: int) -> list[tuple[int, ...]]:
+        """In the order in which the program issued them: a kernel counts from its launch."""
+        structure, spans = self._structure, self._structure.spans
+        mine = structure.rows_of_process.get(process, slice(0, 0))
+        is_chosen = self._is_relevant[spans.label[mine]] & ~structure.is_compiling[mine]
+        rows = np.flatnonzero(is_chosen) + mine.start
+        chosen = spans.take(rows)
+        columns = (rows, chosen.thread, chosen.start_ns, spans.end_ns(rows), chosen.label)
+        columns += (chosen.link, ~chosen.has(SpanFlag.UNFINISHED))  # type: ignore[assignment]
+        found = []
+        for row, thread, start, *rest in zip(*(c.tolist() for c in columns), strict=True):
+            thread, issued = self._launches.get(row, (thread, start))
+            found.append((issued, row in self._launches, row, thread, start, *rest))
+        return sorted(found)
+
+    def _join(self, rows: list[tuple[int, ...]]) -> list[_Call]:
+        calls: list[_Call] = []
+        latest: dict[int, _Call] = {}  # of each thread
+        numbered: dict[tuple[str | None, str | None, int], _Call] = {}
+        queues: defaultdict[object, deque[_Call]] = defaultdict(deque)  # by name and group
+        for issued, _, row, thread, start, end, label, link, is_finished in rows:
+            meaning = self._meanings[label]
+            assert meaning
+            part, kind, seq = (
+                meaning.part,
+                meaning.kind,
+                link if meaning.seq is None else meaning.seq,
+            )
+            call = latest.get(thread)
+            # On a coarse clock, the next call can begin just as the last returns.
+            if call and issued + (part is _Part.CALL and end > start) > call.returned_ns:
+                call = None
+            if part is _Part.HOST_WORK and not call:
+                # A backend takes the calls in turn, so unnumbered work is that of the oldest.
+                call = numbered.get((kind.group, kind.device, seq)) if seq else None
+                while not seq and queues[kind[:2]] and (not call or call.has_work):
+                    call = queues[kind[:2]].popleft()
+                call = None if call and call.has_work and not seq else call
+            if call:
+                call.learn(kind, seq)
+            elif part is _Part.DETAILS:
+                continue
+            else:
+                calls.append(call := _Call(kind, seq, row, start, end, end))
+                if seq:
+                    numbered[kind.group, kind.device, seq] = call
+                if part is _Part.CALL:
+                    latest[thread] = call
+                    if not seq:
+                        queues[kind[:2]].append(call)
+            # A monitored barrier is the one call that does its work itself.
+            if part in (_Part.HOST_WORK, _Part.DEVICE_WORK) or kind.name == "monitored_barrier":
+                call.add_work(start, end, bool(is_finished))
+                call.on_device = part is _Part.DEVICE_WORK
+        return calls
+
+
+def _meaning(label: Label, is_imported: bool) -> _Meaning | None:
+    if is_collective(label):
+        part = _Part.DEVICE_WORK
+    elif label.kind not in ("op", "user"):
+        return None
+    elif label.name.startswith(("c10d::", "nccl:")):
+        part = _Part.CALL
+    elif label.name.startswith(("gloo:", "mpi:")):
+        part = _Part.HOST_WORK
+    elif label.name == "record_param_comms":
+        part = _Part.DETAILS
+    else:
+        return None
+    args = _parsed(label.args, dict)
+    squashed = str(args.get("Collective name", label.name)).replace("_", "").lower()
+    name = next((name for key, name in _NAMES.items() if key in squashed), None)
+    if name is None and part not in (_Part.DEVICE_WORK, _Part.DETAILS):
+        return None
+    group = args.get("group", args.get("Process Group Name"))
+    device = args.get("device") if "group" in args else None
+    kind = Kind(
+        name or "collective",
+        group if isinstance(group, str) else None,
+        device if isinstance(device, str) else None,
+        _bytes(label, args),
+    )
+    is_in_link = "group" in args and not is_imported
+    return _Meaning(part, kind, None if is_in_link else _count(args.get("Seq"), 2**32) or 0)
+
+
+def _bytes(label: Label, args: dict[str, Any]) -> int | None:
+    if "group" in args:
+        return _count(args.get("bytes"))
+    if (count := _count(args.get("In msg nelems"))) is not None:
+        sizes, dtype = [count], args.get("dtype")
+    elif label.kind == "user" and label.shapes and label.dtypes:
+        sizes, dtype = _parsed(label.shapes, list)[0], _parsed(label.dtypes, list)[0]
+    else:
+        return None
+    dtype = str(dtype).lower()
+    bits = re.search(r"\d{1,3}", dtype)
+    item = int(bits[0]) // 8 if bits else _ITEM_BYTES.get(dtype)
+    is_tensor = item and all(type(size) is int for size in sizes)
+    return _count(math.prod(sizes) * item) if item and is_tensor else None
+
+
+def _parsed(text: str | None, kind: type) -> Any:
+    try:
+        value = orjson.loads(text or "null")
+    except orjson.JSONDecodeError:
+        value = None
+    return value if isinstance(value, kind) and value else {} if kind is dict else [[]]
+
+
+def _count(value: object, limit: int = 2**62) -> int | None:
+    return value if type(value) is int and NONE < value < limit else None

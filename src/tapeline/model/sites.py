@@ -1,0 +1,81 @@
+"""What each stack means to the user: which line of theirs, and which layer."""
+
+from typing import NamedTuple
+
+from tapeline.events import Events, Frame
+from tapeline.schema.layout import Origin
+
+_CELLS = ("<ipython-input-", "<python-input-", "<stdin", "<cell")
+
+
+class Site(NamedTuple):
+    """All but the flags are indices, into frames or modules, and 0 for none."""
+
+    own: int = 0  # the innermost frame of the user's own code
+    library: int = 0  # the innermost frame outside Python and torch, if it is in a model
+    module: int = 0
+    outermost_module: int = 0
+    in_import: bool = False
+    moves_parameters: bool = False  # as model.to() does
+    makes_parameter: bool = False
+    in_backward: bool = False
+    clips_gradients: bool = False
+    in_checkpoint: bool = False
+    is_recomputed: bool = False  # model code that a checkpoint runs
+    awaits_device: bool = False
+
+
+def sites_of(events: Events) -> list[Site]:
+    """One for each frame."""
+    sites = [Site()]
+    for index, frame in enumerate(events.frames[1:], 1):
+        outer = Site() if starts_process(frame) else sites[frame.caller]
+        is_own = _is_own(events, frame, outer)
+        in_library_model = frame.origin == Origin.LIBRARY and frame.module != 0
+        is_model_code = is_own or frame.origin == Origin.LIBRARY or frame.module != outer.module
+        sites.append(
+            Site(
+                own=index if is_own else outer.own,
+                library=index if is_own or in_library_model else outer.library,
+                module=frame.module,
+                outermost_module=outer.outermost_module or frame.module,
+                in_import=outer.in_import or frame.function == "_find_and_load",
+                moves_parameters=outer.moves_parameters or frame.function == "Module._apply",
+                makes_parameter=_makes_parameter(frame),
+                in_backward=outer.in_backward or _runs_backward(frame),
+                clips_gradients=outer.clips_gradients or frame.file.endswith("utils/clip_grad.py"),
+                in_checkpoint=outer.in_checkpoint or frame.file.endswith("utils/checkpoint.py"),
+                is_recomputed=outer.is_recomputed or (outer.in_checkpoint and is_model_code),
+                awaits_device=_awaits_device(frame),
+            )
+        )
+    return sites
+
+
+def starts_process(frame: Frame) -> bool:
+    """A forked child still has its parent's frames beneath this one, and is not running them."""
+    return frame.function.endswith("._bootstrap") and frame.file.endswith("/process.py")
+
+
+def _is_own(events: Events, frame: Frame, outer: Site) -> bool:
+    if frame.origin != Origin.USER or frame.function.startswith("__create_fn__"):
+        return False
+    if not frame.file.startswith("<"):
+        return True
+    # Libraries generate code too. Code with no file is the user's if theirs ran it, or is a cell.
+    if frame.file.startswith(_CELLS) or (frame.caller and outer.own == frame.caller):
+        return True
+    return frame.caller == 0 and frame.file.startswith("<string") and frame.file in events.sources
+
+
+def _makes_parameter(frame: Frame) -> bool:
+    in_layer = frame.function.endswith(".__init__") and "/torch/nn/modules/" in frame.file
+    return in_layer or frame.function == "Parameter.__deepcopy__"
+
+
+def _awaits_device(frame: Frame) -> bool:
+    return frame.function.rpartition(".")[2] == "synchronize" and "torch/" in frame.file
+
+
+def _runs_backward(frame: Frame) -> bool:
+    return frame.function in ("backward", "grad") and frame.file.endswith("autograd/__init__.py")

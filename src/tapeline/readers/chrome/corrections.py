@@ -1,0 +1,54 @@
+"""The nesting that times alone do not tell, as of coroutines that share a thread.
+
+tapeline's export lists it after the events, under KEY, as `[pid, tid, spans, corrections]` for
+each thread that needs it. A correction is `[span, parent, self_ns]`, with spans numbered within
+the thread in the reader's order, and -1 for no parent.
+"""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tapeline.events import NONE, Column, SpanFlag, Spans, nesting
+from tapeline.readers.chrome import forest
+from tapeline.readers.chrome.records import Records, Template
+from tapeline.readers.chrome.tracks import Tracks
+
+KEY = "tapelineNesting"
+_Entry = tuple[int, int, int, list[tuple[int, int, int]]]
+
+
+def needed_for(spans: Spans, rows: Column) -> list[list[int]]:
+    """For these rows of one thread, in rising order: where the reader would nest them otherwise."""
+    nests = spans.flags[rows] & np.uint8(SpanFlag.OVERLAPS) == 0
+    if nests.all() and spans.dur_ns[rows].all():
+        return []
+    order = np.lexsort((nests, -spans.dur_ns[rows], spans.start_ns[rows]))
+    true, guessed = spans.take(rows[order]), spans.take(rows[order])
+    forest.nest(guessed, guessed.thread, np.ones(len(rows), bool))
+    place = np.searchsorted(rows, true.parent).clip(max=len(rows) - 1)
+    parent = np.where(rows[place] == true.parent, np.argsort(order)[place], NONE)
+    # A parent must come first, which fails only for a child that starts with it and outlasts it.
+    parent = np.where(parent < np.arange(len(rows)), parent, guessed.parent)
+    wrong = np.flatnonzero((parent != guessed.parent) | (true.self_ns != guessed.self_ns))
+    return np.stack([wrong, parent[wrong], true.self_ns[wrong]], 1).tolist()
+
+
+def apply(records: Records, tracks: Tracks, spans: Spans) -> None:
+    listed: Any = records.header.get(KEY, [])
+    try:
+        entries = msgspec.convert(listed, list[_Entry])
+        tables = [np.array(entry[3], np.int64).reshape(-1, 3).T for entry in entries]
+    except (msgspec.ValidationError, OverflowError):
+        records.losses.add("guessed_nesting")
+        return
+    runs = dict(nesting.runs(spans.thread))
+    for (pid, tid, count, _), (span, parent, self_ns) in zip(entries, tables, strict=True):
+        rows = runs.get(tracks.thread_of(Template("X", None, None, pid, tid, None, b"{}")))
+        fits = ((parent >= NONE) & (parent < span) & (span < count)).all()
+        if not rows or rows.stop - rows.start != count or not fits:
+            records.losses.add("guessed_nesting")
+            continue
+        spans.parent[rows][span] = np.where(parent == NONE, NONE, parent + rows.start)
+        spans.self_ns[rows][span] = self_ns.clip(0, spans.dur_ns[rows][span])

@@ -1,0 +1,50 @@
+"""The names by which each writer says what an event is."""
+
+import re
+
+from tapeline.events import DEVICE_WORK
+from tapeline.model.structure import DRAWN_OVER_STREAMS
+
+MEMORY_EVENT = "[memory]"
+LEGACY_HOST, LEGACY_DEVICE = "CPU functions", "CUDA functions"
+KINDS = ("op", "user", "python", "gc", "compile", "runtime", *DEVICE_WORK, "other")
+
+# On a device's rows, but not work of the device.
+DEVICE_NOTES = (*DRAWN_OVER_STREAMS, "mtia_ccp_events")
+TORCH_KINDS: dict[str | None, str] = {
+    **dict.fromkeys(["cpu_op", "Operator"], "op"),
+    "user_annotation": "user",
+    "python_function": "python",
+    **dict.fromkeys(["cuda_runtime", "cuda_driver", "Runtime", "mtia_runtime"], "runtime"),
+    **dict.fromkeys(["xpu_runtime", "xpu_driver", "glow_runtime"], "runtime"),
+    **dict.fromkeys(["privateuse1_runtime", "privateuse1_driver"], "runtime"),
+    **dict.fromkeys(["kernel", "Kernel"], "kernel"),
+    **dict.fromkeys(["gpu_memcpy", "Memcpy"], "memcpy"),
+    **dict.fromkeys(["gpu_memset", "Memset"], "memset"),
+    **dict.fromkeys([*DEVICE_NOTES, "Trace", "overhead"], "other"),
+}
+VIZTRACER_CALLS = ("fee", "FEE")
+
+FLOW_KINDS_BY_CATEGORY: dict[str | None, str] = {
+    **dict.fromkeys(["ac2g", "async", "async_gpu", "async_cpu_to_gpu", "cpu_to_cuda"], "launch"),
+    **dict.fromkeys(["fwdbwd", "forward_backward"], "backward"),
+}
+
+# TensorFlow 1 gives each device, and each stream of a GPU, a pid with such a name.
+TENSORFLOW_ROW = re.compile(r"/\S{0,200}[cg]pu:\d\S{0,200} (?:Compute|Tensors)", re.IGNORECASE)
+TENSORFLOW_STREAM = re.compile(r"gpu:(\d{1,9})/(?:stream:(\d{1,9}|all)|memcpy) ", re.IGNORECASE)
+
+# c10::DeviceType, as memory events number it. To its users, torch calls a HIP device cuda.
+DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "cuda", 9: "xla", 12: "xpu", 13: "mps", 14: "meta"}
+DEVICE_TYPES |= {15: "hpu", 19: "mtia", 20: "privateuseone"}
+
+# C++'s names for element types. Those of c10's own types need only lower case.
+DTYPES = {
+    **{"float": "float32", "double": "float64", "c10::Half": "float16", "bool": "bool"},
+    **{"signed char": "int8", "unsigned char": "uint8", "short": "int16", "short int": "int16"},
+    **{"int": "int32", "long": "int64", "long int": "int64", "long long": "int64"},
+    **{"__int64": "int64", "unsigned short": "uint16", "short unsigned int": "uint16"},
+    **{"unsigned int": "uint32", "unsigned long": "uint64", "long unsigned int": "uint64"},
+    **{"c10::complex<float>": "complex64", "c10::complex<double>": "complex128"},
+    "c10::complex<c10::Half>": "complex32",
+}

@@ -1,0 +1,38 @@
+"""Walks the chain of chunks in a process's file."""
+
+import os
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+from tapeline.schema.layout import CHUNK_HEADER, CHUNK_MAGIC, FILE_HEADER
+
+PAGE = 4096
+LATEST_CHUNKS = slice(-2, None)  # of a lane; the very last may be empty
+RESTATED_LANE = 2**32 - 2
+
+
+class Chunk(NamedTuple):
+    sequence: int
+    offset: int
+    kind: int
+    lane: int
+    used: int  # bytes of records, as far as the file has them
+    latest: int
+
+
+def chunks_in(file: BinaryIO, first_chunk: int) -> Iterator[Chunk | None]:
+    """None stands for a damaged page."""
+    size, offset = file.seek(0, os.SEEK_END), max(first_chunk, FILE_HEADER.size)
+    while offset < size:
+        file.seek(offset)
+        head = file.read(CHUNK_HEADER.size)
+        if len(head) < CHUNK_HEADER.size:
+            return
+        magic, kind, length, used, lane, _, latest, sequence = CHUNK_HEADER.unpack(head)
+        if magic != CHUNK_MAGIC or not CHUNK_HEADER.size + used <= length or length % PAGE:
+            # Chunks start on page boundaries, so the next good one can be found again.
+            yield None
+            offset += PAGE
+            continue
+        yield Chunk(sequence, offset, kind, lane, min(used, size - offset - len(head)), latest)
+        offset += length

@@ -1,0 +1,258 @@
+"""One process's file, as chunks, records and notes. `native/core/format.h` defines the format."""
+
+import io
+import os
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from tapeline.errors import TraceError
+from tapeline.events import Column
+from tapeline.liveness import is_being_written
+from tapeline.readers.tape.chunks import PAGE, RESTATED_LANE, Chunk, chunks_in
+from tapeline.readers.tape.ring_copy import copy_of_ring, horizon_in
+from tapeline.schema.layout import (
+    CHUNK_HEADER,
+    FILE_HEADER,
+    FILE_HEADER_END,
+    FILE_MAGIC,
+    FORMAT_VERSION,
+    NOTE_HEADER,
+    ChunkKind,
+    FileState,
+)
+
+FLAG_SHIFT = 56
+
+
+def _record(layout: str) -> np.dtype[np.void]:
+    return np.dtype([(name, "<" + code) for name, code in (f.split(":") for f in layout.split())])
+
+
+RECORDS = {
+    ChunkKind.OPEN_SPANS: _record(
+        "start:i8 parent_start:i8 covered:i8 covered_since:i8 ended:i8 "
+        "label:u4 stack:u4 link:u4 flags:u4 open_children:u4 private:V68"
+    ),
+    ChunkKind.SPANS: _record(
+        "start:i8 parent_start:i8 duration:i8 flags_and_covered:u8 label:u4 stack:u4 link:u4"
+    ),
+    ChunkKind.POINTS: _record("tick:i8 value:f8 label:u4 stack:u4"),
+    ChunkKind.SAMPLES: _record("tick:i8 weight_ns:i8 tid:u4 stack:u4 running:u4 cpu_us:u4"),
+    ChunkKind.LINE_COUNTS: _record("hits:i8 ticks:i8 code:u4 line:u4"),
+    ChunkKind.ALLOCATIONS: _record("tick:i8 address:i8 bytes:i8 span_start:i8 stack:u4"),
+    ChunkKind.FREES: _record("tick:i8 address:i8"),
+    ChunkKind.WORK: _record(
+        "start_ns:i8 duration_ns:i8 launcher_start:i8 launcher:u4 label:u4 stream:u4"
+    ),
+}
+
+
+class Anchor(NamedTuple):
+    tick: int
+    monotonic_ns: int
+    wall_ns: int
+
+
+class Note(NamedTuple):
+    lane: int
+    kind: int
+    numbers: tuple[int, ...]
+    texts: list[bytes]
+
+
+_Chunks = dict[tuple[int, int], list[Chunk]]  # by kind and lane
+
+
+class MissingFileError(TraceError):
+    """The file has gone since its folder was listed."""
+
+
+class EmptyFileError(TraceError):
+    """The file ends within its header."""
+
+
+class FileHeader:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._open() as file:
+            self._read_header(file.read(PAGE))
+        self.is_live = self.state == FileState.RECORDING and is_being_written(path)
+
+    def _open(self) -> BinaryIO:
+        try:
+            return self.path.open("rb", buffering=0)
+        except FileNotFoundError:
+            raise MissingFileError(f"{self.path} was removed meanwhile. Load it again.") from None
+        except OSError as error:
+            raise TraceError(f"Cannot read {self.path}: {error.strerror}.") from None
+
+    def _read_header(self, head: bytes) -> None:
+        if not FILE_MAGIC.startswith(head[: len(FILE_MAGIC)]):
+            raise TraceError(f"{self.path} was not written by tapeline, or its start is damaged.")
+        version = int.from_bytes(head[8:12], "little")
+        if version > FORMAT_VERSION:
+            raise TraceError(
+                f"{self.path} has tape format {version}, and this tapeline reads up to "
+                f"{FORMAT_VERSION}. Upgrade tapeline."
+            )
+        if len(head) < FILE_HEADER.size:
+            raise EmptyFileError(f"{self.path} ends within its header.")
+        _, _, self._first_chunk, self.state, self.error, *rest = FILE_HEADER.unpack_from(head)
+        self.calibration, self.start, self.end = (Anchor(*rest[at : at + 3]) for at in (0, 3, 6))
+        self._least_bytes: int = rest[9]
+        self.losses: list[int] = rest[10:26]
+        self.ring_bytes, self.horizon, self.is_paused = rest[26:29]
+        self.costs: list[tuple[int, int]] = list(zip(rest[29::2], rest[30::2], strict=True))
+        self._identity = head[24:72]
+        end = FILE_HEADER_END.unpack_from(head.ljust(PAGE, b"\0"), FILE_HEADER.size)
+        self.flags, _, self.dropped_files, self.clock_id, self.job_start_ns = end[4:]
+
+
+class TapeFile(FileHeader):
+    """The file as it was at one moment. Records are read when asked for; it may grow meanwhile."""
+
+    def __init__(self, path: Path, may_go: bool = False, only_latest: bool = False) -> None:
+        """`may_go` is for a file that its job may soon remove, to stay within its bound.
+
+        Such a file is copied, as is a live ring. `only_latest` then leaves out the older events.
+        """
+        super().__init__(path)
+        self._copies: dict[Chunk, bytes] = {}
+        self.lost_bytes = 0
+        self.is_cut_short = False
+        with self._open() as file:
+            if may_go or (self.ring_bytes and self.is_live):
+                self._copy(file, only_latest)
+            # In this order, so that a live span is found open or finished, and its label defined.
+            self._chunks = self._scan(file)
+            self.latest = {
+                lane: max(chunk.latest for chunk in self._chunks[ChunkKind.OPEN_SPANS, lane])
+                for lane in self.lanes(ChunkKind.OPEN_SPANS)
+            }
+            self.open_spans = {
+                lane: self._read(file, ChunkKind.OPEN_SPANS, lane) for lane in self.latest
+            }
+            notes = self._chunks
+            if self.state == FileState.RECORDING:
+                self._chunks, notes = self._scan(file), self._scan(file)
+            self.notes = list(self._read_notes(file, notes))
+
+    def lanes(self, kind: ChunkKind) -> list[int]:
+        return sorted(lane for found, lane in self._chunks if found == kind)
+
+    def count(self, kind: ChunkKind) -> int:
+        """At most this many records: of a ring, some are from before its horizon."""
+        chunks = (chunk for lane in self.lanes(kind) for chunk in self._chunks[kind, lane])
+        return sum(chunk.used for chunk in chunks) // RECORDS[kind].itemsize
+
+    def records(
+        self, kind: ChunkKind, lane: int, chunks: slice = slice(None), spare: int = 0
+    ) -> Column:
+        """A lane's records, and then `spare` more for the caller to fill."""
+        with io.BytesIO() if self._copies else self._open() as file:
+            records = self._read(file, kind, lane, chunks, spare)
+            if not self._copies:
+                self._check_unchanged(file)
+        if not self.horizon or lane == RESTATED_LANE:
+            return records
+        is_kept = last_ticks(records) >= self.horizon
+        is_kept[len(records) - spare :] = True
+        return records if is_kept.all() else records[is_kept]
+
+    def batches(self, kind: ChunkKind, lane: int) -> Iterator[Column]:
+        for first in range(0, len(self._chunks.get((kind, lane), ())), 16):
+            yield self.records(kind, lane, slice(first, first + 16))
+
+    def _copy(self, file: BinaryIO, only_latest: bool) -> None:
+        if not (copy := copy_of_ring(file, self._first_chunk, only_latest)):
+            raise TraceError(f"The ring {self.path} turns too fast to be read. Pause it first.")
+        self._read_header(copy[0])
+        self._copies = copy[1]
+
+    def _check_unchanged(self, file: BinaryIO) -> None:
+        file.seek(0)
+        head = file.read(FILE_HEADER.size)
+        if head[24:72] != self._identity:
+            raise TraceError(f"{self.path} was replaced after it was loaded. Load it again.")
+        if horizon_in(head) != self.horizon:
+            raise TraceError(
+                f"{self.path} has begun to drop its oldest events since it was loaded. "
+                "Load it again."
+            )
+
+    def _scan(self, file: BinaryIO) -> _Chunks:
+        found: _Chunks = defaultdict(list)
+        least_bytes = max(self._first_chunk, self._least_bytes)
+        self.lost_bytes, self.is_cut_short = 0, least_bytes > file.seek(0, os.SEEK_END)
+        for chunk in self._copies or chunks_in(file, self._first_chunk):
+            if not chunk:
+                self.lost_bytes += PAGE
+            elif chunk.lane != RESTATED_LANE or chunk.latest == self.horizon:
+                found[chunk.kind, chunk.lane].append(chunk)
+        # Restated notes come first, since the others may refer to them.
+        order = sorted(found, key=lambda key: key[1] != RESTATED_LANE)
+        return {key: sorted(found[key]) for key in order}
+
+    def _at_records(self, file: BinaryIO, chunk: Chunk) -> BinaryIO:
+        if self._copies:
+            return io.BytesIO(self._copies[chunk])
+        file.seek(chunk.offset + CHUNK_HEADER.size)
+        return file
+
+    def _read(
+        self,
+        file: BinaryIO,
+        kind: ChunkKind,
+        lane: int,
+        chosen: slice = slice(None),
+        spare: int = 0,
+    ) -> Column:
+        size = RECORDS[kind].itemsize
+        chunks = self._chunks.get((kind, lane), [])[chosen]
+        records = np.zeros(sum(chunk.used // size for chunk in chunks) + spare, RECORDS[kind])
+        room = records.view(np.uint8).data
+        for chunk in chunks:
+            whole = chunk.used - chunk.used % size
+            if self._at_records(file, chunk).readinto(room[:whole]) != whole:  # type: ignore[attr-defined]
+                raise TraceError(f"{self.path} shrank after it was loaded. Load it again.")
+            room = room[whole:]
+        return records
+
+    def _read_notes(self, file: BinaryIO, found: _Chunks) -> Iterator[Note]:
+        for (kind, lane), chunks in found.items():
+            for chunk in chunks if kind == ChunkKind.NOTES else ():
+                data, at = self._at_records(file, chunk).read(chunk.used), 0
+                while at < len(data):
+                    try:
+                        note, length = _parse_note(data, at, lane)
+                    except (struct.error, ValueError):
+                        self.lost_bytes += 0 if self.is_cut_short else len(data) - at
+                        break
+                    yield note
+                    at += length
+
+
+def last_ticks(records: Column) -> Column:
+    """When each record's event ended."""
+    names = records.dtype.names or ()
+    if "duration" in names:
+        return np.add(records["start"], records["duration"])
+    return records["tick"] if "tick" in names else np.full(len(records), np.iinfo(np.int64).max)
+
+
+def _parse_note(data: bytes, start: int, lane: int) -> tuple[Note, int]:
+    length, kind, number_count, text_count = NOTE_HEADER.unpack_from(data, start)
+    numbers = struct.unpack_from(f"<{number_count}q", data, start + NOTE_HEADER.size)
+    at, texts = start + NOTE_HEADER.size + 8 * number_count, []
+    for _ in range(text_count):
+        end = at + 4 + int.from_bytes(data[at : at + 4], "little")
+        texts.append(data[at + 4 : end])
+        at = end
+    if at != start + length or at > len(data):
+        raise ValueError
+    return Note(lane, kind, numbers, texts), length

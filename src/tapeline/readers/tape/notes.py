@@ -1,0 +1,232 @@
+"""What a file's notes define, merged into the trace's pools."""
+
+import contextlib
+import functools
+import io
+import itertools
+import json
+import re
+import tokenize
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tapeline.events import Column, Events, Frame, Label, Module
+from tapeline.events.sources import WHY_MISSING
+from tapeline.masking import mask_source
+from tapeline.readers.tape.file import Anchor, Note
+from tapeline.readers.tape.outline import Outline
+from tapeline.schema.layout import LabelKind, NoteKind, Origin
+
+_LABEL_KINDS: dict[int, str] = {
+    **{kind: kind.name.lower() for kind in LabelKind},
+    **dict.fromkeys((LabelKind.OPERATOR, LabelKind.BACKWARD, LabelKind.SCRIPT), "op"),
+    LabelKind.GARBAGE_COLLECTION: "gc",
+    LabelKind.BUSY_THREADS: "busy",
+    LabelKind.STEP_COUNT: "count",
+    LabelKind.BETWEEN_EVENTS: "kernel",
+}
+_DEEPEST_JSON = 100
+# Python gives the first name both to the program of `python -c` and to whatever exec() is given.
+_COMMAND, _GENERATED = "<string>", "<generated>"
+# The sampler's frames refer to modules that other lanes define. Codes are held against source.
+_FIRST = (NoteKind.MODULE, NoteKind.SOURCE)
+_CONTAINERS = ("ModuleList", "ModuleDict", "Sequential")
+_DTYPES = {
+    **{"Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32", "Long": "int64"},
+    **{"Half": "float16", "Float": "float32", "Double": "float64"},
+    **{"ComplexHalf": "complex32", "ComplexFloat": "complex64", "ComplexDouble": "complex128"},
+}
+
+
+class Definitions:
+    def __init__(self, events: Events, notes: list[Note], has_dropped_notes: bool) -> None:
+        self.process: dict[str, Any] = {}
+        self.anchors: list[Anchor] = []
+        self.tenures: dict[int, list[tuple[int, int]]] = defaultdict(list)  # lane: (since, tid)
+        self.health: dict[tuple[str, str], int] = defaultdict(int)
+        self.roles: list[tuple[int, int, int, int]] = []  # tick, address, role, module
+        self.codes: dict[int, tuple[str, str, Origin]] = {}
+        self.switches: list[tuple[int, bool]] = []  # tick, and whether it resumed or paused
+        self.streams: dict[int, tuple[str, int]] = {}  # device and stream
+        self.damaged = 0
+        self._events = events
+        self._labels: dict[int, int] = {}
+        self._modules: dict[int, int] = {}
+        self._frames: dict[int, int] = {}
+        self._system_names: dict[int, str] = {}
+        self._python_names: dict[int, str] = {}
+        self._outlines: dict[str, Outline] = {}
+        self._command: str | None = None  # this process's, by its name in the trace
+        for note in sorted(notes, key=lambda note: note.kind not in _FIRST):
+            try:
+                self._add(note)
+            except KeyError:
+                # In a ring, a note that nothing needs any more can outlive those it refers to.
+                self.damaged += not has_dropped_notes
+            except (ValueError, TypeError, IndexError, RecursionError, msgspec.DecodeError):
+                self.damaged += 1
+        self.labels, self.frames = _translator(self._labels), _translator(self._frames)
+
+    def thread_name(self, tid: int) -> str | None:
+        return self._python_names.get(tid) or self._system_names.get(tid) or None
+
+    def _add(self, note: Note) -> None:
+        events, numbers = self._events, note.numbers
+        if note.kind == NoteKind.SOURCE:
+            file, text = _text(note.texts[0]), _source_text(note.texts[1])
+            if file == _COMMAND:
+                file = self._command = _name_for_command(events, text)
+            events.sources.add(file, text)
+            self._outlines[file] = _outline_of(text)
+            return
+        texts = [_text(text) for text in note.texts]
+        match note.kind:
+            case NoteKind.PROCESS:
+                self.process.update(**json.loads(texts[0]))  # which takes only an object
+            case NoteKind.THREAD:
+                tid, since, lane = (*numbers, note.lane)[:3]
+                self.tenures[lane].append((since, tid))
+                self._system_names[tid] = texts[0]
+            case NoteKind.THREAD_NAME:
+                self._python_names[numbers[0]] = texts[0]
+            case NoteKind.ANCHOR:
+                self.anchors.append(Anchor(*numbers[:3]))
+            case NoteKind.HEALTH if texts[0] in WHY_MISSING:
+                events.sources.explain(texts[1], texts[0])
+            case NoteKind.HEALTH:
+                count = self.health[texts[0], texts[1]] + numbers[0]
+                self.health[texts[0], texts[1]] = count % 2**63
+            case NoteKind.LABEL:
+                self._labels[numbers[0]] = events.labels.add(_label(numbers[1], *texts[:4]))
+            case NoteKind.CODE:
+                file = self._file_of(texts[0], texts[1], first_line=numbers[1])
+                self.codes[numbers[0]] = (file, texts[1], Origin(numbers[2]))
+            case NoteKind.MODULE:
+                self._modules[numbers[0]] = events.modules.add(self._module(numbers[1], *texts[:3]))
+            case NoteKind.FRAME:
+                identifier, caller, code, line, module = numbers[:5]
+                file, function, origin = self.codes[code]
+                caller, module = self._frames.get(caller, 0), self._modules.get(module, 0)
+                if file == self._command and function == "<module>" and caller:
+                    file = _GENERATED
+                frame = Frame(caller, file, function, line % 2**31, origin, module)
+                self._frames[identifier] = events.frames.add(frame)
+            case NoteKind.PAUSE | NoteKind.RESUME:
+                self.switches.append((numbers[0], note.kind == NoteKind.RESUME))
+            case NoteKind.STREAM:
+                self.streams[numbers[0]] = (f"{texts[0]}:{numbers[1]}", numbers[2])
+            case NoteKind.ROLE:
+                tick, address, role, module = numbers[:4]
+                self.roles.append((tick, address, role, self._modules.get(module, 0)))
+
+    def _file_of(self, file: str, function: str, first_line: int) -> str:
+        """The name under which this code can be shown without another's text."""
+        if file == _COMMAND:
+            if self._command and self._outlines[self._command].has(function, first_line):
+                return self._command
+            return _GENERATED if _COMMAND in self._events.sources else _COMMAND
+        outline = self._outlines.get(file)
+        if outline and outline.contradicts(function, first_line):
+            self._events.sources.explain(file, "source_changed")
+        return file or _GENERATED
+
+    def _module(self, within: int, model: str, path: str, class_name: str) -> Module:
+        if not within:
+            return Module(model, path, class_name or None)
+        modules = self._events.modules
+        module = modules[self._modules[within]]
+        for name, child_class in re.findall(r"([^.()]+)\(([^()]*)\)", path):
+            # TorchScript names a list's item without the list: "0" for "blocks.0".
+            prefix = module.path and module.path + "."
+            inside = [m for m in modules if m.model == module.model and m.path.startswith(prefix)]
+            lists = [f"{m.path}.{name}" for m in inside if m.class_name in _CONTAINERS]
+            children = [m for m in inside if m.path == prefix + name] or [
+                m for m in inside if m.path in lists and m.class_name == child_class
+            ]
+            depth = min((child.path.count(".") for child in children), default=0)
+            nearest = [child for child in children if child.path.count(".") == depth]
+            if len(nearest) != 1:
+                break
+            module = nearest[0]
+        return module
+
+
+def _name_for_command(events: Events, text: str) -> str:
+    """The usual one, unless another process has used it for other code."""
+    taken, masked = {frame.file for frame in events.frames}, mask_source(text)
+    names = itertools.chain([_COMMAND], (f"<string {n}>" for n in itertools.count(2)))
+    return next(
+        name
+        for name in names
+        if (events.sources[name] == masked if name in events.sources else name not in taken)
+    )
+
+
+def _check_json(text: str, form: Any) -> None:
+    value = msgspec.json.decode(text, type=form) if text else None
+    # Queries and exports nest it further, and so need room.
+    if text.count("[") + text.count("{") > _DEEPEST_JSON and _depth(value) > _DEEPEST_JSON:
+        raise ValueError
+
+
+def _depth(value: object) -> int:
+    items = list(value.values()) if isinstance(value, dict) else value
+    return 1 + max(map(_depth, items), default=0) if isinstance(items, list) else 0
+
+
+def _label(kind: int, name: str, shapes: str, dtypes: str, args: str) -> Label:
+    # A damaged note is counted here, and does not fail a later query.
+    _check_json(shapes, list[list[Any]])
+    _check_json(args, dict[str, Any])
+    return Label(
+        _LABEL_KINDS.get(kind, "other"),
+        name,
+        shapes or None,
+        _python_dtypes(dtypes) if dtypes else None,
+        args or None,
+        category="device_events" if kind == LabelKind.BETWEEN_EVENTS else None,
+        is_autograd_node=kind == LabelKind.BACKWARD,
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _python_dtypes(dtypes: str) -> str:
+    _check_json(dtypes, list[Any])
+    return re.sub(r'(?<=")\w+(?=")', lambda name: _DTYPES.get(name[0], name[0].lower()), dtypes)
+
+
+def _text(data: bytes) -> str:
+    """SQL and JSON have no lone surrogates, so those are spelled as escapes."""
+    with contextlib.suppress(UnicodeDecodeError):
+        return data.decode(errors="surrogatepass").encode(errors="backslashreplace").decode()
+    return data.decode(errors="backslashreplace")
+
+
+def _source_text(data: bytes) -> str:
+    """Decoded as Python would: with its BOM, coding line and any line ending."""
+    try:
+        text = data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0])
+    except (SyntaxError, UnicodeError, LookupError):
+        text = _text(data)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+_outline_of = functools.lru_cache(maxsize=64)(Outline)  # a job's processes have the same files
+
+
+def _translator(known: dict[int, int]) -> Callable[[Column], Column]:
+    """What is not defined becomes 0. Made once: a job that is often paused has many lanes."""
+    if max(known, default=0) < 1 << 24 and min(known, default=0) >= 0:
+        table = np.zeros(max(known, default=0) + 2, np.int32)
+        table[list(known)] = list(known.values())
+        return lambda ids: table.take(ids, mode="clip")
+
+    def translate(ids: Column) -> Column:
+        distinct, inverse = np.unique(ids, return_inverse=True)
+        return np.array([known.get(int(one), 0) for one in distinct], np.int32)[inverse]
+
+    return translate

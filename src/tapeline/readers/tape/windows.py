@@ -1,0 +1,44 @@
+"""The stretches of a process's life that its file covers, in ticks."""
+
+import itertools
+
+import numpy as np
+
+from tapeline.events import Column
+from tapeline.readers.tape.file import TapeFile
+from tapeline.schema.layout import FileState
+
+
+class Windows:
+    def __init__(self, file: TapeFile, switches: list[tuple[int, bool]], last_tick: int) -> None:
+        born = file.start.tick
+        edges = [born]
+        for tick, is_resume in sorted(switches):
+            if is_resume == (len(edges) % 2 == 0):
+                edges.append(max(tick, born))
+        last_tick = max(last_tick, edges[-1])
+        ends_recording = len(edges) % 2 == 1 and file.state not in (
+            FileState.FULL,
+            FileState.FAILED,
+        )
+        edges += [last_tick] * (len(edges) % 2)
+        self._starts, self._ends = np.array(edges[::2]), np.array(edges[1::2])
+
+        kept = [
+            (max(start, file.horizon), end)
+            for start, end in zip(edges[::2], edges[1::2], strict=True)
+            if end > max(start, file.horizon) or not switches
+        ]
+        self.is_empty = not kept
+        kept = kept or [(born, born)]
+        self.first_tick, self.last_tick = kept[0][0], kept[-1][1]
+        self.pauses = [(before[1], after[0]) for before, after in itertools.pairwise(kept)]
+        self.gaps = [
+            *([(born, self.first_tick)] if self.first_tick > born else []),
+            *self.pauses,
+            *([] if ends_recording else [(self.last_tick, last_tick)]),
+        ]
+
+    def end_of(self, ticks: Column) -> Column:
+        """When the recording that ran at each tick was paused, or ended."""
+        return self._ends.take(np.searchsorted(self._starts, ticks, "right") - 1, mode="clip")

@@ -1,0 +1,1 @@
+"""Connects a recording to Python, to torch and to devices."""

@@ -1,0 +1,1 @@
+"""The HTML page: what it holds, and its script and style."""

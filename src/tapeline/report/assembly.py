@@ -1,0 +1,98 @@
+"""Making a trace's page: what it shows, and as much of the timeline as fits."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from tapeline import progress
+from tapeline.errors import ArgumentError
+from tapeline.model.selection import Selection
+from tapeline.model.tables import Tables
+from tapeline.readers.opening import check_apart
+from tapeline.report.contents import report_of
+from tapeline.report.contents.detail import Timeline, chosen_timeline, fitted_timeline
+from tapeline.report.page import framed, page
+from tapeline.report.page.packing import packed
+from tapeline.writing import check_free, explaining_errors, whole_or_not_at_all
+
+# The most spans that are shown one by one, and the most bytes for the page's data.
+_SMALL_FILE = (1_000_000, 14_500_000)
+_LARGE_FILE = (1_500_000, 29_000_000)
+_NOTEBOOK = (100_000, 3_000_000)  # a notebook saves it with every cell that shows it
+_FEWEST_SPANS = 10_000
+
+
+class Run(NamedTuple):
+    tables: Tables
+    path: str
+
+    @property
+    def name(self) -> str:
+        """The page goes to people who have no use for the folders above it."""
+        return _name(self.path)
+
+
+def target_of(trace_path: str, path: "str | os.PathLike[str] | None", force: bool) -> Path:
+    """By default, `run.html` in the current folder for `any/where/run.tape`."""
+    if path is None:
+        name = _name(trace_path)
+        for suffix in (".gz", ".json", ".tape"):
+            name = name[: -len(suffix)] if name.lower().endswith(suffix) else name
+        path = f"{name or 'report'}.html"
+    target = Path(path)
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise ArgumentError(f"A report is a web page. End {target} in .html.")
+    check_apart(Path(trace_path), target)
+    with explaining_errors(target):
+        check_free(target, force)
+    return target
+
+
+def write(run: Run, path: Path, force: bool, steps: str | None, before: Run | None) -> None:
+    if before:
+        check_apart(Path(before.path), path)
+    with whole_or_not_at_all(path, force) as partial:
+        room = _SMALL_FILE if len(run.tables.events.spans) <= _SMALL_FILE[0] else _LARGE_FILE
+        partial.write_text(_page(run, *room, steps, before), encoding="utf-8")
+
+
+def inline(run: Run) -> str:
+    return framed(_page(run, *_NOTEBOOK))
+
+
+def _name(path: str) -> str:
+    return os.path.basename(os.path.abspath(path))
+
+
+def _page(
+    run: Run, spans: int, room: int, steps: str | None = None, before: Run | None = None
+) -> str:
+    tables, selection = run.tables, Selection(run.tables, steps, None)
+    chosen = None
+    if not selection.is_everything:
+        selection.require(selection.spans.any(), "spans")
+        chosen = _packed(chosen_timeline(tables, selection.spans, selection.windows))
+    about = {"name": run.name, "chosen_steps": steps, "comparison": _comparison(before, run)}
+    views = packed(about | vars(report_of(tables)))
+    timeline = chosen or _packed(fitted_timeline(tables, spans))
+    # Spans that each have a name or arguments of their own take far more room than most.
+    while not chosen and len(views) + len(timeline) > room and spans > _FEWEST_SPANS:
+        spans = min(spans, len(tables.events.spans)) // 2
+        timeline = _packed(fitted_timeline(tables, spans))
+    return page(run.name, views, timeline)
+
+
+def _packed(timeline: Timeline) -> str:
+    progress.announce("packing the timeline")
+    return packed({"timeline": timeline})
+
+
+def _comparison(before: Run | None, after: Run) -> dict[str, object] | None:
+    if not before:
+        return None
+    from tapeline.analysis.diff import compare
+    from tapeline.render import diff
+
+    names = (before.name, after.name) if before.name != after.name else (before.path, after.path)
+    found = compare(before.tables, after.tables, names)
+    return {"diff": found, "headline": diff.headline(found), "remarks": diff.remarks(found)}

@@ -1,0 +1,1 @@
+"""Writes a trace in other tools' formats."""

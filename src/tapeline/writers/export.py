@@ -1,0 +1,49 @@
+"""Writes a trace in the format that a file's suffix names."""
+
+from pathlib import Path
+
+from tapeline.errors import ArgumentError
+from tapeline.model.selection import Selection
+from tapeline.model.tables import Tables
+from tapeline.readers.opening import check_apart
+from tapeline.writers import chrome, folded, parquet
+from tapeline.writers.timeline import Timeline
+from tapeline.writing import whole_or_not_at_all, write_chunks
+
+_SUFFIXES = (".json", ".json.gz", ".pftrace", ".folded", ".parquet")
+
+
+def export(
+    tables: Tables,
+    source: Path,
+    path: Path,
+    force: bool,
+    *,
+    steps: str | None = None,
+    time: str | None = None,
+    table: str | None = None,
+) -> None:
+    suffix = suffix_of(path)
+    check_apart(source, path)
+    if table is not None and suffix != ".parquet":
+        raise ArgumentError(f"Only Parquet holds a table. Leave it out, or end {path} in .parquet.")
+    selection = Selection(tables, steps, time)
+    with whole_or_not_at_all(path, force) as partial:
+        if suffix == ".parquet":
+            parquet.write(tables, selection, "spans" if table is None else table, partial)
+        elif suffix == ".folded":
+            write_chunks(folded.chunks(tables, selection), partial)
+        elif suffix == ".pftrace":
+            # Here, so that other commands do not wait for Perfetto's schema to load.
+            from tapeline.writers import perfetto
+
+            write_chunks(perfetto.chunks(Timeline(tables, selection)), partial)
+        else:
+            write_chunks(chrome.chunks(Timeline(tables, selection)), partial, suffix == ".json.gz")
+
+
+def suffix_of(path: Path) -> str:
+    for suffix in _SUFFIXES:
+        if path.name.lower().endswith(suffix):
+            return suffix
+    raise ArgumentError(f"Cannot tell a format from {path}. End it in {', '.join(_SUFFIXES)}.")

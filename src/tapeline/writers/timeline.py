@@ -1,0 +1,191 @@
+"""What both timeline formats draw: tracks, spans with their details, flows, marks and counters."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tapeline import progress
+from tapeline.events import (
+    FLOW_KINDS,
+    NONE,
+    Column,
+    Flows,
+    Label,
+    Process,
+    SpanFlag,
+    Thread,
+    nesting,
+)
+from tapeline.model.selection import Selection
+from tapeline.model.tables import Tables
+
+BATCH = 1 << 16
+_ESCAPE = re.compile(rb'\\(?:(\\(?="))|.)')
+
+
+class ExportWarning(UserWarning):
+    """The format cannot hold something that the trace has."""
+
+
+class Json(str):
+    """Text that is JSON already."""
+
+
+class Track(NamedTuple):
+    pid: int
+    tid: int
+    name: str | None
+
+
+class Timeline:
+    def __init__(self, tables: Tables, selection: Selection) -> None:
+        self.events, self.spans = tables.events, tables.events.spans
+        self.step = tables.steps.number_of_spans
+        # A part of a run has its steps found afresh when it is loaded.
+        self.loops = tables.steps.loops if selection.is_everything else {}
+        self.is_async = self.spans.has(SpanFlag.OVERLAPS)
+        self._tables, self._is_kept = tables, selection.spans
+        self._total, self._done = int(np.count_nonzero(self._is_kept)), 0
+
+        points = self.events.points
+        is_drawn = np.array([label.kind in ("mark", "counter") for label in self.events.labels])
+        is_kept = is_drawn[points.label] & selection.moments(points.thread, points.time_ns)
+        self._points = points.take(is_kept)
+        selection.require(self._total or len(self._points), "events")
+
+        self.pids = _distinct_ids([process.pid for process in self.events.processes])
+        used = {t for t, rows in nesting.runs(self.spans.thread) if self._is_kept[rows].any()}
+        used.update(np.unique(self._points.thread).tolist())
+        self.tracks = {thread: track for thread, track in self._all_tracks() if thread in used}
+
+    def _all_tracks(self) -> Iterator[tuple[int, Track]]:
+        threads, by_process = self.events.threads, defaultdict(list)
+        # Where a stream and a host thread have the same number, the host thread keeps it.
+        for index in sorted(range(len(threads)), key=lambda i: threads[i].device is not None):
+            by_process[threads[index].process].append(index)
+        for process, members in by_process.items():
+            pid = self.pids[process]
+            tids = _distinct_ids([threads[index].tid for index in members], reserved=pid)
+            for index, tid in zip(members, tids, strict=True):
+                yield index, Track(pid, tid, thread_title(threads[index]))
+
+    def threads(self) -> Iterator[tuple[int, Column, Column]]:
+        """Each thread with the rows of its kept spans: those that nest, and those that overlap."""
+        for thread, run in nesting.runs(self.spans.thread):
+            rows = np.flatnonzero(self._is_kept[run]) + run.start
+            if len(rows):
+                yield thread, rows[~self.is_async[rows]], rows[self.is_async[rows]]
+
+    def batches(self, rows: Column) -> Iterator[Column]:
+        for first in range(0, len(rows), BATCH):
+            progress.announce(f"exporting span {self._done:,} of {self._total:,}")
+            batch = rows[first : first + BATCH]
+            self._done += len(batch)
+            yield batch
+
+    def looks(self, rows: Column) -> Column:
+        """A number that spans share if they have one label and the same details but for step.
+
+        A loop repeats a few thousand looks, so a writer encodes each once.
+        """
+        structure, spans = self._tables.structure, self.spans
+        look = spans.label[rows].astype(np.int64) * len(self.events.frames)
+        look += structure.charged_stack[rows]
+        is_unfinished = spans.flags[rows] & np.uint8(SpanFlag.UNFINISHED) != 0
+        return look * 4 + structure.bears_flops[rows] * 2 + is_unfinished
+
+    def describe(self, look: int, thread: int) -> tuple[Label, dict[str, str | int]]:
+        """The label, and the details that are known."""
+        events, structure = self.events, self._tables.structure
+        index, stack = divmod(look >> 2, len(events.frames))
+        label, site = events.labels[index], structure.sites[stack]
+        details: dict[str, str | int | None] = {
+            "kind": label.kind if label.category else None,
+            "shapes": label.shapes and Json(label.shapes),
+            "dtypes": label.dtypes and Json(label.dtypes),
+            "args": label.args and Json(label.args),
+        }
+        if site.own:
+            frame = events.frames[site.own]
+            details.update(file=frame.file, line=frame.line, function=frame.function)
+        if site.module:
+            module = events.modules[site.module]
+            details.update(model=module.model, module=module.path)
+        details.update(
+            flops=structure.label_flops[index] if look & 2 else None,
+            device=events.threads[thread].device,
+            stream=events.threads[thread].stream,
+            node=label.is_autograd_node or None,
+            finished=False if look & 1 else None,
+        )
+        return label, {name: value for name, value in details.items() if value is not None}
+
+    def flows(self) -> Flows:
+        """Those of which both ends are kept. A launch starts at its call, where there is one."""
+        links = {kind: self.events.flows.of_kind(kind) for kind in FLOW_KINDS}
+        launches = self._tables.structure.launches
+        if launches.any:
+            call = np.full(len(self.spans), NONE, np.int32)
+            call[launches.work] = launches.call
+            source, target = links["launch"]
+            has_call = nesting.at(self._is_kept, call[target])
+            links["launch"] = np.where(has_call, call[target], source), target
+        links.update(backward=self._tables.structure.backward_links, batch=self._tables.batch_links)
+        flows = Flows.joined(
+            [
+                Flows.of(len(source), source=source, target=target, kind=FLOW_KINDS.index(kind))
+                for kind, (source, target) in links.items()
+            ]
+        )
+        return flows.take(self._is_kept[flows.source] & self._is_kept[flows.target])
+
+    def points(self) -> Iterator[tuple[int, int, Label, float]]:
+        """The thread, time, label and value of each mark and counter value."""
+        for first in range(0, len(self._points), BATCH):
+            batch = self._points.take(slice(first, first + BATCH))
+            labels = [self.events.labels[label] for label in batch.label.tolist()]
+            columns = batch.thread.tolist(), batch.time_ns.tolist(), labels, batch.value.tolist()
+            yield from zip(*columns, strict=True)
+
+
+def zipped(*columns: Column) -> Iterator[tuple[int, ...]]:
+    return zip(*(column.tolist() for column in columns), strict=True)
+
+
+def category_of(label: Label) -> str:
+    return label.category or label.kind
+
+
+def process_title(process: Process) -> str:
+    name = process.name or f"process {process.process}"
+    return name if process.rank is None else f"{name} (rank {process.rank})"
+
+
+def thread_title(thread: Thread) -> str | None:
+    if thread.name or thread.device is None:
+        return thread.name
+    return thread.device if thread.stream is None else f"{thread.device} stream {thread.stream}"
+
+
+def for_perfetto(json: bytes) -> bytes:
+    """The same JSON. Perfetto 52 rejects a whole file if a string in it ends in two backslashes."""
+    if b'\\\\"' not in json:
+        return json
+    return _ESCAPE.sub(lambda found: rb"\u005c" if found[1] else found[0], json)
+
+
+def _distinct_ids(real: Sequence[int | None], reserved: int = 0) -> list[int]:
+    """Each real id, unless it is missing, taken, or not one that Perfetto can hold.
+
+    To Perfetto, 0 is the kernel's idle task, and ids have 32 bits.
+    """
+    taken = {reserved, *real}
+    free = (number for number in itertools.count(1) if number not in taken)
+    ids: dict[int, None] = {}
+    for number in real:
+        ids[number if number and 0 < number < 2**31 and number not in ids else next(free)] = None
+    return list(ids)
