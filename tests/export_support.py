@@ -1,7 +1,8 @@
 """Traces with chosen times, which the tests of export share."""
 
 from tapeline.api.reading import Trace
-from tapeline.events import FLOW_KINDS, NONE, Events, Flows, Label, Points, Process, Spans, Thread
+from tapeline.events import NONE, Events, Flows, Label, Points, Process, Spans, Thread
+from tapeline.events.kinds import FLOW_KINDS
 
 
 def span(label, start, end, parent=NONE, **columns):

@@ -5,7 +5,8 @@ import gzip
 import json
 
 from fuzz.tapes import NUMBERS, TEXTS
-from tapeline.readers.chrome.vocabulary import KINDS, TORCH_KINDS
+from tapeline.events.kinds import SPAN_KINDS
+from tapeline.readers.chrome.vocabulary import TORCH_KINDS
 
 VALUES = [
     *(None, True, 0.0005, -0.5, 1e15, 4e15, 1e308, float("nan"), 2**64, 10**30, *NUMBERS),
@@ -23,7 +24,17 @@ VALUES = [
 ]
 WORDS = {
     "ph": [*"XXXBEbeSFstfiInRCM"],
-    "cat": [*TORCH_KINDS, *KINDS, "ac2g", "fwdbwd", "launch", "backward", "batch", "fee", "Op"],
+    "cat": [
+        *TORCH_KINDS,
+        *SPAN_KINDS,
+        "ac2g",
+        "fwdbwd",
+        "launch",
+        "backward",
+        "batch",
+        "fee",
+        "Op",
+    ],
     "name": [
         *("ProfilerStep#1", "Optimizer.step#SGD", "enumerate(DataLoader)#", "[memory]", "nccl"),
         *("nn.Module: A_0", "nn.Module: " + "a." * 2000, "a.py(0): f", "a.py(999999999): f"),

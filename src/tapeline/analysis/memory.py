@@ -12,6 +12,7 @@ import numpy as np
 from tapeline.analysis.time.lines import source_line
 from tapeline.errors import ArgumentError
 from tapeline.events import NONE, Column, nesting
+from tapeline.events.kinds import Kind
 from tapeline.model.private_tables import allocation_sites
 from tapeline.model.tables import Tables
 from tapeline.schema.layout import Role
@@ -297,13 +298,13 @@ def _alive(tables: Tables, heap: Heap, time_ns: int, indices: Column) -> Alive:
 
 def _resident(tables: Tables, heap: Heap) -> tuple[Column, Column]:
     """The host's memory says nothing about a device's."""
-    points = tables.structure.points_of("resident", heap.process)
+    points = tables.structure.points_of(Kind.RESIDENT, heap.process)
     kept = slice(None if heap.device == "cpu" else 0)
     return points.time_ns[kept], points.value[kept]
 
 
 def _reserved(tables: Tables, process: int, device: str) -> tuple[Column, Column]:
-    points = tables.structure.points_of("counter", process)
+    points = tables.structure.points_of(Kind.COUNTER, process)
     is_wanted = np.array([one.name == f"{device} reserved bytes" for one in tables.events.labels])
     return points.time_ns[is_wanted[points.label]], points.value[is_wanted[points.label]]
 

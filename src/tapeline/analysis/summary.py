@@ -14,9 +14,10 @@ from tapeline.analysis.time.modules import ModuleTime, ranked_ns, time_by_module
 from tapeline.analysis.time.operators import OperatorTime, time_by_operator
 from tapeline.analysis.time.overhead import Overhead, overhead_of
 from tapeline.events import Process
+from tapeline.events.kinds import Kind
 from tapeline.events.nesting import Intervals
+from tapeline.events.traits import Trait, has_trait
 from tapeline.model.steps import PARTS
-from tapeline.model.structure import LOOP_RANGES
 from tapeline.model.tables import Tables
 
 _ROWS = 5
@@ -119,7 +120,12 @@ def _recorded_ns(processes: list[Process]) -> int:
 
 def _is_worth_naming(row: OperatorTime) -> bool:
     """Steps, waits for data and device work each have a part of the summary already."""
-    return not row.name.startswith(LOOP_RANGES) and row.kind in ("op", "user", "python", "runtime")
+    return not has_trait(row.name, Trait.LOOP_RANGE) and row.kind in (
+        Kind.OPERATOR,
+        Kind.USER,
+        Kind.PYTHON,
+        Kind.RUNTIME,
+    )
 
 
 def problems(tables: Tables) -> list[Problem]:
@@ -160,7 +166,7 @@ def _compiling(tables: Tables, scope: Scope) -> Compiling | None:
     ((count, again, total),) = tables.rows(f"""
         select count(*), count(*) filter (_labels.name = 'recompile'), sum(dur_ns)
         from _spans join _labels using (label) join _threads using (thread)
-        where kind = 'compile' and not compiling and process = {scope.process}""")
+        where kind = {Kind.COMPILE.sql} and not compiling and process = {scope.process}""")
     return Compiling(count, again, total) if count else None
 
 

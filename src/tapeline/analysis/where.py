@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tapeline.events import Column, Events, Process, SpanFlag
+from tapeline.events.kinds import Kind
 from tapeline.model.sites import Site, sites_of
 from tapeline.model.tables import Tables
 from tapeline.schema.layout import Origin
@@ -114,7 +115,9 @@ def _place_of(
     if last is not None:
         since, stack = int(ends[last]), spans.stack[last]
         place.after = events.labels[spans.label[last]].name
-    is_in_operator = len(opened) > 0 and events.labels[spans.label[opened[-1]]].kind == "op"
+    is_in_operator = (
+        len(opened) > 0 and events.labels[spans.label[opened[-1]]].kind == Kind.OPERATOR
+    )
     if len(opened) and (is_in_operator or spans.start_ns[opened[-1]] > since):
         since, stack, place.after = int(spans.start_ns[opened[-1]]), spans.stack[opened[-1]], None
     if is_sampled and samples.time_ns[-1] > since:

@@ -9,13 +9,18 @@ import numpy as np
 
 from tapeline.compat._excerpt import Excerpt
 from tapeline.events import NONE, Column, Label, Thread, nesting
+from tapeline.events.kinds import Kind
 from tapeline.events.nesting import at
 from tapeline.readers.chrome.vocabulary import DEVICE_TYPES, DTYPES, MEMORY_EVENT
 
 _CATEGORIES = {
-    **{"op": "cpu_op", "user": "user_annotation", "compile": "user_annotation"},
-    **{"runtime": "cuda_runtime", "kernel": "kernel"},
-    **{"memcpy": "gpu_memcpy", "memset": "gpu_memset"},
+    Kind.OPERATOR: "cpu_op",
+    Kind.USER: "user_annotation",
+    Kind.COMPILE: "user_annotation",
+    Kind.RUNTIME: "cuda_runtime",
+    Kind.KERNEL: "kernel",
+    Kind.MEMCPY: "gpu_memcpy",
+    Kind.MEMSET: "gpu_memset",
 }
 _CPP_TYPES = {python: cpp for cpp, python in DTYPES.items() if "__" not in cpp}
 _CPP_TYPES |= {"int64": "long int", "bfloat16": "c10::BFloat16"}
@@ -82,7 +87,7 @@ class ChromeWriter:
         excerpt, spans, config = self._excerpt, self._spans, self._excerpt.request.config
         launcher, launched = excerpt.launches
         # An operator's id stands also on its runtime calls and on their device work.
-        is_call = excerpt.structure.by_label(lambda label: label.kind == "runtime")
+        is_call = excerpt.structure.of_kind(Kind.RUNTIME)
         external = nesting.nearest(excerpt.is_kept & ~is_call & ~excerpt.on_device, spans.parent)
         external[launched] = external[launcher]
         correlation = np.where(is_call | excerpt.on_device, np.arange(len(spans)), NONE)
@@ -179,7 +184,7 @@ def _microseconds(ns: int) -> str:
 
 def _category(label: Label) -> str:
     is_driver = label.name.startswith("cu") and label.name[2:3].isupper()
-    return "cuda_driver" if label.kind == "runtime" and is_driver else _CATEGORIES[label.kind]
+    return "cuda_driver" if label.kind == Kind.RUNTIME and is_driver else _CATEGORIES[label.kind]
 
 
 def _cpp_type(dtype: Any) -> str:

@@ -7,24 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapeline.compat._config import Request
-from tapeline.events import (
-    DEVICE_WORK,
-    FLOW_KINDS,
-    NONE,
-    Column,
-    Events,
-    Label,
-    Module,
-    SpanFlag,
-    nesting,
-)
+from tapeline.events import NONE, Column, Events, Label, Module, SpanFlag, nesting
+from tapeline.events.kinds import DEVICE_WORK, FLOW_KINDS, FlowKind, Kind
 from tapeline.events.nesting import at
+from tapeline.events.traits import Trait
 from tapeline.model.sites import starts_process
-from tapeline.model.structure import EVALUATE_NODE, Structure
+from tapeline.model.structure import Structure
 from tapeline.readers.chrome.forest import Finder
 from tapeline.schema.layout import Origin
 
-RANGES = ("user", "compile")
+RANGES = (Kind.USER, Kind.COMPILE)
 _PLUMBING = ("Module._wrapped_call_impl", "Module._call_impl", "Module._call_impl.<locals>.inner")
 
 
@@ -50,7 +42,7 @@ class Excerpt:
         self.on_device = np.array([bool(kind) for kind in kinds], bool)[spans.thread]
         is_wanted = np.array([kind in (None, request.device) for kind in kinds], bool)
 
-        launcher, launched = events.flows.of_kind("launch")
+        launcher, launched = events.flows.of_kind(FlowKind.LAUNCH)
         began = spans.start_ns.copy()
         began[launched] = began[launcher]
         self.is_kept = structure.by_label(self._is_listed) & (start_ns <= began) & (began <= end_ns)
@@ -61,16 +53,18 @@ class Excerpt:
         self._stacks: dict[int, list[str]] = {}
 
     def _is_listed(self, label: Label) -> bool:
-        if label.kind == "op" or label.kind in RANGES:
+        if label.kind == Kind.OPERATOR or label.kind in RANGES:
             return self.request.lists_operators
-        return bool(self.request.device) and label.kind in ("runtime", *DEVICE_WORK)
+        return bool(self.request.device) and label.kind in (Kind.RUNTIME, *DEVICE_WORK)
 
     @cached_property
     def launches(self) -> tuple[Column, Column]:
         """Rows of the runtime calls, or else of the operators, and of the work that they queued."""
         flows, spans = self.events.flows, self.spans
-        flows = flows.take((flows.kind == FLOW_KINDS.index("launch")) & self.is_kept[flows.target])
-        is_call = self.structure.by_label(lambda label: label.kind == "runtime")
+        flows = flows.take(
+            (flows.kind == FLOW_KINDS.index(FlowKind.LAUNCH)) & self.is_kept[flows.target]
+        )
+        is_call = self.structure.of_kind(Kind.RUNTIME)
         found = Finder(spans).enclosing(spans.thread[flows.source], flows.queued_ns)
         call = at(nesting.nearest(is_call, spans.parent), found, NONE) if len(flows) else found
         return np.where((call != NONE) & (flows.queued_ns != 0), call, flows.source), flows.target
@@ -84,7 +78,7 @@ class Excerpt:
         numbers[has_one] = np.unique(spans.link[has_one], return_inverse=True)[1]
         forward, nodes = self.structure.backward_links
         numbers[nodes] = numbers[forward]
-        is_wrapper = self.structure.by_label(lambda label: label.name.startswith(EVALUATE_NODE))
+        is_wrapper = self.structure.with_trait(Trait.NODE_WRAPPER)
         wrapped = np.flatnonzero(at(is_wrapper, spans.parent) & (numbers != NONE))
         wrapped = wrapped[self.structure.by_label(lambda label: label.is_autograd_node)[wrapped]]
         numbers[spans.parent[wrapped]] = numbers[wrapped]
@@ -156,7 +150,7 @@ def title_of(module: Module) -> str:
 
 
 def time_of_mark(events: Events, name: str, number: int) -> int | None:
-    wanted = ("mark", name, json.dumps({"number": number}, separators=(",", ":")))
+    wanted = (Kind.MARK, name, json.dumps({"number": number}, separators=(",", ":")))
     is_it = np.array([(label.kind, label.name, label.args) == wanted for label in events.labels])
     times = events.points.time_ns[is_it[events.points.label]]
     return int(times[0]) if len(times) else None

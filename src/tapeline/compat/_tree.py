@@ -6,14 +6,13 @@ import numpy as np
 
 from tapeline.compat._excerpt import Excerpt
 from tapeline.events import NONE, Column, Label, Pool, SpanFlag, nesting
+from tapeline.events.kinds import Kind
 from tapeline.events.nesting import at
-
-# torch records these, and leaves them out of its events.
-_UNLISTED = ("aten::is_leaf", "aten::output_nr", "aten::_version", "profiler::_record_function_")
+from tapeline.events.traits import PROFILER_STEP_NAME, Trait
 
 
 def key_of(label: Label) -> str:
-    return "ProfilerStep*" if label.name.startswith("ProfilerStep#") else label.name
+    return f"{PROFILER_STEP_NAME}*" if label.traits & Trait.PROFILER_STEP else label.name
 
 
 class Tree:
@@ -22,7 +21,7 @@ class Tree:
     def __init__(self, excerpt: Excerpt) -> None:
         self.excerpt = excerpt
         spans, by_label = excerpt.spans, excerpt.structure.by_label
-        is_listed = excerpt.is_kept & ~by_label(lambda label: label.name.startswith(_UNLISTED))
+        is_listed = excerpt.is_kept & ~excerpt.structure.with_trait(Trait.UNLISTED_BY_TORCH)
         self.is_async = spans.has(SpanFlag.OVERLAPS) & ~excerpt.on_device
         self.is_async[spans.parent[spans.parent != NONE]] = False
         nests = is_listed & ~self.is_async & ~excerpt.on_device
@@ -76,7 +75,7 @@ class Tree:
         """Rows of listed operators, and of the work that they queued."""
         excerpt = self.excerpt
         launcher, launched = excerpt.launches
-        is_call = excerpt.structure.by_label(lambda label: label.kind == "runtime")
+        is_call = excerpt.structure.of_kind(Kind.RUNTIME)
         caller = at(nesting.nearest(~is_call, excerpt.spans.parent), launcher, NONE)
         launcher = at(self.owner, caller, NONE)
         return launcher[launcher != NONE], launched[launcher != NONE]

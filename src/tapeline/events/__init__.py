@@ -13,7 +13,9 @@ from typing import Annotated, Any, Generic, NamedTuple, Self, TypeVar, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
 from tapeline.events.sources import Sources
+from tapeline.events.traits import Trait, traits_of
 from tapeline.schema.layout import Origin
 
 Column = NDArray[Any]
@@ -42,17 +44,37 @@ class Pool(list[Item], Generic[Item]):
         return index
 
 
-DEVICE_WORK = ("kernel", "memcpy", "memset")  # kinds of label
-
-
 class Label(NamedTuple):
-    kind: str
+    """What many events have in common."""
+
+    kind: Kind
     name: str
     shapes: str | None = None  # JSON, as are dtypes and args
     dtypes: str | None = None
     args: str | None = None
     category: str | None = None
     is_autograd_node: bool = False
+
+    @property
+    def traits(self) -> Trait:
+        return traits_of(self.kind, self.name, self.category)
+
+
+class Labels(Pool[Label]):
+    """A trace's labels. Each is classified once, and each answer has a value for every label."""
+
+    def __init__(self) -> None:
+        super().__init__(Label(Kind.OTHER, "(unknown)"))
+        self._traits: Column = np.zeros(0, np.int64)
+
+    def are(self, *kinds: Kind) -> Column:
+        return np.array([label.kind in kinds for label in self])
+
+    def have(self, trait: Trait) -> Column:
+        """Any of them, if there are several."""
+        if added := self[len(self._traits) :]:
+            self._traits = np.append(self._traits, [label.traits.value for label in added])
+        return self._traits & trait.value != 0
 
 
 class Module(NamedTuple):
@@ -186,9 +208,6 @@ class Spans(Columns):
         return np.add(self.start_ns[rows], self.dur_ns[rows])
 
 
-FLOW_KINDS = ("launch", "backward", "batch", "other")
-
-
 @dataclass
 class Flows(Columns):
     """Links that a file states. A launch goes from an operator or a call to device work."""
@@ -198,17 +217,14 @@ class Flows(Columns):
     kind: Uint8s  # indexes FLOW_KINDS
     queued_ns: Int64s  # when a launch's call began; 0 where that is not known
 
-    def of_kind(self, kind: str) -> tuple[Column, Column]:
+    def of_kind(self, kind: FlowKind) -> tuple[Column, Column]:
         chosen = self.kind == FLOW_KINDS.index(kind)
         return self.source[chosen], self.target[chosen]
 
 
 @dataclass
 class Points(Columns):
-    """Their labels' kinds are mark, counter, step (the end of one), resident, busy and count.
-
-    A count is how many steps the program had finished, recorded or not.
-    """
+    """Events with no length, such as marks and the values of counters."""
 
     thread: Int32s
     time_ns: Int64s
@@ -261,7 +277,7 @@ class Events:
     def __init__(self) -> None:
         self.processes: list[Process] = []
         self.threads: Pool[Thread] = Pool()
-        self.labels = Pool(Label("other", "(unknown)"))
+        self.labels = Labels()
         self.modules = Pool(Module("", "", None))
         self.frames = Pool(Frame(0, "", "", 0, Origin.RUNTIME))
         self.devices = Pool("cpu")

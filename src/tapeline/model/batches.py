@@ -6,16 +6,16 @@ from collections import defaultdict
 import numpy as np
 
 from tapeline.events import NONE, Column
+from tapeline.events.traits import Trait
 from tapeline.model.structure import Structure
-from tapeline.schema.layout import FETCH_SPAN, RECEIVE_SPAN
 
 
 def batch_links(structure: Structure) -> tuple[Column, Column]:
     """Rows of workers' fetches, and of the loop's waits for them."""
     events, spans = structure.events, structure.spans
 
-    def rows_named(name: str) -> list[tuple[int, str | None, dict[str, int]]]:
-        rows = np.flatnonzero(structure.by_label(lambda label: label[:2] == ("other", name)))
+    def rows_with(trait: Trait) -> list[tuple[int, str | None, dict[str, int]]]:
+        rows = np.flatnonzero(structure.with_trait(trait))
         processes = structure.process_of_thread[spans.thread[rows]]
         return [
             (row, events.processes[process].host, _numbers_in(events.labels[label].args))
@@ -23,11 +23,11 @@ def batch_links(structure: Structure) -> tuple[Column, Column]:
         ]
 
     fetches = defaultdict(list)
-    for row, host, args in rows_named(FETCH_SPAN):
+    for row, host, args in rows_with(Trait.BATCH_FETCH):
         pid = events.processes[events.threads[spans.thread[row]].process].pid
         fetches[host, pid, args.get("batch")].append(row)
     pairs = []
-    for row, host, args in rows_named(RECEIVE_SPAN):
+    for row, host, args in rows_with(Trait.BATCH_RECEIVE):
         # A persistent worker starts counting again in each epoch.
         candidates = fetches[host, args.get("pid"), args.get("batch")]
         earlier = [fetch for fetch in candidates if spans.start_ns[fetch] < spans.start_ns[row]]

@@ -4,7 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
-from tapeline.events import DEVICE_WORK, FLOW_KINDS, NONE, Column, Events, nesting
+from tapeline.events import NONE, Column, Events, nesting
+from tapeline.events.kinds import DEVICE_WORK, FLOW_KINDS, FlowKind, Kind
 from tapeline.events.nesting import at
 
 
@@ -50,7 +51,7 @@ class Launches:
     @cached_property
     def calls(self) -> Column:
         """The rows of all runtime calls."""
-        return self._of_kind("runtime")
+        return self._of_kind(Kind.RUNTIME)
 
     @cached_property
     def device_ns(self) -> Column:
@@ -73,15 +74,15 @@ class Launches:
     @cached_property
     def _flow(self) -> Column:
         flows = self._events.flows
-        launches = np.flatnonzero(flows.kind == FLOW_KINDS.index("launch"))
+        launches = np.flatnonzero(flows.kind == FLOW_KINDS.index(FlowKind.LAUNCH))
         if not len(launches):
             return np.full(len(self.work), NONE, np.int32)
         flow = np.full(len(self._events.spans), NONE, np.int32)
         flow[flows.target[launches]] = launches
         return flow[self.work]
 
-    def _of_kind(self, *kinds: str) -> Column:
-        is_kind = np.array([label.kind in kinds for label in self._events.labels])
+    def _of_kind(self, *kinds: Kind) -> Column:
+        is_kind = self._events.labels.are(*kinds)
         if not is_kind.any():
             return np.zeros(0, np.int64)
         return np.flatnonzero(is_kind[self._events.spans.label])

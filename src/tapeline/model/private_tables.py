@@ -3,9 +3,11 @@
 import numpy as np
 
 from tapeline.events import NONE, Column, Pool, SpanFlag, nesting
+from tapeline.events.kinds import HOST_WORK, Kind, sql_list
 from tapeline.events.nesting import at
+from tapeline.events.traits import Trait
 from tapeline.model.sites import starts_process
-from tapeline.model.structure import Phase, is_collective
+from tapeline.model.structure import Phase
 from tapeline.model.tables import Builder, Tables
 
 
@@ -18,10 +20,10 @@ def _threads(tables: Tables) -> str:
 def _labels(tables: Tables) -> str:
     schema = (
         "label int, kind varchar, name varchar, shapes varchar, dtypes varchar, args varchar, "
-        "category varchar, flops bigint"
+        "category varchar, flops bigint, traits bigint"
     )
     rows = (
-        (index, *label[:6], tables.structure.label_flops[index])
+        (index, *label[:6], tables.structure.label_flops[index], label.traits.value)
         for index, label in enumerate(tables.events.labels)
     )
     return "from " + tables.from_rows(schema, rows)
@@ -170,9 +172,7 @@ def allocation_sites(tables: Tables, rows: Column | slice = slice(None)) -> Colu
 def allocation_owners(tables: Tables) -> Column:
     """For each span, the innermost one at or around it that does more than allocate."""
     structure, spans = tables.structure, tables.events.spans
-    only_allocates = structure.by_label(
-        lambda label: label.name.startswith(("aten::empty", "aten::resize_", "aten::new_empty"))
-    )
+    only_allocates = structure.with_trait(Trait.ONLY_ALLOCATES)
     only_allocates &= at(structure.is_operator, spans.parent)
     return nesting.nearest(~only_allocates, spans.parent)
 
@@ -209,16 +209,16 @@ def _costs(tables: Tables) -> str:
             from _spans where not compiling group by all
         )
         select thread, site, stack, steady,
-            case when kind != 'op' then kind
+            case when kind != {Kind.OPERATOR.sql} then kind
                 when phase = {Phase.FORWARD:d} then 'forward'
                 when phase = {Phase.BACKWARD:d} then 'backward'
                 else 'operators' end as spent_on,
             sum(ns)::bigint as ns,
-            sum(outermost_calls) filter (kind = 'op')::bigint as operators,
+            sum(outermost_calls) filter (kind = {Kind.OPERATOR.sql})::bigint as operators,
             sum(flops::hugeint * calls) filter (bears_flops) as flops,
             sum(flop_ns) filter (bears_flops)::bigint as flop_ns
         from measured join _labels using (label)
-        where kind in ('op', 'compile', 'gc') group by all
+        where kind in {sql_list(HOST_WORK)} group by all
         union all
         select thread, stack, stack, steady,
             if(running, if(sees_operators, 'python', 'running'), 'waiting'),
@@ -235,7 +235,7 @@ def _device_costs(tables: Tables) -> str:
         return "from " + tables.from_rows(schema, [])
     work = tables.from_columns(
         id=structure.launches.work,
-        is_collective=np.array(list(map(is_collective, tables.events.labels)))[
+        is_collective=tables.events.labels.have(Trait.COLLECTIVE_KERNEL)[
             spans.label[structure.launches.work]
         ],
     )
@@ -249,13 +249,13 @@ def _device_costs(tables: Tables) -> str:
 def _traced_python(tables: Tables) -> str:
     """An imported file has no samples, but may have a span for each function call."""
     events = tables.events
-    if not events.is_imported or all(label.kind != "python" for label in events.labels):
+    if not events.is_imported or all(label.kind != Kind.PYTHON for label in events.labels):
         return ""
     in_work = tables.from_columns(in_work=tables.structure.in_work)
     return f"""union all
         select thread, site, stack, steady, 'python', sum(self_ns)::bigint, null, null, null
         from _spans positional join {in_work} join _labels using (label)
-        where kind = 'python' and not in_work group by all"""
+        where kind = {Kind.PYTHON.sql} and not in_work group by all"""
 
 
 def _stack_lines(tables: Tables) -> str:

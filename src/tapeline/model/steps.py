@@ -6,16 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from tapeline.events import NONE, Column, Process, SpanFlag, nesting
+from tapeline.events.kinds import FlowKind, Kind
 from tapeline.events.nesting import NO_INTERVALS, Intervals, at
-from tapeline.model.structure import (
-    OPTIMIZER_STEP,
-    PROFILER_STEP,
-    Phase,
-    Structure,
-    is_backward_pass,
-    is_communication,
-    is_forward_pass,
-)
+from tapeline.events.traits import Trait
+from tapeline.model.structure import Phase, Structure
 from tapeline.model.whole_steps import whole_steps
 from tapeline.schema.layout import PROFILE_START_MARK
 
@@ -36,6 +30,8 @@ class Loop:
 
 
 class Steps:
+    """Each process's loop, and the step and phase of each span."""
+
     def __init__(self, structure: Structure) -> None:
         self._structure = structure
         self._events = structure.events
@@ -68,7 +64,7 @@ class Steps:
 
     def _given_to_launched(self, values: Column) -> Column:
         """Device work belongs where it was queued, and not where it happened to run."""
-        launcher, launched = self._events.flows.of_kind("launch")
+        launcher, launched = self._events.flows.of_kind(FlowKind.LAUNCH)
         thread = self._events.spans.thread
         process = self._structure.process_of_thread[thread[np.stack([launcher, launched])]]
         is_own = process[0] == process[1]
@@ -86,7 +82,7 @@ class Steps:
             if process.process in self.loops:
                 is_open &= self.of_spans[rows] != NONE
             phase[rows][is_open] = Phase.DATA if process.is_worker else Phase.FORWARD
-        inherits = (phase == Phase.NONE) & structure.by_label(lambda label: label.kind == "runtime")
+        inherits = (phase == Phase.NONE) & structure.of_kind(Kind.RUNTIME)
         phase[inherits] = at(phase, structure.spans.parent[inherits])
         return self._given_to_launched(phase)
 
@@ -126,7 +122,7 @@ class Steps:
             numbers = np.array(stated[3], np.int64)
             is_step = numbers != NONE
             return Intervals(edges[:-1][is_step], edges[1:][is_step]), numbers[is_step]
-        counts = self._structure.points_of("count", process.process)
+        counts = self._structure.points_of(Kind.STEP_COUNT, process.process)
         if process.gaps:
             return whole_steps(edges, process, counts, found_by == _BY_CALLS)
         return Intervals(edges[:-1], edges[1:]), np.arange(len(edges) - 1)
@@ -136,11 +132,11 @@ class Steps:
         return (stated[1], np.array(stated[2], np.int64)) if stated else None
 
     def _declared(self, process: Process) -> tuple[int, Column] | None:
-        ends = self._structure.points_of("step", process.process)
+        ends = self._structure.points_of(Kind.STEP, process.process)
         if not len(ends):
             return None
         # A profile's first step leaves out the time that the recorder took to start.
-        marks = self._structure.points_of("mark", process.process).take(slice(1))
+        marks = self._structure.points_of(Kind.MARK, process.process).take(slice(1))
         names = [self._events.labels[label].name for label in marks.label]
         is_ready = names == [PROFILE_START_MARK] and marks.time_ns[0] < ends.time_ns[0]
         start_ns = marks.time_ns[0] if is_ready else process.start_ns
@@ -151,9 +147,8 @@ class Steps:
         if not self._events.is_imported:
             return None
         spans = self._events.spans
-        is_step = self._structure.by_label(
-            lambda label: label.name.startswith(PROFILER_STEP) and label.kind in ("op", "user")
-        )
+        is_step = self._structure.with_trait(Trait.PROFILER_STEP)
+        is_step &= self._structure.of_kind(Kind.OPERATOR, Kind.USER)
         rows = self._where(is_step, process.process)
         if not len(rows):
             return None
@@ -168,7 +163,7 @@ class Steps:
     @cached_property
     def _is_optimizer_step(self) -> Column:
         structure = self._structure
-        is_step = structure.by_label(lambda label: label.name.startswith(OPTIMIZER_STEP))
+        is_step = structure.with_trait(Trait.OPTIMIZER_STEP)
         is_step &= ~structure.is_compiling
         return np.logical_and(is_step, ~nesting.is_inside(is_step, structure.spans.parent))
 
@@ -241,10 +236,10 @@ class Steps:
     @cached_property
     def _is_pass(self) -> dict[Phase, Column]:
         """The spans that stand for a whole pass, where operators were not recorded."""
-        by_label = self._structure.by_label
+        with_trait = self._structure.with_trait
         return {
-            Phase.FORWARD: by_label(is_forward_pass),
-            Phase.BACKWARD: by_label(is_backward_pass),
+            Phase.FORWARD: with_trait(Trait.FORWARD_PASS),
+            Phase.BACKWARD: with_trait(Trait.BACKWARD_PASS),
         }
 
     @cached_property
@@ -263,11 +258,11 @@ class Steps:
 
     @cached_property
     def _is_compilation(self) -> Column:
-        return self._structure.by_label(lambda label: label.kind == "compile")
+        return self._structure.of_kind(Kind.COMPILE)
 
     @cached_property
     def _is_communication(self) -> Column:
-        return self._structure.by_label(is_communication)
+        return self._structure.with_trait(Trait.COMMUNICATION)
 
     def ranges(self, process: int, phase: Phase, thread: int | None = None) -> Intervals:
         """When the process was fetching a batch, or in its optimizer."""

@@ -1,6 +1,5 @@
 """What is worked out from the events: phases, steps, and whose line each span is charged to."""
 
-import re
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from functools import cached_property
@@ -8,23 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from tapeline.events import NONE, Column, Events, Label, Points, SpanFlag, Spans, nesting
+from tapeline.events.kinds import HOST_WORK, FlowKind, Kind
 from tapeline.events.nesting import at
+from tapeline.events.traits import Trait
 from tapeline.model.flops import flops_of
 from tapeline.model.launches import Launches
 from tapeline.model.sites import Site, sites_of
-from tapeline.schema.layout import BACKWARD_SPAN, FETCH_SPAN, FORWARD_SPAN
-
-# How the names of torch's own ranges begin.
-EVALUATE_NODE = "autograd::engine::evaluate_function"
-PROFILER_STEP = "ProfilerStep#"
-LOADER_NEXT = "enumerate(DataLoader)#"
-OPTIMIZER = "Optimizer."
-OPTIMIZER_STEP = f"{OPTIMIZER}step#"
-LOOP_RANGES = (PROFILER_STEP, LOADER_NEXT, OPTIMIZER)
-# Categories that torch's profiler puts on a stream's row, although they are no work of the device.
-DRAWN_OVER_STREAMS = ("gpu_user_annotation", "cuda_sync", "cuda_profiler_range")
-
-_WORK = ("op", "compile", "gc")
 
 
 class Phase(IntEnum):
@@ -35,42 +23,17 @@ class Phase(IntEnum):
     OPTIMIZER = 4
 
 
-def phase_opened_by(label: Label) -> Phase:
-    if label.is_autograd_node or label.name.startswith(EVALUATE_NODE) or is_backward_pass(label):
+def _phase_opened_by(label: Label) -> Phase:
+    traits = label.traits
+    if label.is_autograd_node or traits & (Trait.NODE_WRAPPER | Trait.BACKWARD_PASS):
         return Phase.BACKWARD
-    if label.name.startswith(LOADER_NEXT) or label.name == FETCH_SPAN:
+    if traits & (Trait.LOADER_NEXT | Trait.BATCH_FETCH):
         return Phase.DATA
-    if label.name.startswith((OPTIMIZER_STEP, f"{OPTIMIZER}zero_grad#")):
-        return Phase.OPTIMIZER
-    return Phase.NONE
-
-
-def is_forward_pass(label: Label) -> bool:
-    return (label.kind, label.name) == ("other", FORWARD_SPAN)
-
-
-def is_backward_pass(label: Label) -> bool:
-    return (label.kind, label.name) == ("other", BACKWARD_SPAN)
-
-
-def plain_name(name: str) -> str:
-    """Without the parts of torch's names that tell a reader nothing."""
-    if name.startswith(LOADER_NEXT):
-        return LOADER_NEXT.rstrip("#")
-    return name.removeprefix(f"{EVALUATE_NODE}: ")
-
-
-def is_communication(label: Label) -> bool:
-    return label.name.startswith(("c10d::", "_c10d_functional::", "gloo:", "nccl:", "mpi:"))
-
-
-def is_collective(label: Label) -> bool:
-    """A kernel that communicates."""
-    return label.kind == "kernel" and bool(re.search("[nr]ccl", label.name, re.IGNORECASE))
+    return Phase.OPTIMIZER if traits & (Trait.OPTIMIZER_STEP | Trait.ZERO_GRAD) else Phase.NONE
 
 
 class Structure:
-    """Each column has one value for each span."""
+    """What each span is part of, and is charged to. Each column has a value for each span."""
 
     def __init__(self, events: Events) -> None:
         self.events = events
@@ -96,7 +59,7 @@ class Structure:
     def rows_of_thread(self) -> dict[int, slice]:
         return dict(nesting.runs(self.spans.thread))
 
-    def points_of(self, kind: str, process: int) -> Points:
+    def points_of(self, kind: Kind, process: int) -> Points:
         """In order of time."""
         points = self.events.points
         is_kind = np.array([label.kind == kind for label in self.events.labels])[points.label]
@@ -106,23 +69,29 @@ class Structure:
     def by_label(self, value: Callable[[Label], int], dtype: str = "?") -> Column:
         return np.array([value(label) for label in self.events.labels], dtype)[self.spans.label]
 
+    def of_kind(self, *kinds: Kind) -> Column:
+        return self.events.labels.are(*kinds)[self.spans.label]
+
+    def with_trait(self, trait: Trait) -> Column:
+        return self.events.labels.have(trait)[self.spans.label]
+
     def by_site(self, value: Callable[[Site], int], stacks: Column, dtype: str = "?") -> Column:
         return np.array([value(site) for site in self.sites], dtype)[stacks]
 
     @cached_property
     def is_compiling(self) -> Column:
         """Inside a compilation, where operators are traced on fake tensors and do no work."""
-        compilations = self.by_label(lambda label: label.kind == "compile")
+        compilations = self.of_kind(Kind.COMPILE)
         return nesting.is_inside(compilations, self.spans.parent)
 
     @cached_property
     def is_operator(self) -> Column:
-        return np.logical_and(self.by_label(lambda label: label.kind == "op"), ~self.is_compiling)
+        return np.logical_and(self.of_kind(Kind.OPERATOR), ~self.is_compiling)
 
     @cached_property
     def is_outermost(self) -> Column:
         """An operator, compilation or collection inside no other."""
-        is_work = self.by_label(lambda label: label.kind in _WORK)
+        is_work = self.of_kind(*HOST_WORK)
         return np.logical_and(is_work, ~nesting.is_inside(is_work, self.spans.parent))
 
     @cached_property
@@ -132,7 +101,7 @@ class Structure:
         Summed over operators, compilations and collections, it counts each moment once.
         """
         spans = self.spans
-        is_work = self.by_label(lambda label: label.kind in _WORK) & ~self.is_compiling
+        is_work = self.of_kind(*HOST_WORK) & ~self.is_compiling
         inside = np.flatnonzero(~is_work & nesting.is_inside(is_work, spans.parent))
         if not len(inside):
             return spans.self_ns
@@ -146,7 +115,7 @@ class Structure:
 
     @cached_property
     def opened_phase(self) -> Column:
-        return self.by_label(phase_opened_by, "u1")
+        return self.by_label(_phase_opened_by, "u1")
 
     @cached_property
     def evident_phase(self) -> Column:
@@ -161,12 +130,14 @@ class Structure:
         closure = in_step & self.is_outermost & (in_module | records)
         if closure.any():
             phase[in_step & (nesting.nearest(closure, spans.parent) != NONE)] = Phase.FORWARD
-        phase[(phase == Phase.NONE) & (in_module | self.by_label(is_forward_pass))] = Phase.FORWARD
+        phase[(phase == Phase.NONE) & (in_module | self.with_trait(Trait.FORWARD_PASS))] = (
+            Phase.FORWARD
+        )
         clips = self.by_site(lambda site: site.clips_gradients, spans.stack)
         phase[clips & self.is_operator] = Phase.OPTIMIZER
         in_backward = self.by_site(lambda site: site.in_backward, spans.stack)
         phase[in_backward & (phase != Phase.DATA)] = Phase.BACKWARD
-        phase[self.is_compiling | self.by_label(lambda label: label.kind == "compile")] = Phase.NONE
+        phase[self.is_compiling | self.of_kind(Kind.COMPILE)] = Phase.NONE
         return phase
 
     @cached_property
@@ -175,7 +146,7 @@ class Structure:
         spans = self.spans
         is_node = self.by_label(lambda label: label.is_autograd_node)
         has_link = spans.has(SpanFlag.HAS_LINK)
-        pairs = [self.events.flows.of_kind("backward")]
+        pairs = [self.events.flows.of_kind(FlowKind.BACKWARD)]
         is_forward = has_link & (self.opened_phase != Phase.BACKWARD) & ~self.is_compiling
         for rows in self.rows_of_process.values() if is_node.any() else ():
             nodes = np.flatnonzero(is_node[rows] & has_link[rows]) + rows.start
@@ -198,24 +169,24 @@ class Structure:
         """The span's own stack; in the backward pass, that of its forward operator."""
         spans = self.spans
         forward, nodes = self.backward_links
-        launcher, launched = self.events.flows.of_kind("launch")
+        launcher, launched = self.events.flows.of_kind(FlowKind.LAUNCH)
         if not len(nodes) and not len(launched):
             return spans.stack
         source = np.arange(len(spans), dtype=np.int32)
         source[launched] = launcher
         inherits = nesting.is_inside(self.opened_phase == Phase.BACKWARD, spans.parent)
         inherits &= ~self.by_site(lambda site: site.is_recomputed, spans.stack)
-        inherits &= ~self.by_label(lambda label: label.kind == "python")
+        inherits &= ~self.of_kind(Kind.PYTHON)
         source[inherits] = spans.parent[inherits]
         source[nodes] = forward
 
         # The engine wraps each node in a span that also sums the node's results.
-        is_wrapper = self.by_label(lambda label: label.name.startswith(EVALUATE_NODE))
+        is_wrapper = self.with_trait(Trait.NODE_WRAPPER)
         wrapped = at(is_wrapper, spans.parent[nodes])
         source[spans.parent[nodes[wrapped]]] = forward[wrapped]
         # A gradient is stored straight after the node that made it, and has no number of its own.
         wrappers = np.flatnonzero(is_wrapper)
-        stores = self.by_label(lambda label: label.name.endswith("::AccumulateGrad"))[wrappers]
+        stores = self.with_trait(Trait.STORES_GRADIENT)[wrappers]
         follows = stores[1:] & (spans.thread[wrappers[1:]] == spans.thread[wrappers[:-1]])
         source[wrappers[1:][follows]] = wrappers[:-1][follows]
         return spans.stack.take(nesting.follow(source))

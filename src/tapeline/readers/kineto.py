@@ -17,6 +17,7 @@ from tapeline.events import (
     Process,
     Spans,
 )
+from tapeline.events.kinds import Kind
 from tapeline.events.nesting import at
 from tapeline.readers.chrome.trace import ChromeTrace
 from tapeline.readers.tape import Tape
@@ -118,7 +119,7 @@ class _Profile:
     def drop_later_steps(self) -> None:
         """With no operators in them, they would lower every figure that is given per step."""
         points = self._tape.points
-        is_step = np.array([label.kind in ("step", "count") for label in self._tape.labels])
+        is_step = self._tape.labels.are(Kind.STEP, Kind.STEP_COUNT)
         is_later = self._is_ours(points.thread) & (points.time_ns > self._end_ns)
         self._tape.points = points.take(~(is_later & is_step[points.label]))
 
@@ -126,7 +127,7 @@ class _Profile:
         """torch sees every thread only if it leaves allocations out."""
         if (self._tape.processes[self._process].config or {}).get("memory") is False:
             return None
-        is_operator = np.array([label.kind == "op" for label in self._tape.labels])
+        is_operator = self._tape.labels.are(Kind.OPERATOR)
         threads = np.unique(self.spans.thread[is_operator[self.spans.label]])
         return frozenset(self._tape.threads[thread].tid for thread in threads)
 

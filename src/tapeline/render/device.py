@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.text import Text
 
 from tapeline.analysis.device import DeviceUse, KernelTime
-from tapeline.model.structure import plain_name
+from tapeline.events.traits import short_name
 from tapeline.render.text import Column, Table, heading, plain, printable
 from tapeline.units import duration, share
 
@@ -88,7 +88,7 @@ def _host_line(use: DeviceUse) -> str:
     """As many of its activities as fit on one line."""
     line = "  it was in:"
     for activity in use.host:
-        name = plain_name(activity.name).removeprefix("aten::")
+        name = short_name(activity.name)
         if len(name) > _LONGEST_ACTIVITY:
             name = name[: _LONGEST_ACTIVITY - 1] + "…"
         part = f" {name} {duration(activity.ns)},"

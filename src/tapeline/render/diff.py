@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from tapeline.analysis.diff.rows import Breakdown, Change, Diff, Part, Run, TimeChange
-from tapeline.model.structure import EVALUATE_NODE, plain_name
+from tapeline.events.traits import distinct_name
 from tapeline.render.text import Column, Paragraph, Table, heading, plain
 from tapeline.units import duration, plural, size
 
@@ -181,7 +181,7 @@ def _table(title: str, changes: Sequence[Change], total: Change) -> Iterator[Ren
 
 def _name(part: Part) -> str:
     if part.line is None and part.before_line is None:
-        return "evaluate " * part.name.startswith(EVALUATE_NODE) + plain_name(part.name)
+        return distinct_name(part.name)
     if part.line is None or part.before_line is None:
         return f"{part.name} ({'gone' if part.line is None else 'new'})"
     return part.name + f" (was {part.before_line})" * (part.line != part.before_line)

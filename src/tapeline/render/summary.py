@@ -13,6 +13,7 @@ from tapeline.analysis.findings.evidence import Finding
 from tapeline.analysis.summary import Problem, StepTime, Summary
 from tapeline.analysis.time.modules import ModuleTime, display_name
 from tapeline.analysis.time.overhead import Overhead
+from tapeline.events.kinds import Kind
 from tapeline.render import device, memory, top
 from tapeline.render.text import (
     Column,
@@ -178,7 +179,7 @@ def _tables(found: Summary) -> Iterator[RenderableType]:
             ],
         )
     if found.operators:
-        only_operators = all(row.kind == "op" for row in found.operators)
+        only_operators = all(row.kind == Kind.OPERATOR for row in found.operators)
         keys = (
             ("self_per_step_ns", "device_per_step_ns") if found.steps else ("self_ns", "device_ns")
         )

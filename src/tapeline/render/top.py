@@ -7,7 +7,8 @@ from typing import Any
 from tapeline.analysis.time.lines import CodeTime
 from tapeline.analysis.time.modules import ModuleTime, ranked_ns
 from tapeline.analysis.time.operators import OperatorTime, ShapeTime, ThreadTime
-from tapeline.model.structure import EVALUATE_NODE, plain_name
+from tapeline.events.kinds import Kind
+from tapeline.events.traits import distinct_name
 from tapeline.render.text import Column, Table, file_names
 from tapeline.units import duration, flops, share, size
 
@@ -26,7 +27,7 @@ _DEVICE_TOTAL: Column[Any] = Column("total", lambda row: duration(row.device_tot
 
 
 def operator_name(row: OperatorTime) -> str:
-    return "evaluate " * row.name.startswith(f"{EVALUATE_NODE}: ") + plain_name(row.name)
+    return distinct_name(row.name)
 
 
 def on_device(rows: Sequence[Any]) -> bool:
@@ -53,7 +54,12 @@ def operators(rows: Sequence[OperatorTime], shown: slice) -> Table[OperatorTime]
             Column("name", operator_name, is_text=True),
             *_leading(rows),
             *([_DEVICE_TOTAL, HOST] if device else []),
-            Column("kind", lambda row: row.kind * (row.kind != "op"), True, spare=1 + 4 * device),
+            Column(
+                "kind",
+                lambda row: row.kind * (row.kind != Kind.OPERATOR),
+                True,
+                spare=1 + 4 * device,
+            ),
             *([] if device else [total]),
             Column("calls", lambda row: f"{row.calls:,}"),
             _per_step(device, 4),

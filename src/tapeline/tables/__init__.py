@@ -6,7 +6,8 @@ import numpy as np
 
 from tapeline.analysis.device import device_time_table
 from tapeline.analysis.findings import findings_table
-from tapeline.events import FLOW_KINDS, NONE, Events
+from tapeline.events import NONE, Events
+from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
 from tapeline.model import private_tables
 from tapeline.model.job.matching import match
 from tapeline.model.job.waits import waits_of
@@ -42,20 +43,23 @@ def _spans(_: Tables) -> str:
             left join _sites using (site) left join _stacks using (stack)"""
 
 
-def _points(kind: str, last_column: str) -> Builder:
+def _points(kind: Kind, last_column: str) -> Builder:
     def build(tables: Tables) -> str:
         return f"""
             select process, tid, _labels.name, time_ns, {last_column}
             from {tables.from_columns(**vars(tables.events.points))}
                 join _threads using (thread) join _labels using (label)
-            where kind = '{kind}' order by time_ns"""
+            where kind = {kind.sql} order by time_ns"""
 
     return build
 
 
 def _flows(tables: Tables) -> str:
     links = {kind: tables.events.flows.of_kind(kind) for kind in FLOW_KINDS}
-    links.update(backward=tables.structure.backward_links, batch=tables.batch_links)
+    links |= {
+        FlowKind.BACKWARD: tables.structure.backward_links,
+        FlowKind.BATCH: tables.batch_links,
+    }
     return " union all ".join(
         f"""select source::bigint as from_id, target::bigint as to_id, '{kind}' as kind
         from {tables.from_columns(source=source, target=target)}"""
@@ -147,8 +151,8 @@ _STEP_PARTS = (*PARTS, "compile")
 _BUILDERS: dict[str, Builder] = {
     "processes": _processes,
     "spans": _spans,
-    "marks": _points("mark", "args::json as args"),
-    "counters": _points("counter", "value"),
+    "marks": _points(Kind.MARK, "args::json as args"),
+    "counters": _points(Kind.COUNTER, "value"),
     "flows": _flows,
     "samples": _samples,
     "allocations": _allocations,

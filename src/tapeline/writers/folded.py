@@ -11,16 +11,16 @@ from tapeline import progress
 from tapeline.errors import TraceError
 from tapeline.escaping import printable
 from tapeline.events import NONE, Column, Pool, nesting
+from tapeline.events.kinds import Kind
+from tapeline.events.traits import Trait
 from tapeline.model.private_tables import frames_of
 from tapeline.model.selection import Selection
-from tapeline.model.structure import DRAWN_OVER_STREAMS
 from tapeline.model.tables import Tables
 from tapeline.schema.layout import Origin
 from tapeline.units import place
 from tapeline.writers.timeline import BATCH, process_title, thread_title, zipped
 
 # torch's profiler draws these over its whole recording, or over a stream's idle time.
-_NOT_WORK = ("Trace", *DRAWN_OVER_STREAMS)
 _DEEPEST = 1000  # each line spells its whole stack, so a file grows with the square of this
 
 
@@ -92,10 +92,10 @@ def _span_weights(tables: Tables, selection: Selection, tree: _Tree) -> Counter[
     # Samples account for the time between operators. Where there are none, every span counts.
     in_work = nesting.nearest(structure.is_outermost, spans.parent) != NONE
     counts = (in_work | ~is_sampled[spans.thread]) & selection.spans
-    counts &= structure.by_label(lambda label: label.category not in _NOT_WORK)
+    counts &= ~structure.with_trait(Trait.WHOLE_PROFILE | Trait.DRAWN_OVER_STREAM)
     parents = nesting.at(nesting.nearest(counts, spans.parent), spans.parent, NONE)
     # Traced calls are frames already, and must not appear twice.
-    is_call = structure.by_label(lambda label: label.kind == "python") & counts
+    is_call = structure.of_kind(Kind.PYTHON) & counts
     stacks = np.where(is_call | nesting.is_inside(is_call, spans.parent), 0, spans.stack)
     self_ns = _selected_self_ns(tables, selection)
 

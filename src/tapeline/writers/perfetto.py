@@ -16,6 +16,7 @@ import numpy as np
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TracePacket, TrackEvent
 
 from tapeline.events import NONE, Column, Flows, Label, nesting
+from tapeline.events.kinds import Kind
 from tapeline.writers.timeline import (
     Json,
     Timeline,
@@ -118,7 +119,7 @@ class _Writer:
     def _points(self, processes: list[int], threads: dict[int, int]) -> Iterator[bytes]:
         counters: dict[tuple[int, str], int] = {}
         for thread, time_ns, label, value in self._timeline.points():
-            if label.kind == "mark":
+            if label.kind == Kind.MARK:
                 details: dict[str, str | int] = {"args": Json(label.args)} if label.args else {}
                 event = self._named(TrackEvent.TYPE_INSTANT, label, details)
                 event.track_uuid = threads[thread]

@@ -9,17 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tapeline import progress
-from tapeline.events import (
-    FLOW_KINDS,
-    NONE,
-    Column,
-    Flows,
-    Label,
-    Process,
-    SpanFlag,
-    Thread,
-    nesting,
-)
+from tapeline.events import NONE, Column, Flows, Label, Process, SpanFlag, Thread, nesting
+from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
 from tapeline.model.selection import Selection
 from tapeline.model.tables import Tables
 
@@ -52,7 +43,7 @@ class Timeline:
         self._total, self._done = int(np.count_nonzero(self._is_kept)), 0
 
         points = self.events.points
-        is_drawn = np.array([label.kind in ("mark", "counter") for label in self.events.labels])
+        is_drawn = self.events.labels.are(Kind.MARK, Kind.COUNTER)
         is_kept = is_drawn[points.label] & selection.moments(points.thread, points.time_ns)
         self._points = points.take(is_kept)
         selection.require(self._total or len(self._points), "events")
@@ -131,10 +122,13 @@ class Timeline:
         if launches.any:
             call = np.full(len(self.spans), NONE, np.int32)
             call[launches.work] = launches.call
-            source, target = links["launch"]
+            source, target = links[FlowKind.LAUNCH]
             has_call = nesting.at(self._is_kept, call[target])
-            links["launch"] = np.where(has_call, call[target], source), target
-        links.update(backward=self._tables.structure.backward_links, batch=self._tables.batch_links)
+            links[FlowKind.LAUNCH] = np.where(has_call, call[target], source), target
+        links |= {
+            FlowKind.BACKWARD: self._tables.structure.backward_links,
+            FlowKind.BATCH: self._tables.batch_links,
+        }
         flows = Flows.joined(
             [
                 Flows.of(len(source), source=source, target=target, kind=FLOW_KINDS.index(kind))

@@ -9,9 +9,11 @@ import numpy as np
 from tapeline.analysis.device.idle import DeviceTimeline, host_activities, totals_by, work_of
 from tapeline.analysis.scope import Scope
 from tapeline.events import NONE, Column, nesting
+from tapeline.events.kinds import Kind
 from tapeline.events.nesting import Intervals, at
+from tapeline.events.traits import Trait
 from tapeline.model.steps import PARTS
-from tapeline.model.structure import Phase, is_collective
+from tapeline.model.structure import Phase
 from tapeline.model.tables import Tables
 
 _ROWS = 5
@@ -98,7 +100,7 @@ def device_parts(tables: Tables, scope: Scope) -> dict[str, int] | None:
     if not len(rows):
         return None
     spans = tables.events.spans
-    is_comm = np.array([is_collective(one) for one in tables.events.labels])
+    is_comm = tables.events.labels.have(Trait.COLLECTIVE_KERNEL)
     of_phase = np.array([PARTS.index(one.name.lower() if one else "other") for one in Phase])
     part = np.where(
         is_comm[spans.label[rows]], PARTS.index("comm"), of_phase[tables.steps.phase[rows]]
@@ -154,8 +156,8 @@ def _device_time(
     spans, labels = tables.events.spans, tables.events.labels
     start, end = spans.start_ns[rows], spans.end_ns(rows)
     used, label = np.unique(spans.label[rows], return_inverse=True)
-    is_kernel = np.array([labels[one].kind == "kernel" for one in used])[label]
-    is_comm = np.array([is_collective(labels[one]) for one in used])[label]
+    is_kernel = labels.are(Kind.KERNEL)[used][label]
+    is_comm = labels.have(Trait.COLLECTIVE_KERNEL)[used][label]
 
     def covered(chosen: Column | slice) -> int:
         return int(Intervals.merged(start[chosen], end[chosen]).within(windows).sum())
@@ -187,7 +189,7 @@ def _by_name(tables: Tables, chosen: Column) -> list[KernelTime]:
         counts, times, maxima, launchers = zip(*mine, strict=True)
         operators: Counter[str] = Counter()
         for label, ns in zip(launchers, times, strict=True):
-            if labels[label].kind == "op":
+            if labels[label].kind == Kind.OPERATOR:
                 operators[labels[label].name] += ns
         calls, ns = sum(counts), sum(times)
         operator = max(operators, key=operators.__getitem__, default=None)

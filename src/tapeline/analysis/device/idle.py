@@ -9,8 +9,9 @@ import numpy as np
 
 from tapeline.analysis.scope import Scope, unrecorded
 from tapeline.events import NONE, Column, nesting
+from tapeline.events.kinds import Kind
 from tapeline.events.nesting import NO_INTERVALS, Intervals, at
-from tapeline.model.structure import PROFILER_STEP
+from tapeline.events.traits import Trait
 from tapeline.model.tables import Tables
 
 _OUTSIDE_SPANS = "code outside operators"
@@ -87,7 +88,7 @@ class DeviceTimeline:
         is_last = following == len(self.start)
         work = self.chosen.take(following, mode="clip")
         # A kernel is not queued until its call returns. A copy's call may return only after it.
-        is_kernel = np.array([label.kind == "kernel" for label in self._tables.events.labels])
+        is_kernel = self._tables.events.labels.are(Kind.KERNEL)
         call = np.where(is_kernel[spans.label[launches.work[work]]], launches.call[work], NONE)
         launched = np.where(call == NONE, launches.launch_ns[work], spans.end_ns(call))
         thread = at(spans.thread, launches.launcher[work], NONE)
@@ -111,10 +112,8 @@ def work_of(tables: Tables, process: int) -> Column:
 def host_activities(tables: Tables, scope: Scope, gaps: Gaps) -> Counter[str]:
     """The time before the launches, by outermost operator, or else by innermost range."""
     structure, spans, labels = tables.structure, tables.events.spans, tables.events.labels
-    is_call = np.array([one.kind == "runtime" for one in labels])
-    is_range = np.array(
-        [one.kind == "user" and not one.name.startswith(PROFILER_STEP) for one in labels]
-    )
+    is_call = labels.are(Kind.RUNTIME)
+    is_range = labels.are(Kind.USER) & ~labels.have(Trait.PROFILER_STEP)
     found: Counter[str] = Counter()
     for rows, parent, waits in _hosts(tables, scope, gaps):
         label = spans.label[rows]

@@ -1,23 +1,17 @@
 """Where the host stopped to wait for a device, and how much idleness followed from that."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
 
 from tapeline.analysis.device.idle import DeviceTimeline
 from tapeline.analysis.scope import Scope
-from tapeline.events import NONE, Column, Label, nesting
+from tapeline.events import NONE, Column, nesting
+from tapeline.events.kinds import Kind
 from tapeline.events.nesting import Intervals, at
+from tapeline.events.traits import Trait
 from tapeline.model.tables import Tables
 
-_BLOCKING_CALL = re.compile(r"[Ss]ynchronize|Memcpy(?!\w*Async)")
-_COPY_CALL = re.compile("Memcpy")
-# Operators that may need a value from the device, or that copy to or from it.
-_MAY_WAIT = re.compile(
-    r"aten::(item|_local_scalar_dense|is_nonzero|nonzero|equal|masked_select|index|_?unique\w*"
-    r"|repeat_interleave|bincount|to|_to_copy|copy_)"
-)
 _LEAST_BACKLOG_NS = 100_000
 _CLOCK_SLACK_NS = 50_000
 
@@ -35,16 +29,12 @@ class Stalls:
         return Stalls(*(column[chosen] for column in vars(self).values()))
 
 
-def is_pageable(label: Label) -> bool:
-    return label.kind == "memcpy" and "Pageable" in label.name
-
-
 def stalls_of(tables: Tables, scope: Scope, timeline: DeviceTimeline) -> Stalls:
     """On the threads that launch kernels: another thread's wait holds nothing up."""
     structure, spans, launches = tables.structure, tables.events.spans, tables.structure.launches
     labels, label = tables.events.labels, spans.label[timeline.rows]
     launcher = launches.launcher[timeline.chosen]
-    is_kernel = np.array([one.kind == "kernel" for one in labels])[label]
+    is_kernel = labels.are(Kind.KERNEL)[label]
     feeders = np.append(spans.thread[launcher[is_kernel & (launcher != NONE)]], scope.thread)
     is_feeder = np.isin(spans.thread, np.unique(feeders))
     outermost = nesting.nearest(structure.is_outermost, spans.parent)
@@ -57,20 +47,18 @@ def stalls_of(tables: Tables, scope: Scope, timeline: DeviceTimeline) -> Stalls:
 
     calls = launches.calls[is_feeder[launches.calls]]
     if len(calls):
-        names = [one.name if one.kind == "runtime" else "" for one in labels]
-        blocks = np.array([bool(_BLOCKING_CALL.search(name)) for name in names])
-        copies = np.array([bool(_COPY_CALL.search(name)) for name in names])
+        blocks, copies = labels.have(Trait.BLOCKING_CALL), labels.have(Trait.COPY_CALL)
         # With pageable memory, even the asynchronous call waits.
-        is_staged = np.isin(owners(calls), operators_of(np.array(list(map(is_pageable, labels)))))
+        is_staged = np.isin(owners(calls), operators_of(labels.have(Trait.PAGEABLE_COPY)))
         rows = calls[blocks[spans.label[calls]] | (copies[spans.label[calls]] & is_staged)]
         # A runtime call may hold the driver's call of the same purpose.
         rows = rows[~np.isin(spans.parent[rows], rows)]
     else:
-        may_wait = structure.by_label(lambda one: bool(_MAY_WAIT.fullmatch(one.name)))
+        may_wait = structure.with_trait(Trait.MAY_WAIT_FOR_DEVICE)
         rows = _outwaiting(tables, scope, timeline, np.unique(owners(np.flatnonzero(may_wait))))
         rows = rows[is_feeder[rows]]
     rows = rows[np.argsort(spans.start_ns[rows], kind="stable")]
-    uploads = operators_of(np.array([is_pageable(one) and "HtoD" in one.name for one in labels]))
+    uploads = operators_of(labels.have(Trait.PAGEABLE_COPY) & labels.have(Trait.UPLOAD))
     return Stalls(
         owners(rows), spans.start_ns[rows], spans.end_ns(rows), np.isin(owners(rows), uploads)
     )

@@ -11,6 +11,7 @@ import numpy as np
 from tapeline.analysis.diff.timings import Timings, View
 from tapeline.analysis.scope import Scope
 from tapeline.events import NONE, Column
+from tapeline.events.kinds import Kind
 from tapeline.events.nesting import Intervals
 from tapeline.model.tables import Tables
 
@@ -63,7 +64,7 @@ def _busy_threads(tables: Tables, scope: Scope) -> float:
     for number in _on_the_host(tables, scope):
         process, census = (
             tables.events.processes[number],
-            tables.structure.points_of("busy", number),
+            tables.structure.points_of(Kind.BUSY_THREADS, number),
         )
         counts = census.value[scope.times.index_of(census.time_ns) != NONE]
         if len(counts):

@@ -8,18 +8,20 @@ from tapeline.analysis.diff.core_waits import without_core_waits
 from tapeline.analysis.diff.step_times import step_times
 from tapeline.analysis.diff.timings import Piece, Series, Timings, View, phase_name
 from tapeline.analysis.scope import Scope
-from tapeline.events import DEVICE_WORK, NONE, Column, Label
+from tapeline.events import NONE, Column
+from tapeline.events.kinds import DEVICE_WORK, Kind, sql_list
 from tapeline.events.nesting import at
+from tapeline.events.traits import Trait, traits_of
 from tapeline.model.steps import PARTS
-from tapeline.model.structure import PROFILER_STEP, Phase, is_collective, is_communication
+from tapeline.model.structure import Phase
 from tapeline.model.tables import Tables
-from tapeline.schema.layout import FETCH_SPAN, RECEIVE_SPAN
 
 _MOST_COLUMNS = 128
+_COMPUTING = (Kind.OPERATOR, Kind.GARBAGE_COLLECTION)
 _IS_HOST_TIME = f"""
-    device is null and (kind in ('op', 'gc') or not in_work and kind != 'compile')
-    and category is distinct from 'Trace' and not starts_with(_labels.name, '{PROFILER_STEP}')
-    and not (kind = 'other' and _labels.name in ('{FETCH_SPAN}', '{RECEIVE_SPAN}'))"""
+    device is null
+    and (kind in {sql_list(_COMPUTING)} or not in_work and kind != {Kind.COMPILE.sql})
+    and not {(Trait.WHOLE_PROFILE | Trait.PROFILER_STEP | Trait.BATCH_HANDOVER).sql}"""
 
 
 class Meter:
@@ -83,21 +85,22 @@ class Meter:
                 from by_label join _threads using (thread) join _labels using (label)
                     join _sites using (site)
                 where process = {scope.process}
-                    and {f"kind in {DEVICE_WORK}" if on_device else _IS_HOST_TIME}
+                    and {f"kind in {sql_list(DEVICE_WORK)}" if on_device else _IS_HOST_TIME}
                 group by all
             )
             select * exclude (col, ns), list(col), list(ns)
             from by_column group by all order by all""")
         tables.release(extra)
         between = self._running_share(self._is_between)
+        communication = Trait.COLLECTIVE_KERNEL if on_device else Trait.COMMUNICATION
         found = []
         for leads, phase, model, module, file, line, kind, name, columns, ns in rows:
-            is_comm = (is_collective if on_device else is_communication)(Label(kind, name))
+            is_comm = traits_of(Kind(kind), name) & communication
             is_backward = phase == Phase.BACKWARD and not (is_comm and on_device)
             part = "comm" if is_comm and not is_backward else phase_name(phase)
-            is_work = on_device or kind in ("op", "gc")
+            is_work = on_device or kind in _COMPUTING
             views = View.OPERATOR
-            if is_work or (kind == "python" and tables.events.is_imported):
+            if is_work or (kind == Kind.PYTHON and tables.events.is_imported):
                 views |= View.CODE
             if is_work and (on_device or leads or is_backward):
                 views |= View.STEP

@@ -6,7 +6,8 @@ import numpy as np
 
 from tapeline.analysis.diff.core_waits import core_waits
 from tapeline.analysis.scope import Scope
-from tapeline.events import DEVICE_WORK, NONE, Column
+from tapeline.events import NONE, Column
+from tapeline.events.kinds import DEVICE_WORK
 from tapeline.events.nesting import Intervals
 from tapeline.model.steps import Loop
 from tapeline.model.tables import Tables
@@ -36,7 +37,7 @@ class StepTimes:
 
 
 def step_times(tables: Tables, scope: Scope) -> StepTimes:
-    is_work = tables.structure.by_label(lambda label: label.kind in DEVICE_WORK)
+    is_work = tables.structure.of_kind(*DEVICE_WORK)
     spans = tables.events.spans
     work = np.flatnonzero(
         is_work & (tables.structure.process_of_thread[spans.thread] == scope.process)

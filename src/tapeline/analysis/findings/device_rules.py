@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from tapeline.analysis.device.idle import DeviceTimeline, host_activities, host_sites, totals_by
-from tapeline.analysis.device.stalls import Stalls, is_pageable
+from tapeline.analysis.device.stalls import Stalls
 from tapeline.analysis.findings.evidence import Evidence, Finding, Ranked
-from tapeline.model.structure import plain_name
+from tapeline.events.traits import Trait, has_trait, plain_name
 from tapeline.units import duration, place, plural, share
 
 # A longer gap is not the cost of calling one operator, even under a profiler.
@@ -90,9 +90,9 @@ def host_sync(evidence: Evidence) -> Iterator[Ranked]:
 def _advice(name: str) -> str:
     if "synchronize" in name.lower():
         return "Synchronize only to take a time, and not in every step."
-    if name in ("aten::to", "aten::_to_copy", "aten::copy_"):
+    if has_trait(name, Trait.COPIES):
         return "Copy less often, or with pinned memory and non_blocking=True."
-    if name.startswith(("aten::index", "aten::masked_select", "aten::nonzero")):
+    if has_trait(name, Trait.SHAPED_BY_DATA):
         return "The result's shape depends on the data: use torch.where, or multiply by the mask."
     return "Keep the value on the device, and read it later or less often."
 
@@ -102,7 +102,7 @@ def pageable_copy(evidence: Evidence) -> Iterator[Ranked]:
         return
     tables, structure = evidence.tables, evidence.tables.structure
     label = tables.events.spans.label[device.rows]
-    is_copy = np.array(list(map(is_pageable, tables.events.labels)))[label]
+    is_copy = tables.events.labels.have(Trait.PAGEABLE_COPY)[label]
     counted = is_copy & device.is_counted
     stalls = evidence.stalls.take(evidence.stalls.is_pageable)
     waited = stalls.end - stalls.start
@@ -115,7 +115,7 @@ def pageable_copy(evidence: Evidence) -> Iterator[Ranked]:
     lengths = (device.end - device.start)[counted]
     sites = totals_by(structure.charged_stack[device.rows[counted]], lengths)
     sites.update(totals_by(structure.charged_stack[stalls.owner], waited))
-    is_upload = np.array(["HtoD" in one.name for one in tables.events.labels])[label[counted]]
+    is_upload = tables.events.labels.have(Trait.UPLOAD)[label[counted]]
     if lengths[is_upload].sum() >= lengths[~is_upload].sum() or idle_ns > exposed_ns:
         way, advice = "from", "Pin it (pin_memory=True in a DataLoader)"
     else:

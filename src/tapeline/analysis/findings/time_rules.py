@@ -10,6 +10,7 @@ from tapeline.analysis.findings.evidence import Evidence, Finding, Ranked
 from tapeline.analysis.scope import within
 from tapeline.analysis.time.modules import display_name, parent_path, ranked_ns, time_by_module
 from tapeline.events import NONE
+from tapeline.events.kinds import Kind
 from tapeline.events.nesting import Intervals
 from tapeline.model.steps import PARTS
 from tapeline.model.structure import Phase
@@ -35,7 +36,8 @@ def data_wait(evidence: Evidence) -> Iterator[Ranked]:
         where in_data and not in_work and process in (select unnest($processes))
         union all
         select site, work_ns from _spans join _threads using (thread) join _labels using (label)
-        where phase = {Phase.DATA:d} and kind = 'op' and process in (select unnest($processes))""",
+        where phase = {Phase.DATA:d} and kind = {Kind.OPERATOR.sql}
+            and process in (select unnest($processes))""",
         processes=evidence.workers or [scope.process],
     )
     message = f"The loop waits {duration(wait)} {evidence.each_step} for its batch"
@@ -161,7 +163,8 @@ def recompile(evidence: Evidence) -> Iterator[Ranked]:
     scope = evidence.scope
     again = f"""select site, dur_ns as ns from _spans join _threads using (thread)
         join _labels using (label)
-        where process = {scope.process} and kind = 'compile' and _labels.name = 'recompile'"""
+        where process = {scope.process} and kind = {Kind.COMPILE.sql}
+            and _labels.name = 'recompile'"""
     ((count, total),) = evidence.tables.rows(
         f"select count(*), coalesce(sum(ns), 0) from ({again})"
     )
@@ -199,7 +202,8 @@ def slow_step(evidence: Evidence) -> Iterator[Ranked]:
     place, _ = evidence.costliest(f"""
         select site, if(step = {worst}, ns, -ns / {scope.count - 1}) as ns from (
             select site, step, work_ns as ns from _spans join _labels using (label)
-            where thread = {scope.thread} and steady and kind in ('op', 'gc')
+            where thread = {scope.thread} and steady
+                and kind in ({Kind.OPERATOR.sql}, {Kind.GARBAGE_COLLECTION.sql})
             union all select stack, step, weight_ns from _samples
             where thread = {scope.thread} and steady and not in_work)""")
     advice = "Do that work less often, or beside the loop."
@@ -223,7 +227,7 @@ def oversubscribed(evidence: Evidence) -> Iterator[Ranked]:
     main = tables.events.processes[scope.process]
     busy = 0.0
     for process in tables.events.processes:
-        counts = tables.structure.points_of("busy", process.process)
+        counts = tables.structure.points_of(Kind.BUSY_THREADS, process.process)
         values = counts.value[scope.times.index_of(counts.time_ns) != NONE]
         if process.host == main.host and len(values):
             # A process that lived for part of the time counts for that part.

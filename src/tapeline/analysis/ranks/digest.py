@@ -8,19 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapeline.events import DEVICE_WORK, NONE, Column, Health, Label, Process, nesting
+from tapeline.events import NONE, Column, Health, Process, nesting
 from tapeline.events.identity import move
+from tapeline.events.kinds import DEVICE_WORK, Kind
 from tapeline.events.nesting import NO_INTERVALS, Intervals
+from tapeline.events.traits import Trait, has_trait, plain_name
 from tapeline.model.job.calls import CallFinder, Log
 from tapeline.model.job.whole import ranks_in
 from tapeline.model.steps import PARTS, Steps
-from tapeline.model.structure import (
-    PROFILER_STEP,
-    Structure,
-    is_collective,
-    is_communication,
-    plain_name,
-)
+from tapeline.model.structure import Structure
 
 _MOST_PLACES = 300
 _GAPS_PER_CALL = 4
@@ -71,21 +67,18 @@ def digests_of(structure: Structure, steps: Steps) -> Iterator[RankDigest]:
         yield from map(_Reducer(structure, steps).digest_of, ranks)
 
 
-def _is_communicating(label: Label) -> bool:
-    is_noted = label.name == "record_param_comms"
-    return is_noted or is_communication(label) or is_collective(label)
-
-
 class _Reducer:
     def __init__(self, structure: Structure, steps: Steps) -> None:
         self._structure, self._steps, self._events = structure, steps, structure.events
         self._finder = CallFinder(structure)
         self._spans = structure.spans
-        is_communicating = structure.by_label(_is_communicating)
+        is_communicating = structure.with_trait(
+            Trait.COMMUNICATION | Trait.COLLECTIVE_KERNEL | Trait.COLLECTIVE_DETAILS
+        )
         self._is_communicating = is_communicating | nesting.is_inside(
             is_communicating, self._spans.parent
         )
-        self._on_device = structure.by_label(lambda label: label.kind in DEVICE_WORK)
+        self._on_device = structure.of_kind(*DEVICE_WORK)
         self._own_frame = np.array([site.own for site in structure.sites])
         self._source_lines: dict[str, list[str]] = {}
 
@@ -159,9 +152,8 @@ class _Reducer:
 
     @cached_property
     def _computes(self) -> Column:
-        return self._structure.by_label(
-            lambda label: label.kind == "gc" or label.name.startswith("aten::")
-        )
+        structure = self._structure
+        return structure.of_kind(Kind.GARBAGE_COLLECTION) | structure.with_trait(Trait.ATEN)
 
     @cached_property
     def _name_giver(self) -> Column:
@@ -171,7 +163,7 @@ class _Reducer:
 
     @cached_property
     def _is_range(self) -> Column:
-        is_range = self._structure.by_label(lambda one: one.kind in ("user", "python", "runtime"))
+        is_range = self._structure.of_kind(Kind.USER, Kind.PYTHON, Kind.RUNTIME)
         return is_range & ~self._structure.in_work
 
     def _costs(
@@ -198,7 +190,7 @@ class _Reducer:
         by_name: Counter[Place] = Counter()
         for label in np.flatnonzero(by_label).tolist():
             name = events.labels[label].name
-            name = _OUTSIDE if name.startswith(PROFILER_STEP) else plain_name(name)
+            name = _OUTSIDE if has_trait(name, Trait.PROFILER_STEP) else plain_name(name)
             by_name[Place(None, None, name)] += int(by_label[label])
 
         measured = self._during(

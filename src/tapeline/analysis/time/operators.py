@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tapeline.analysis.scope import flop_rate, per_step, steady_step_count
-from tapeline.events import DEVICE_WORK
-from tapeline.model.structure import DRAWN_OVER_STREAMS
+from tapeline.events.kinds import DEVICE_WORK, Kind, sql_list
+from tapeline.events.traits import Trait
 from tapeline.model.tables import Tables
-from tapeline.schema.layout import FETCH_SPAN, RECEIVE_SPAN
 
 # torch's profiler puts one span of this category around its whole recording.
-_IS_WORK = "category is distinct from 'Trace'"
+_IS_WORK = f"not {Trait.WHOLE_PROFILE.sql}"
 _DEVICE_SUMS = """, sum(device_ns) as device_ns,
     sum(device_total_ns) filter (not recursive) as device_total_ns,
     sum(device_ns) filter (steady) as device_steady_ns"""
@@ -76,15 +75,16 @@ def _by_label(tables: Tables, extra_keys: str) -> list[Any]:
         ), allocated as (select label, sum(bytes) as bytes from _allocated group by label)
         -- What was traced while compiling is left out, and its time is the compilation's.
         select name, kind, sum(calls),
-            sum(if(kind = 'compile', work_ns, self_ns) * on_host) as self_time,
+            sum(if(kind = {Kind.COMPILE.sql}, work_ns, self_ns) * on_host) as self_time,
             coalesce(sum(total_ns * on_host), 0), sum(steady_ns * on_host),
             sum(flops::hugeint * nullif(flop_calls, 0)), sum(flop_ns), sum(bytes),
             nullif(sum(device_ns), 0) as device_time,
             nullif(sum(device_total_ns), 0) as device_total, nullif(sum(device_steady_ns), 0)
             {extra_keys}
-        from times join (select *, (kind not in {DEVICE_WORK})::int as on_host from _labels)
+        from times join (select *, (kind not in {sql_list(DEVICE_WORK)})::int as on_host
+            from _labels)
             using (label) left join allocated using (label)
-        where {_IS_WORK} and not (kind = 'other' and name in ('{FETCH_SPAN}', '{RECEIVE_SPAN}'))
+        where {_IS_WORK} and not {Trait.BATCH_HANDOVER.sql}
         group by name, kind {extra_keys}
         order by device_time desc nulls last, self_time desc, name {extra_keys}""")
     found = []
@@ -116,10 +116,10 @@ def time_by_thread(tables: Tables) -> list[ThreadTime]:
     rows = tables.rows(f"""
         with measured as (
             select thread, count(*) as spans, sum(self_ns) as busy_ns,
-                sum(dur_ns) filter (outermost and kind = 'op') as operator_ns,
-                nullif(sum(if(kind in {DEVICE_WORK}, dur_ns, device_ns)), 0) as device_ns
+                sum(dur_ns) filter (outermost and kind = {Kind.OPERATOR.sql}) as operator_ns,
+                nullif(sum(if(kind in {sql_list(DEVICE_WORK)}, dur_ns, device_ns)), 0) as device_ns
             from _spans join _labels using (label)
-            where {_IS_WORK} and coalesce(category, '') not in {DRAWN_OVER_STREAMS} group by thread
+            where {_IS_WORK} and not {Trait.DRAWN_OVER_STREAM.sql} group by thread
         ), sampled as (
             select thread,
                 sum(if(running and not in_work, weight_ns, 0)) filter (sees_operators) as python_ns,

@@ -12,8 +12,9 @@ from tapeline.analysis.time.modules import ModuleTime, display_name, paths_down_
 from tapeline.analysis.time.operators import OperatorTime
 from tapeline.events import NONE, Column
 from tapeline.events.nesting import at
+from tapeline.events.traits import plain_name
 from tapeline.model.private_tables import allocation_sites
-from tapeline.model.structure import Phase, plain_name
+from tapeline.model.structure import Phase
 from tapeline.model.tables import Tables
 from tapeline.units import place
 

@@ -10,20 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from tapeline.events import (
-    FLOW_KINDS,
-    NONE,
-    Column,
-    Columns,
-    Flags,
-    Int32s,
-    Int64s,
-    Label,
-    Process,
-    SpanFlag,
-)
+from tapeline.events import NONE, Column, Columns, Flags, Int32s, Int64s, Label, Process, SpanFlag
 from tapeline.events.identity import life_of
-from tapeline.model.structure import Structure, is_collective
+from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
+from tapeline.events.traits import Trait
+from tapeline.model.structure import Structure
 
 # As found in a name without its underscores. The first that fits counts.
 _NAMES = {
@@ -38,7 +29,7 @@ _ITEM_BYTES = {"bool": 1, "byte": 1, "char": 1, "short": 2, "half": 2, "int": 4,
 _ITEM_BYTES |= {"long": 8, "double": 8}
 
 
-class Kind(NamedTuple):
+class CollectiveKind(NamedTuple):
     name: str
     group: str | None
     device: str | None  # a group has a backend, and a series of numbers, for each type of device
@@ -62,7 +53,7 @@ class Calls(Columns):
 @dataclass
 class Log:
     process: Process
-    kinds: list[Kind]
+    kinds: list[CollectiveKind]
     calls: Calls
     talks_to_peers: bool  # by sends and receives, which can disturb gloo's numbers
 
@@ -81,13 +72,13 @@ class _Part(Enum):
 
 class _Meaning(NamedTuple):
     part: _Part
-    kind: Kind
+    kind: CollectiveKind
     seq: int | None  # None where the span's link holds it
 
 
 @dataclass
 class _Call:
-    kind: Kind
+    kind: CollectiveKind
     seq: int
     span: int
     start_ns: int
@@ -97,10 +88,10 @@ class _Call:
     is_finished: bool = True
     on_device: bool = False
 
-    def learn(self, kind: Kind, seq: int) -> None:
+    def learn(self, kind: CollectiveKind, seq: int) -> None:
         if None in self.kind:
             mine = zip(self.kind, kind, strict=True)
-            self.kind = Kind._make(new if old is None else old for old, new in mine)
+            self.kind = CollectiveKind._make(new if old is None else old for old, new in mine)
         self.seq = self.seq or seq
 
     def add_work(self, start_ns: int, end_ns: int, is_finished: bool) -> None:
@@ -121,7 +112,7 @@ class CallFinder:
             return
         spans, flows = events.spans, events.flows
         launches = flows.take(
-            (flows.kind == FLOW_KINDS.index("launch"))
+            (flows.kind == FLOW_KINDS.index(FlowKind.LAUNCH))
             & self._is_relevant[spans.label[flows.target]]
         )
         when = np.maximum(launches.queued_ns, spans.start_ns[launches.source])
@@ -136,7 +127,7 @@ class CallFinder:
         found = self._join(self._rows(process.process)) if self.finds_any else []
         kept = [call for call in found if call.kind.name not in _BETWEEN_PEERS]
         _, last_ns = life_of(process)  # a pause cuts work short too, and that is no hang
-        kinds: dict[Kind, int] = {}
+        kinds: dict[CollectiveKind, int] = {}
         calls = Calls.of(
             kind=[kinds.setdefault(call.kind, len(kinds)) for call in kept],
             seq=[call.seq for call in kept],
@@ -209,15 +200,15 @@ class CallFinder:
 
 
 def _meaning(label: Label, is_imported: bool) -> _Meaning | None:
-    if is_collective(label):
+    if label.traits & Trait.COLLECTIVE_KERNEL:
         part = _Part.DEVICE_WORK
-    elif label.kind not in ("op", "user"):
+    elif label.kind not in (Kind.OPERATOR, Kind.USER):
         return None
-    elif label.name.startswith(("c10d::", "nccl:")):
+    elif label.traits & Trait.COLLECTIVE_CALL:
         part = _Part.CALL
-    elif label.name.startswith(("gloo:", "mpi:")):
+    elif label.traits & Trait.COLLECTIVE_ON_HOST:
         part = _Part.HOST_WORK
-    elif label.name == "record_param_comms":
+    elif label.traits & Trait.COLLECTIVE_DETAILS:
         part = _Part.DETAILS
     else:
         return None
@@ -228,7 +219,7 @@ def _meaning(label: Label, is_imported: bool) -> _Meaning | None:
         return None
     group = args.get("group", args.get("Process Group Name"))
     device = args.get("device") if "group" in args else None
-    kind = Kind(
+    kind = CollectiveKind(
         name or "collective",
         group if isinstance(group, str) else None,
         device if isinstance(device, str) else None,
@@ -243,7 +234,7 @@ def _bytes(label: Label, args: dict[str, Any]) -> int | None:
         return _count(args.get("bytes"))
     if (count := _count(args.get("In msg nelems"))) is not None:
         sizes, dtype = [count], args.get("dtype")
-    elif label.kind == "user" and label.shapes and label.dtypes:
+    elif label.kind == Kind.USER and label.shapes and label.dtypes:
         sizes, dtype = _parsed(label.shapes, list)[0], _parsed(label.dtypes, list)[0]
     else:
         return None

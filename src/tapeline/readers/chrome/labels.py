@@ -1,13 +1,13 @@
 """What a template means: its kind, shapes and arguments."""
 
 import contextlib
-import re
 from typing import Any
 
 import msgspec
 
 from tapeline.events import Label
-from tapeline.model.structure import EVALUATE_NODE, LOOP_RANGES
+from tapeline.events.kinds import SPAN_KINDS, Kind
+from tapeline.events.traits import Trait, has_trait
 from tapeline.readers.chrome import limits
 from tapeline.readers.chrome.event import REJECTED, encode, lenient, text_of, whole
 from tapeline.readers.chrome.losses import Losses
@@ -15,7 +15,6 @@ from tapeline.readers.chrome.outline import outline_of
 from tapeline.readers.chrome.records import Template
 from tapeline.readers.chrome.vocabulary import (
     DTYPES,
-    KINDS,
     LEGACY_DEVICE,
     LEGACY_HOST,
     TORCH_KINDS,
@@ -23,11 +22,8 @@ from tapeline.readers.chrome.vocabulary import (
 )
 
 UNNAMED = "(unnamed)"
-_NODE = re.compile(
-    r"[\w:]+Backward\d*|torch::autograd::(?:AccumulateGrad|Copy\w+|GraphRoot|CppNode.*)"
-)
 # Older files do not tell record_function's ranges from operators.
-_RANGES = (*LOOP_RANGES, "DistributedDataParallel.")
+_RANGES = Trait.LOOP_RANGE | Trait.DDP_RANGE
 _DESCRIBED = ("Input Dims", "Input dims", "Input type", "Call stack")
 _NOT_TENSORS = ("", "Scalar", "ScalarList", "TensorList", "GenericList")
 _raw_args = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -56,12 +52,12 @@ def own_label(template: Template, args: dict[str, Any]) -> Label:
     """Of an event that tapeline exported."""
     kind = args.get("kind", template.cat)
     return Label(
-        kind if kind in KINDS else "other",
+        Kind(kind) if kind in SPAN_KINDS else Kind.OTHER,
         template.name or "",
         json_of(_shapes(args["shapes"]) if "shapes" in args else None),
         json_of(_list(args.get("dtypes"))),
         _own_args(template, args["args"]) if "args" in args else None,
-        template.cat if "kind" in args or kind not in KINDS else None,
+        template.cat if "kind" in args or kind not in SPAN_KINDS else None,
         is_autograd_node=args.get("node") is True,
     )
 
@@ -75,16 +71,18 @@ def _own_args(template: Template, value: Any) -> str | None:
     return json_of(value if isinstance(value, dict) else {"value": value})
 
 
-def foreign_label(template: Template, args: dict[str, Any], kind: str | None = None) -> Label:
+def foreign_label(template: Template, args: dict[str, Any], kind: Kind | None = None) -> Label:
     name, category = template.name or UNNAMED, template.cat
     kind = kind or _kind(template)
-    if kind not in ("op", "user") or not (category in TORCH_KINDS or template.pid == LEGACY_HOST):
+    if kind not in (Kind.OPERATOR, Kind.USER) or not (
+        category in TORCH_KINDS or template.pid == LEGACY_HOST
+    ):
         return Label(kind, name, args=json_of(args), category=category)
 
-    is_node = kind == "op" and not name.startswith(EVALUATE_NODE)
-    is_node &= bool(whole(args.get("Fwd thread id")) or _NODE.fullmatch(name))
-    if not is_node and (name.startswith(_RANGES) or (category == "Operator" and "::" not in name)):
-        kind = "user"
+    is_node = kind == Kind.OPERATOR and not has_trait(name, Trait.NODE_WRAPPER)
+    is_node &= bool(whole(args.get("Fwd thread id")) or has_trait(name, Trait.NAMED_AS_NODE))
+    if not is_node and (has_trait(name, _RANGES) or (category == "Operator" and "::" not in name)):
+        kind = Kind.USER
     dims = args.get("Input Dims", args.get("Input dims"))
     shapes = _shapes(dims) if dims else None
     dtypes = _list(args.get("Input type"))
@@ -104,14 +102,14 @@ def foreign_label(template: Template, args: dict[str, Any], kind: str | None = N
     )
 
 
-def _kind(template: Template) -> str:
+def _kind(template: Template) -> Kind:
     if template.pid == LEGACY_DEVICE:
-        return "kernel"
+        return Kind.KERNEL
     if template.pid == LEGACY_HOST or template.cat == "Op":
-        return "op"
+        return Kind.OPERATOR
     if template.cat in VIZTRACER_CALLS:
-        return "python"
-    return TORCH_KINDS.get(template.cat, "user")
+        return Kind.PYTHON
+    return TORCH_KINDS.get(template.cat, Kind.USER)
 
 
 def _list(value: Any) -> list[Any] | None:

@@ -2,17 +2,8 @@
 
 import numpy as np
 
-from tapeline.events import (
-    DEVICE_WORK,
-    FLOW_KINDS,
-    NONE,
-    Column,
-    Events,
-    Flows,
-    SpanFlag,
-    Spans,
-    nesting,
-)
+from tapeline.events import NONE, Column, Events, Flows, SpanFlag, Spans, nesting
+from tapeline.events.kinds import DEVICE_WORK, FLOW_KINDS, FlowKind, Kind
 from tapeline.events.nesting import at
 from tapeline.readers.chrome.forest import Finder
 from tapeline.readers.chrome.records import Records, Template, numbered, numbering
@@ -20,7 +11,7 @@ from tapeline.readers.chrome.slices import combined
 from tapeline.readers.chrome.tracks import Tracks
 from tapeline.readers.chrome.vocabulary import FLOW_KINDS_BY_CATEGORY
 
-_LAUNCH, _BACKWARD = FLOW_KINDS.index("launch"), FLOW_KINDS.index("backward")
+_LAUNCH, _BACKWARD = FLOW_KINDS.index(FlowKind.LAUNCH), FLOW_KINDS.index(FlowKind.BACKWARD)
 _REVERSED = ", reversed"
 
 
@@ -39,9 +30,9 @@ class Linker:
     def __init__(self, events: Events, records: Records, tracks: Tracks, spans: Spans) -> None:
         self._records, self._tracks, self._spans = records, tracks, spans
         labels = events.labels
-        self._is_work = np.array([label.kind in DEVICE_WORK for label in labels])[spans.label]
-        self._is_op = np.array([label.kind == "op" for label in labels])[spans.label]
-        self._is_call = np.array([label.kind == "runtime" for label in labels])[spans.label]
+        self._is_work = labels.are(*DEVICE_WORK)[spans.label]
+        self._is_op = labels.are(Kind.OPERATOR)[spans.label]
+        self._is_call = labels.are(Kind.RUNTIME)[spans.label]
         self._is_node = np.array([label.is_autograd_node for label in labels])[spans.label]
 
     def flows(self, calls: Column, work: Column) -> Flows:
@@ -67,13 +58,13 @@ class Linker:
 
     def _kind(self, template: Template) -> int:
         if not self._records.is_own:
-            return FLOW_KINDS.index(FLOW_KINDS_BY_CATEGORY.get(template.cat, "other"))
+            return FLOW_KINDS.index(FLOW_KINDS_BY_CATEGORY.get(template.cat, FlowKind.OTHER))
         kind = (
             (template.name or "").removesuffix(_REVERSED)
             if self._is_reversed(template)
             else template.cat
         )
-        return FLOW_KINDS.index(kind if kind in FLOW_KINDS else "other")
+        return FLOW_KINDS.index(FlowKind(kind) if kind in FLOW_KINDS else FlowKind.OTHER)
 
     def _is_reversed(self, template: Template) -> bool:
         """tapeline's export turns round a flow that would end before it starts."""
@@ -116,7 +107,7 @@ class Linker:
         first, second = np.where(is_reversed[first], (second, first), (first, second))
         source, target, kind = span[first], span[second], kind[first]
         # Such names as `async` are not torch's alone.
-        kind[(kind == _LAUNCH) & ~self._is_work[target]] = FLOW_KINDS.index("other")
+        kind[(kind == _LAUNCH) & ~self._is_work[target]] = FLOW_KINDS.index(FlowKind.OTHER)
         order = np.lexsort((source, target))
         return Flows.of(len(order), source=source[order], target=target[order], kind=kind[order])
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tapeline.events import Events, Label, Points
+from tapeline.events.kinds import Kind
 from tapeline.readers.chrome.labels import UNNAMED, args_of, json_of
 from tapeline.readers.chrome.records import Records
 from tapeline.readers.chrome.tracks import Tracks
@@ -30,13 +31,13 @@ def points_of(events: Events, records: Records, tracks: Tracks) -> Points:
             tracks.thread_of(one),
         )
         if one.ph != "C":
-            found.append((thread, events.labels.add(Label("mark", name, args=json_of(args))), 0))
+            found.append((thread, events.labels.add(Label(Kind.MARK, name, args=json_of(args))), 0))
         for series, value in (args or {"": None}).items() if one.ph == "C" else ():
             if (number := _number(value)) is None:
                 records.losses.add("bad_counter", count)
                 continue
             is_only = len(args) == 1 and series in ("value", name)
-            label = Label("counter", name if is_only else f"{name} {series}")
+            label = Label(Kind.COUNTER, name if is_only else f"{name} {series}")
             found.append((thread, events.labels.add(label), number))
         firsts.append(len(found))
     counts = np.diff(firsts)[template]

@@ -2,15 +2,16 @@
 
 import numpy as np
 
-from tapeline.events import DEVICE_WORK, NONE, Column, Events, SpanFlag, Spans
+from tapeline.events import NONE, Column, Events, SpanFlag, Spans
+from tapeline.events.kinds import DEVICE_WORK, SPAN_KINDS, Kind
 from tapeline.readers.chrome import corrections, forest, labels, links, stacks
 from tapeline.readers.chrome.records import Records
 from tapeline.readers.chrome.slices import Slices
 from tapeline.readers.chrome.tracks import Tracks
-from tapeline.readers.chrome.vocabulary import DEVICE_NOTES, KINDS, VIZTRACER_CALLS
+from tapeline.readers.chrome.vocabulary import DEVICE_NOTES, VIZTRACER_CALLS
 
 # Of spans with the same start and end, which holds which.
-_OUTSIDE_IN = dict.fromkeys(KINDS, 2) | {"python": 0, "user": 1, "runtime": 3}
+_OUTSIDE_IN = dict.fromkeys(SPAN_KINDS, 2) | {Kind.PYTHON: 0, Kind.USER: 1, Kind.RUNTIME: 3}
 _OUTSIDE_IN |= dict.fromkeys(DEVICE_WORK, 4)
 
 
@@ -37,15 +38,15 @@ def spans_of(
             label = labels.foreign_label(template, args, tracks.tensorflow_kind(template))
             stack = stacks.stated_stack(events, args, records.losses) if "Call stack" in args else 0
         flags = SpanFlag.UNFINISHED if records.is_own and args.get("finished") is False else 0
-        described.append((events.labels.add(label), stack, KINDS.index(label.kind), flags))
+        described.append((events.labels.add(label), stack, SPAN_KINDS.index(label.kind), flags))
     label_of, stack_of, kind_of, flags_of = np.array(described, np.int32).reshape(-1, 4).T
 
-    def is_kind(*kinds: str) -> Column:
-        return np.isin(kind_of, [KINDS.index(kind) for kind in kinds])[sort]
+    def is_kind(*kinds: Kind) -> Column:
+        return np.isin(kind_of, [SPAN_KINDS.index(kind) for kind in kinds])[sort]
 
     is_async = slices.flags & np.uint8(SpanFlag.OVERLAPS) != 0
     number = np.where(is_async | records.is_own, NONE, slices.number)
-    calls, work = links.correlated(number, is_kind("runtime"), is_kind(*DEVICE_WORK))
+    calls, work = links.correlated(number, is_kind(Kind.RUNTIME), is_kind(*DEVICE_WORK))
     if len(tracks.processes) > 1:
         for device, launcher in np.unique(np.stack([sort[work], sort[calls]], 1), axis=0).tolist():
             tracks.give_device(templates[device], templates[launcher])
@@ -53,14 +54,14 @@ def spans_of(
 
     process = np.array([one.process for one in events.threads], np.int64)
     place = process[thread] << 32 | thread
-    tie = np.array([_OUTSIDE_IN[kind] for kind in KINDS])[kind_of][sort]
+    tie = np.array([_OUTSIDE_IN[kind] for kind in SPAN_KINDS])[kind_of][sort]
     if records.is_own:
         tie = ~is_async
     # VizTracer writes a call when it ends, and so the inner one first.
     is_reversed = np.array([t.cat in VIZTRACER_CALLS for t in templates], bool)[sort]
     tie = tie * 2 * len(slices) + np.arange(len(slices)) * np.where(is_reversed, -1, 1)
     order = _sorted(place, slices.time_ns, slices.dur_ns, tie)
-    has_link = is_kind("op") & (number >= 0)
+    has_link = is_kind(Kind.OPERATOR) & (number >= 0)
     spans = Spans.of(
         len(slices),
         thread=thread,
@@ -73,7 +74,7 @@ def spans_of(
     ).take(order)
 
     # A launch too short for the clock, at the very end of an operator, is still the operator's.
-    holds_at_end = (is_kind("runtime") | records.is_own)[order]
+    holds_at_end = (is_kind(Kind.RUNTIME) | records.is_own)[order]
     if is_async.any() and not records.is_own:
         _nest_by_id(spans, np.where(is_async, slices.number, 0)[order], holds_at_end)
     else:
@@ -81,7 +82,7 @@ def spans_of(
     # A device's rows overlap by design: waits and annotations are drawn over its work.
     is_odd = np.array([t.cat not in DEVICE_NOTES for t in templates], bool)[sort]
     # Likewise, a range begins inside one traced Python call and ends inside another.
-    is_odd &= ~is_async & ~is_kind("python", *DEVICE_WORK)
+    is_odd &= ~is_async & ~is_kind(Kind.PYTHON, *DEVICE_WORK)
     records.losses.add("overlapping_spans", _overlaps_among(spans, is_odd[order]))
     if records.is_own:
         corrections.apply(records, tracks, spans)

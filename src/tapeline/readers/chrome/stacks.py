@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tapeline.events import NONE, Events, Frame, Module, SpanFlag, Spans, nesting
+from tapeline.events.kinds import Kind
 from tapeline.readers.chrome import limits
 from tapeline.readers.chrome.event import text_of, whole
 from tapeline.readers.chrome.losses import Losses
@@ -69,7 +70,7 @@ def own_stack(events: Events, args: dict[str, Any]) -> int:
 
 def add_traced_stacks(events: Events, spans: Spans, losses: Losses) -> None:
     """Gives each span the stack of the traced Python calls that it lies in."""
-    is_call = np.array([label.kind == "python" for label in events.labels])[spans.label]
+    is_call = events.labels.are(Kind.PYTHON)[spans.label]
     calls = np.flatnonzero(is_call)
     if not len(calls):
         return

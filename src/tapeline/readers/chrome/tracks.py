@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from tapeline.events import DEVICE_WORK, NONE, Events, Process, Thread
+from tapeline.events import NONE, Events, Process, Thread
+from tapeline.events.kinds import DEVICE_WORK, Kind
 from tapeline.readers.chrome.event import Id, text_of, whole
 from tapeline.readers.chrome.labels import args_of
 from tapeline.readers.chrome.records import Records, Template
@@ -58,7 +59,7 @@ class Tracks:
             elif count:
                 used[pid] = None
                 kind = TORCH_KINDS.get(template.cat)
-                if kind in ("op", "user", "runtime") or pid == LEGACY_HOST:
+                if kind in (Kind.OPERATOR, Kind.USER, Kind.RUNTIME) or pid == LEGACY_HOST:
                     hosts[pid] += count
                 elif kind in DEVICE_WORK or template.cat in DEVICE_NOTES or pid == LEGACY_DEVICE:
                     is_mtia = template.cat == "mtia_ccp_events"
@@ -135,11 +136,11 @@ class Tracks:
         """In a file merged from several programs, a device is that of whoever launches on it."""
         self._owners.setdefault(id_key(device.pid), id_key(launcher.pid))
 
-    def tensorflow_kind(self, template: Template) -> str | None:
+    def tensorflow_kind(self, template: Template) -> Kind | None:
         if self._is_tensorflow and (row := TENSORFLOW_STREAM.search(self._title(template.pid))):
             if row[2] in ("all", None):  # stream:all and memcpy repeat the single streams
-                return "other"
-            return "memcpy" if (template.name or "").startswith("MEMCPY") else "kernel"
+                return Kind.OTHER
+            return Kind.MEMCPY if (template.name or "").startswith("MEMCPY") else Kind.KERNEL
         return None
 
     def _title(self, pid: Id) -> str:

@@ -2,32 +2,33 @@
 
 import re
 
-from tapeline.events import DEVICE_WORK
-from tapeline.model.structure import DRAWN_OVER_STREAMS
+from tapeline.events.kinds import FlowKind, Kind
+from tapeline.events.traits import DRAWN_OVER_STREAMS, WHOLE_PROFILE
 
 MEMORY_EVENT = "[memory]"
 LEGACY_HOST, LEGACY_DEVICE = "CPU functions", "CUDA functions"
-KINDS = ("op", "user", "python", "gc", "compile", "runtime", *DEVICE_WORK, "other")
 
 # On a device's rows, but not work of the device.
 DEVICE_NOTES = (*DRAWN_OVER_STREAMS, "mtia_ccp_events")
-TORCH_KINDS: dict[str | None, str] = {
-    **dict.fromkeys(["cpu_op", "Operator"], "op"),
-    "user_annotation": "user",
-    "python_function": "python",
-    **dict.fromkeys(["cuda_runtime", "cuda_driver", "Runtime", "mtia_runtime"], "runtime"),
-    **dict.fromkeys(["xpu_runtime", "xpu_driver", "glow_runtime"], "runtime"),
-    **dict.fromkeys(["privateuse1_runtime", "privateuse1_driver"], "runtime"),
-    **dict.fromkeys(["kernel", "Kernel"], "kernel"),
-    **dict.fromkeys(["gpu_memcpy", "Memcpy"], "memcpy"),
-    **dict.fromkeys(["gpu_memset", "Memset"], "memset"),
-    **dict.fromkeys([*DEVICE_NOTES, "Trace", "overhead"], "other"),
+TORCH_KINDS: dict[str | None, Kind] = {
+    **dict.fromkeys(["cpu_op", "Operator"], Kind.OPERATOR),
+    "user_annotation": Kind.USER,
+    "python_function": Kind.PYTHON,
+    **dict.fromkeys(["cuda_runtime", "cuda_driver", "Runtime", "mtia_runtime"], Kind.RUNTIME),
+    **dict.fromkeys(["xpu_runtime", "xpu_driver", "glow_runtime"], Kind.RUNTIME),
+    **dict.fromkeys(["privateuse1_runtime", "privateuse1_driver"], Kind.RUNTIME),
+    **dict.fromkeys(["kernel", "Kernel"], Kind.KERNEL),
+    **dict.fromkeys(["gpu_memcpy", "Memcpy"], Kind.MEMCPY),
+    **dict.fromkeys(["gpu_memset", "Memset"], Kind.MEMSET),
+    **dict.fromkeys([*DEVICE_NOTES, WHOLE_PROFILE, "overhead"], Kind.OTHER),
 }
 VIZTRACER_CALLS = ("fee", "FEE")
 
-FLOW_KINDS_BY_CATEGORY: dict[str | None, str] = {
-    **dict.fromkeys(["ac2g", "async", "async_gpu", "async_cpu_to_gpu", "cpu_to_cuda"], "launch"),
-    **dict.fromkeys(["fwdbwd", "forward_backward"], "backward"),
+FLOW_KINDS_BY_CATEGORY: dict[str | None, FlowKind] = {
+    **dict.fromkeys(
+        ["ac2g", "async", "async_gpu", "async_cpu_to_gpu", "cpu_to_cuda"], FlowKind.LAUNCH
+    ),
+    **dict.fromkeys(["fwdbwd", "forward_backward"], FlowKind.BACKWARD),
 }
 
 # TensorFlow 1 gives each device, and each stream of a GPU, a pid with such a name.

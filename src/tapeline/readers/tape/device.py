@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from tapeline.events import (
-    FLOW_KINDS,
     NONE,
     Column,
     Events,
@@ -18,6 +17,7 @@ from tapeline.events import (
     Thread,
     nesting,
 )
+from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
 from tapeline.readers.tape.clock import Clock
 from tapeline.readers.tape.file import TapeFile
 from tapeline.readers.tape.notes import Definitions
@@ -57,7 +57,7 @@ class DeviceWork:
         ]
         if not any(map(len, wanted)):
             return 0
-        is_call = np.array([label.kind == "runtime" for label in self._events.labels])
+        is_call = self._events.labels.are(Kind.RUNTIME)
         batches = itertools.chain(self._file.open_spans.values(), self._batches(ChunkKind.SPANS))
         seen = [one["link"][is_call[self._notes.labels(one["label"])]] for one in batches]
         return int(np.isin(np.concatenate(wanted), np.concatenate([*seen, []]), invert=True).sum())
@@ -103,9 +103,8 @@ class DeviceWork:
         by_span = self._launchers["launcher_start"] != 0
         source[by_span] = self._spans_named(host, self._launchers[by_span])
         if not by_span.all():
-            kinds = [label.kind for label in self._events.labels]
-            is_call = np.array([kind == "runtime" for kind in kinds])[host.label]
-            is_operator = np.array([kind == "op" for kind in kinds])[host.label]
+            is_call = self._events.labels.are(Kind.RUNTIME)[host.label]
+            is_operator = self._events.labels.are(Kind.OPERATOR)[host.label]
             correlation = self._launchers["launcher"][~by_span]
             call = _calls(host, is_call, correlation, spans.start_ns[work[~by_span]])
             parent = np.where(host.parent == NONE, NONE, host.parent - first)
@@ -117,7 +116,7 @@ class DeviceWork:
             int(is_found.sum()),
             source=source[is_found] + first,
             target=work[is_found],
-            kind=FLOW_KINDS.index("launch"),
+            kind=FLOW_KINDS.index(FlowKind.LAUNCH),
             queued_ns=queued_ns[is_found],
         )
 

@@ -15,19 +15,17 @@ import msgspec
 import numpy as np
 
 from tapeline.events import Column, Events, Frame, Label, Module
+from tapeline.events.kinds import Kind
 from tapeline.events.sources import WHY_MISSING
 from tapeline.masking import mask_source
 from tapeline.readers.tape.file import Anchor, Note
 from tapeline.readers.tape.outline import Outline
 from tapeline.schema.layout import LabelKind, NoteKind, Origin
 
-_LABEL_KINDS: dict[int, str] = {
-    **{kind: kind.name.lower() for kind in LabelKind},
-    **dict.fromkeys((LabelKind.OPERATOR, LabelKind.BACKWARD, LabelKind.SCRIPT), "op"),
-    LabelKind.GARBAGE_COLLECTION: "gc",
-    LabelKind.BUSY_THREADS: "busy",
-    LabelKind.STEP_COUNT: "count",
-    LabelKind.BETWEEN_EVENTS: "kernel",
+_LABEL_KINDS: dict[int, Kind] = {
+    **{LabelKind[kind.name]: kind for kind in Kind},
+    **dict.fromkeys((LabelKind.BACKWARD, LabelKind.SCRIPT), Kind.OPERATOR),
+    LabelKind.BETWEEN_EVENTS: Kind.KERNEL,
 }
 _DEEPEST_JSON = 100
 # Python gives the first name both to the program of `python -c` and to whatever exec() is given.
@@ -183,7 +181,7 @@ def _label(kind: int, name: str, shapes: str, dtypes: str, args: str) -> Label:
     _check_json(shapes, list[list[Any]])
     _check_json(args, dict[str, Any])
     return Label(
-        _LABEL_KINDS.get(kind, "other"),
+        _LABEL_KINDS.get(kind, Kind.OTHER),
         name,
         shapes or None,
         _python_dtypes(dtypes) if dtypes else None,

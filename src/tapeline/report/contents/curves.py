@@ -8,6 +8,7 @@ import numpy as np
 from tapeline.analysis.memory import Alive, Heap, peak_of
 from tapeline.analysis.scope import scopes
 from tapeline.events import NONE, Column, nesting
+from tapeline.events.kinds import Kind
 from tapeline.model.steps import PARTS
 from tapeline.model.tables import Tables
 from tapeline.schema.layout import Role
@@ -97,7 +98,7 @@ def counter_curves(tables: Tables, most: int, points: int) -> tuple[list[Counter
     number = np.array(
         [
             names.setdefault(label[:2], len(names))
-            if label.kind in ("counter", "resident")
+            if label.kind in (Kind.COUNTER, Kind.RESIDENT)
             else NONE
             for label in labels
         ]
@@ -114,7 +115,7 @@ def counter_curves(tables: Tables, most: int, points: int) -> tuple[list[Counter
         kept = rows[_extremes(np.nan_to_num(values.value[rows]), each)]
         kind, name = labels[values.label[rows[0]]][:2]
         finite = [v if math.isfinite(v) else None for v in values.value[kept].tolist()]
-        is_resident, is_thinned = kind == "resident", len(kept) < len(rows)
+        is_resident, is_thinned = kind == Kind.RESIDENT, len(kept) < len(rows)
         name = "resident" if is_resident else name
         found.append(
             CounterCurve(one >> 32, name, is_resident, values.time_ns[kept], finite, is_thinned)
@@ -125,7 +126,7 @@ def counter_curves(tables: Tables, most: int, points: int) -> tuple[list[Counter
 def marks_of(tables: Tables) -> tuple[list[Mark], int]:
     """Evenly chosen if they are many, and how many there are."""
     labels, points = tables.events.labels, tables.events.points
-    rows = np.flatnonzero(np.array([label.kind == "mark" for label in labels])[points.label])
+    rows = np.flatnonzero(labels.are(Kind.MARK)[points.label])
     rows = rows[np.argsort(points.time_ns[rows], kind="stable")]
     kept = points.take(rows[:: max(1, math.ceil(len(rows) / _MARKS))])
     process = tables.structure.process_of_thread[kept.thread]

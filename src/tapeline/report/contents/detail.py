@@ -8,6 +8,7 @@ import numpy as np
 from tapeline.analysis.scope import scopes
 from tapeline.errors import ArgumentError
 from tapeline.events import Column
+from tapeline.events.kinds import FlowKind
 from tapeline.events.nesting import Intervals
 from tapeline.model.tables import Tables
 from tapeline.report.contents.curves import notable_steps
@@ -32,7 +33,7 @@ def fitted_timeline(tables: Tables, most: int) -> Timeline:
     room = most // 4
     if step := notable_steps(tables)[0]:
         in_step = (spans.start_ns < step.end_ns) & (spans.end_ns(slice(None)) > step.start_ns)
-        launcher, launched = tables.events.flows.of_kind("launch")
+        launcher, launched = tables.events.flows.of_kind(FlowKind.LAUNCH)
         in_step[launched] |= in_step[launcher]
         if np.count_nonzero(in_step) <= room:
             return Timeline(tracks_of(tables, in_step, room), (step.start_ns, step.end_ns))

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapeline.events import DEVICE_WORK, NONE, Column, Label, Pool, nesting
+from tapeline.events import NONE, Column, Label, Pool, nesting
+from tapeline.events.kinds import DEVICE_WORK, HOST_WORK, Kind
 from tapeline.events.nesting import at
+from tapeline.events.traits import PROFILER_STEP_NAME, Trait, plain_name
 from tapeline.model.private_tables import frames_of
-from tapeline.model.structure import PROFILER_STEP, Phase, plain_name
+from tapeline.model.structure import Phase
 from tapeline.model.tables import Tables
 from tapeline.report.contents.tracks import depths
 from tapeline.schema.layout import Origin
@@ -65,7 +67,7 @@ def _costs(tables: Tables) -> dict[str, list[_Cost]]:
     has_python = len(events.frames) > 1 or len(events.samples) > 0
     on_host = structure.by_label(
         lambda label: (
-            label.kind in ("op", "compile", "gc") if has_python else label.category != "Trace"
+            label.kind in HOST_WORK if has_python else not label.traits & Trait.WHOLE_PROFILE
         )
     )
     on_host &= np.array([not thread.device for thread in events.threads], bool)[spans.thread]
@@ -130,8 +132,8 @@ def _paths(
 
 
 def _name(label: Label) -> tuple[str, str]:
-    is_step = label.name.startswith(PROFILER_STEP)
-    return label.kind, PROFILER_STEP.rstrip("#") if is_step else plain_name(label.name)
+    is_step = label.traits & Trait.PROFILER_STEP
+    return label.kind, PROFILER_STEP_NAME if is_step else plain_name(label.name)
 
 
 def _flame(tables: Tables, costs: list[_Cost], measure: str, is_folded: bool) -> Flame:
@@ -159,7 +161,7 @@ def _flame(tables: Tables, costs: list[_Cost], measure: str, is_folded: bool) ->
         for kind, name in cost.path:
             # The engine wraps each autograd node in a span that only repeats its name.
             if (kind, name) != nodes[node][1:3]:
-                phase = cost.phase if kind in ("op", "runtime", *DEVICE_WORK) else None
+                phase = cost.phase if kind in (Kind.OPERATOR, Kind.RUNTIME, *DEVICE_WORK) else None
                 node = nodes.add(Node(node, kind, name, phase=phase))
         leaves.append(node)
     times = np.zeros((len(nodes), 2), np.int64)

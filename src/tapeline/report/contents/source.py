@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from tapeline.analysis.time.lines import AnnotatedLine, annotated_lines
+from tapeline.events.kinds import Kind
 from tapeline.model.tables import Tables
 from tapeline.report.contents.excerpts import Excerpt, excerpts_of
 
@@ -66,7 +67,7 @@ def _operators(tables: Tables) -> dict[str, dict[int, list[_Operator]]]:
         )
         select file, line, name, sum(calls), sum(ns) as self_ns, sum(device_ns) as device
         from times join places using (site) join _labels using (label)
-        where file is not null and kind = 'op' group by file, line, name
+        where file is not null and kind = {Kind.OPERATOR.sql} group by file, line, name
         qualify row_number() over (
             partition by file, line order by device desc, self_ns desc, name) <= {_OPERATORS}
         order by device desc, self_ns desc, name""")

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tapeline.events import FLOW_KINDS, NONE, Column, SpanFlag, nesting
+from tapeline.events import NONE, Column, SpanFlag, nesting
+from tapeline.events.kinds import FLOW_KINDS, FlowKind
 from tapeline.events.nesting import at
 from tapeline.model.private_tables import frames_of
 from tapeline.model.tables import Tables
@@ -169,7 +170,10 @@ def _looks(tables: Tables, rows: Column) -> tuple[Looks, Column]:
 
 def _links(tables: Tables, rows: Column, is_kept: Column) -> Links:
     pairs = {kind: tables.events.flows.of_kind(kind) for kind in FLOW_KINDS}
-    pairs.update(backward=tables.structure.backward_links, batch=tables.batch_links)
+    pairs |= {
+        FlowKind.BACKWARD: tables.structure.backward_links,
+        FlowKind.BATCH: tables.batch_links,
+    }
     source, target = (np.concatenate(ends) for ends in zip(*pairs.values(), strict=True))
     kind = np.repeat(np.arange(len(pairs)), [len(ends[0]) for ends in pairs.values()])
     shown = np.flatnonzero(is_kept[source] & is_kept[target])

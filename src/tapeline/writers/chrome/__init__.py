@@ -10,7 +10,8 @@ import numpy as np
 import orjson
 
 from tapeline.escaping import printable_json
-from tapeline.events import FLOW_KINDS, NONE, Column
+from tapeline.events import NONE, Column
+from tapeline.events.kinds import FLOW_KINDS, Kind
 from tapeline.model.steps import Loop
 from tapeline.readers.chrome import corrections
 from tapeline.units import plural
@@ -177,7 +178,7 @@ def _points(timeline: Timeline) -> Iterator[bytes]:
     for thread, time_ns, label, value in timeline.points():
         pid, tid, _ = timeline.tracks[thread]
         ts = orjson.Fragment(_microseconds(time_ns))
-        if label.kind == "mark":
+        if label.kind == Kind.MARK:
             args = _known(args=label.args and orjson.Fragment(label.args))
             yield _event(
                 ph="i", s="t", name=label.name, cat="mark", pid=pid, tid=tid, ts=ts, **args

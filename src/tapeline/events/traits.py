@@ -1,0 +1,147 @@
+"""What a label's name says about it. This is the one place that knows what torch calls things."""
+
+import functools
+import re
+from enum import IntFlag, auto
+
+from tapeline.events.kinds import Kind
+from tapeline.schema.layout import BACKWARD_SPAN, FETCH_SPAN, FORWARD_SPAN, RECEIVE_SPAN
+
+_EVALUATE_NODE = "autograd::engine::evaluate_function"
+_LOADER_NEXT = "enumerate(DataLoader)"
+PROFILER_STEP_NAME = "ProfilerStep"  # followed by # and a number
+# Categories that torch's profiler puts on a stream's row, although they are no work of the device.
+DRAWN_OVER_STREAMS = ("gpu_user_annotation", "cuda_sync", "cuda_profiler_range")
+WHOLE_PROFILE = "Trace"  # the category of a span that lasts as long as torch's profiler ran
+
+
+class Trait(IntFlag):
+    """Something that a span's kind alone does not tell. A label can have several."""
+
+    # The parts of a step.
+    PROFILER_STEP = auto()
+    LOADER_NEXT = auto()  # the loop's wait for a batch
+    BATCH_FETCH = auto()
+    BATCH_RECEIVE = auto()
+    FORWARD_PASS = auto()  # a whole pass, where operators were not recorded
+    BACKWARD_PASS = auto()
+    OPTIMIZER_RANGE = auto()
+    OPTIMIZER_STEP = auto()
+    ZERO_GRAD = auto()
+    DDP_RANGE = auto()
+    # Autograd.
+    NODE_WRAPPER = auto()  # the engine's span around a node, which also sums the node's results
+    NAMED_AS_NODE = auto()
+    STORES_GRADIENT = auto()
+    # Operators.
+    ATEN = auto()
+    ONLY_ALLOCATES = auto()
+    COPIES = auto()
+    SHAPED_BY_DATA = auto()
+    MAY_WAIT_FOR_DEVICE = auto()
+    UNLISTED_BY_TORCH = auto()  # its profiler records these, and leaves them out of its events
+    # Communication.
+    COLLECTIVE_CALL = auto()
+    FUNCTIONAL_COLLECTIVE = auto()
+    COLLECTIVE_ON_HOST = auto()  # the work itself, on a thread of the backend's
+    COLLECTIVE_KERNEL = auto()
+    COLLECTIVE_DETAILS = auto()  # inside the call
+    # Devices.
+    BLOCKING_CALL = auto()
+    COPY_CALL = auto()
+    PAGEABLE_COPY = auto()
+    UPLOAD = auto()
+    # What torch's profiler draws, although it is no work.
+    WHOLE_PROFILE = auto()
+    DRAWN_OVER_STREAM = auto()
+
+    LOOP_RANGE = PROFILER_STEP | LOADER_NEXT | OPTIMIZER_RANGE
+    BATCH_HANDOVER = BATCH_FETCH | BATCH_RECEIVE
+    COMMUNICATION = COLLECTIVE_CALL | FUNCTIONAL_COLLECTIVE | COLLECTIVE_ON_HOST
+
+    @property
+    def sql(self) -> str:
+        """Whether a row of `_labels` has any of these."""
+        return f"(traits & {self.value} != 0)"
+
+
+# Each is matched at the start of a name.
+_OF_ANY_KIND = {
+    Trait.PROFILER_STEP: f"{PROFILER_STEP_NAME}#",
+    Trait.LOADER_NEXT: re.escape(f"{_LOADER_NEXT}#"),
+    Trait.OPTIMIZER_RANGE: r"Optimizer\.",
+    Trait.OPTIMIZER_STEP: r"Optimizer\.step#",
+    Trait.ZERO_GRAD: r"Optimizer\.zero_grad#",
+    Trait.DDP_RANGE: r"DistributedDataParallel\.",
+    Trait.NODE_WRAPPER: _EVALUATE_NODE,
+    Trait.NAMED_AS_NODE: r"[\w:]+Backward\d*\Z"
+    r"|torch::autograd::(AccumulateGrad|Copy\w+|GraphRoot|CppNode.*)\Z",
+    Trait.STORES_GRADIENT: r".*::AccumulateGrad\Z",
+    Trait.ATEN: "aten::",
+    Trait.ONLY_ALLOCATES: "aten::(empty|resize_|new_empty)",
+    Trait.COPIES: r"aten::(to|_to_copy|copy_)\Z",
+    Trait.SHAPED_BY_DATA: "aten::(index|masked_select|nonzero)",
+    Trait.MAY_WAIT_FOR_DEVICE: r"aten::(item|_local_scalar_dense|is_nonzero|nonzero|equal|index"
+    r"|masked_select|_?unique\w*|repeat_interleave|bincount|to|_to_copy|copy_)\Z",
+    Trait.UNLISTED_BY_TORCH: "aten::(is_leaf|output_nr|_version)|profiler::_record_function_",
+    Trait.COLLECTIVE_CALL: "c10d::|nccl:",
+    Trait.FUNCTIONAL_COLLECTIVE: "_c10d_functional::",
+    Trait.COLLECTIVE_ON_HOST: "gloo:|mpi:",
+    Trait.COLLECTIVE_DETAILS: r"record_param_comms\Z",
+}
+_OF_ONE_KIND = {
+    Kind.OTHER: {
+        Trait.BATCH_FETCH: rf"{FETCH_SPAN}\Z",
+        Trait.BATCH_RECEIVE: rf"{RECEIVE_SPAN}\Z",
+        Trait.FORWARD_PASS: rf"{FORWARD_SPAN}\Z",
+        Trait.BACKWARD_PASS: rf"{BACKWARD_SPAN}\Z",
+    },
+    Kind.KERNEL: {Trait.COLLECTIVE_KERNEL: "(?i:.*[nr]ccl)"},
+    Kind.RUNTIME: {
+        Trait.BLOCKING_CALL: r".*([Ss]ynchronize|Memcpy(?!\w*Async))",
+        Trait.COPY_CALL: ".*Memcpy",
+    },
+    Kind.MEMCPY: {Trait.PAGEABLE_COPY: ".*Pageable", Trait.UPLOAD: ".*HtoD"},
+}
+_OF_CATEGORY: dict[str | None, Trait] = {
+    WHOLE_PROFILE: Trait.WHOLE_PROFILE,
+    **dict.fromkeys(DRAWN_OVER_STREAMS, Trait.DRAWN_OVER_STREAM),
+}
+
+
+@functools.cache
+def _patterns(kind: Kind) -> tuple[re.Pattern[str], list[tuple[Trait, re.Pattern[str]]]]:
+    """One that matches if any does, which spares most names the rest; and then each trait's."""
+    texts = _OF_ANY_KIND | _OF_ONE_KIND.get(kind, {})
+    each = [(trait, re.compile(text, re.DOTALL)) for trait, text in texts.items()]
+    return re.compile("|".join(texts.values()), re.DOTALL), each
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def traits_of(kind: Kind, name: str, category: str | None = None) -> Trait:
+    found, (any_of_them, each) = _OF_CATEGORY.get(category, Trait(0)), _patterns(kind)
+    for trait, pattern in each if any_of_them.match(name) else ():
+        if pattern.match(name):
+            found |= trait
+    return found
+
+
+def has_trait(name: str, trait: Trait) -> bool:
+    """For a row of an answer, which keeps the name alone."""
+    return bool(traits_of(Kind.OPERATOR, name) & trait)
+
+
+def plain_name(name: str) -> str:
+    """Without the parts of torch's names that tell a reader nothing."""
+    if has_trait(name, Trait.LOADER_NEXT):
+        return _LOADER_NEXT
+    return name.removeprefix(f"{_EVALUATE_NODE}: ")
+
+
+def distinct_name(name: str) -> str:
+    """Plain, for a table that lists both a node and the span around it."""
+    return "evaluate " * name.startswith(f"{_EVALUATE_NODE}: ") + plain_name(name)
+
+
+def short_name(name: str) -> str:
+    return plain_name(name).removeprefix("aten::")
