@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from harness import seconds, show
+from harness import check, seconds, show
 from workloads import small_transformer, tiny_operators
 
 import tapeline
@@ -69,5 +69,10 @@ for title, work, options in (
 ):
     bare, added, stated = paired(work, **options)
     show(title, f"adds {added / bare:.0%}; states {stated / added:.2f} of that")
+with tapeline.profile() as recording:
+    tiny_operators(2000)()
+    spans()
+for event in recording.trace.summary().data["overhead"]["events"]:
+    check(f"the stated cost of each {event['event']}", event["each_ns"], " ns", at_most=30_000)
 bare, added, _ = paired(transformer, paused=True)
 show("a small transformer, paused", f"adds {added / bare:.1%}")

@@ -12,5 +12,6 @@ if [ ! -e "$prefix/.ready" ]; then
 fi
 "$prefix/bin/python" -m pip install --quiet --group test .
 # shellcheck disable=SC2086
-"$prefix/bin/python" -m pytest -q -m "${MARKS:-not slow}" ${TESTS:-tests/test_annotations.py \
-  tests/test_attribution.py tests/test_python_time.py tests/test_recording.py}
+"$prefix/bin/python" -m pytest -q -m "${MARKS:-not slow}" ${TESTS:-tests/record/test_annotations.py \
+  tests/record/test_attribution.py tests/record/test_python_time.py \
+  tests/record/test_recording.py}

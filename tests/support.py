@@ -6,12 +6,15 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
+TESTS = Path(__file__).resolve().parent
+ROOT = TESTS.parent
 MS = 1_000_000
 MIB = 1 << 20
 TAPELINE = str(Path(sys.executable).with_name("tapeline"))
@@ -28,6 +31,17 @@ def execute(*command, env=None, status=0, **options):
     )
     assert status in (None, done.returncode), done.stdout + done.stderr
     return done
+
+
+def installed(folder, **settings):
+    """A new environment with its own build of tapeline, and this one's other packages."""
+    execute(sys.executable, "-m", "venv", "--without-pip", folder)
+    (packages,) = folder.glob("lib/*/site-packages")
+    borrowed = [sysconfig.get_path("platlib"), str(Path(pytest.__file__).parents[1])]
+    (packages / "borrowed.pth").write_text("\n".join(borrowed))
+    options = ("--no-deps", "--no-build-isolation", "--ignore-installed")
+    execute(folder / "bin/python", "-m", "pip", "install", *options, ROOT, env=settings)
+    return packages
 
 
 def cli(*arguments, **options):
@@ -127,7 +141,7 @@ def bytes_in(folder):
 @contextlib.contextmanager
 def driven(*arguments, launcher=(TAPELINE, "run", "-q"), **options):
     """A job that runs each line of Python that it is sent, and answers with the line's value."""
-    program = Path(__file__).with_name("data") / "driven.py"
+    program = TESTS / "data" / "driven.py"
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     command = [*launcher, *map(str, arguments), program]
     with subprocess.Popen(command, text=True, **pipes, **options) as job:

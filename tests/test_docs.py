@@ -4,14 +4,14 @@ import os
 import re
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
-from support import TAPELINE, execute
+from support import ROOT, TAPELINE, execute
 
 import tapeline
+from tapeline.analysis.findings.codes import FindingCode
+from tapeline.schema.health import HealthCode
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The reader's program, and the launchers that the examples put around it.
 TRAINING = """
@@ -86,3 +86,22 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
+
+
+def codes_in(text):
+    return sorted(re.findall(r"^\| `(\w+)` \|", text, re.M))
+
+
+def test_every_health_code_is_listed_once():
+    assert codes_in((ROOT / "docs" / "health.md").read_text()) == sorted(HealthCode)
+
+
+def test_the_native_recorder_reports_only_listed_codes():
+    source = "".join(file.read_text() for file in (ROOT / "native").glob("*/*"))
+    reported = set(re.findall(r'\breport\([^";]*"(\w+)"', source))
+    assert {"device_clock", "source_changed"} <= reported <= set(HealthCode)
+
+
+def test_every_finding_is_listed_once():
+    section = (ROOT / "docs" / "method.md").read_text().split("## Findings")[1].split("\n## ")[0]
+    assert codes_in(section) == sorted(FindingCode)

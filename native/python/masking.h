@@ -1,5 +1,5 @@
 // The recorder's twin of src/tapeline/masking.py, which explains the rules and supplies the words.
-// Change both together: tests/test_masking.py compares them.
+// Change both together: tests/record/test_masking.py compares them.
 #pragma once
 
 #include <array>

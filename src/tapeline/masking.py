@@ -3,7 +3,7 @@
 It scans tokens and does not parse, so it also reads half a file, another Python's syntax, and the
 code that comments and strings hold. The recorder stores source on threads that cannot run Python,
 so native/python/masking.cpp has the same scanner. It takes its words from here, and
-tests/test_masking.py holds the two to the same results.
+tests/record/test_masking.py holds the two to the same results.
 """
 
 import functools

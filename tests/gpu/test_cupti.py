@@ -1,11 +1,12 @@
 """CUPTI and the caching allocator, through their stand-ins, and against NVIDIA's own files."""
 
 import re
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
-from support import MIB, MS, cli, cli_json, execute, refusal
+from support import MIB, MS, cli, cli_json, execute, refusal, rows
 
 import tapeline
 from gpu import build
@@ -118,6 +119,20 @@ def run(tmp_path_factory):
 @pytest.fixture(scope="module")
 def kinds(run):
     return run.read("kinds.tape")
+
+
+def test_launches_are_kept_beside_a_process_that_used_kineto(run, torch):
+    launches = """
+        select launcher.name, work.name from flows
+            join spans as launcher on launcher.id = from_id join spans as work on work.id = to_id
+        where flows.kind = 'launch' order by all"""
+    shutil.copytree(run.folder / "kinds.tape", "mixed.tape")
+    alone = rows(tapeline.load("mixed.tape"), launches)
+    program = "import torch; torch.ones(2).erf()"
+    cli("run", "-q", "--append", "--engine=kineto", "-o", "mixed.tape", "-c", program)
+    mixed = tapeline.load("mixed.tape")
+    assert rows(mixed, "select count(*) from spans where name = 'aten::erf'") == [(1,)]
+    assert rows(mixed, launches) == alone != []
 
 
 def kernels(tape):

@@ -18,8 +18,8 @@ from tapeline.analysis.time import lines, modules, operators
 from tapeline.errors import ArgumentError
 from tapeline.escaping import printable
 from tapeline.events import Events
-from tapeline.model.coverage import coverage_of, with_coverage
-from tapeline.model.job.whole import align
+from tapeline.model.coverage import coverage_of
+from tapeline.model.job.whole import as_one_job
 from tapeline.model.tables import Tables
 from tapeline.readers.opening import open_trace
 from tapeline.render import device as draw_device
@@ -58,15 +58,11 @@ class Trace:
     @cached_property
     def _tables(self) -> Tables:
         # Not at loading: this reads every rank's spans, which `ranks` and `where` must not.
-        align(self._events)
-        self._events.health = with_coverage(
-            self._events.health, coverage_of(self._events.processes)
-        )
-        return tables_of(self._events)
+        return tables_of(as_one_job(self._events))
 
     def _answer(self, found: object, draw: Callable[[], Iterable[RenderableType]]) -> Answer:
         """For a verb that shows no health, and so would not say that it has only a part."""
-        coverage = coverage_of(self._events.processes)
+        coverage = coverage_of(self._tables.events.processes)
         return Answer(found, lambda: [*draw(), *([Paragraph(coverage, 0)] if coverage else [])])
 
     def sql(self, query: str) -> duckdb.DuckDBPyRelation:

@@ -16,6 +16,7 @@ from tapeline.record import annotations, notes, session
 from tapeline.record.config import Config, engine_of, limit_of
 from tapeline.record.engines.native import why_no_shim
 from tapeline.record.temporary import TemporaryTape
+from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import PROFILE_START_MARK, Limit
 
 if TYPE_CHECKING:
@@ -91,9 +92,9 @@ class Capture:
         events = open_trace(self._file)
         start_ns = time_of_mark(events, PROFILE_START_MARK, self._number)
         end_ns = time_of_mark(events, _STOP_MARK, self._number)
-        process, harmless = events.processes[0], ["live"]
+        process, harmless = events.processes[0], [HealthCode.LIVE]
         if start_ns is not None:
-            harmless += ["ring", "processes_dropped"]
+            harmless += [HealthCode.RING, HealthCode.PROCESSES_DROPPED]
         elif process.has_dropped_start and end_ns is not None:
             start_ns = process.start_ns
         else:

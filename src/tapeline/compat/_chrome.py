@@ -1,4 +1,4 @@
-"""An excerpt as Chrome JSON in torch's dialect, which is what downstream tools read."""
+"""The fields that torch's dialect of Chrome JSON gives an excerpt. Downstream tools read it."""
 
 import functools
 import json
@@ -6,12 +6,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import orjson
 
 from tapeline.compat._excerpt import Excerpt
 from tapeline.events import NONE, Column, Label, Thread, nesting
 from tapeline.events.kinds import Kind
 from tapeline.events.nesting import at
 from tapeline.readers.chrome.vocabulary import DEVICE_TYPES, DTYPES, MEMORY_EVENT
+from tapeline.writers.chrome import text
+from tapeline.writers.timeline import zipped
 
 _CATEGORIES = {
     Kind.OPERATOR: "cpu_op",
@@ -30,15 +33,17 @@ _QUARTER_NS = 7_889_238 * 10**9
 _BATCH = 1 << 14
 
 
-class ChromeWriter:
+class TorchDialect:
+    """Gives an excerpt's events the categories, ids and arguments that torch would."""
+
     def __init__(self, excerpt: Excerpt) -> None:
         self._excerpt, self._events, self._spans = excerpt, excerpt.events, excerpt.spans
         self._process = self._events.processes[0]
         self._quarter, self._shift_ns = divmod(self._process.epoch_ns or 0, _QUARTER_NS)
         self._tracks = [self._track(thread) for thread in self._events.threads]
-        self._places = [f'"pid": {pid}, "tid": {tid}' for pid, tid in self._tracks]
+        self._places = [text.place(*track) for track in self._tracks]
 
-    def chunks(self, metadata: Mapping[str, object]) -> Iterator[str]:
+    def chunks(self, metadata: Mapping[str, object]) -> Iterator[bytes]:
         header = {
             "schemaVersion": 1,
             "deviceProperties": [],
@@ -48,7 +53,9 @@ class ChromeWriter:
             "baseTimeNanoseconds": self._quarter * _QUARTER_NS,
         }
         # With spaces: HolisticTraceAnalysis finds a file's rank by searching for `"rank": `.
-        yield json.dumps(header)[:-1] + ', "traceEvents": [\n'
+        return text.document(json.dumps(header).encode(), self._all_events())
+
+    def _all_events(self) -> Iterator[bytes]:
         yield from self._names()
         yield from self._complete_events()
         forward, nodes = self._excerpt.structure.backward_links
@@ -56,10 +63,8 @@ class ChromeWriter:
         launcher, launched = self._excerpt.launches
         yield from self._flows("ac2g", launcher, launched, launcher + 1)
         yield from self._memory_events()
-        yield (
-            '{"ph": "i", "s": "g", "name": "Record Window End", "pid": "", "tid": "", '
-            f'"ts": {self._time(self._excerpt.end_ns)}}}\n]}}\n'
-        )
+        end = self._time(self._excerpt.end_ns)
+        yield text.event(ph="i", s="g", name="Record Window End", pid="", tid="", ts=end)
 
     def _track(self, thread: Thread) -> tuple[int, int]:
         """A device is a process, and each of its streams a thread."""
@@ -67,10 +72,10 @@ class ChromeWriter:
             return int(thread.device.partition(":")[2] or 0), thread.stream or 0
         return self._process.pid or 0, thread.tid or 0
 
-    def _time(self, time_ns: int) -> str:
-        return _microseconds(time_ns + self._shift_ns)
+    def _time(self, time_ns: int) -> orjson.Fragment:
+        return text.timestamp(time_ns + self._shift_ns)
 
-    def _names(self) -> Iterator[str]:
+    def _names(self) -> Iterator[bytes]:
         named: dict[tuple[str, int, int], dict[str, str]] = {}
         for index in np.unique(self._spans.thread[self._excerpt.is_kept]).tolist():
             thread, (pid, tid) = self._events.threads[index], self._tracks[index]
@@ -78,12 +83,11 @@ class ChromeWriter:
             named["process_labels", pid, 0] = {"labels": f"GPU {pid}" if thread.device else "CPU"}
             title = f"stream {tid}" if thread.device else thread.name or f"thread {tid}"
             named["thread_name", pid, tid] = {"name": title}
-        start = float(self._time(self._excerpt.start_ns))
+        start = self._time(self._excerpt.start_ns)
         for (name, pid, tid), args in named.items():
-            event = {"ph": "M", "name": name, "ts": start, "pid": pid, "tid": tid, "args": args}
-            yield json.dumps(event) + ",\n"
+            yield text.event(ph="M", name=name, ts=start, pid=pid, tid=tid, args=args)
 
-    def _complete_events(self) -> Iterator[str]:
+    def _complete_events(self) -> Iterator[bytes]:
         excerpt, spans, config = self._excerpt, self._spans, self._excerpt.request.config
         launcher, launched = excerpt.launches
         # An operator's id stands also on its runtime calls and on their device work.
@@ -96,29 +100,29 @@ class ChromeWriter:
         stacks = spans.stack * has_stack
 
         head = functools.lru_cache(1 << 15)(self._head)
-        kept = np.flatnonzero(excerpt.is_kept)
-        columns = (spans.label, spans.thread, stacks, spans.start_ns, excerpt.dur_ns)
-        for batch in _batches(kept, *columns, external, correlation, excerpt.sequence_numbers):
-            lines = []
-            for label, thread, stack, start, dur, operator, call, sequence in batch:
-                args = f'"External id": {operator + 1}'
+        columns = (spans.label, spans.thread, stacks, external, correlation)
+        for rows in _batches(np.flatnonzero(excerpt.is_kept)):
+            heads, middles = [], []
+            values = zipped(*(column[rows] for column in (*columns, excerpt.sequence_numbers)))
+            for label, thread, stack, operator, call, sequence in values:
+                args = b"%d" % (operator + 1)
                 if call != NONE:
-                    args += f', "correlation": {call + 1}'
+                    args += b',"correlation":%d' % (call + 1)
                 if sequence != NONE:
                     is_node = self._events.labels[label].is_autograd_node
-                    args += f', "Sequence number": {sequence}, "Fwd thread id": {is_node:d}'
-                before, after = head(label, thread, stack)
-                times = f'"ts": {self._time(start)}, "dur": {_microseconds(dur)}'
-                lines.append(f'{before}, {times}, "args": {{{args}{after}}}}},\n')
-            yield "".join(lines)
+                    args += b',"Sequence number":%d,"Fwd thread id":%d' % (sequence, is_node)
+                heads.append(head(label, thread, stack))
+                middles.append(text.middle(args, self._places[thread]))
+            start_ns = spans.start_ns[rows] + self._shift_ns
+            yield from text.complete_events(heads, middles, start_ns, excerpt.dur_ns[rows])
 
-    def _head(self, index: int, thread: int, stack: int) -> tuple[str, str]:
-        """An event's first fields, and the arguments that it shares with others."""
+    def _head(self, index: int, thread: int, stack: int) -> bytes:
+        """With the arguments that it shares with others."""
         label, config = self._events.labels[index], self._excerpt.request.config
         args = {
             name: value
             for name, value in json.loads(label.args or "{}").items()
-            if name not in ("inputs", "Fwd thread id")
+            if name not in ("inputs", "Fwd thread id", "External id")
         }
         if shapes := self._excerpt.shapes(label):
             args["Input Dims"] = shapes
@@ -129,23 +133,28 @@ class ChromeWriter:
             args["Call stack"] = "".join(f"{entry};" for entry in self._excerpt.stack(stack))
         if config.with_modules and (module := self._excerpt.module(stack)):
             args["Module Hierarchy"] = module
-        fields = json.dumps({"ph": "X", "cat": _category(label), "name": label.name})[:-1]
-        return f"{fields}, {self._places[thread]}", f", {json.dumps(args)[1:-1]}" if args else ""
+        # By the standard library, since a user's number can be too large for orjson.
+        args = {name: orjson.Fragment(json.dumps(value)) for name, value in args.items()}
+        return text.head("X", label.name, _category(label), args | {"External id": text.LEFT_OPEN})
 
-    def _flows(self, name: str, source: Column, target: Column, number: Column) -> Iterator[str]:
+    def _flows(self, name: str, source: Column, target: Column, number: Column) -> Iterator[bytes]:
         is_kept, spans = self._excerpt.is_kept, self._spans
         whole = np.flatnonzero(is_kept[source] & is_kept[target])
         # A call that launches many kernels has one start for all their arrows.
         starts = whole[np.unique(number[whole], return_index=True)[1]]
-        for phase, ends, chosen in (('"s"', source, starts), ('"f", "bp": "e"', target, whole)):
-            for batch in _batches(chosen, number, spans.thread[ends], spans.start_ns[ends]):
-                yield "".join(
-                    f'{{"ph": {phase}, "id": {flow}, "cat": "{name}", "name": "{name}", '
-                    f'{self._places[thread]}, "ts": {self._time(time)}}},\n'
-                    for flow, thread, time in batch
+        for ends, chosen in ((source, starts), (target, whole)):
+            for rows in _batches(chosen):
+                yield b"".join(
+                    text.flow_ends(
+                        [text.flow_title(name, name)] * len(rows),
+                        number[rows].tolist(),
+                        [self._places[thread] for thread in spans.thread[ends[rows]].tolist()],
+                        spans.start_ns[ends[rows]] + self._shift_ns,
+                        is_start=chosen is starts,
+                    )
                 )
 
-    def _memory_events(self) -> Iterator[str]:
+    def _memory_events(self) -> Iterator[bytes]:
         changes, excerpt = self._excerpt.changes, self._excerpt
         if not len(changes.bytes):
             return
@@ -159,27 +168,30 @@ class ChromeWriter:
             total[is_there] = before + np.cumsum(changes.bytes[is_there])
             kind, _, number = device.partition(":")
             code = _DEVICE_NUMBERS.get(kind, _DEVICE_NUMBERS["privateuseone"])
-            devices.append(f'"Device Type": {code}, "Device Id": {number or -1}')
+            devices.append({"Device Type": code, "Device Id": int(number or -1)})
         pid = self._process.pid or 0
-        places = [*self._places, f'"pid": {pid}, "tid": {pid}']  # the last is for NONE
-        threads = at(self._spans.thread, changes.span, NONE)
-        for batch in _batches(np.arange(len(total)), threads, total, *changes[:4]):
-            yield "".join(
-                f'{{"ph": "i", "cat": "cpu_instant_event", "s": "t", "name": "{MEMORY_EVENT}", '
-                f'{places[thread]}, "ts": {self._time(time)}, "args": {{{devices[device]}, '
-                f'"Addr": {allocation + 1}, "Bytes": {size}, "Total Allocated": {allocated}}}}},\n'
-                for thread, allocated, time, size, allocation, device in batch
+        tracks = [*self._tracks, (pid, pid)]  # the last is for NONE
+        columns = (at(self._spans.thread, changes.span, NONE), total, *changes[:4])
+        for rows in _batches(np.arange(len(total))):
+            values = zipped(*(column[rows] for column in columns))
+            yield b"".join(
+                text.event(
+                    ph="i",
+                    cat="cpu_instant_event",
+                    s="t",
+                    name=MEMORY_EVENT,
+                    pid=tracks[thread][0],
+                    tid=tracks[thread][1],
+                    ts=self._time(time),
+                    args=devices[device]
+                    | {"Addr": allocation + 1, "Bytes": size, "Total Allocated": allocated},
+                )
+                for thread, allocated, time, size, allocation, device in values
             )
 
 
-def _batches(rows: Column, *columns: Column) -> Iterator[Iterator[tuple[int, ...]]]:
-    for first in range(0, len(rows), _BATCH):
-        batch = rows[first : first + _BATCH]
-        yield zip(*(column[batch].tolist() for column in columns), strict=True)
-
-
-def _microseconds(ns: int) -> str:
-    return f"{ns // 1000}.{ns % 1000:03d}"
+def _batches(rows: Column) -> Iterator[Column]:
+    return (rows[first : first + _BATCH] for first in range(0, len(rows), _BATCH))
 
 
 def _category(label: Label) -> str:

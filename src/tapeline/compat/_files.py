@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _SEPARATORS = str.maketrans(" ;\t\r\n", "_____")
 
 
-def write(path: "str | os.PathLike[str]", chunks: Iterable[str]) -> None:
+def write(path: "str | os.PathLike[str]", chunks: Iterable[bytes]) -> None:
     """As torch does, this replaces the file: handlers write one name again and again."""
     target = Path(path)
     with explaining_errors(target), contextlib.ExitStack() as stack:
@@ -26,7 +26,7 @@ def write(path: "str | os.PathLike[str]", chunks: Iterable[str]) -> None:
             file = stack.enter_context(whole_or_not_at_all(real, force=True))
         else:
             file = target
-        write_chunks((chunk.encode() for chunk in chunks), file, target.suffix.lower() == ".gz")
+        write_chunks(chunks, file, target.suffix.lower() == ".gz")
 
 
 def folded_stacks(listings: Iterable["Listing"], metric: str) -> Iterator[str]:

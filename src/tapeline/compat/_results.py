@@ -137,12 +137,12 @@ class Results:
         self, path: "str | os.PathLike[str]", use_python_export: bool = False
     ) -> None:
         """Write the last cycle as torch would; compressed if the name ends in `.gz`."""
-        from tapeline.compat._chrome import ChromeWriter
+        from tapeline.compat._chrome import TorchDialect
 
         warn_about(use_python_export=use_python_export)
-        writer = ChromeWriter(self._finished()[-1].excerpt)
+        dialect = TorchDialect(self._finished()[-1].excerpt)
         metadata = {**self._facts, "traceName": os.fspath(path), **self._metadata}
-        _files.write(path, writer.chunks(metadata))
+        _files.write(path, dialect.chunks(metadata))
 
     def export_stacks(
         self, path: "str | os.PathLike[str]", metric: str = "self_cpu_time_total"
@@ -157,7 +157,7 @@ class Results:
         lines = list(_files.folded_stacks(self._listings(), metric))
         if not lines:
             _torch.warn(f"{os.fspath(path)} is empty: no event has any {metric}.")
-        _files.write(path, lines)
+        _files.write(path, (line.encode() for line in lines))
 
     def toggle_collection_dynamic(self, *_: object, **__: object) -> NoReturn:
         raise RecordingError(

@@ -103,8 +103,10 @@ class Thread(NamedTuple):
 
 
 class Health(NamedTuple):
+    """Something that the trace lacks, or that had to be guessed."""
+
     process: int | None
-    code: str
+    code: str  # a HealthCode, unless a later tapeline wrote the tape
     count: int  # type: ignore[assignment]
     message: str
 
@@ -115,7 +117,6 @@ class Process:
 
     process: int
     pid: int | None = None
-    main_tid: int | None = None  # where the file does not say, it is the pid, as on Linux
     rank: int | None = None
     host: str | None = None
     name: str | None = None
@@ -133,6 +134,7 @@ class Process:
     cores: int | None = None
     is_worker: bool = False  # of a DataLoader
     parent_pid: int | None = None
+    main_tid: int | None = None  # as the file states it
     rank_from: str | None = None  # "process group", or a launcher's variable
     world_size: int | None = None
     groups: dict[str, Sequence[int]] | None = None  # the members of each, by name
@@ -144,6 +146,11 @@ class Process:
     operator_tids: frozenset[int | None] | None = None
     # By an export: how found, thread, edges, and the number between each two (NONE for a hole).
     stated_steps: tuple[str, int, list[int], list[int]] | None = None
+
+    @property
+    def main_thread_id(self) -> int | None:
+        """Where the file does not say, it is the pid, as on Linux."""
+        return self.main_tid or self.pid
 
 
 class SpanFlag(IntFlag):
@@ -185,6 +192,13 @@ class Columns:
 
     def take(self, rows: Column | slice) -> Self:
         return type(self)(**{name: column[rows] for name, column in vars(self).items()})
+
+    def read_only(self, **changed: Column) -> Self:
+        """The same columns but for those given, none of which can be written to."""
+        views = {name: column.view() for name, column in (vars(self) | changed).items()}
+        for view in views.values():
+            view.flags.writeable = False
+        return type(self)(**views)
 
 
 @dataclass
@@ -272,7 +286,10 @@ class AllocationOutcomes(Columns):
 
 
 class Events:
-    """A reader fills the lists at once, and overrides the columns that its format has."""
+    """All that a trace holds. None of it changes after loading: a change is a new `Events`.
+
+    A reader fills the lists at once, and overrides the columns that its format has.
+    """
 
     def __init__(self) -> None:
         self.processes: list[Process] = []
@@ -288,14 +305,11 @@ class Events:
 
     def is_main(self, thread: int) -> bool:
         process = self.processes[self.threads[thread].process]
-        return self.threads[thread].tid == (process.main_tid or process.pid)
+        return self.threads[thread].tid == process.main_thread_id
 
     def sees_operators(self, thread: int) -> bool:
         tids = self.processes[self.threads[thread].process].operator_tids
         return tids is None or self.threads[thread].tid in tids
-
-    def shift_clocks(self, shifts_ns: Sequence[int]) -> None:
-        """Move each process's events that are not read yet."""
 
     @cached_property
     def spans(self) -> Spans:

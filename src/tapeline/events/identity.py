@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tapeline.events import Process
@@ -39,13 +40,17 @@ def life_of(process: Process) -> tuple[int, int]:
     return min(times), max(times)
 
 
-def move(process: Process, ns: int) -> None:
-    process.start_ns += ns
-    process.end_ns += ns
-    process.gaps = [(start + ns, end + ns) for start, end in process.gaps]
-    process.epoch_ns = None if process.epoch_ns is None else process.epoch_ns - ns
-    if stated := process.stated_steps:
-        process.stated_steps = (*stated[:2], [edge + ns for edge in stated[2]], stated[3])
+def moved(process: Process, ns: int) -> Process:
+    """A copy whose times are `ns` later."""
+    stated = process.stated_steps
+    return replace(
+        process,
+        start_ns=process.start_ns + ns,
+        end_ns=process.end_ns + ns,
+        gaps=[(start + ns, end + ns) for start, end in process.gaps],
+        epoch_ns=None if process.epoch_ns is None else process.epoch_ns - ns,
+        stated_steps=stated and (*stated[:2], [edge + ns for edge in stated[2]], stated[3]),
+    )
 
 
 def _doubt(process: Process) -> int:

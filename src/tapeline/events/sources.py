@@ -5,15 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterator, MutableMapping
 
 from tapeline.masking import mask_source
+from tapeline.schema.health import HealthCode
 
 _NAMED_FILES = 5
 # The recorder's notes with these codes have a file for their message.
-WHY_MISSING = {
-    "source_changed": "the text is not the one that ran, or more than one version of it ran. "
-    "Record again in a new process, and do not edit or reload meanwhile.",
-    "source_unchecked": "changed after the process began, and the recording has not reached its "
-    "end, where such text is checked. `tapeline run` needs no such check.",
-    "source_unreadable": "missing, unreadable or over 8 MiB when it was first used.",
+WHY_MISSING: dict[str, str] = {
+    HealthCode.SOURCE_CHANGED: "the text is not the one that ran, or more than one version of it "
+    "ran. Record again in a new process, and do not edit or reload meanwhile.",
+    HealthCode.SOURCE_UNCHECKED: "changed after the process began, and the recording has not "
+    "reached its end, where such text is checked. `tapeline run` needs no such check.",
+    HealthCode.SOURCE_UNREADABLE: "missing, unreadable or over 8 MiB when it was first used, or "
+    "not in the encoding that it states.",
 }
 
 
@@ -25,18 +27,18 @@ class Sources(MutableMapping[str, str]):
 
     def add(self, file: str, text: str) -> None:
         """One process's copy. Lines are summed over processes, so all must agree."""
-        if self._reasons.get(file) == "source_changed":
+        if self._reasons.get(file) == HealthCode.SOURCE_CHANGED:
             return
         if self._texts.setdefault(file, text) != text and self[file] != mask_source(text):
-            self.explain(file, "source_changed")
+            self.explain(file, HealthCode.SOURCE_CHANGED)
 
     def explain(self, file: str, code: str) -> None:
         """Why a process has no text. Only a change also rules out the copies of the others."""
-        if code == "source_changed":
+        if code == HealthCode.SOURCE_CHANGED:
             self._reasons[file] = code
             self._texts.pop(file, None)
         # Generated code has all sorts of names, and never had a file.
-        elif code != "source_unreadable" or file.endswith(".py"):
+        elif code != HealthCode.SOURCE_UNREADABLE or file.endswith(".py"):
             self._reasons.setdefault(file, code)
 
     def problems(self) -> Iterator[tuple[str, int, str]]:

@@ -10,6 +10,7 @@ from tapeline.events import Health
 from tapeline.model.steps import Steps
 from tapeline.model.structure import Structure
 from tapeline.readers.opening import Files, open_files
+from tapeline.schema.health import HealthCode
 
 
 class Task(NamedTuple):
@@ -26,7 +27,7 @@ class Reduced:
 
     @classmethod
     def failed(cls, path: Path, message: str) -> "Reduced":
-        return cls(path, None, [], [Health(None, "not_read", 1, message)])
+        return cls(path, None, [], [Health(None, HealthCode.NOT_READ, 1, message)])
 
 
 def reduce_file(task: Task) -> Reduced:

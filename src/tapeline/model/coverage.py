@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from tapeline.events import Health, Process
 from tapeline.events.identity import life_of
+from tapeline.schema.health import HealthCode
 
 _SAME_MOMENT_NS = 50_000_000
 
@@ -32,7 +33,11 @@ def coverage_of(processes: Sequence[Process]) -> str | None:
 def with_coverage(rows: Iterable[Health], coverage: str | None) -> list[Health]:
     """A file says why it dropped events. What is left depends on the job's other files too."""
     rows = list(rows)
-    code = "ring" if any(row.code == "ring" for row in rows) else "processes_dropped"
+    code = (
+        HealthCode.RING
+        if any(row.code == HealthCode.RING for row in rows)
+        else HealthCode.PROCESSES_DROPPED
+    )
     return [
         row._replace(message=f"{coverage} {row.message}") if coverage and row.code == code else row
         for row in rows

@@ -92,7 +92,8 @@ def _spans(tables: Tables) -> str:
     for process, loop in steps.loops.items():
         rows = structure.rows_of_process.get(process, slice(0, 0))
         steady[rows] = at(~loop.is_warm_up, steps.of_spans[rows])
-    columns = tables.from_columns(
+    columns = tables.from_kept_columns(
+        "_spans",
         id=np.arange(len(spans), dtype=np.int32),
         parent=spans.parent,
         thread=spans.thread,
@@ -145,7 +146,8 @@ def _samples(tables: Tables) -> str:
     sees = np.array(
         list(map(tables.events.sees_operators, range(len(tables.events.threads)))), bool
     )
-    return "from " + tables.from_columns(
+    return "from " + tables.from_kept_columns(
+        "_samples",
         **vars(samples) | {"running": samples.running & ~spins, "cpu_ns": samples.cpu_ns * ~spins},
         process=process,
         step=step,
@@ -219,10 +221,10 @@ def _costs(tables: Tables) -> str:
             sum(flop_ns) filter (bears_flops)::bigint as flop_ns
         from measured join _labels using (label)
         where kind in {sql_list(HOST_WORK)} group by all
-        union all
-        select thread, stack, stack, steady,
-            if(running, if(sees_operators, 'python', 'running'), 'waiting'),
-            sum(weight_ns)::bigint, null, null, null
+        union all by name
+        select thread, stack as site, stack, steady,
+            if(running, if(sees_operators, 'python', 'running'), 'waiting') as spent_on,
+            sum(weight_ns)::bigint as ns
         from _samples where is_charged and not in_work group by all
         {_traced_python(tables)}""")
 
@@ -251,10 +253,10 @@ def _traced_python(tables: Tables) -> str:
     events = tables.events
     if not events.is_imported or all(label.kind != Kind.PYTHON for label in events.labels):
         return ""
-    in_work = tables.from_columns(in_work=tables.structure.in_work)
-    return f"""union all
-        select thread, site, stack, steady, 'python', sum(self_ns)::bigint, null, null, null
-        from _spans positional join {in_work} join _labels using (label)
+    spans = tables.widened("_spans", in_work=tables.structure.in_work)
+    return f"""union all by name
+        select thread, site, stack, steady, 'python' as spent_on, sum(self_ns)::bigint as ns
+        from {spans} join _labels using (label)
         where kind = {Kind.PYTHON.sql} and not in_work group by all"""
 
 

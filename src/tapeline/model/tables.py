@@ -32,6 +32,7 @@ class Tables:
         self.steps = Steps(self.structure)
         self._builders = builders
         self._built: set[str] = set()
+        self._kept: dict[str, dict[str, Column]] = {}
         self._loaded = 0
         self._connection = duckdb.connect(
             # No query of ours needs the network, or the caller's variables.
@@ -73,6 +74,10 @@ class Tables:
         self._build_those_in(query)
         return self._connection.execute(query, parameters).fetchall()
 
+    def named_rows(self, query: str) -> list[dict[str, Any]]:
+        relation = self.relation(query)
+        return [dict(zip(relation.columns, row, strict=True)) for row in relation.fetchall()]
+
     def relation(self, query: str) -> duckdb.DuckDBPyRelation:
         self._build_those_in(query)
         return self._connection.sql(query)
@@ -82,6 +87,16 @@ class Tables:
         name = self._new_name()
         self._connection.register(name, columns)
         return name
+
+    def from_kept_columns(self, table: str, /, **columns: Column) -> str:
+        """As `from_columns`, for the builder of a table that may be `widened`."""
+        self._kept[table] = columns
+        return self.from_columns(**columns)
+
+    def widened(self, table: str, /, **more: Column) -> str:
+        """The name of a table that has the columns of this one, and more."""
+        self._build(table)
+        return self.from_columns(**self._kept[table], **more)
 
     def release(self, columns: str) -> None:
         self._connection.unregister(columns)

@@ -14,55 +14,74 @@ from tapeline.events import (
     Flows,
     Frame,
     Health,
+    Points,
     Process,
     Spans,
 )
 from tapeline.events.kinds import Kind
 from tapeline.events.nesting import at
+from tapeline.events.view import View
 from tapeline.readers.chrome.trace import ChromeTrace
 from tapeline.readers.tape import Tape
+from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import FORWARDED_SPAN, Origin
 
 
-def add_kineto_profiles(tape: Tape) -> None:
-    spans, heaps, flows = [tape.spans], [(tape.allocations, tape.outcomes)], []
-    is_kept = np.ones(len(tape.spans), bool)
-    # It says so itself if it could not save them, or if it stopped before the recording did.
-    explained = {row.process for row in tape.health if row.code == "no_operators"}
-    for process, path in tape.kineto_profiles.items():
-        tape.processes[process].operator_tids = frozenset()
-        try:
-            profile = _Profile(tape, process, path, first_row=sum(map(len, spans)))
-        except TraceError as error:
-            if path.exists() or process not in explained:
-                reason = str(error) if path.exists() else _why_unsaved(tape.processes[process])
-                message = f"Operators are missing. {reason}"
-                tape.health.append(Health(process, "no_operators", 1, message))
-            continue
-        if process in explained:
-            profile.drop_later_steps()
-        else:
-            tape.processes[process].operator_tids = profile.seen_tids()
-        is_kept &= ~profile.repeats(tape.spans, has_ended_early=process in explained)
-        spans.append(profile.spans)
-        flows.append(profile.flows)
-        heaps.append((profile.allocations, profile.outcomes))
+class TapeWithProfiles(View):
+    """A tape's own events, merged with those of each profile that torch saved beside it."""
 
-    joined = Spans.joined(spans)
-    rows = np.flatnonzero(np.append(is_kept, np.ones(len(joined) - len(is_kept), bool)))
-    process_of = np.array([thread.process for thread in tape.threads], np.int32)
-    thread = joined.thread[rows]
-    rows = rows[np.lexsort((joined.start_ns[rows], thread, process_of[thread]))]
-    new_row = np.full(len(joined), NONE, np.int32)
-    new_row[rows] = np.arange(len(rows))
+    def __init__(self, tape: Tape) -> None:
+        super().__init__(tape)
+        own, profiles = View(tape), []
+        is_kept, is_point_kept = np.ones(len(own.spans), bool), np.ones(len(own.points), bool)
+        # It says so itself if it could not save them, or if it stopped before the recording did.
+        explained = {row.process for row in tape.health if row.code == HealthCode.NO_OPERATORS}
+        first_row = len(own.spans)
+        for number, path in tape.kineto_profiles.items():
+            process, has_ended_early = self.processes[number], number in explained
+            process.operator_tids = frozenset()
+            try:
+                profiles.append(profile := _Profile(tape, number, path, first_row))
+            except TraceError as error:
+                if path.exists() or not has_ended_early:
+                    reason = str(error) if path.exists() else _why_unsaved(process)
+                    message = f"Operators are missing. {reason}"
+                    self.health.append(Health(number, HealthCode.NO_OPERATORS, 1, message))
+                continue
+            self.health += profile.health
+            first_row += len(profile.spans)
+            is_kept &= ~profile.repeats(own.spans, has_ended_early)
+            if has_ended_early:
+                is_point_kept &= ~profile.later_steps(own.points)
+            else:
+                process.operator_tids = profile.seen_tids()
+        self.points = own.points.take(is_point_kept)
+        self._merge([own, *profiles], is_kept)
 
-    tape.spans, tape.flows = joined.take(rows), Flows.joined(flows)
-    allocations = Allocations.joined([allocations for allocations, _ in heaps])
-    order = np.argsort(allocations.process, kind="stable")
-    tape.allocations = allocations.take(order)
-    tape.outcomes = AllocationOutcomes.joined([outcomes for _, outcomes in heaps]).take(order)
-    for column in (tape.spans.parent, tape.flows.source, tape.flows.target, tape.allocations.span):
-        column[:] = at(new_row, column, NONE)
+    def _merge(self, parts: "list[View | _Profile]", is_own_kept: Column) -> None:
+        """Puts the spans in order, and gives whatever refers to one its new row."""
+        # First, since the tape finds these from its spans, and joining empties the parts.
+        flows = Flows.joined([part.flows for part in parts])
+        allocations = Allocations.joined([part.allocations for part in parts])
+        outcomes = AllocationOutcomes.joined([part.outcomes for part in parts])
+        spans = Spans.joined([part.spans for part in parts])
+
+        is_kept = np.append(is_own_kept, np.ones(len(spans) - len(is_own_kept), bool))
+        rows = np.flatnonzero(is_kept)
+        process_of = np.array([thread.process for thread in self.threads], np.int32)
+        thread = spans.thread[rows]
+        rows = rows[np.lexsort((spans.start_ns[rows], thread, process_of[thread]))]
+        new_row = np.full(len(spans), NONE, np.int32)
+        new_row[rows] = np.arange(len(rows))
+
+        spans = spans.take(rows)
+        self.spans = spans.read_only(parent=at(new_row, spans.parent, NONE))
+        flows = flows.take(is_kept[flows.source] & is_kept[flows.target])
+        self.flows = flows.read_only(source=new_row[flows.source], target=new_row[flows.target])
+        order = np.argsort(allocations.process, kind="stable")
+        allocations = allocations.take(order)
+        self.allocations = allocations.read_only(span=at(new_row, allocations.span, NONE))
+        self.outcomes = outcomes.take(order)
 
 
 def _why_unsaved(process: Process) -> str:
@@ -77,37 +96,46 @@ class _Profile:
     def __init__(self, tape: Tape, process: int, path: Path, first_row: int) -> None:
         self._tape, self._process = tape, process
         self._found = found = ChromeTrace([path])
-        self.spans, self.flows = found.spans, found.flows
-        self.allocations, self.outcomes = found.allocations, found.outcomes
-        tape.health += [row._replace(process=process) for row in found.health]
-
-        modules = np.array([tape.modules.add(module) for module in found.modules], np.int32)
-        frames = self._frames(modules)
-        self.spans.thread = self._threads()[self.spans.thread]
-        self.spans.label = self._labels()[self.spans.label]
-        self.spans.stack = frames[self.spans.stack]
-        self.allocations.process[:] = process
-        self.allocations.stack = frames[self.allocations.stack]
-        devices = np.array([tape.devices.add(device) for device in found.devices], np.uint8)
-        self.allocations.device = devices[self.allocations.device]
-        self.outcomes.module = modules[self.outcomes.module]
-
+        self.health = [row._replace(process=process) for row in found.health]
         shift = (found.processes[0].epoch_ns or 0) - (tape.processes[process].epoch_ns or 0)
         # A torch that was built without Kineto counts from the start of its profile.
         if found.processes[0].epoch_ns is None:
             shift += tape.kineto_start_ns(process)
         self._start_ns = found.processes[0].start_ns + shift
         self._end_ns = found.processes[0].end_ns + shift
-        times = (self.spans.start_ns, self.allocations.alloc_ns, self.outcomes.free_ns)
-        for column in (*times, self.flows.queued_ns):
-            column[column != NONE] = (column[column != NONE] + shift).clip(0)
-        for column in (
-            self.spans.parent,
-            self.flows.source,
-            self.flows.target,
-            self.allocations.span,
-        ):
-            column[column != NONE] += first_row
+
+        def times(column: Column, unknown: int = NONE) -> Column:
+            return np.where(column == unknown, unknown, (column + shift).clip(0))
+
+        def rows(column: Column) -> Column:
+            return np.where(column == NONE, NONE, column + first_row)
+
+        modules = np.array([tape.modules.add(module) for module in found.modules], np.int32)
+        frames = self._frames(modules)
+        devices = np.array([tape.devices.add(device) for device in found.devices], np.uint8)
+        spans, flows, allocations = found.spans, found.flows, found.allocations
+        self.spans = spans.read_only(
+            thread=self._threads()[spans.thread],
+            start_ns=times(spans.start_ns),
+            parent=rows(spans.parent),
+            label=self._labels()[spans.label],
+            stack=frames[spans.stack],
+        )
+        self.flows = flows.read_only(
+            source=rows(flows.source),
+            target=rows(flows.target),
+            queued_ns=times(flows.queued_ns, unknown=0),
+        )
+        self.allocations = allocations.read_only(
+            process=np.full_like(allocations.process, process),
+            device=devices[allocations.device],
+            alloc_ns=times(allocations.alloc_ns),
+            span=rows(allocations.span),
+            stack=frames[allocations.stack],
+        )
+        self.outcomes = found.outcomes.read_only(
+            free_ns=times(found.outcomes.free_ns), module=modules[found.outcomes.module]
+        )
 
     def repeats(self, spans: Spans, has_ended_early: bool) -> Column:
         """Which of the tape's own spans this profile has too."""
@@ -116,12 +144,10 @@ class _Profile:
             is_within &= spans.start_ns < self._end_ns
         return np.isin(spans.label, list(self._forwarded)) & self._is_ours(spans.thread) & is_within
 
-    def drop_later_steps(self) -> None:
+    def later_steps(self, points: Points) -> Column:
         """With no operators in them, they would lower every figure that is given per step."""
-        points = self._tape.points
-        is_step = self._tape.labels.are(Kind.STEP, Kind.STEP_COUNT)
-        is_later = self._is_ours(points.thread) & (points.time_ns > self._end_ns)
-        self._tape.points = points.take(~(is_later & is_step[points.label]))
+        is_step = self._tape.labels.are(Kind.STEP, Kind.STEP_COUNT)[points.label]
+        return is_step & self._is_ours(points.thread) & (points.time_ns > self._end_ns)
 
     def seen_tids(self) -> frozenset[int | None] | None:
         """torch sees every thread only if it leaves allocations out."""

@@ -10,6 +10,7 @@ from tapeline.errors import TraceError
 from tapeline.events import Events, Health
 from tapeline.events.identity import settle_ranks
 from tapeline.readers.tape import Tape
+from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import FILE_MAGIC, PROCESS_SUFFIX, is_tape_file
 
 _EXPECTED = "Give the NAME.tape folder that `tapeline run` wrote, or a Chrome trace JSON file."
@@ -87,9 +88,9 @@ def _start_of(path: Path) -> bytes:
 def _open_tape(paths: list[Path], only_latest: bool) -> Events:
     tape = Tape(paths, only_latest)
     if tape.kineto_profiles:
-        from tapeline.readers.kineto import add_kineto_profiles
+        from tapeline.readers.kineto import TapeWithProfiles
 
-        add_kineto_profiles(tape)
+        return TapeWithProfiles(tape)
     return tape
 
 
@@ -108,7 +109,7 @@ def _in_folder(folder: Path) -> Files:
         others = sum(entry.name.lower().endswith(_JSON_SUFFIXES) for entry in visible)
         if others and folder.suffix.lower() != ".tape":
             message = "JSON files beside the tapes were not read. Give them a folder of their own."
-            return Files(files, True, health=(Health(None, "not_read", others, message),))
+            return Files(files, True, health=(Health(None, HealthCode.NOT_READ, others, message),))
         return Files(files, True)
     if files := [entry for entry in visible if _may_be_json(entry)]:
         return Files(_without_copies(files), False, folder)

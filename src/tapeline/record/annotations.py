@@ -13,6 +13,7 @@ from tapeline import _native
 from tapeline._native import span
 from tapeline.errors import ArgumentError, RecordingError
 from tapeline.record import arguments, imports, notes, session
+from tapeline.schema.health import HealthCode
 
 
 def install() -> None:
@@ -88,14 +89,14 @@ def _on_unmatched_pop() -> None:
     message = "pop() has no push() to match on this thread. Pair them, or use `with span(...)`."
     # A program that runs without tapeline must run under `tapeline run` too.
     if not session.was_started_by_program() or _is_under_compiler():
-        return notes.report("unmatched_pop", message)
+        return notes.report(HealthCode.UNMATCHED_POP, message)
     raise RecordingError(message)
 
 
 def _on_bad_counter(name: str) -> None:
     message = f"The counter {name} takes a number, or a tensor with one element."
     if not session.was_started_by_program():
-        return notes.report("bad_counter", message)
+        return notes.report(HealthCode.BAD_COUNTER, message)
     raise ArgumentError(message)
 
 

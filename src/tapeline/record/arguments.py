@@ -11,6 +11,7 @@ from typing import Any
 
 from tapeline.masking import MASK, is_secret_name, mask_text
 from tapeline.record import notes
+from tapeline.schema.health import HealthCode
 
 _DEEPEST_ARGUMENT = 8
 _SHORT_TEXT = 200
@@ -34,7 +35,7 @@ def encode(args: dict[str, object]) -> str:
         return _encode(_plain(args, _DEEPEST_ARGUMENT, False))
     except Exception as error:
         message = f"A span's arguments could not be stored: {notes.describe(error)}"
-        notes.report("args_dropped", message)
+        notes.report(HealthCode.ARGS_DROPPED, message)
         return ""
 
 

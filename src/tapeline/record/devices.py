@@ -6,6 +6,7 @@ from typing import Any
 
 from tapeline.errors import ArgumentError
 from tapeline.record import notes
+from tapeline.schema.health import HealthCode
 
 _REQUIRED = ("record", "is_finished", "elapsed", "synchronize")
 
@@ -96,7 +97,7 @@ class Registered:
             except Exception as error:
                 self.annotates = False
                 message = f"{self.name} gets no more ranges: its {method}() raised"
-                notes.report("no_ranges", f"{message} {notes.describe(error)}")
+                notes.report(HealthCode.NO_RANGES, f"{message} {notes.describe(error)}")
                 notes.say(f"{message} {error!r}")
 
 

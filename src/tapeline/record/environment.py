@@ -11,6 +11,7 @@ from tapeline.record import folder, notes, process, session
 from tapeline.record.config import Config
 from tapeline.record.engines import checks
 from tapeline.record.invocation import invocation
+from tapeline.schema.health import HealthCode
 
 _TRACE = "TAPELINE_TRACE"
 _OPTIONS = "TAPELINE_OPTIONS"
@@ -58,7 +59,7 @@ def start_if_asked() -> None:
 
 def note_subinterpreter() -> None:
     notes.report(
-        "subinterpreter",
+        HealthCode.SUBINTERPRETER,
         "The program made a subinterpreter. What ran in it is not recorded, but the rest is.",
     )
 

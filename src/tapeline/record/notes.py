@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from tapeline import _native
 from tapeline.errors import Error
 from tapeline.escaping import printable
+from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import NoteKind
 
 _told: dict[str, str] = {}
@@ -53,7 +54,7 @@ def describe(error: BaseException) -> str:
     return type(error).__name__ + place
 
 
-def report(code: str, message: str, *, aloud: bool = False) -> None:
+def report(code: HealthCode, message: str, *, aloud: bool = False) -> None:
     """Add a row to the `health` table."""
     _native.note(NoteKind.HEALTH, 1, code, message)
     if aloud:
@@ -66,5 +67,5 @@ def contained(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        report("internal_error", f"Could not {what}: {describe(error)}")
+        report(HealthCode.INTERNAL_ERROR, f"Could not {what}: {describe(error)}")
         say(f"Could not {what}: {type(error).__name__}: {error}")

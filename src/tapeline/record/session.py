@@ -19,6 +19,7 @@ from tapeline.record.hooks.torch import TorchHooks
 from tapeline.record.patches import Patches
 from tapeline.record.step_counter import StepCounter
 from tapeline.record.switch import Switch
+from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import Limit
 
 
@@ -116,7 +117,9 @@ class Session:
         has_begun = notes.fact("engine")
         is_pause = not is_on and not self._switch.is_past_steps
         if has_begun and is_pause and not engine_of(self.config).can_pause:
-            return notes.report("not_paused", "The Kineto engine cannot pause, and recorded on.")
+            return notes.report(
+                HealthCode.NOT_PAUSED, "The Kineto engine cannot pause, and recorded on."
+            )
         try:
             # The hooks go also when the tape has ended or stalled by itself. After a stall they
             # are set anew, which finds the tensors that are alive by then.
@@ -190,7 +193,7 @@ def begin(session: Session) -> None:
         check_can_begin()
         if _current:
             notes.report(
-                "own_recording",
+                HealthCode.OWN_RECORDING,
                 "The program started a recording of its own; what it did meanwhile is there.",
             )
             _interrupted = _close(at_exit=True)

@@ -9,6 +9,7 @@ from tapeline import _native
 from tapeline.masking import WORDS, Word, mask_source
 from tapeline.record import notes, source_check
 from tapeline.record.invocation import invocation
+from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import NoteKind, Origin
 
 # Running as the recording began. A module's code dies when it ends, and may be needed for a check.
@@ -66,7 +67,7 @@ def _store_unchecked() -> None:
         if _is_text_of(text, functions, live[file]):
             _store(file, importlib.util.decode_source(text))
         else:
-            notes.report("source_changed", file)
+            notes.report(HealthCode.SOURCE_CHANGED, file)
 
 
 def _is_text_of(text: bytes, functions: dict[int, str], live: dict[int, CodeType]) -> bool:

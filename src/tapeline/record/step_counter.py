@@ -19,6 +19,8 @@ _MOST_REMEMBERED = 1000  # a program can make a new loss module or optimizer for
 
 
 class StepCounter:
+    """Tells the session of each step that ends."""
+
     def __init__(self, on_step: Callable[[int, bool], None], counts_model_calls: bool) -> None:
         """`on_step` gets the number of finished steps, and whether an optimizer is stepping."""
         self._on_step, self._counts_model_calls = on_step, counts_model_calls

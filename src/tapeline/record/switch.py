@@ -14,6 +14,8 @@ _WORDS = {True: b"on", False: b"off"}
 
 
 class Switch:
+    """This process's view of whether it should be recording."""
+
     def __init__(self, tape: str, config: Config) -> None:
         self._by_command, self._by_steps = _path(tape, "pause"), _path(tape, "steps")
         self._starts_on = not config.paused

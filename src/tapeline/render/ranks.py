@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
+from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.ranks.rows import Cause, CollectiveTime, Rank, Ranks, Straggler
 from tapeline.events.identity import rank_list
 from tapeline.render.answer import Answer
@@ -71,7 +72,9 @@ def _verdict(found: Ranks) -> Iterator[RenderableType]:
         )
         return
     at = f" at {place(late.file, late.line)}" * bool(late.file)
-    yield Text.assemble(("straggler", "bold yellow"), printable(f": rank {late.rank}{at}"))
+    yield Text.assemble(
+        (FindingCode.STRAGGLER, "bold yellow"), printable(f": rank {late.rank}{at}")
+    )
     yield Paragraph(late.message)
     if late.causes:
         yield Text()

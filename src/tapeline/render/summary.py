@@ -9,6 +9,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from tapeline.analysis.device import DeviceUse
+from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.findings.evidence import Finding
 from tapeline.analysis.summary import Problem, StepTime, Summary
 from tapeline.analysis.time.modules import ModuleTime, display_name
@@ -202,7 +203,7 @@ def _notable_python(row: ModuleTime) -> str:
 def _finding(number: int, finding: Finding, has_steps: bool) -> Iterator[RenderableType]:
     cost = duration(finding.cost_ns) if finding.cost_ns else size(finding.cost_bytes)
     layer = display_name(finding.model or "", finding.module) if finding.module else ""
-    is_per_step = has_steps and cost and finding.code != "memory_peak"
+    is_per_step = has_steps and cost and finding.code != FindingCode.MEMORY_PEAK
     yield Text.assemble(
         f"{number}. ",
         (finding.code, "bold yellow"),

@@ -33,6 +33,8 @@ class Track(NamedTuple):
 
 
 class Timeline:
+    """The chosen part of a trace, on tracks with distinct ids."""
+
     def __init__(self, tables: Tables, selection: Selection) -> None:
         self.events, self.spans = tables.events, tables.events.spans
         self.step = tables.steps.number_of_spans

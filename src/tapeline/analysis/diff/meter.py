@@ -70,14 +70,14 @@ class Meter:
 
     def _spans(self, on_device: bool) -> list[Series]:
         tables, scope = self.tables, self.scope
-        extra = tables.from_columns(
-            in_work=tables.structure.in_work, col=self._columns_of(tables.steps.of_spans)
+        spans = tables.widened(
+            "_spans", in_work=tables.structure.in_work, col=self._columns_of(tables.steps.of_spans)
         )
         rows = tables.rows(f"""
             with by_label as (
                 select thread, site, label, phase, in_work, col,
                     sum({"dur_ns" if on_device else "work_ns"}) as ns
-                from _spans positional join {extra}
+                from {spans}
                 where not compiling and col != {NONE} group by all
             ), by_column as (
                 select thread = {scope.thread} as leads, phase, model, module, file, line, kind,
@@ -90,7 +90,7 @@ class Meter:
             )
             select * exclude (col, ns), list(col), list(ns)
             from by_column group by all order by all""")
-        tables.release(extra)
+        tables.release(spans)
         between = self._running_share(self._is_between)
         communication = Trait.COLLECTIVE_KERNEL if on_device else Trait.COMMUNICATION
         found = []
@@ -144,10 +144,10 @@ class Meter:
         ns = "if(running, cpu_ns, weight_ns)" if self.step_times.left_out_ns else "weight_ns"
         loop, times = self.scope.loop, self.tables.events.samples.time_ns
         steps = (loop.steps if loop else self.scope.times).index_of(times)
-        extra = self.tables.from_columns(col=self._columns_of(steps))
+        samples = self.tables.widened("_samples", col=self._columns_of(steps))
         rows = self.tables.rows(f"""
             select model, module, file, line, running, list(col), list({ns})
-            from _samples positional join {extra} join _sites on site = stack
+            from {samples} join _sites on site = stack
             where process = {self.scope.process} and col != {NONE} and is_charged and not in_work
             group by all order by all""")
         return [

@@ -7,6 +7,7 @@ import numpy as np
 
 from tapeline.analysis.device.idle import DeviceTimeline, host_activities, host_sites, totals_by
 from tapeline.analysis.device.stalls import Stalls
+from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.findings.evidence import Evidence, Finding, Ranked
 from tapeline.events.traits import Trait, has_trait, plain_name
 from tapeline.units import duration, place, plural, share
@@ -37,7 +38,7 @@ def device_idle(evidence: Evidence) -> Iterator[Ranked]:
         + " The trace has no steps, so this may be set-up." * (not device.steps)
     )
     sites = host_sites(evidence.tables, evidence.scope, gaps)
-    yield _finding(evidence, device, "device_idle", sites, gaps.ns, message)
+    yield _finding(evidence, device, FindingCode.DEVICE_IDLE, sites, gaps.ns, message)
 
 
 def launch_bound(evidence: Evidence) -> Iterator[Ranked]:
@@ -56,7 +57,7 @@ def launch_bound(evidence: Evidence) -> Iterator[Ranked]:
         "batches, fused operators, torch.compile or CUDA graphs."
     )
     sites = host_sites(evidence.tables, evidence.scope, gaps)
-    yield _finding(evidence, device, "launch_bound", sites, gaps.ns, message)
+    yield _finding(evidence, device, FindingCode.LAUNCH_BOUND, sites, gaps.ns, message)
 
 
 def host_sync(evidence: Evidence) -> Iterator[Ranked]:
@@ -84,7 +85,7 @@ def host_sync(evidence: Evidence) -> Iterator[Ranked]:
     )
     if others:
         message += f" The host also waits at {', '.join(place(*one) for one in others[:3])}."
-    yield _finding(evidence, device, "host_sync", sites, cost, message)
+    yield _finding(evidence, device, FindingCode.HOST_SYNC, sites, cost, message)
 
 
 def _advice(name: str) -> str:
@@ -125,7 +126,7 @@ def pageable_copy(evidence: Evidence) -> Iterator[Ranked]:
         f"Copies {way} pageable memory take {duration(lengths.sum() / device.count)} "
         f"{evidence.each_step}{held}. {advice}, and pass non_blocking=True."
     )
-    yield _finding(evidence, device, "pageable_copy", sites, cost, message)
+    yield _finding(evidence, device, FindingCode.PAGEABLE_COPY, sites, cost, message)
 
 
 def _idle_from(evidence: Evidence, stalls: Stalls) -> int:
@@ -141,7 +142,7 @@ def _is_worth_saying(evidence: Evidence, ns: int, least_share: float) -> bool:
 def _finding(
     evidence: Evidence,
     device: DeviceTimeline,
-    code: str,
+    code: FindingCode,
     sites: Counter[int],
     ns: int,
     message: str,

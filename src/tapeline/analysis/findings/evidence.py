@@ -8,6 +8,7 @@ import numpy as np
 
 from tapeline.analysis.device.idle import DeviceTimeline, work_of
 from tapeline.analysis.device.stalls import Stalls, idle_after, stalls_of
+from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.scope import Scope
 from tapeline.analysis.time.lines import CodeTime, time_by_line
 from tapeline.analysis.time.modules import paths_down_to
@@ -21,7 +22,7 @@ Layer = tuple[str | None, str | None]  # model, path
 
 @dataclass(frozen=True)
 class Finding:
-    code: str
+    code: FindingCode
     file: str | None
     line: int | None
     cost_ns: int | None  # per step
@@ -36,6 +37,8 @@ Ranked = tuple[float, Finding]
 
 
 class Evidence:
+    """What is known about one process's steps, worked out once for all the rules."""
+
     def __init__(self, tables: Tables, scope: Scope) -> None:
         self.tables, self.scope = tables, scope
         self.each_step = "per step" if scope.loop else "in all"
@@ -165,7 +168,12 @@ class Evidence:
         return max(most, key=lambda layer: len(layer[1])) if most else (None, None)
 
     def compute_finding(
-        self, code: str, place: Place, cost_ns: float, message: str, layer: Layer = (None, None)
+        self,
+        code: FindingCode,
+        place: Place,
+        cost_ns: float,
+        message: str,
+        layer: Layer = (None, None),
     ) -> Ranked:
         """For time that the loop itself spends. Saving it only lengthens a wait for workers."""
         share = cost_ns / max(self.step_ns, self.scope.step_ns)

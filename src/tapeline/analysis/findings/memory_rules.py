@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.findings.evidence import Finding, Ranked
 from tapeline.analysis.memory import Heap, bytes_by
 from tapeline.events import NONE, Column, Pool
@@ -46,7 +47,10 @@ def memory_peak(tables: Tables, heap: Heap) -> Iterator[Ranked]:
             f"which would be {share(saved, heap.peak_bytes)} lower without them. "
             "Work in chunks or in place, or use a formula that needs no large intermediate."
         )
-        yield saved / heap.peak_bytes, Finding("memory_peak", *places[worst], None, saved, message)
+        yield (
+            saved / heap.peak_bytes,
+            Finding(FindingCode.MEMORY_PEAK, *places[worst], None, saved, message),
+        )
 
 
 def memory_growth(tables: Tables, heap: Heap) -> Iterator[Ranked]:
@@ -81,7 +85,7 @@ def memory_growth(tables: Tables, heap: Heap) -> Iterator[Ranked]:
             f"Each step leaves {size(growths[index])} more alive from this line. If a list or dict "
             "keeps these tensors, store .item() or a summary instead, or clear it."
         )
-        finding = Finding("memory_growth", *places[index], None, growths[index], message)
+        finding = Finding(FindingCode.MEMORY_GROWTH, *places[index], None, growths[index], message)
         yield min(growths[index] * len(ends) / max(heap.peak_bytes, 1), 1), finding
 
 

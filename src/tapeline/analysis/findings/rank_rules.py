@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.findings.evidence import Finding, Ranked
 from tapeline.analysis.ranks import ranks_of
 from tapeline.model.job.whole import ranks_in
@@ -14,5 +15,7 @@ def straggler(tables: Tables) -> Iterator[Ranked]:
     found = ranks_of(tables)
     if late := found.straggler:
         step_ns = max(rank.step_ns for rank in found.ranks if rank.rank == late.rank)
-        finding = Finding("straggler", late.file, late.line, late.cost_ns, None, late.message)
+        finding = Finding(
+            FindingCode.STRAGGLER, late.file, late.line, late.cost_ns, None, late.message
+        )
         yield late.cost_ns / max(1, step_ns), finding

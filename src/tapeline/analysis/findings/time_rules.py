@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.findings.evidence import Evidence, Finding, Ranked
 from tapeline.analysis.scope import within
 from tapeline.analysis.time.modules import display_name, parent_path, ranked_ns, time_by_module
@@ -50,7 +51,7 @@ def data_wait(evidence: Evidence) -> Iterator[Ranked]:
         message += (
             ", which it makes itself, mostly on this line. Make it cheaper, or set num_workers."
         )
-    yield cost / scope.step_ns, Finding("data_wait", *place, cost, None, message)
+    yield cost / scope.step_ns, Finding(FindingCode.DATA_WAIT, *place, cost, None, message)
 
 
 def python_bound(evidence: Evidence) -> Iterator[Ranked]:
@@ -69,7 +70,7 @@ def python_bound(evidence: Evidence) -> Iterator[Ranked]:
         cost = evidence.exposed(spent)
         if cost >= 0.2 * evidence.busy_ns and spent * scope.count >= _LEAST_SAMPLED_NS:
             yield evidence.compute_finding(
-                "python_bound",
+                FindingCode.PYTHON_BOUND,
                 (file, max(lines)[1]),
                 cost,
                 f"{function} runs Python for {duration(spent)} {evidence.each_step}, outside any "
@@ -112,7 +113,7 @@ def hot_module(evidence: Evidence) -> Iterator[Ranked]:
             module=row.module,
         )
         yield evidence.compute_finding(
-            "hot_module",
+            FindingCode.HOT_MODULE,
             place,
             time_of(row) - usual,
             f"{display_name(row.model, row.module)} takes {duration(time_of(row))} "
@@ -134,7 +135,7 @@ def tiny_ops(evidence: Evidence) -> Iterator[Ranked]:
         spent, calls = sum(line[0] for line in lines), sum(line[2] for line in lines)
         if (saved := evidence.exposed(spent)) >= 0.25 * evidence.busy_ns:
             yield evidence.compute_finding(
-                "tiny_ops",
+                FindingCode.TINY_OPS,
                 (file, max(lines)[1]),
                 saved,
                 f"{function} runs {calls:,} operators {evidence.each_step}, at "
@@ -151,7 +152,7 @@ def gc_pause(evidence: Evidence) -> Iterator[Ranked]:
     cost = evidence.exposed(spent)
     if cost >= 0.1 * evidence.busy_ns and total >= 20_000_000:
         yield evidence.compute_finding(
-            "gc_pause",
+            FindingCode.GC_PAUSE,
             evidence.costliest(pauses)[0],
             cost,
             f"Python's garbage collector takes {duration(spent)} {evidence.each_step}, mostly "
@@ -175,7 +176,7 @@ def recompile(evidence: Evidence) -> Iterator[Ranked]:
             "TORCH_LOGS=recompiles says what changed; for shapes, pass dynamic=True."
         )
         cost = total // steps
-        finding = Finding("recompile", *evidence.costliest(again)[0], cost, None, message)
+        finding = Finding(FindingCode.RECOMPILE, *evidence.costliest(again)[0], cost, None, message)
         yield cost / (cost + scope.step_ns), finding
 
 
@@ -218,7 +219,7 @@ def slow_step(evidence: Evidence) -> Iterator[Ranked]:
     )
     yield (
         excess / lengths.sum(),
-        Finding("slow_step", *place, int(excess / scope.count), None, message),
+        Finding(FindingCode.SLOW_STEP, *place, int(excess / scope.count), None, message),
     )
 
 
@@ -247,4 +248,7 @@ def oversubscribed(evidence: Evidence) -> Iterator[Ranked]:
             f"waits for a core {share(queued / scope.count, scope.step_ns)} of the time. "
             "Lower torch.set_num_threads(), OMP_NUM_THREADS or num_workers."
         )
-        yield cost / scope.step_ns, Finding("oversubscribed", *place, round(cost), None, message)
+        yield (
+            cost / scope.step_ns,
+            Finding(FindingCode.OVERSUBSCRIBED, *place, round(cost), None, message),
+        )

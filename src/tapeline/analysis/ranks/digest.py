@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tapeline.events import NONE, Column, Health, Process, nesting
-from tapeline.events.identity import move
+from tapeline.events.identity import moved
 from tapeline.events.kinds import DEVICE_WORK, Kind
 from tapeline.events.nesting import NO_INTERVALS, Intervals
 from tapeline.events.traits import Trait, has_trait, plain_name
@@ -56,7 +56,7 @@ class RankDigest:
 
     def move(self, ns: int) -> None:
         """Each file was read from a time 0 of its own."""
-        move(self.process, ns)
+        self.log.process = moved(self.process, ns)
         calls = self.log.calls
         calls.start_ns, calls.end_ns = calls.start_ns + ns, calls.end_ns + ns
         self.window, self.idle = (Intervals(a + ns, b + ns) for a, b in (self.window, self.idle))

@@ -16,8 +16,9 @@ from tapeline.model.coverage import coverage_of, with_coverage
 from tapeline.model.job.gaps import gaps_of
 from tapeline.model.job.matching import match
 from tapeline.model.job.waits import waits_of
+from tapeline.schema.health import HealthCode
 
-_STATUSES = ("live", "died", "cut_short")
+_STATUSES = (HealthCode.LIVE, HealthCode.DIED, HealthCode.CUT_SHORT)
 
 
 def merge(digests: list[RankDigest], troubles: Sequence[Health]) -> Ranks:

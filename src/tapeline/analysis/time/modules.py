@@ -1,7 +1,7 @@
 """Which layers took the time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tapeline.analysis.scope import Scope, flop_rate, per_step, steady_step_count, within
@@ -54,39 +54,67 @@ def display_name(model: str, path: str, with_model: bool = False) -> str:
     return f"{model}.{path}" if path and (with_model or path[0].isdigit()) else path or model
 
 
+@dataclass
+class _Totals:
+    """Of one module and its children. The queries name their columns after these."""
+
+    forward_ns: int = 0
+    backward_ns: int = 0
+    python_ns: int = 0
+    steady_ns: int = 0
+    flops: int = 0
+    flop_ns: int = 0
+    alloc_bytes: int = 0
+    device_ns: int = 0
+    device_backward_ns: int = 0
+    device_steady_ns: int = 0
+
+    @property
+    def host_ns(self) -> tuple[int, int, int]:
+        return self.forward_ns, self.backward_ns, self.python_ns
+
+    def add(self, row: Mapping[str, int | None]) -> None:
+        for name, value in row.items():
+            vars(self)[name] += value or 0
+
+
+def _queries(scope: Scope | None) -> Iterator[str]:
+    yield f"""
+        select model, module,
+            sum(ns) filter (spent_on in ('forward', 'operators', 'running')) as forward_ns,
+            sum(ns) filter (spent_on = 'backward') as backward_ns,
+            sum(ns) filter (spent_on in ('python', 'waiting')) as python_ns,
+            sum(ns) filter (steady) as steady_ns, sum(flops) as flops, sum(flop_ns) as flop_ns
+        from _costs join _threads using (thread) join _sites using (site)
+        where model is not null and spent_on not in ('compile', 'gc')
+            and {within(scope)} group by all"""
+    yield f"""
+        select model, module, sum(ns) as device_ns,
+            sum(ns) filter (phase = {Phase.BACKWARD:d}) as device_backward_ns,
+            sum(ns) filter (steady) as device_steady_ns
+        from _device_costs join _threads using (thread) join _sites using (site)
+        where model is not null and {within(scope)} group by all"""
+    if not scope:
+        yield """
+            select model, module, sum(bytes) as alloc_bytes
+            from _allocated join _sites using (site) where model is not null group by all"""
+
+
 def time_by_module(tables: Tables, scope: Scope | None = None) -> list[ModuleTime]:
     """Time in each module, children included, as a tree with the slowest branch first.
 
     Over the whole run, or for the average step of a scope.
     """
-    rows = tables.rows(f"""
-        select model, module, sum(ns) filter (spent_on in ('forward', 'operators', 'running')),
-            sum(ns) filter (spent_on = 'backward'),
-            sum(ns) filter (spent_on in ('python', 'waiting')), sum(ns) filter (steady),
-            sum(flops), sum(flop_ns), 0, 0, 0, 0
-        from _costs join _threads using (thread) join _sites using (site)
-        where model is not null and spent_on not in ('compile', 'gc')
-            and {within(scope)} group by all""")
-    rows += tables.rows(f"""
-        select model, module, 0, 0, 0, 0, 0, 0, 0, sum(ns),
-            sum(ns) filter (phase = {Phase.BACKWARD:d}), sum(ns) filter (steady)
-        from _device_costs join _threads using (thread) join _sites using (site)
-        where model is not null and {within(scope)} group by all""")
-    if not scope:
-        rows += tables.rows("""
-            select model, module, 0, 0, 0, 0, 0, 0, sum(bytes), 0, 0, 0
-            from _allocated join _sites using (site) where model is not null group by all""")
-    totals: dict[_Key, list[int]] = defaultdict(lambda: [0] * 10)
-    for model, path, *values in rows:
-        for above in paths_down_to(path):
-            key = (model, above)
-            totals[key] = [
-                total + (value or 0) for total, value in zip(totals[key], values, strict=True)
-            ]
+    totals: dict[_Key, _Totals] = defaultdict(_Totals)
+    for query in _queries(scope):
+        for row in tables.named_rows(query):
+            model, path = row.pop("model"), row.pop("module")
+            for above in paths_down_to(path):
+                totals[model, above].add(row)
 
     def position(key: _Key) -> list[tuple[int, int, _Key]]:
         above = position((key[0], parent_path(key[1]))) if key[1] else []
-        return [*above, (-totals[key][7], -sum(totals[key][:3]), key)]
+        return [*above, (-totals[key].device_ns, -sum(totals[key].host_ns), key)]
 
     classes = {
         module[:2]: module.class_name for module in tables.events.modules if module.class_name
@@ -94,26 +122,25 @@ def time_by_module(tables: Tables, scope: Scope | None = None) -> list[ModuleTim
     steps, divisor = (scope.count,) * 2 if scope else (steady_step_count(tables), 1)
     found = []
     for model, path in sorted(totals, key=position):
-        forward, backward, python, steady, flops, flop_ns, size = totals[model, path][:7]
-        device, device_backward, device_steady = totals[model, path][7:]
+        total = totals[model, path]
         found.append(
             ModuleTime(
                 model,
                 path,
                 classes.get((model, path)),
                 depth=path.count(".") + bool(path),
-                total_ns=sum(ns // divisor for ns in (forward, backward, python)),
-                forward_ns=forward // divisor,
-                backward_ns=backward // divisor,
-                python_ns=python // divisor or None,
-                total_per_step_ns=per_step(steady, steps),
-                flops=flops // divisor or None,
-                flops_per_s=flop_rate(flops, flop_ns),
-                alloc_bytes=size or None,
-                device_ns=device // divisor or None,
-                device_forward_ns=(device - device_backward) // divisor or None,
-                device_backward_ns=device_backward // divisor or None,
-                device_per_step_ns=per_step(device_steady or None, steps),
+                total_ns=sum(ns // divisor for ns in total.host_ns),
+                forward_ns=total.forward_ns // divisor,
+                backward_ns=total.backward_ns // divisor,
+                python_ns=total.python_ns // divisor or None,
+                total_per_step_ns=per_step(total.steady_ns, steps),
+                flops=total.flops // divisor or None,
+                flops_per_s=flop_rate(total.flops, total.flop_ns),
+                alloc_bytes=total.alloc_bytes or None,
+                device_ns=total.device_ns // divisor or None,
+                device_forward_ns=(total.device_ns - total.device_backward_ns) // divisor or None,
+                device_backward_ns=total.device_backward_ns // divisor or None,
+                device_per_step_ns=per_step(total.device_steady_ns or None, steps),
             )
         )
     return found

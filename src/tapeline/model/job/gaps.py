@@ -8,12 +8,13 @@ import numpy as np
 from tapeline.events import Process
 from tapeline.events.identity import attempts_of, missing_ranks, rank_list
 from tapeline.model.job.matching import Match
+from tapeline.schema.health import HealthCode
 
 _HANG_NS = 1_000_000_000  # in a live job, some collective is always under way
 
 
 class Gap(NamedTuple):
-    code: str
+    code: HealthCode
     ranks: list[int]
     message: str
 
@@ -25,7 +26,7 @@ def gaps_of(ranks: Sequence[Process], matches: Sequence[Match]) -> Iterator[Gap]
 
     if missing := missing_ranks(ranks):
         yield Gap(
-            "missing_ranks",
+            HealthCode.MISSING_RANKS,
             missing,
             f"The trace lacks {rank_list(missing)}, so waits are only for the ranks that it has. "
             "Copy every host's files into one folder.",
@@ -33,7 +34,7 @@ def gaps_of(ranks: Sequence[Process], matches: Sequence[Match]) -> Iterator[Gap]
     tries = zip(ranks, attempts_of(ranks), strict=True)
     if again := sorted({process.rank or 0 for process, attempt in tries if attempt}):
         yield Gap(
-            "repeated_ranks",
+            HealthCode.REPEATED_RANKS,
             again,
             f"The trace has {rank_list(again)} more than once, as after a restart. "
             "Each attempt's collectives are matched among themselves.",
@@ -43,7 +44,7 @@ def gaps_of(ranks: Sequence[Process], matches: Sequence[Match]) -> Iterator[Gap]
         # The first rank is not matched to any, but the others are to it.
         guessed += those(len(one.log.calls) and not one.log.calls.seq.any() for one in matches)
         yield Gap(
-            "collectives_inferred",
+            HealthCode.COLLECTIVES_INFERRED,
             sorted(set(guessed)),
             "Collectives have no usable sequence numbers here, and were matched by name, size and "
             "time. Subgroups that run in step may be taken for one.",
@@ -51,7 +52,7 @@ def gaps_of(ranks: Sequence[Process], matches: Sequence[Match]) -> Iterator[Gap]
     has_work = ((one.log.calls.is_timed | one.log.calls.is_stuck) for one in matches)
     if untimed := those(len(flags) and not flags.any() for flags in has_work):
         yield Gap(
-            "collectives_untimed",
+            HealthCode.COLLECTIVES_UNTIMED,
             untimed,
             "The trace has the calls of collectives but not their work, so waits are unknown. "
             "For NCCL, record the GPU's kernels too.",
@@ -73,7 +74,7 @@ def _hang(matches: Sequence[Match]) -> Iterator[Gap]:
         which = f"{kind.name} {seq} of group {kind.group}" if seq else kind.name
         why = f" It was never called by {rank_list(absent)}." if absent else ""
         message = f"{which} did not end on {rank_list(came)}.{why}"
-        yield Gap("collective_unfinished", sorted(came), message)
+        yield Gap(HealthCode.COLLECTIVE_UNFINISHED, sorted(came), message)
 
 
 def _stuck_since(one: Match) -> float:

@@ -14,6 +14,7 @@ from tapeline.events import NONE, Column, SpanFlag, Spans, nesting
 from tapeline.readers.chrome import forest
 from tapeline.readers.chrome.records import Records, Template
 from tapeline.readers.chrome.tracks import Tracks
+from tapeline.schema.health import HealthCode
 
 KEY = "tapelineNesting"
 _Entry = tuple[int, int, int, list[tuple[int, int, int]]]
@@ -41,14 +42,14 @@ def apply(records: Records, tracks: Tracks, spans: Spans) -> None:
         entries = msgspec.convert(listed, list[_Entry])
         tables = [np.array(entry[3], np.int64).reshape(-1, 3).T for entry in entries]
     except (msgspec.ValidationError, OverflowError):
-        records.losses.add("guessed_nesting")
+        records.losses.add(HealthCode.GUESSED_NESTING)
         return
     runs = dict(nesting.runs(spans.thread))
     for (pid, tid, count, _), (span, parent, self_ns) in zip(entries, tables, strict=True):
         rows = runs.get(tracks.thread_of(Template("X", None, None, pid, tid, None, b"{}")))
         fits = ((parent >= NONE) & (parent < span) & (span < count)).all()
         if not rows or rows.stop - rows.start != count or not fits:
-            records.losses.add("guessed_nesting")
+            records.losses.add(HealthCode.GUESSED_NESTING)
             continue
         spans.parent[rows][span] = np.where(parent == NONE, NONE, parent + rows.start)
         spans.self_ns[rows][span] = self_ns.clip(0, spans.dur_ns[rows][span])

@@ -10,6 +10,7 @@ from tapeline.readers.chrome import limits
 from tapeline.readers.chrome.event import REJECTED, Event, decode_events, lenient, salvage
 from tapeline.readers.chrome.losses import Losses
 from tapeline.readers.chrome.outline import outline_of
+from tapeline.schema.health import HealthCode
 
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BETWEEN_OBJECTS = re.compile(rb"\}\s*,\s*\{")
@@ -82,7 +83,7 @@ class Document:
         return self._is_lines
 
     def _skip_header(self, end: int) -> None:
-        self._losses.add("damaged")
+        self._losses.add(HealthCode.DAMAGED)
         self._text, self._is_object = self._text[end:], True
 
     def _add_to_header(self, text: bytes) -> bool:
@@ -103,7 +104,9 @@ class Document:
                     yield self._decode(values)
                 done = values[-1][1] if values else 0
                 if end is not None:
-                    self._losses.add("not_an_event", bool(self._text[done:end].strip(_SEPARATORS)))
+                    self._losses.add(
+                        HealthCode.NOT_AN_EVENT, bool(self._text[done:end].strip(_SEPARATORS))
+                    )
                     self._text = self._text[end + 1 :]
                     return self._read_trailer()
                 self._text = self._text[done:].lstrip(_SEPARATORS)
@@ -111,7 +114,7 @@ class Document:
                     raise limits.too_large()
                 if not has_more:
                     if self._text or not self._is_lines:
-                        self._losses["cut_short"] = 1
+                        self._losses[HealthCode.CUT_SHORT] = 1
                     return None
             has_more = self._read_more()
 
@@ -138,7 +141,9 @@ class Document:
         with contextlib.suppress(*REJECTED):
             return decode_events(b"[%b]" % text[: values[-1][1]].lstrip(_SEPARATORS))
         gaps = zip([0, *(end for _, end in values)], (start for start, _ in values), strict=False)
-        self._losses.add("not_an_event", sum(bool(text[a:b].strip(_SEPARATORS)) for a, b in gaps))
+        self._losses.add(
+            HealthCode.NOT_AN_EVENT, sum(bool(text[a:b].strip(_SEPARATORS)) for a, b in gaps)
+        )
         events = (salvage(text[start:end], self._losses) for start, end in values)
         return [event for event in events if event]
 
@@ -147,12 +152,12 @@ class Document:
             pass
         text = self._text.strip(_SEPARATORS)
         if len(self._text) > limits.EVENT_BYTES:
-            self._losses.add("trailer_skipped")
+            self._losses.add(HealthCode.TRAILER_SKIPPED)
         elif not self._is_object:
-            self._losses.add("damaged", bool(text))
+            self._losses.add(HealthCode.DAMAGED, bool(text))
         elif not self._add_to_header(b"{" + text):
             if outline_of(text).end is None:
-                self._losses["cut_short"] = 1
+                self._losses[HealthCode.CUT_SHORT] = 1
                 self._add_to_header(b"{%b}" % text)
             else:
-                self._losses.add("damaged")
+                self._losses.add(HealthCode.DAMAGED)

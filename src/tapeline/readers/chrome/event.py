@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Raw
 
 from tapeline.readers.chrome.losses import Losses
+from tapeline.schema.health import HealthCode
 
 Id = int | str | None
 NULL = Raw(b"null")
@@ -55,7 +56,7 @@ def salvage(text: bytes, losses: Losses) -> Event | None:
     try:
         fields = lenient(text, losses)
     except ValueError:
-        losses.add("damaged")
+        losses.add(HealthCode.DAMAGED)
         return None
     if isinstance(fields, dict):
         args = fields.pop("args", None)
@@ -71,7 +72,7 @@ def salvage(text: bytes, losses: Losses) -> Event | None:
             with contextlib.suppress(*REJECTED):
                 return _decode_event(encode(fields))
             fields["dur"] = None
-    losses.add("not_an_event")
+    losses.add(HealthCode.NOT_AN_EVENT)
     return None
 
 
@@ -85,7 +86,7 @@ def lenient(text: bytes, losses: Losses) -> Any:
         value = json.loads(mended, strict=False, parse_float=Decimal, parse_constant=str)
     except ArithmeticError:
         raise ValueError("a number is out of range") from None
-    losses.add("repaired")
+    losses.add(HealthCode.REPAIRED)
     return _without_surrogates(value)
 
 

@@ -20,6 +20,7 @@ from tapeline.readers.chrome.vocabulary import (
     TORCH_KINDS,
     VIZTRACER_CALLS,
 )
+from tapeline.schema.health import HealthCode
 
 UNNAMED = "(unnamed)"
 # Older files do not tell record_function's ranges from operators.
@@ -40,7 +41,7 @@ def args_of(template: Template, losses: Losses) -> dict[str, Any]:
     try:
         return lenient(text, losses)
     except ValueError:
-        losses.add("damaged")
+        losses.add(HealthCode.DAMAGED)
         return {}
 
 

@@ -10,6 +10,7 @@ from tapeline.readers.chrome.records import Records, Template, numbered, numberi
 from tapeline.readers.chrome.slices import combined
 from tapeline.readers.chrome.tracks import Tracks
 from tapeline.readers.chrome.vocabulary import FLOW_KINDS_BY_CATEGORY
+from tapeline.schema.health import HealthCode
 
 _LAUNCH, _BACKWARD = FLOW_KINDS.index(FlowKind.LAUNCH), FLOW_KINDS.index(FlowKind.BACKWARD)
 _REVERSED = ", reversed"
@@ -51,7 +52,7 @@ class Linker:
         if not records.is_own:
             is_orphan = self._is_work.copy()
             is_orphan[flows.target[is_launch]] = False
-            records.losses.add("no_launch", is_orphan.sum())
+            records.losses.add(HealthCode.NO_LAUNCH, is_orphan.sum())
         # An arrow is surer than a sequence number, which each thread counts for itself.
         spans.flags[flows.target[flows.kind == _BACKWARD]] &= ~np.uint8(SpanFlag.HAS_LINK)
         return flows
@@ -103,7 +104,7 @@ class Linker:
         # torch puts an arrow's end on every runtime call, also those that launch nothing.
         is_lost = ~((kind == _LAUNCH) & (stage == 2) & at(self._is_call, span))
         is_lost[first] = is_lost[second] = False
-        records.losses.add("unmatched_flow", is_lost.sum())
+        records.losses.add(HealthCode.UNMATCHED_FLOW, is_lost.sum())
         first, second = np.where(is_reversed[first], (second, first), (first, second))
         source, target, kind = span[first], span[second], kind[first]
         # Such names as `async` are not torch's alone.

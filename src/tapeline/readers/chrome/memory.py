@@ -13,6 +13,7 @@ from tapeline.readers.chrome.losses import Losses
 from tapeline.readers.chrome.records import MemoryRows, Records, Template
 from tapeline.readers.chrome.tracks import Tracks
 from tapeline.readers.chrome.vocabulary import DEVICE_TYPES
+from tapeline.schema.health import HealthCode
 
 _MOST_BYTES = 1 << 50
 _MOST_DEVICES = 256
@@ -34,7 +35,7 @@ def heaps_of(
     # -1 is what a missing size reads as.
     is_valid = (device != NONE) & (rows.bytes > -_MOST_BYTES) & (rows.bytes < _MOST_BYTES)
     is_valid &= (rows.bytes != NONE) | (rows.address != NONE)
-    records.losses.add("not_an_event", (~is_valid).sum())
+    records.losses.add(HealthCode.NOT_AN_EVENT, (~is_valid).sum())
     heap = process * _MOST_DEVICES + device
     order = np.flatnonzero(is_valid & (rows.bytes != 0))
     order = order[np.lexsort((rows.time_ns[order], heap[order]))]
@@ -70,7 +71,7 @@ def _blocks(rows: MemoryRows, losses: Losses) -> tuple[Column, Column, Column]:
     is_alloc = rows.bytes > 0
     if (rows.address == NONE).all():
         made, freed, strays = forest.pairs(np.abs(rows.bytes), is_alloc)
-        losses.add("guessed_free", (freed != NONE).sum())
+        losses.add(HealthCode.GUESSED_FREE, (freed != NONE).sum())
     else:
         order = np.argsort(rows.address, kind="stable")
         is_same = rows.address[order[1:]] == rows.address[order[:-1]]
@@ -78,7 +79,7 @@ def _blocks(rows: MemoryRows, losses: Losses) -> tuple[Column, Column, Column]:
         following[order[:-1][is_same]] = order[1:][is_same]
         made = np.flatnonzero(is_alloc)
         freed = following[made]
-        losses.add("unseen_free", at(is_alloc, freed).sum())
+        losses.add(HealthCode.UNSEEN_FREE, at(is_alloc, freed).sum())
         strays = np.setdiff1d(np.flatnonzero(~is_alloc), freed)
     sizes = -rows.bytes[strays]
     # The running total tells how much else was there before, and stayed.

@@ -11,6 +11,7 @@ from tapeline.events.kinds import Kind
 from tapeline.readers.chrome.labels import UNNAMED, args_of, json_of
 from tapeline.readers.chrome.records import Records
 from tapeline.readers.chrome.tracks import Tracks
+from tapeline.schema.health import HealthCode
 
 _INSTANTS = ("i", "I", "n", "R")
 
@@ -34,7 +35,7 @@ def points_of(events: Events, records: Records, tracks: Tracks) -> Points:
             found.append((thread, events.labels.add(Label(Kind.MARK, name, args=json_of(args))), 0))
         for series, value in (args or {"": None}).items() if one.ph == "C" else ():
             if (number := _number(value)) is None:
-                records.losses.add("bad_counter", count)
+                records.losses.add(HealthCode.BAD_COUNTER, count)
                 continue
             is_only = len(args) == 1 and series in ("value", name)
             label = Label(Kind.COUNTER, name if is_only else f"{name} {series}")

@@ -17,6 +17,7 @@ from tapeline.readers.chrome.document import Document
 from tapeline.readers.chrome.event import REJECTED, Event, Id, encode, whole
 from tapeline.readers.chrome.losses import Losses
 from tapeline.readers.chrome.vocabulary import MEMORY_EVENT, TORCH_KINDS
+from tapeline.schema.health import HealthCode
 
 # These differ on every event of torch's. Kept as arguments, they would make a label per span.
 _SERIAL_ARGS = frozenset(
@@ -89,11 +90,17 @@ class Records:
         is_timed = is_known & self.by_template(lambda t: t.ph != "M")[rows.template]
         # TensorFlow ends its list with `{}`, in which there is nothing to lose.
         is_empty = self.by_template(lambda t: not any(t[:-1]) and t.args == b"{}")[rows.template]
-        losses.add("not_an_event", (is_blank & ~(is_empty & (rows.time_ns == times.MISSING))).sum())
-        losses.add("unsupported_event", (~is_known & ~is_blank).sum())
+        losses.add(
+            HealthCode.NOT_AN_EVENT,
+            (is_blank & ~(is_empty & (rows.time_ns == times.MISSING))).sum(),
+        )
+        losses.add(HealthCode.UNSUPPORTED_EVENT, (~is_known & ~is_blank).sum())
         beside = (self.header.get(key) for key in ("samples", "systemTraceEvents"))
-        losses.add("unsupported_event", sum(len(v) if type(v) is list else bool(v) for v in beside))
-        losses.add("no_timestamp", (is_timed & (rows.time_ns == times.MISSING)).sum())
+        losses.add(
+            HealthCode.UNSUPPORTED_EVENT,
+            sum(len(v) if type(v) is list else bool(v) for v in beside),
+        )
+        losses.add(HealthCode.NO_TIMESTAMP, (is_timed & (rows.time_ns == times.MISSING)).sum())
         self.rows = rows.take(is_timed & (rows.time_ns != times.MISSING))
         self.memory = self.memory.take(self.memory.time_ns != times.MISSING)
 

@@ -8,6 +8,7 @@ from tapeline.events import NONE, Column, Int32s, SpanFlag, Uint8s
 from tapeline.readers.chrome import forest, times
 from tapeline.readers.chrome.records import Records, Rows, numbered, numbering
 from tapeline.readers.chrome.tracks import id_key
+from tapeline.schema.health import HealthCode
 
 
 @dataclass
@@ -18,7 +19,7 @@ class Slices(Rows):
 
 def slices_of(records: Records, last_ns: int) -> Slices:
     complete = records.where(lambda template: template.ph == "X")
-    records.losses.add("no_duration", (complete.dur_ns == times.MISSING).sum())
+    records.losses.add(HealthCode.NO_DURATION, (complete.dur_ns == times.MISSING).sum())
     complete.dur_ns = complete.dur_ns.clip(0)
     parts = [Slices.of(len(complete), **vars(complete), closer=NONE)]
 
@@ -54,10 +55,11 @@ def _paired(records: Records, rows: Rows, group: Column, last_ns: int) -> Slices
     is_open = ends == NONE
     names = numbered((template.name for template in records.templates), numbering())[rows.template]
     is_named = records.by_template(lambda template: bool(template.name))[rows.template]
-    records.losses.add("unmatched_begin", is_open.sum())
-    records.losses.add("unmatched_end", len(strays))
+    records.losses.add(HealthCode.UNMATCHED_BEGIN, is_open.sum())
+    records.losses.add(HealthCode.UNMATCHED_END, len(strays))
     records.losses.add(
-        "mismatched_end", (~is_open & is_named[ends] & (names[begins] != names[ends])).sum()
+        HealthCode.MISMATCHED_END,
+        (~is_open & is_named[ends] & (names[begins] != names[ends])).sum(),
     )
     found = rows.take(begins)
     found.dur_ns = np.where(is_open, last_ns, rows.time_ns[ends]) - found.time_ns

@@ -9,6 +9,7 @@ from tapeline.readers.chrome.records import Records
 from tapeline.readers.chrome.slices import Slices
 from tapeline.readers.chrome.tracks import Tracks
 from tapeline.readers.chrome.vocabulary import DEVICE_NOTES, VIZTRACER_CALLS
+from tapeline.schema.health import HealthCode
 
 # Of spans with the same start and end, which holds which.
 _OUTSIDE_IN = dict.fromkeys(SPAN_KINDS, 2) | {Kind.PYTHON: 0, Kind.USER: 1, Kind.RUNTIME: 3}
@@ -83,7 +84,7 @@ def spans_of(
     is_odd = np.array([t.cat not in DEVICE_NOTES for t in templates], bool)[sort]
     # Likewise, a range begins inside one traced Python call and ends inside another.
     is_odd &= ~is_async & ~is_kind(Kind.PYTHON, *DEVICE_WORK)
-    records.losses.add("overlapping_spans", _overlaps_among(spans, is_odd[order]))
+    records.losses.add(HealthCode.OVERLAPPING_SPANS, _overlaps_among(spans, is_odd[order]))
     if records.is_own:
         corrections.apply(records, tracks, spans)
     else:

@@ -11,6 +11,7 @@ from tapeline.events.kinds import Kind
 from tapeline.readers.chrome import limits
 from tapeline.readers.chrome.event import text_of, whole
 from tapeline.readers.chrome.losses import Losses
+from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import Origin
 
 _TORCH_CALL = re.compile(r"(?P<file>.+?)\((?P<line>\d{1,9})\): (?P<function>.+)")
@@ -48,7 +49,7 @@ def stated_stack(events: Events, args: dict[str, Any], losses: Losses) -> int:
     """That of a `Call stack` argument, which lists the innermost frame first."""
     stack = 0
     calls = (text_of(args.get("Call stack")) or "").split(";")
-    losses["stack_cut"] |= len(calls) > limits.STACK_FRAMES
+    losses[HealthCode.STACK_CUT] |= len(calls) > limits.STACK_FRAMES
     for call in reversed(calls[: limits.STACK_FRAMES]):
         stack = _called(events, stack, call.strip())
     return stack
@@ -92,7 +93,7 @@ def add_traced_stacks(events: Events, spans: Spans, losses: Losses) -> None:
             else:
                 stack = _called_too_deep(events, outer, depths[outer], name)
                 depths.setdefault(stack, limits.STACK_FRAMES + 1)
-                losses["stack_cut"] = 1
+                losses[HealthCode.STACK_CUT] = 1
             known[key] = stack
         found[index] = stack
     stacks = np.array(found, np.int32)

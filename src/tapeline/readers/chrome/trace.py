@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from io import BufferedReader
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -34,6 +35,7 @@ from tapeline.readers.chrome.source import text_blocks
 from tapeline.readers.chrome.spans import spans_of
 from tapeline.readers.chrome.stacks import origin_of
 from tapeline.readers.chrome.tracks import Tracks
+from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import Origin
 
 # Later than this, in 2001, a time is taken to count from 1970 and not from a boot or a start.
@@ -54,7 +56,9 @@ class ChromeTrace(Events):
                 if not folder or not isinstance(refusal, limits.NotATrace):
                     raise TraceError(f"{path} {refusal}") from None
                 reason = str(refusal).partition(". ")[0]
-                self.health.append(Health(None, "not_a_trace", 1, f"{_name(path)} {reason}."))
+                self.health.append(
+                    Health(None, HealthCode.NOT_A_TRACE, 1, f"{_name(path)} {reason}.")
+                )
         if not files:
             raise TraceError(f"{folder} holds no trace. {self.health[0].message}")
         self.origin_ns = zero_ns = min(file.zero_ns for file in files)
@@ -146,7 +150,7 @@ class _File:
         keeps_times = self.records.is_own and 0 <= self.first_ns < _WALL_CLOCK_NS
         self.zero_ns = self.base_ns + (0 if keeps_times else self.first_ns)
 
-    def _blocks(self, file: BinaryIO, losses: Losses) -> Iterator[bytes]:
+    def _blocks(self, file: BufferedReader, losses: Losses) -> Iterator[bytes]:
         size = max(1, self.path.stat().st_size)
         for block in text_blocks(file, losses):
             progress.announce(f"reading {_name(self.path)}: {file.tell() / size:.0%}")
@@ -170,9 +174,9 @@ def _base_ns(value: object) -> int:
 
 
 def _why_empty(losses: Losses) -> str:
-    if losses["no_timestamp"]:
+    if losses[HealthCode.NO_TIMESTAMP]:
         return "has no event with a usable `ts`. Times must be numbers of microseconds."
-    if losses["cut_short"] or losses["damaged"]:
+    if losses[HealthCode.CUT_SHORT] or losses[HealthCode.DAMAGED]:
         return "is cut short or damaged, and has no whole event. Copy it again."
     return "holds no trace events. Was the profiler running while the program did its work?"
 

@@ -20,6 +20,7 @@ from tapeline.readers.chrome.vocabulary import (
     TENSORFLOW_STREAM,
     TORCH_KINDS,
 )
+from tapeline.schema.health import HealthCode
 
 _Time = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _StepNumber = Annotated[int, msgspec.Meta(ge=NONE, lt=2**31)]
@@ -108,7 +109,7 @@ class Tracks:
             name=self._name(pid) or (text_of(pid) if is_named_by_pid else None) or None,
             source=self._source,
             is_worker=about.get("worker") is True,
-            complete=not self._records.losses["cut_short"],
+            complete=not self._records.losses[HealthCode.CUT_SHORT],
         )
         self._events.processes.append(process)
 
@@ -122,7 +123,7 @@ class Tracks:
                 found_by, tid, edges = msgspec.convert(about["steps"], _Steps)
                 numbers = msgspec.convert(about.get("step_numbers", []), list[_StepNumber])
             except msgspec.ValidationError:
-                self._records.losses.add("damaged")
+                self._records.losses.add(HealthCode.DAMAGED)
                 continue
             thread = self.thread_of(Template("X", None, None, pid, tid, None, b"{}"))
             process.stated_steps = (

@@ -44,6 +44,7 @@ from tapeline.readers.tape.file import (
 from tapeline.readers.tape.health import health_of, health_of_job, state_of
 from tapeline.readers.tape.notes import Definitions
 from tapeline.readers.tape.windows import Windows
+from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import (
     KINETO_SUFFIX,
     SKIPPED_SUFFIX,
@@ -55,6 +56,8 @@ from tapeline.schema.layout import (
 
 
 class Tape(Events):
+    """The events of a tape's files. Each set of columns is read when it is first asked for."""
+
     def __init__(self, paths: Sequence[Path], only_latest: bool = False) -> None:
         super().__init__()
         files = list(self._open(paths, only_latest))
@@ -91,10 +94,6 @@ class Tape(Events):
         stated = self._readers[process].definitions.process.get("kineto_start_ns")
         return stated if isinstance(stated, int) and 0 < stated < 2**62 else 0
 
-    def shift_clocks(self, shifts_ns: Sequence[int]) -> None:
-        for reader, shift in zip(self._readers, shifts_ns, strict=True):
-            reader._clock.offset_ns += shift
-
     def label_with_id(self, process: int, recorded_id: int) -> int:
         return int(self._readers[process].definitions.labels(np.array([recorded_id % 2**32]))[0])
 
@@ -105,7 +104,7 @@ class Tape(Events):
             progress.announce(f"opening file {number:,} of {len(paths):,}")
             if path.name.lower().endswith(SKIPPED_SUFFIX):
                 message = path.read_bytes()[:1000].decode(errors="replace")
-                self.health.append(Health(None, "not_recorded", 1, message))
+                self.health.append(Health(None, HealthCode.NOT_RECORDED, 1, message))
                 continue
             try:
                 yield TapeFile(path, may_go=is_turning, only_latest=only_latest)
@@ -113,7 +112,7 @@ class Tape(Events):
                 continue
             except EmptyFileError as error:
                 message = f"{error} The disk was full, or the copy is cut short."
-                self.health.append(Health(None, "cut_short", 1, message))
+                self.health.append(Health(None, HealthCode.CUT_SHORT, 1, message))
 
     @cached_property
     def spans(self) -> Spans:
@@ -168,6 +167,8 @@ def _removes_files(paths: Sequence[Path]) -> bool:
 
 
 class _ProcessReader:
+    """Reads one process's file, into the pools that all of them share."""
+
     def __init__(self, events: Events, file: TapeFile, number: int, start_ns: int) -> None:
         self._events, self._file, self._number = events, file, number
         self.definitions = definitions = Definitions(events, file.notes, bool(file.horizon))
@@ -204,7 +205,9 @@ class _ProcessReader:
             )
 
         file = self._file
-        lacks_operators = any(code == "no_operators" for code, _ in self.definitions.health)
+        lacks_operators = any(
+            code == HealthCode.NO_OPERATORS for code, _ in self.definitions.health
+        )
         costs = event_costs(file, self._clock.ns_per_tick, self.definitions.process)
         job_age_ns = file.start.monotonic_ns - file.job_start_ns
         knows_age = file.dropped_files and file.job_start_ns and 0 < job_age_ns < 2**60

@@ -21,6 +21,7 @@ from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
 from tapeline.readers.tape.clock import Clock
 from tapeline.readers.tape.file import TapeFile
 from tapeline.readers.tape.notes import Definitions
+from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import ChunkKind
 
 _DEVICE_SHIFT = 56
@@ -45,7 +46,7 @@ class DeviceWork:
         # A ring drops launches by design, and a live file is too large to go through each time.
         if self._threads and not (file.horizon or file.is_live) and (count := self._orphans()):
             message = "Device work has no line or module, because its launch was not seen."
-            events.health.append(Health(process.process, "no_launch", count, message))
+            events.health.append(Health(process.process, HealthCode.NO_LAUNCH, count, message))
 
     def _batches(self, kind: ChunkKind) -> Iterator[Column]:
         for lane in self._file.lanes(kind):

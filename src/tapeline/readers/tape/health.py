@@ -7,35 +7,42 @@ from collections.abc import Iterator, Sequence
 from tapeline.readers.tape.file import TapeFile
 from tapeline.readers.tape.notes import Definitions
 from tapeline.readers.tape.windows import Windows
+from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import ChunkKind, FileFlag, FileState, Loss
 
 _MORE_ROOM = "Record to a disk with more room, or with a larger --ring."
 _LOSSES = {
-    Loss.TEXT_CUT: ("text_cut", "Very long names were cut, and such shapes or arguments left out."),
+    Loss.TEXT_CUT: (
+        HealthCode.TEXT_CUT,
+        "Very long names were cut, and such shapes or arguments left out.",
+    ),
     Loss.TOO_MANY_OPEN_SPANS: (
-        "too_many_open_spans",
+        HealthCode.TOO_MANY_OPEN_SPANS,
         "Spans were dropped: a thread had 262,144 open at once.",
     ),
-    Loss.STACK_CUT: ("stack_cut", "Stacks deeper than 2,048 frames lost their outer frames."),
+    Loss.STACK_CUT: (
+        HealthCode.STACK_CUT,
+        "Stacks deeper than 2,048 frames lost their outer frames.",
+    ),
     Loss.TORN_SAMPLE: (
-        "torn_sample",
+        HealthCode.TORN_SAMPLE,
         "Stacks changed while being sampled; their time went to the next sample.",
     ),
     Loss.INTERNAL_ERROR: (
-        "internal_error",
+        HealthCode.INTERNAL_ERROR,
         "Events were dropped after a fault in tapeline, such as lack of memory.",
     ),
     Loss.NO_ROOM_IN_RING: (
-        "ring_too_small",
+        HealthCode.RING_TOO_SMALL,
         f"Source, names or live allocations found no room. {_MORE_ROOM}",
     ),
     Loss.DISK_NEARLY_FULL: (
-        "disk_nearly_full",
+        HealthCode.DISK_NEARLY_FULL,
         "The tape stopped growing, since nine tenths of the space that was free at the start had "
         "been used.",
     ),
     Loss.CLOCK_JUMP: (
-        "clock_jumped",
+        HealthCode.CLOCK_JUMPED,
         "The machine slept or was moved during the run. That time is left out.",
     ),
 }
@@ -52,29 +59,37 @@ def health_of(
 ) -> Iterator[tuple[str, int, str]]:
     has_events = file.latest or file.count(ChunkKind.SAMPLES)
     if file.is_live and has_events:
-        yield "live", 1, "Still recording: this is what it had written so far."
+        yield HealthCode.LIVE, 1, "Still recording: this is what it had written so far."
     elif file.state == FileState.RECORDING and has_events and not _was_dismissed(file, definitions):
         kept = "Finished spans are kept."
         if file.flags & FileFlag.IS_COPIED:
             kept = "Its last moments may not have reached the network filesystem."
-        yield "died", 1, f"Ended abruptly (killed, crashed or os._exit). {kept}"
+        yield HealthCode.DIED, 1, f"Ended abruptly (killed, crashed or os._exit). {kept}"
     elif file.state == FileState.FAILED:
         is_full = file.error in (errno.ENOSPC, errno.EDQUOT)
         yield (
-            "disk_full" if is_full else "write_failed",
+            HealthCode.DISK_FULL if is_full else HealthCode.WRITE_FAILED,
             1,
             f"Recording stopped early: {os.strerror(file.error)}. The program ran on.",
         )
     elif file.state == FileState.FULL and not _option(definitions, "max_size"):
-        yield "ring_too_small", 1, f"Recording stopped: its threads filled its file. {_MORE_ROOM}"
+        yield (
+            HealthCode.RING_TOO_SMALL,
+            1,
+            f"Recording stopped: its threads filled its file. {_MORE_ROOM}",
+        )
     elif file.state == FileState.FULL:
-        yield "size_limit", 1, "Recording stopped at max_size. The program ran on."
+        yield HealthCode.SIZE_LIMIT, 1, "Recording stopped at max_size. The program ran on."
     yield from _gaps(file, definitions, windows)
     if file.is_cut_short:
-        yield "cut_short", 1, f"{file.path.name} is cut short. Copy it again to see the rest."
+        yield (
+            HealthCode.CUT_SHORT,
+            1,
+            f"{file.path.name} is cut short. Copy it again to see the rest.",
+        )
     if file.lost_bytes or definitions.damaged:
         yield (
-            "damaged",
+            HealthCode.DAMAGED,
             file.lost_bytes // 4096 + definitions.damaged or 1,
             f"Parts of {file.path.name} are damaged, and were skipped.",
         )
@@ -83,8 +98,8 @@ def health_of(
         harmless = max(5, file.count(ChunkKind.SAMPLES) // 50) if loss == Loss.TORN_SAMPLE else 0
         if file.losses[loss] > harmless:
             yield code, file.losses[loss] % 2**63, message
-    for (code, message), count in definitions.health.items():
-        yield code, count, message
+    for (stated, message), count in definitions.health.items():
+        yield stated, count, message
 
 
 def health_of_job(files: Sequence[TapeFile]) -> Iterator[tuple[str, int, str]]:
@@ -93,7 +108,7 @@ def health_of_job(files: Sequence[TapeFile]) -> Iterator[tuple[str, int, str]]:
     of_hosts = {file.clock_id or file.path: file.dropped_files for file in files}
     if count := sum(of_hosts.values()) % 2**63:
         yield (
-            "processes_dropped",
+            HealthCode.PROCESSES_DROPPED,
             count,
             "To stay within its size, the tape left out the recordings that had ended first.",
         )
@@ -113,24 +128,32 @@ def _gaps(
         if _option(definitions, "ring"):
             cause = "The ring has dropped the oldest events."
         counts = " Hits and times from --lines are those of the whole run."
-        yield "ring", 1, cause + counts * bool(_option(definitions, "lines"))
+        yield HealthCode.RING, 1, cause + counts * bool(_option(definitions, "lines"))
     steps, counted = _option(definitions, "steps"), definitions.process.get("steps_counted")
     stalls = file.losses[Loss.STALL] % 2**63
     pauses = len(windows.pauses) + (not steps and bool(file.is_paused))
     if stalls:
         yield (
-            "stalled",
+            HealthCode.STALLED,
             stalls,
             "Recording paused until its file could be written again, so that the program need not "
             "wait. What happened meanwhile is left out. Record to a local disk.",
         )
     if steps and windows.is_empty and counted:
-        yield "steps_not_reached", 1, f"Steps {steps} never came: the program ran {counted}."
+        yield (
+            HealthCode.STEPS_NOT_REACHED,
+            1,
+            f"Steps {steps} never came: the program ran {counted}.",
+        )
     elif not steps and windows.is_empty:
-        yield "paused", 1, "Paused from the start, so nothing is recorded. Use `tapeline resume`."
+        yield (
+            HealthCode.PAUSED,
+            1,
+            "Paused from the start, so nothing is recorded. Use `tapeline resume`.",
+        )
     elif pauses > stalls:
         yield (
-            "paused",
+            HealthCode.PAUSED,
             pauses - stalls,
             "Recording was paused. What happened meanwhile is left out.",
         )

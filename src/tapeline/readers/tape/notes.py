@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-import io
+import importlib.util
 import itertools
 import json
 import re
-import tokenize
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +19,7 @@ from tapeline.events.sources import WHY_MISSING
 from tapeline.masking import mask_source
 from tapeline.readers.tape.file import Anchor, Note
 from tapeline.readers.tape.outline import Outline
+from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import LabelKind, NoteKind, Origin
 
 _LABEL_KINDS: dict[int, Kind] = {
@@ -72,15 +72,20 @@ class Definitions:
     def thread_name(self, tid: int) -> str | None:
         return self._python_names.get(tid) or self._system_names.get(tid) or None
 
+    def _add_source(self, file: str, data: bytes) -> None:
+        try:
+            text = importlib.util.decode_source(data)
+        except (SyntaxError, UnicodeError, LookupError):
+            return self._events.sources.explain(file, HealthCode.SOURCE_UNREADABLE)
+        if file == _COMMAND:
+            file = self._command = _name_for_command(self._events, text)
+        self._events.sources.add(file, text)
+        self._outlines[file] = _outline_of(text)
+
     def _add(self, note: Note) -> None:
         events, numbers = self._events, note.numbers
         if note.kind == NoteKind.SOURCE:
-            file, text = _text(note.texts[0]), _source_text(note.texts[1])
-            if file == _COMMAND:
-                file = self._command = _name_for_command(events, text)
-            events.sources.add(file, text)
-            self._outlines[file] = _outline_of(text)
-            return
+            return self._add_source(_text(note.texts[0]), note.texts[1])
         texts = [_text(text) for text in note.texts]
         match note.kind:
             case NoteKind.PROCESS:
@@ -129,7 +134,7 @@ class Definitions:
             return _GENERATED if _COMMAND in self._events.sources else _COMMAND
         outline = self._outlines.get(file)
         if outline and outline.contradicts(function, first_line):
-            self._events.sources.explain(file, "source_changed")
+            self._events.sources.explain(file, HealthCode.SOURCE_CHANGED)
         return file or _GENERATED
 
     def _module(self, within: int, model: str, path: str, class_name: str) -> Module:
@@ -202,15 +207,6 @@ def _text(data: bytes) -> str:
     with contextlib.suppress(UnicodeDecodeError):
         return data.decode(errors="surrogatepass").encode(errors="backslashreplace").decode()
     return data.decode(errors="backslashreplace")
-
-
-def _source_text(data: bytes) -> str:
-    """Decoded as Python would: with its BOM, coding line and any line ending."""
-    try:
-        text = data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0])
-    except (SyntaxError, UnicodeError, LookupError):
-        text = _text(data)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 _outline_of = functools.lru_cache(maxsize=64)(Outline)  # a job's processes have the same files

@@ -21,6 +21,7 @@ from tapeline.record import notes
 from tapeline.record.config import Config
 from tapeline.record.engines import kineto_file
 from tapeline.record.patches import Patches
+from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import FORWARDED_SPAN, KINETO_SUFFIX, PROCESS_SUFFIX
 
 _TAKEN = "The program runs a profiler of torch's itself, and the Kineto engine cannot share it."
@@ -94,7 +95,7 @@ class KinetoEngine:
         if not self._profiler or not self._can_stop():
             return False
         message = f"Later operators and steps are not recorded. {reason}"
-        notes.report("no_operators", message, aloud=True)
+        notes.report(HealthCode.NO_OPERATORS, message, aloud=True)
         self.finish()
         return True
 
@@ -147,7 +148,9 @@ class KinetoEngine:
             if sys.getprofile() is self._tracer:
                 sys.setprofile(None)
         if self._has_muted_torch:
-            notes.report("no_operators", "The Kineto engine records no operators after a fork.")
+            notes.report(
+                HealthCode.NO_OPERATORS, "The Kineto engine records no operators after a fork."
+            )
 
     def _abandon(self) -> None:
         # Kept, because destroying it would stop a profiler from where that is not safe.
@@ -168,7 +171,7 @@ def _options(torch: ModuleType, config: Config) -> dict[str, Any]:
     if options["with_stack"] and sys.getprofile():
         options["with_stack"] = False
         message = "Operators have no lines or layers: another profiler is using sys.setprofile."
-        notes.report("hook_taken", message, aloud=True)
+        notes.report(HealthCode.HOOK_TAKEN, message, aloud=True)
     # torch sees either allocations or every thread, and older versions never the latter.
     with contextlib.suppress(TypeError):
         if not config.memory:
@@ -178,7 +181,7 @@ def _options(torch: ModuleType, config: Config) -> dict[str, Any]:
 
 
 def _report_loss(reason: str) -> None:
-    notes.report("no_operators", f"Operators are missing. {reason}", aloud=True)
+    notes.report(HealthCode.NO_OPERATORS, f"Operators are missing. {reason}", aloud=True)
 
 
 @contextlib.contextmanager

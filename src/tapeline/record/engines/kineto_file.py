@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from tapeline import system
 from tapeline.record import notes
+from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import KINETO_SUFFIX
 from tapeline.scratch import Scratch
 
@@ -90,7 +91,9 @@ def _events(text: str, at: int) -> Iterator[dict[str, Any]]:
         except ValueError:
             unreadable += 1
     if unreadable:
-        notes.report("damaged", f"torch wrote {unreadable:,} events that are not valid JSON.")
+        notes.report(
+            HealthCode.DAMAGED, f"torch wrote {unreadable:,} events that are not valid JSON."
+        )
 
 
 def _parsed(text: str) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from tapeline.record import devices, notes
 from tapeline.record.config import Config, engine_of
 from tapeline.record.hooks import gpu_support
 from tapeline.record.patches import Patches
+from tapeline.schema.health import HealthCode
 
 _attached: "GpuHooks | None" = None
 # CUDA starts on one thread, and a pause can come on another.
@@ -143,8 +144,12 @@ class GpuHooks:
 
     def _do_without_cupti(self, torch: ModuleType, reason: str) -> None:
         if self._config.gpu == "cupti":
-            return notes.report("no_device_time", f"Kernels are missing: {reason}.", aloud=True)
-        notes.report("events_fallback", f"The GPU is timed by operator, not by kernel: {reason}.")
+            return notes.report(
+                HealthCode.NO_DEVICE_TIME, f"Kernels are missing: {reason}.", aloud=True
+            )
+        notes.report(
+            HealthCode.EVENTS_FALLBACK, f"The GPU is timed by operator, not by kernel: {reason}."
+        )
         self._time_cuda(torch)
 
     def _time_cuda(self, torch: ModuleType) -> None:
@@ -177,7 +182,7 @@ def _watch_memory(torch: ModuleType) -> None:
         except RecordingError as error:
             reason = str(error)
     if reason:
-        notes.report("no_device_memory", f"GPU memory is not recorded. {reason}")
+        notes.report(HealthCode.NO_DEVICE_MEMORY, f"GPU memory is not recorded. {reason}")
 
 
 @functools.cache

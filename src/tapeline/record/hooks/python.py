@@ -9,6 +9,7 @@ from tapeline import _native
 from tapeline.record import notes
 from tapeline.record.config import Config
 from tapeline.record.hooks import rehearsal
+from tapeline.schema.health import HealthCode
 
 _TAKEN = "The option {} is off: a debugger, coverage tool or other profiler is using {}."
 _DISPLACED = "The program called {}, which ended the option {} early."
@@ -27,7 +28,7 @@ class PythonHooks:
             self._install_frame_readers()
         elif not _native.IS_NATIVE:
             notes.report(
-                "no_sampler",
+                HealthCode.NO_SAMPLER,
                 "Python time, calls and lines are not recorded: that needs Linux.",
                 aloud=config.calls or config.lines,
             )
@@ -35,7 +36,7 @@ class PythonHooks:
             name for name in ("stacks", "sample", "calls", "lines") if vars(config)[name]
         ]:
             notes.report(
-                "unknown_python",
+                HealthCode.UNKNOWN_PYTHON,
                 f"tapeline cannot read the frames of Python {sys.version.split()[0]}, so these "
                 f"options are off: {', '.join(asked)}. Use Python 3.11 to 3.14, with the GIL.",
                 aloud=True,
@@ -46,7 +47,7 @@ class PythonHooks:
         self._samples = self._config.sample and _native.can_sample()
         if self._config.sample and not self._samples:
             notes.report(
-                "no_sampler",
+                HealthCode.NO_SAMPLER,
                 "Python time is not sampled: this system forbids process_vm_readv. "
                 "In Docker, add --cap-add SYS_PTRACE.",
             )
@@ -58,13 +59,17 @@ class PythonHooks:
                 self._lines = True
                 threading.settrace(hook)
             else:
-                notes.report("hook_taken", _TAKEN.format("lines", "sys.settrace"), aloud=True)
+                notes.report(
+                    HealthCode.HOOK_TAKEN, _TAKEN.format("lines", "sys.settrace"), aloud=True
+                )
         if self._config.calls:
             if hook := _native.trace_calls():
                 self._calls = True
                 threading.setprofile(hook)
             else:
-                notes.report("hook_taken", _TAKEN.format("calls", "sys.setprofile"), aloud=True)
+                notes.report(
+                    HealthCode.HOOK_TAKEN, _TAKEN.format("calls", "sys.setprofile"), aloud=True
+                )
 
     def start_sampler(self) -> None:
         _native.start_sampling(self._samples, self._config.memory)
@@ -73,11 +78,11 @@ class PythonHooks:
         if self._calls:
             threading.setprofile(None)
             if not _native.untrace_calls():
-                notes.report("hook_taken", _DISPLACED.format("sys.setprofile", "calls"))
+                notes.report(HealthCode.HOOK_TAKEN, _DISPLACED.format("sys.setprofile", "calls"))
         if self._lines:
             threading.settrace(None)
             if not _native.untrace_lines()[0]:
-                notes.report("hook_taken", _DISPLACED.format("sys.settrace", "lines"))
+                notes.report(HealthCode.HOOK_TAKEN, _DISPLACED.format("sys.settrace", "lines"))
         self._calls = self._lines = False
         with contextlib.suppress(ValueError):
             gc.callbacks.remove(_native.on_collection)

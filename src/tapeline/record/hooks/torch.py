@@ -16,12 +16,15 @@ from tapeline.record.engines.phase_spans import PhaseSpans
 from tapeline.record.hooks import compiler_spans
 from tapeline.record.hooks.gpu import GpuHooks
 from tapeline.record.patches import Patches
+from tapeline.schema.health import HealthCode
 
 _MISSING = "Operators, tensor memory, device work and layers' backward time are not recorded."
 _BY_KINETO = "torch's own profiler can record a few steps: --engine kineto --steps 10:20."
 
 
 class TorchHooks:
+    """Starts the engine and the other hooks on torch, once the program has imported it."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._patches = Patches()
@@ -51,7 +54,7 @@ class TorchHooks:
         if self._attachment:
             self._attachment.continue_in_child()
         if self._why_no_operators:
-            notes.report("no_operators", self._why_no_operators)
+            notes.report(HealthCode.NO_OPERATORS, self._why_no_operators)
 
     def flush_devices(self) -> None:
         self._gpu.flush()
@@ -77,7 +80,9 @@ class TorchHooks:
             except (RecordingError, OSError) as error:
                 remedy = f" {_BY_KINETO}" * self._engine.is_a_preference
                 self._why_no_operators = f"{_MISSING} {error}{remedy}"
-                notes.report("no_operators", self._why_no_operators, aloud=not notes.fact("forked"))
+                notes.report(
+                    HealthCode.NO_OPERATORS, self._why_no_operators, aloud=not notes.fact("forked")
+                )
         if self._engine.writes_tape:
             names_layers = bool(_native.KNOWS_FRAMES and self._config.stacks)
             if names_layers:

@@ -3,16 +3,18 @@
 import contextlib
 import contextvars
 import functools
+import inspect
 import itertools
 import struct
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
 from tapeline.record.portable.chunks import now
 from tapeline.record.portable.tape import CodeSettings, PortableTape
+from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import ChunkKind, LabelKind, NoteKind
 
 _SPAN = struct.Struct("<qqqQIII")
@@ -30,7 +32,12 @@ class _Entry:
     parent: "_Entry | None"
     label: Callable[[], int]  # asked for again at the end, as a ring may have dropped it by then
     stack: int
-    covered: int = 0
+    previous: "_Entry | None"  # the last that its task had open, which need not be its parent
+    generator: int | None  # the id of the frame that it is suspended with
+    covered: int = 0  # by children; where they overlap, once
+    open_children: int = 0
+    covered_since: int = 0
+    overlaps: bool = False
     forwarded: Any = None
 
     @property
@@ -108,10 +115,19 @@ def push(name: str, **args: object) -> None:
 
 def pop() -> None:
     """Close the span that the latest push() opened."""
-    if _thread.pushed:
-        _thread.pushed.pop().__exit__()
+    if pushed := _thread.pushed:
+        pushed.pop(_latest_of_this_task(pushed)).__exit__()
     elif is_recording():
         state.on_unmatched_pop()
+
+
+def _latest_of_this_task(pushed: list[Span]) -> int:
+    """An index. Failing that, the thread's latest."""
+    for entry in _opened_by_this_task():
+        for index in reversed(range(len(pushed))):
+            if pushed[index]._entries[-1][1] is entry:
+                return index
+    return -1
 
 
 def mark(name: str, **args: object) -> None:
@@ -151,7 +167,7 @@ def on_collection(phase: str, info: dict[str, int]) -> None:
         name = f"gc generation {info['generation']}"
         _thread.pushed.append(Span(LabelKind.GARBAGE_COLLECTION, name).__enter__())
     elif _thread.pushed and _thread.pushed[-1]._kind == LabelKind.GARBAGE_COLLECTION:
-        pop()
+        _thread.pushed.pop().__exit__()
 
 
 def _tape_with_lane() -> PortableTape | None:
@@ -169,7 +185,10 @@ def _label(
     text = state.encode_args(args) if args else ""
     if max(len(name), len(text)) > _LONGEST_TEXT:
         tape.note(
-            NoteKind.HEALTH, (1,), "text_cut", "Long names were cut, and long arguments left out."
+            NoteKind.HEALTH,
+            (1,),
+            HealthCode.TEXT_CUT,
+            "Long names were cut, and long arguments left out.",
         )
         name, text = name[:_LONGEST_TEXT], text if len(text) <= _LONGEST_TEXT else ""
     return functools.partial(tape.define, NoteKind.LABEL, (kind,), name, "", "", text)
@@ -179,15 +198,52 @@ def _stack(tape: PortableTape) -> int:
     return tape.define_stack(sys._getframe(), state.code_settings) if state.has_stacks else 0
 
 
+def _opened_by_this_task() -> Iterator[_Entry]:
+    """Those that are still open on this thread, latest first."""
+    entry = _innermost.get()
+    while entry:
+        if entry in _open and entry.lane == _thread.lane:
+            yield entry
+        entry = entry.previous
+
+
+def _running_generators() -> list[int]:
+    """The ids of their frames, innermost first. A context manager's spans enclose its block."""
+    found = []
+    frame = sys._getframe()
+    while frame.f_back and not frame.f_code.co_flags & inspect.CO_COROUTINE:
+        is_generator = frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR)
+        if is_generator and frame.f_back.f_code.co_filename != contextlib.__file__:
+            found.append(id(frame))
+        frame = frame.f_back
+    return found
+
+
+def _parent_within(generators: list[int]) -> _Entry | None:
+    """A generator's span holds what the generator does, and not what its consumer does."""
+    found = (
+        one
+        for owner in (*generators, None)
+        for one in _opened_by_this_task()
+        if one.generator == owner
+    )
+    parent = next(found, None)
+    for passed in itertools.takewhile(lambda one: one is not parent, _opened_by_this_task()):
+        passed.overlaps = True
+    return parent
+
+
 def _begin(kind: LabelKind, name: str, args: dict[str, object]) -> _Entry | None:
     if not (tape := _tape_with_lane()):
         return None
-    parent = _innermost.get()
-    while parent and (parent not in _open or parent.lane != _thread.lane):
-        parent = parent.parent
+    generators, previous = _running_generators(), next(_opened_by_this_task(), None)
+    parent, owner = _parent_within(generators), next(iter(generators), None)
     label, stack = _label(tape, kind, name, args), _stack(tape)
     _thread.latest = max(now(), _thread.latest + 1)
-    entry = _Entry(tape, _thread.lane, _thread.latest, parent, label, stack)
+    entry = _Entry(tape, _thread.lane, _thread.latest, parent, label, stack, previous, owner)
+    if parent:
+        parent.covered_since = parent.covered_since if parent.open_children else entry.start
+        parent.open_children += 1
     _open.add(entry)
     _innermost.set(entry)
     if state.forward_to and kind != LabelKind.GARBAGE_COLLECTION:
@@ -203,12 +259,16 @@ def _end(entry: _Entry) -> None:
     if entry not in _open:
         return
     _open.discard(entry)
-    duration = max(0, now() - entry.start)
-    if entry.parent:
-        entry.parent.covered += duration
-    is_nested = _innermost.get() is entry and entry.covered <= duration
+    end = max(now(), entry.start)
+    duration = end - entry.start
+    if entry.open_children:
+        entry.covered += end - entry.covered_since
+    if parent := entry.parent:
+        parent.open_children -= 1
+        parent.covered += 0 if parent.open_children else end - parent.covered_since
+    is_nested = _innermost.get() is entry and entry.covered <= duration and not entry.overlaps
     if _innermost.get() is entry:
-        _innermost.set(entry.parent)
+        _innermost.set(entry.previous)
     covered = min(entry.covered, duration) | (0 if is_nested else _OVERLAPS)
     record = (entry.start, entry.parent_start, duration, covered, entry.label(), entry.stack, 0)
     entry.tape.append(ChunkKind.SPANS, entry.lane, _SPAN.pack(*record))

@@ -39,6 +39,7 @@ class ProcessName:
     rank: int | None
     host: str | None
     pid: int | None
+    main_tid: int | None
     start_ns: int
     end_ns: int
     gaps: list[tuple[int, int]]  # in which it ran unrecorded
@@ -76,7 +77,9 @@ def report_of(tables: Tables) -> Report:
         summary,
         events.is_imported,
         [
-            ProcessName(p.name, p.rank, p.host, p.pid, p.start_ns, p.end_ns, p.gaps)
+            ProcessName(
+                p.name, p.rank, p.host, p.pid, p.main_thread_id, p.start_ns, p.end_ns, p.gaps
+            )
             for p in events.processes
         ],
         events.threads,

@@ -80,7 +80,8 @@ def _costs(tables: Tables) -> dict[str, list[_Cost]]:
     parent = at(nesting.nearest(on_host, spans.parent), above, NONE)
     paths, path = _paths(tables, on_host | on_device, parent)
     own_ns = structure.work_ns if has_python else spans.self_ns
-    columns = tables.from_columns(
+    columns = tables.widened(
+        "_spans",
         path=path,
         on_device=on_device,
         owner=owner,
@@ -88,7 +89,7 @@ def _costs(tables: Tables) -> dict[str, list[_Cost]]:
     )
     rows = tables.rows(f"""
         select on_device, owner, site, path, phase, sum(ns), sum(if(steady, ns, 0))
-        from _spans positional join {columns} where path != 0 group by all order by all""")
+        from {columns} where path != 0 group by all order by all""")
     tables.release(columns)
 
     @functools.cache

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from tapeline.analysis.time.lines import AnnotatedLine, annotated_lines
 from tapeline.events.kinds import Kind
 from tapeline.model.tables import Tables
-from tapeline.report.contents.excerpts import Excerpt, excerpts_of
+from tapeline.report.contents.excerpts import excerpts_of
+from tapeline.report.contents.highlight import Highlighted, highlighted
 
 _OPERATORS = 6
 _LIBRARY_FILES = 20
@@ -20,7 +21,7 @@ _Operator = tuple[str, int, int, int]  # name, calls, self time and device time
 class SourceFile:
     file: str
     is_library: bool
-    excerpts: list[Excerpt]
+    excerpts: list[Highlighted]
     lines: list[AnnotatedLine]
     own_ns: dict[int, int]  # by line, without callees: the device's time if there is any
     operators: dict[int, list[_Operator]]  # by line
@@ -42,7 +43,7 @@ def source_files(tables: Tables) -> list[SourceFile]:
         text = tables.events.sources.get(file)
         excerpts = excerpts_of(text, (row.line for row in lines)) if text else []
         room -= sum(len(excerpt.text) for excerpt in excerpts)
-        shown = excerpts if room >= 0 else []
+        shown = list(map(highlighted, excerpts)) if room >= 0 else []
         own_ns = _own_ns(tables, "_lines" if file in own else "_library_lines", file)
         found.append(SourceFile(file, file not in own, shown, lines, own_ns, dict(operators[file])))
     return found

@@ -2,7 +2,6 @@
 
 import { highestRow, rolesAt } from "./curves.js";
 import { el } from "./dom.js";
-import { highlighted } from "./highlight.js";
 import {
   lineLink,
   moduleLink,
@@ -186,13 +185,7 @@ export function spanDetails(data, scene, select) {
     ]),
     facts([
       ["module", look.model && moduleLink(look.model, look.module)],
-      [
-        "line",
-        look.file && [
-          lineLink(data, look.file, look.line),
-          text && el("code.quote", highlighted(text)),
-        ],
-      ],
+      ["line", look.file && [lineLink(data, look.file, look.line), text && el("code.quote", text)]],
       ...flowsOf(scene, select),
       [
         "totals",

@@ -1,7 +1,6 @@
 // A finding, with links to its evidence.
 
 import { el } from "./dom.js";
-import { highlighted } from "./highlight.js";
 import { lineLink, moduleLink, place, sourceLine, stepLink } from "./names.js";
 import { link } from "./state.js";
 import { duration, size } from "./units.js";
@@ -44,7 +43,7 @@ export function findingOf(data, finding) {
       lineLink(data, file, line),
       el("span.cost", el("b", cost), isPerStep && " per step"),
     ),
-    source && el("code.quote", highlighted(source)),
+    source && el("code.quote", source),
     el("p", prose(message)),
     el("nav.links", { "aria-label": `Evidence for ${code}` }, evidence(data, finding)),
   );

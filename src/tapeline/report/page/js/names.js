@@ -48,11 +48,17 @@ export function briefName(name) {
   return shortName(name).replace(/^(aten::|evaluate )/, "");
 }
 
-/** The text of a line, if the page has it. */
+export const coloured = ([text, style]) => (style ? el(`span.${style}`, text) : text);
+
+/** The coloured text of a line, without its indent, if the page has it. */
 export function sourceLine(data, file, line) {
   const excerpts = data.files.find((one) => one.file === file)?.excerpts ?? [];
-  const [first, text] = excerpts.findLast(([start]) => start <= line) ?? [];
-  return text?.split("\n")[line - first]?.trim();
+  const [first, lines] = excerpts.findLast(([start]) => start <= line) ?? [];
+  const pieces = lines?.[line - first]?.map((piece) => [...piece]);
+  while (pieces?.length && !pieces[0][0].trim()) pieces.shift();
+  if (!pieces?.length) return undefined;
+  pieces[0][0] = pieces[0][0].trimStart();
+  return pieces.map(coloured);
 }
 
 export function spansLink(name) {

@@ -22,7 +22,7 @@ function rowsOfProcess(data, boxes, process) {
     .filter(([thread]) => data.threads[thread][0] === process)
     .map(([thread, lanes]) => {
       const [, tid, , device] = data.threads[thread];
-      const order = device ? 2 : tid === data.processes[process].pid ? 0 : 1;
+      const order = device ? 2 : tid === data.processes[process].main_tid ? 0 : 1;
       return { kind: "thread", title: threadName(data.threads[thread]), thread, lanes, order };
     })
     .sort((a, b) => a.order - b.order);

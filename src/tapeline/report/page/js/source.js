@@ -3,8 +3,7 @@
 import { isOnDevice } from "./costs.js";
 import { el, percent } from "./dom.js";
 import { findingOf } from "./findings.js";
-import { highlighted } from "./highlight.js";
-import { baseName, shortName } from "./names.js";
+import { baseName, coloured, shortName } from "./names.js";
 import { href, link } from "./state.js";
 import { number, table, tableOf, text, usedColumns } from "./table.js";
 import { count, duration, flops, plural, size } from "./units.js";
@@ -67,8 +66,8 @@ function lineDetails(data, { file, operators }, line, findings) {
 /** Each line's pieces, by its number. */
 function textsOf({ excerpts }) {
   return new Map(
-    excerpts.flatMap(([first, text]) =>
-      highlighted(text).map((pieces, index) => [first + index, pieces]),
+    excerpts.flatMap(([first, lines]) =>
+      lines.map((pieces, index) => [first + index, pieces.map(coloured)]),
     ),
   );
 }

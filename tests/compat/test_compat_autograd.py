@@ -6,10 +6,9 @@ import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
-from support import line_of
+from support import ROOT, line_of
 
 import tapeline
 from tapeline.compat import autograd, profiler
@@ -196,7 +195,7 @@ def test_a_config_can_be_sent_and_a_bad_one_is_named():
 
 
 def test_the_manuals_examples_run(capsys):
-    page = Path(__file__).parents[1] / "docs" / "from-torch-profiler.md"
+    page = ROOT / "docs" / "from-torch-profiler.md"
     for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.S):
         exec(example, {})
     printed = capsys.readouterr().out

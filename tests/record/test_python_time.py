@@ -80,7 +80,8 @@ def test_sampling_survives_code_and_threads_that_come_and_go():
     def churn(number):
         exec(
             compile(
-                f"def f{number}(n): return n and f{number}(n - 1)\nf{number}(200)",
+                f"def f{number}(n): return n and f{number}(n - 1)\n"
+                f"for _ in range(20): f{number}(200)",
                 f"made{number}",
                 "exec",
             ),
@@ -93,8 +94,8 @@ def test_sampling_survives_code_and_threads_that_come_and_go():
             thread.start()
             thread.join()
     found = rows(recording.trace, "select file, function from samples where file like 'made%'")
+    assert len(found) > 10
     assert all(function in ("<module>", "f" + file[4:]) for file, function in found)
-    assert value(recording.trace, "select count(*) from samples") > 10
 
 
 def test_a_garbage_collection_is_a_span():

@@ -12,7 +12,7 @@ from support import execute
 
 import tapeline
 from tapeline.compat import profiler
-from tapeline.compat._chrome import ChromeWriter
+from tapeline.compat._chrome import TorchDialect
 from tapeline.compat._config import ProfilerConfig, ProfilerState, Request
 from tapeline.compat._events import Listing, event_list
 from tapeline.compat._excerpt import Excerpt
@@ -42,7 +42,7 @@ def document(path):
 def export(source, target):
     metadata = {key: value for key, value in document(source).items() if key == "distributedInfo"}
     Path(target).parent.mkdir(exist_ok=True)
-    Path(target).write_text("".join(ChromeWriter(excerpt_of(source)).chunks(metadata)))
+    Path(target).write_bytes(b"".join(TorchDialect(excerpt_of(source)).chunks(metadata)))
     return target
 
 

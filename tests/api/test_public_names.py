@@ -2,9 +2,9 @@
 
 import enum
 import inspect
-from pathlib import Path
 
 import typer
+from support import TESTS
 
 import tapeline
 from tapeline.cli.main import app
@@ -46,4 +46,4 @@ def commands():
 
 def test_the_public_names_are_those_listed(torch):
     found = [*names_in(tapeline), *names_in(profiler), *names_in(autograd), *commands()]
-    assert found == Path(__file__).with_name("public_names.txt").read_text().splitlines()
+    assert found == (TESTS / "public_names.txt").read_text().splitlines()

@@ -10,14 +10,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import cli, cli_json, column, execute, refusal, rows, value, verb
+from support import ROOT, TESTS, cli, cli_json, column, execute, refusal, rows, value, verb
 
 import tapeline
 from tapeline import progress
 
 # Written by program.py in the same folder. The folder names in its stacks are made up.
-FORMAT_1 = Path(__file__).with_name("data") / "format-1.tape"
-DOCS = Path(__file__).parents[1] / "docs"
+FORMAT_1 = TESTS / "data" / "format-1.tape"
+DOCS = ROOT / "docs"
 RANKINGS = ["op", "shape", "module", "line", "function", "thread"]
 
 

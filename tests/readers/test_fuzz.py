@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 from fuzz import cases
-from support import column, rows
+from support import TESTS, column, rows
 
 import tapeline
 from tapeline.schema.layout import ChunkKind, NoteKind
 
-FORMAT_1 = Path(__file__).with_name("data") / "format-1.tape"
+FORMAT_1 = TESTS / "data" / "format-1.tape"
 
 
 @pytest.fixture(scope="module")

@@ -13,12 +13,18 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import MS, column, rows, value
+from support import MS, codes, column, rows, value
 
 import tapeline
-from tapeline import span
+from tapeline import _native, span
 
 USER_SPANS = "(from spans where kind = 'user')"
+
+
+def losses(trace):
+    """But for what the portable recorder, which these tests also run with, always lacks."""
+    always = () if _native.IS_NATIVE else ("no_operators", "no_sampler")
+    return [code for code in codes(trace) if code not in always]
 
 
 def parents(trace):
@@ -67,7 +73,7 @@ def test_marks_counters_and_arguments():
     assert args == {"batch": 3, "files": ["a", None], "ratio": "nan"}
     assert rows(trace, "select name, args->>'path' from marks") == [("saved", "x.pt")]
     assert rows(trace, "select name, value from counters") == [("loss", 0.25)]
-    assert rows(trace, "from health") == []
+    assert losses(trace) == []
 
 
 def test_arguments_say_what_a_thing_is_and_not_what_it_holds(torch):
@@ -324,7 +330,7 @@ def test_a_lone_surrogate_is_spelled_out_and_a_huge_name_is_cut():
         "bad \\udc80",
         "x" * 65536,
     ]
-    assert column(recording.trace, "select code from health") == ["text_cut"]
+    assert losses(recording.trace) == ["text_cut"]
 
 
 trees = st.recursive(st.just([]), lambda children: st.lists(children, max_size=4), max_leaves=30)

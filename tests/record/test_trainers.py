@@ -1,15 +1,14 @@
 """The examples under transformers.Trainer and Lightning, with the stand-in in a callback."""
 
 import re
-from pathlib import Path
 
 import pytest
-from support import cli, column, rows
+from support import ROOT, cli, column, rows
 
 import tapeline
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("torch")]
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 def run(name):

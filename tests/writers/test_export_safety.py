@@ -63,7 +63,7 @@ def test_a_replaced_file_keeps_its_mode_and_owners(trace, script, name, mode):
         os.chown(name, 12, 34)
     before = os.stat(name)
     if name == "torch.json":
-        _files.write(name, ["new"])
+        _files.write(name, [b"new"])
     else:
         verb("report" if name == "a.html" else "export", trace, "-o", name, "--force")
     after = os.stat(name)
@@ -74,7 +74,7 @@ def test_a_replaced_file_keeps_its_mode_and_owners(trace, script, name, mode):
 
 def test_a_profiles_export_is_whole_or_leaves_what_was_there(script):
     def failing():
-        yield "half"
+        yield b"half"
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
@@ -84,9 +84,9 @@ def test_a_profiles_export_is_whole_or_leaves_what_was_there(script):
 
 def test_a_profiles_export_goes_through_a_link_or_a_pipe(script):
     os.symlink(script("old", "real.json"), "link.json")
-    _files.write("link.json", ["new"])
+    _files.write("link.json", [b"new"])
     assert Path("real.json").read_text() == "new"
     os.mkfifo("pipe")
-    threading.Thread(target=_files.write, args=("pipe", ["new"])).start()
+    threading.Thread(target=_files.write, args=("pipe", [b"new"])).start()
     assert Path("pipe").read_text() == "new"
     assert Path("pipe").is_fifo()

@@ -3,14 +3,13 @@
 import gzip
 import json
 from collections import Counter
-from pathlib import Path
 
 import pytest
-from support import cli, cli_json, column, rows, value
+from support import ROOT, cli, cli_json, column, rows, value
 
 import tapeline
 
-_EXPECTED = Path(__file__).resolve().parents[2] / "shared" / "traces" / "expected.json"
+_EXPECTED = ROOT.parent / "shared" / "traces" / "expected.json"
 # With no folder, one case remains, so that the `shared` fixture skips or fails it.
 FILES = json.loads(_EXPECTED.read_text())["files"] if _EXPECTED.exists() else {"missing": {}}
 SLICES = "(from spans where thread is null or thread not like '%(async)')"

@@ -13,6 +13,7 @@ import pytest
 from support import (
     MS,
     TAPELINE,
+    TESTS,
     cli,
     codes,
     column,
@@ -186,7 +187,7 @@ def test_of_jobs_that_start_at_once_only_one_gets_the_tape():
 @pytest.fixture(scope="module")
 def moving_clocks(tmp_path_factory):
     library = tmp_path_factory.mktemp("clocks") / "moving_clocks.so"
-    source = Path(__file__).with_name("native") / "moving_clocks.cpp"
+    source = TESTS / "native" / "moving_clocks.cpp"
     execute("c++", "-shared", "-fPIC", source, "-o", library)
     return ["--", "env", f"LD_PRELOAD={library}", sys.executable]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from ranks_support import EPOCH_US, TRANSFER_US, US, Job
-from support import MS, cli, cli_json, column, execute, refusal, rows, value
+from support import MS, ROOT, TESTS, cli, cli_json, column, execute, refusal, rows, value
 
 import tapeline
 from tapeline.analysis.ranks import ranks_of
@@ -162,14 +162,14 @@ def test_the_json_is_as_the_manual_says():
     examples = {f"ranks.{key}": found[key][0] for key in ("ranks", "collectives", "health")}
     examples |= {"ranks": found, "ranks.straggler": found["straggler"]}
     examples["ranks.straggler.causes"] = found["straggler"]["causes"][0]
-    manual = (Path(__file__).parents[1] / "docs" / "json.md").read_text()
+    manual = (ROOT / "docs" / "json.md").read_text()
     for name, example in examples.items():
         keys = re.search(rf"^\| `{name}` \| .*? \| (.*) \|$", manual, re.M)[1]
         assert list(example) == re.findall(r"`(\w+)`", keys)
 
 
 def test_a_trace_without_ranks_says_so():
-    trace = tapeline.load(Path(__file__).parent / "data" / "format-1.tape")
+    trace = tapeline.load(TESTS / "data" / "format-1.tape")
     assert "has no ranks" in str(trace.ranks())
     assert rows(trace, "from collectives") == []
     assert "does not exist" in refusal("ranks", "nowhere")

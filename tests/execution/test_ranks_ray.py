@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from ranks_support import Job
-from support import cli, cli_json, column, execute, refusal, rows
+from support import ROOT, TESTS, cli, cli_json, column, execute, refusal, rows
 
 import tapeline
 
@@ -33,7 +33,7 @@ def cluster():
             "RAY_memory_monitor_refresh_ms": "0",
             "GLOO_SOCKET_IFNAME": "lo",
         }
-        command = [sys.executable, Path(__file__).with_name("ray_cluster.py")]
+        command = [sys.executable, TESTS / "ray_cluster.py"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen(command, env=os.environ | env, cwd=home, **pipes) as running:
             address, env["RAY_AUTH_MODE"] = json.loads(running.stdout.readline())
@@ -78,7 +78,7 @@ PROGRAM = """
 @pytest.mark.usefixtures("torch")
 def test_tasks_and_actors_record_through_the_manuals_runtime_env(cluster, script):
     address, env = cluster
-    manual = (Path(__file__).parents[1] / "docs" / "ranks.md").read_text()
+    manual = (ROOT / "docs" / "ranks.md").read_text()
     start = re.search(r"```python\n(ray.init.*?)```", manual, re.S)[1]
     start = start.replace("/shared", os.getcwd())
     program = f"import os, time, ray\nHERE = os.getcwd()\n{start}{textwrap.dedent(PROGRAM)}"

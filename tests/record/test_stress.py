@@ -13,12 +13,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import cli, column, execute, rows, value, wait_until
+from support import TESTS, cli, column, execute, rows, value, wait_until
 
 import tapeline
 from tapeline.record.engines import shim
 
-PROGRAMS = Path(__file__).with_name("stress")
+PROGRAMS = TESTS / "stress"
 IS_WHOLE = bool(os.environ.get("STRESS"))
 pytestmark = [pytest.mark.stress, pytest.mark.timeout(3600 if IS_WHOLE else 600)]
 

@@ -11,7 +11,7 @@ import pytest
 from export_support import gpu_trace, made, span
 from hypothesis import given
 from hypothesis import strategies as st
-from support import cli, cli_json, refusal, value
+from support import TESTS, cli, cli_json, refusal, value
 
 import tapeline
 from tapeline.analysis.memory import heaps
@@ -23,7 +23,7 @@ from tapeline.report.contents.flame import flames
 from tapeline.report.contents.tracks import tracks_of
 from tapeline.schema.layout import Origin
 
-TAPE = Path(__file__).with_name("data") / "format-1.tape"
+TAPE = TESTS / "data" / "format-1.tape"
 # Machado, Oliveira and Fernandes (2009), at full severity, on linear RGB.
 SIGHTS = {
     "usual": np.eye(3),

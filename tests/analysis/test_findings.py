@@ -7,10 +7,12 @@ import time
 
 import pytest
 import torch
+from export_support import made, span
 from support import MIB, MS, line_of, record, rows
 from torch import nn
 
 import tapeline
+from tapeline.events import Label, Process
 
 pytestmark = [pytest.mark.alone, pytest.mark.usefixtures("torch")]
 Found = collections.namedtuple("Found", "line cost_ns cost_bytes message")
@@ -43,7 +45,7 @@ def train(fault=lambda step, loss: None, *, widths=(64, 64, 64), collate=torch.s
     return findings_in(recording.trace)
 
 
-CODES = "data_wait python_bound hot_module memory_peak memory_growth gc_pause recompile tiny_ops"
+CODES = "data_wait python_bound hot_module memory_peak memory_growth gc_pause tiny_ops"
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +62,21 @@ def healthy():
 @pytest.mark.parametrize("code", [*CODES.split(), "slow_step", "oversubscribed"])
 def test_a_healthy_program_is_free_of(healthy, code):
     assert code not in healthy
+
+
+@pytest.mark.parametrize(("again_ms", "cost_ms"), [(0, None), (1, None), (200, 10)])
+def test_recompile_counts_only_what_was_compiled_again(again_ms, cost_ms):
+    spans, edges = [span(Label("compile", "compile"), 0, 500 * MS)], [0]
+    for step in range(20):
+        now = edges[-1] + 500 * MS * (step == 0)
+        if step == 10 and again_ms:
+            spans.append(span(Label("compile", "recompile"), now, now := now + again_ms * MS))
+        spans.append(span(Label("op", "aten::mm"), now, now + 10 * MS))
+        edges.append(now + 10 * MS)
+    steps = ("tapeline.step()", 0, edges, list(range(20)))
+    trace = made(spans, processes=[Process(0, pid=10, end_ns=edges[-1], stated_steps=steps)])
+    found = findings_in(trace).get("recompile")
+    assert (found and found.cost_ns / MS) == cost_ms
 
 
 def test_data_wait():

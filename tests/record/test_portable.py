@@ -1,17 +1,29 @@
 """The package without its native part, as on macOS and Windows, which these tests imitate."""
 
+import functools
 import json
-import sys
-import sysconfig
+import re
 from pathlib import Path
 
 import mounts
 import pytest
-from support import MS, bytes_in, codes, column, execute, line_of, numbers_in, rows, value
+from support import (
+    MS,
+    ROOT,
+    TESTS,
+    bytes_in,
+    codes,
+    column,
+    execute,
+    installed,
+    line_of,
+    numbers_in,
+    rows,
+    value,
+)
 
 import tapeline
 
-ROOT = Path(__file__).parents[1]
 # What Python lacks on each. torch's Linux build needs the rest of what Windows lacks.
 IMITATION = """
 import os, signal, sys
@@ -26,21 +38,27 @@ if os.environ.get("AS_WINDOWS"):
 
 
 @pytest.fixture(scope="module")
-def portable(tmp_path_factory):
-    """Runs the `tapeline` command of an installation that had no compiler."""
+def environment(tmp_path_factory):
+    """An installation that had no compiler."""
     env = tmp_path_factory.mktemp("portable")
-    execute(sys.executable, "-m", "venv", "--without-pip", env)
-    (packages,) = env.glob("lib/*/site-packages")
-    borrowed = [sysconfig.get_path("platlib"), str(Path(pytest.__file__).parents[1])]
-    (packages / "borrowed.pth").write_text("\n".join(borrowed))
-    options = ("--no-deps", "--no-build-isolation", "--ignore-installed")
-    settings = {"TAPELINE_NO_NATIVE": "1", "CXX": "false"}
-    execute(env / "bin/python", "-m", "pip", "install", *options, ROOT, env=settings)
+    packages = installed(env, TAPELINE_NO_NATIVE="1", CXX="false")
     assert not list(packages.rglob("*.so"))
     assert "py3-none-any" in next(packages.glob("tapeline-*/WHEEL")).read_text()
     (packages / "imitation.py").write_text(IMITATION)
     (packages / "imitation.pth").write_text("import imitation")
-    return lambda *arguments, **options: execute(env / "bin/tapeline", *arguments, **options)
+    return env
+
+
+@pytest.fixture
+def portable(environment):
+    return functools.partial(execute, environment / "bin/tapeline")
+
+
+def test_the_annotation_tests_pass_with_this_recorder_too(environment):
+    tests = TESTS / "record" / "test_annotations.py"
+    options = ("-q", "-p", "no:cacheprovider", "-m", "not alone")
+    done = execute(environment / "bin/python", "-m", "pytest", *options, tests)
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 15
 
 
 def test_source_is_masked_and_is_what_ran(portable, script):

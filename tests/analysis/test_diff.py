@@ -9,7 +9,7 @@ import pytest
 from diff_support import PROGRAM, Job, changed, run
 from hypothesis import given
 from hypothesis import strategies as st
-from support import MIB, MS, cli, execute, line_of, refusal, verb
+from support import MIB, MS, ROOT, cli, execute, line_of, refusal, verb
 
 import tapeline
 from tapeline.analysis.diff.matching import match_lines
@@ -389,7 +389,7 @@ def test_the_manual_names_every_key(before):
             return set(value).union(*map(keys, value.values()))
         return set().union(*map(keys, value)) if isinstance(value, list) else set()
 
-    manual = (Path(__file__).parents[1] / "docs" / "diff.md").read_text().split("## JSON")[1]
+    manual = (ROOT / "docs" / "diff.md").read_text().split("## JSON")[1]
     named = re.findall(r"`(\w+)`", "".join(re.findall(r"\| ([^|]*) \|\n", manual)))
     assert set(named) == keys(before.diff(run(source=False, above="\n"), fail_over=1).data)
 

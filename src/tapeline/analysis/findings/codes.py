@@ -1,0 +1,21 @@
+"""Every code of the `findings` table. `docs/method.md` says when each is given."""
+
+from enum import StrEnum, auto
+
+
+class FindingCode(StrEnum):
+    DATA_WAIT = auto()
+    PYTHON_BOUND = auto()
+    HOT_MODULE = auto()
+    TINY_OPS = auto()
+    GC_PAUSE = auto()
+    RECOMPILE = auto()
+    SLOW_STEP = auto()
+    OVERSUBSCRIBED = auto()
+    DEVICE_IDLE = auto()
+    LAUNCH_BOUND = auto()
+    HOST_SYNC = auto()
+    PAGEABLE_COPY = auto()
+    STRAGGLER = auto()
+    MEMORY_PEAK = auto()
+    MEMORY_GROWTH = auto()
