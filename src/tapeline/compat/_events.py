@@ -69,6 +69,8 @@ def _average_of(event: Any) -> Any:
 
 
 class Listing:
+    """An excerpt as torch's events and averages."""
+
     def __init__(self, excerpt: Excerpt) -> None:
         self._excerpt, self.tree = excerpt, Tree(excerpt)
         self._shapes = functools.cache(excerpt.shapes)

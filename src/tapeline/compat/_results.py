@@ -39,6 +39,8 @@ def usable_device(device: str | None) -> str | None:
 
 
 class Results:
+    """The finished cycles of a profile, and what can be asked of them."""
+
     def __init__(
         self, request: Request, acc_events: bool, trace_id_callback: Callable[[], str] | None
     ) -> None:

@@ -20,6 +20,8 @@ WHY_MISSING: dict[str, str] = {
 
 
 class Sources(MutableMapping[str, str]):
+    """Each file's masked text, or the reason that it has none."""
+
     def __init__(self) -> None:
         self._texts: dict[str, str] = {}
         self._masked: dict[str, str] = {}  # on first use: most verbs quote few of the files

@@ -8,6 +8,8 @@ _INHERITED = object()
 
 
 class Patches:
+    """Wrappers that are all taken off together."""
+
     def __init__(self) -> None:
         self._made: list[tuple[object, str, object, object]] = []
 

@@ -24,6 +24,8 @@ from tapeline.schema.layout import Limit
 
 
 class Session:
+    """One recording in this process: its file, its switch and its hooks."""
+
     def __init__(
         self, tape: str, config: Config, owner: object = None, has_claim: bool = False
     ) -> None:

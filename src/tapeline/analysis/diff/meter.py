@@ -25,6 +25,8 @@ _IS_HOST_TIME = f"""
 
 
 class Meter:
+    """Measures one run's steps, on the host and on the device."""
+
     def __init__(self, tables: Tables, scope: Scope) -> None:
         self.tables, self.scope = tables, scope
         self._count = count = scope.count if scope.loop else 1

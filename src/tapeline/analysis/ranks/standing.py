@@ -15,6 +15,8 @@ from tapeline.model.job.waits import Waits
 
 @dataclass
 class Standing:
+    """One rank's waits, scaled so that they can be compared with its peers'."""
+
     digest: RankDigest
     match: Match
     waits: Waits

@@ -19,7 +19,7 @@ def straggler_of(standings: Sequence[Standing], per_step: bool) -> Straggler | N
     late = max(standings, key=lambda one: (one.late_ns or 0, -one.rank), default=None)
     if not late or not late.late_ns:
         return None
-    # Those that wait the least may be late as well, and so are no yardstick.
+    # Those that wait the least may be late as well, and so are not the measure.
     peers = sorted((one for one in late.peers if one is not late), key=lambda one: one.wait_ns or 0)
     peers = [one for one in peers if (one.wait_ns or 0) > (late.wait_ns or 0) + late.late_ns / 2]
     peers = peers[:: len(peers) // _MOST_PEERS + 1]

@@ -102,6 +102,8 @@ class _Call:
 
 
 class CallFinder:
+    """Finds each process's collectives among its spans."""
+
     def __init__(self, structure: Structure) -> None:
         self._structure = structure
         events = structure.events

@@ -28,6 +28,8 @@ def correlated(number: Column, is_call: Column, is_work: Column) -> tuple[Column
 
 
 class Linker:
+    """Gathers one file's links between spans into flows."""
+
     def __init__(self, events: Events, records: Records, tracks: Tracks, spans: Spans) -> None:
         self._records, self._tracks, self._spans = records, tracks, spans
         labels = events.labels

@@ -25,6 +25,8 @@ def start_times(files: Sequence[FileHeader]) -> dict[Path, int]:
 
 
 class Clock:
+    """Converts one process's ticks, by the anchors that it recorded."""
+
     def __init__(self, start: Anchor, others: list[Anchor]) -> None:
         self.offset_ns = 0  # of this process's start, in the trace
         self._start = start

@@ -31,6 +31,8 @@ _SKEW_NS = 1_000_000_000
 
 
 class DeviceWork:
+    """Reads one process's kernels, copies and fills, and finds what launched each."""
+
     def __init__(
         self, events: Events, process: Process, file: TapeFile, notes: Definitions, clock: Clock
     ) -> None:

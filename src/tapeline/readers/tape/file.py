@@ -77,6 +77,8 @@ class EmptyFileError(TraceError):
 
 
 class FileHeader:
+    """The first page of a process's file, which says how its recording stands."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._open() as file:

@@ -41,6 +41,8 @@ _DTYPES = {
 
 
 class Definitions:
+    """What the ids in one file's records stand for, and its facts about the process."""
+
     def __init__(self, events: Events, notes: list[Note], has_dropped_notes: bool) -> None:
         self.process: dict[str, Any] = {}
         self.anchors: list[Anchor] = []

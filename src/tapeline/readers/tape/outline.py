@@ -10,6 +10,8 @@ _DEFINITION = re.compile(r"[ \t\f]*+(?:async[ \t]++)?(?:def|class)[ \t]++(\w+)")
 
 
 class Outline:
+    """The lines on which a text defines each of its functions."""
+
     def __init__(self, text: str) -> None:
         self._lines = text.split("\n")
         self._starts: dict[str, set[int]] = defaultdict(set)

@@ -38,6 +38,8 @@ def _annotators() -> list[devices.Registered]:
 
 
 class NvtxHooks:
+    """Starts and stops the sending and the receiving of NVTX ranges."""
+
     def __init__(self, config: Config, patches: Patches) -> None:
         self._config, self._patches = config, patches
         # The program's open ranges: each thread's stack, and each range that has an id.

@@ -23,6 +23,8 @@ _lock = threading.RLock()
 
 
 class GpuHooks:
+    """Starts and stops the timing of devices, and the watch on their memory."""
+
     def __init__(self, config: Config, patches: Patches) -> None:
         self._config, self._patches = config, patches
         self._is_wanted = config.gpu != "off" and engine_of(config).writes_tape

@@ -16,6 +16,8 @@ _DISPLACED = "The program called {}, which ended the option {} early."
 
 
 class PythonHooks:
+    """Starts and stops the sampler, and the hooks on collections, calls and lines."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._samples = self._calls = self._lines = False

@@ -74,6 +74,8 @@ _innermost: contextvars.ContextVar[_Entry | None] = contextvars.ContextVar("span
 
 
 class Span:
+    """A named range. It can be entered again, and by several threads."""
+
     def __init__(self, kind: LabelKind, name: str, /, **args: object) -> None:
         if not isinstance(name, str):
             raise TypeError(

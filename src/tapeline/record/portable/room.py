@@ -14,6 +14,8 @@ _START_NS = 9  # among the header's fields
 
 
 class Room:
+    """How far one process's file may grow."""
+
     def __init__(self, file: str, ledger: str, is_unlimited: bool) -> None:
         self.removed_files = 0
         self.first_start_ns = 0  # of those, on the monotonic clock

@@ -12,6 +12,8 @@ _LARGEST_SOURCE = 8 << 20
 
 
 class Sources:
+    """The source files of one process's tape."""
+
     def __init__(self, note: Callable[..., None]) -> None:
         self._note = note
         self._stored: dict[str, bytes] = {}

@@ -23,6 +23,8 @@ _MOST_DEFINED = 100_000
 
 
 class PortableTape:
+    """One process's file, written by the program's own threads."""
+
     def __init__(self, path: bytes, room: Room) -> None:
         self._path, self._room = path, room
         self.error = 0
