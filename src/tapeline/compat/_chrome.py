@@ -53,7 +53,9 @@ class TorchDialect:
             "baseTimeNanoseconds": self._quarter * _QUARTER_NS,
         }
         # With spaces: HolisticTraceAnalysis finds a file's rank by searching for `"rank": `.
-        return text.document(json.dumps(header).encode(), self._all_events())
+        chunks = text.document(json.dumps(header).encode(), self._all_events())
+        # The writer leaves DEL raw for Perfetto's sake. These files go to other tools.
+        return (chunk.replace(b"\x7f", rb"\u007f") for chunk in chunks)
 
     def _all_events(self) -> Iterator[bytes]:
         yield from self._names()
