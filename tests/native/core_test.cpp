@@ -230,6 +230,8 @@ void a_ring_gives_every_name_its_own_id_even_after_the_last_id() {
   const auto work = [&](std::string prefix) {
     for (int count = 0; count < kSpans / 2 + 100; ++count) {
       end_span(begin(new_label(prefix + std::to_string(count))));
+      // Real ids come round after 32 GB of notes, and a remote file is never that far behind.
+      if (count == kSpans / 4) current_tape()->flush();
     }
   };
   std::thread other(work, "other ");
