@@ -28,7 +28,7 @@ def launched(number, at, cat, name, ts, end, stream=7, gpu=0):
 
 
 def uses(trace):
-    return device_use(trace._tables, scopes(trace._tables)[0])
+    return device_use(trace._run, scopes(trace._run)[0])
 
 
 def load(*events):

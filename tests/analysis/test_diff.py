@@ -294,7 +294,7 @@ def test_runs_that_were_recorded_differently_can_fail_but_not_pass():
 
 def test_steps_that_were_found_in_different_ways_are_not_judged(before):
     after = run()
-    (loop,) = after._tables.steps.loops.values()
+    (loop,) = after._run.loops
     loop.found_by = "optimizer steps"
     assert gate(before, after) == "unknown"
 

@@ -11,8 +11,9 @@ from support import execute, line_of
 
 from gpu import build
 from tapeline.events import NONE
-from tapeline.model.steps import Steps
-from tapeline.model.structure import Phase, Structure
+from tapeline.model.run import Run as Reading
+from tapeline.model.structure import Phase
+from tapeline.model.whole import Whole
 from tapeline.readers.tape import Tape
 
 simulated_only = pytest.mark.skipif(build.IS_REAL, reason="needs the simulated device's controls")
@@ -51,12 +52,12 @@ class Recorded:
     def __init__(self, path):
         self.events = events = Tape(sorted(path.iterdir()))
         self.health = {row.code: row for row in events.health}
-        structure, spans = Structure(events), events.spans
-        phases = Steps(structure).phase
+        whole, spans = Whole(Reading(events)), events.spans
+        structure, phases = whole.structure, whole.phase
         self.spans = []
         for row in range(len(spans)):
             label, thread = events.labels[spans.label[row]], events.threads[spans.thread[row]]
-            site = structure.sites[structure.charged_stack[row]]
+            site = whole.glossary.sites[structure.charged_stack[row]]
             self.spans.append(
                 SimpleNamespace(
                     kind=label.kind,

@@ -54,7 +54,7 @@ def test_waits_are_exact_although_clocks_differ_by_seconds(numbered):
     assert epochs == [(EPOCH_US + skew) * US for skew in SKEWS_US]
     found = trace.ranks().data
     assert [rank["clock_offset_ns"] for rank in found["ranks"]] == [us * US for us in SKEWS_US]
-    assert found == asdict(ranks_of(trace._tables))
+    assert found == asdict(ranks_of(trace._run))
 
 
 @pytest.mark.parametrize("numbered", [True, False])

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support import TESTS, cli, cli_json, refusal, value
 
 import tapeline
-from tapeline.analysis.memory import heaps
+from tapeline.analysis.memory.heaps import heaps
 from tapeline.events import NONE, Frame, Label, Process, SpanFlag
 from tapeline.model.selection import Selection
 from tapeline.report import assembly
@@ -65,7 +65,7 @@ def nested(forest):
 @given(forests, st.integers(0, 12))
 def test_each_span_is_in_one_box_at_its_depth_and_boxes_never_overlap(forest, most):
     spans, depths = nested(forest)
-    boxes = tracks_of(made(spans)._tables, np.zeros(len(spans), bool), most).boxes
+    boxes = tracks_of(made(spans)._whole, np.zeros(len(spans), bool), most).boxes
     sizes = np.maximum(boxes.merged, 1)
     assert boxes.id.tolist() == (np.cumsum(sizes) - sizes).tolist()
     assert sizes.sum() == len(spans)
@@ -82,7 +82,7 @@ def test_spans_that_overlap_get_lanes_beneath_those_that_nest():
     loose = {"flags": SpanFlag.OVERLAPS}
     spans = [span("a", 0, 50, **loose), span("in a", 5, 9, 0), span("b", 10, 90, **loose)]
     spans.append(span("c", 60, 99, **loose))
-    assert detail.fitted_timeline(made(spans)._tables, 10).tracks.boxes.lane.tolist() == [
+    assert detail.fitted_timeline(made(spans)._whole, 10).tracks.boxes.lane.tolist() == [
         1,
         0,
         2,
@@ -92,7 +92,7 @@ def test_spans_that_overlap_get_lanes_beneath_those_that_nest():
 
 def test_a_long_run_keeps_every_span_of_a_typical_step(trace):
     total = value(trace, "select count(*) from spans")
-    timeline = detail.fitted_timeline(trace._tables, total // 2)
+    timeline = detail.fitted_timeline(trace._whole, total // 2)
     boxes, (start, end) = timeline.tracks.boxes, timeline.whole_ns
     assert len(boxes.id) < total // 2
     assert np.count_nonzero(boxes.merged == 0) + timeline.tracks.merged == total
@@ -102,7 +102,7 @@ def test_a_long_run_keeps_every_span_of_a_typical_step(trace):
 
 def test_chosen_steps_are_whole_with_the_kernels_that_they_launched(monkeypatch):
     monkeypatch.setattr(detail, "_AROUND_CHOSEN", 0)
-    tables = gpu_trace()._tables
+    tables = gpu_trace()._whole
     chosen = Selection(tables, "1:2", None)
     timeline = detail.chosen_timeline(tables, chosen.spans, chosen.windows)
     boxes, links = timeline.tracks.boxes, timeline.tracks.links
@@ -126,7 +126,7 @@ def test_a_page_of_spans_with_large_arguments_shrinks_to_fit(monkeypatch):
 
 @pytest.mark.parametrize("points", [40, 10**6])
 def test_the_memory_curve_is_exact_at_each_moment_and_has_the_peak(trace, points):
-    curve = curves.heap_curve(trace._tables, heaps(trace._tables)[0], points)
+    curve = curves.heap_curve(heaps(trace._whole)[0], points)
     assert curve.is_thinned == (points == 40)
     assert len(curve.time_ns) <= points + 4
     assert sum(curve.by_role.values()).max() == trace.memory().data["peak"]["bytes"]
@@ -142,14 +142,14 @@ def test_a_long_counter_keeps_its_spikes():
     values = [5.0] * 1000
     values[333], values[777] = 99.0, -1.0
     trace = made([], points=[(Label("counter", "loss"), ns, v) for ns, v in enumerate(values)])
-    (curve,), _ = curves.counter_curves(trace._tables, 10, 20)
+    (curve,), _ = curves.counter_curves(trace._run, 10, 20)
     kept = dict(zip(curve.time_ns.tolist(), curve.values, strict=True))
     assert len(kept) < 25
     assert (kept[333], kept[777]) == (99, -1)
 
 
 def test_the_flame_graph_charges_each_line_as_the_ranking_does(trace):
-    flame = flames(trace._tables)[0]
+    flame = flames(trace._run)[0]
     own = Counter()
     for node, ns in zip(flame.nodes, flame.total_ns, strict=True):
         if node.kind == "frame":
@@ -173,14 +173,14 @@ def test_library_frames_fold_into_one_and_torch_s_are_left_out():
         span(Label("op", "mm"), 9, 69, 0, stack=4),
     ]
     trace = made(spans, frames=frames, processes=[Process(0, pid=10, end_ns=90)])
-    folded, unfolded = flames(trace._tables)
+    folded, unfolded = flames(trace._run)
     assert [node.name for node in folded.nodes] == ["all", "main", "transformers", "linear", "mm"]
     assert folded.total_ns == [90, 90, 90, 90, 60]
     assert [node.name for node in unfolded.nodes][1:4] == ["main", "train", "forward"]
 
 
 def test_device_work_is_under_what_launched_it():
-    device = flames(gpu_trace()._tables)[-1]
+    device = flames(gpu_trace()._run)[-1]
     assert [node.name for node in device.nodes][:5] == [
         "all",
         "loop",

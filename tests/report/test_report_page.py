@@ -311,7 +311,7 @@ def test_every_view_of_a_real_gpu_trace(visit, shared):
 
 def test_the_ranks_view_names_the_late_rank_and_leads_to_its_timeline(visit, shared):
     trace = tapeline.load(shared / "traces/param/dlrm_8_ranks")
-    found, page = ranks_of(trace._tables), visit.open(trace.report(), width=360)
+    found, page = ranks_of(trace._run), visit.open(trace.report(), width=360)
     page.locator(".finding", has_text="straggler").get_by_role("link", name="Ranks").click()
     assert f"Rank {found.straggler.rank} is late" in visit.text()
     shown = [row["waiting"] for row in visit.table("table:has(.stretch)")]
@@ -373,7 +373,7 @@ def test_markup_stays_text_everywhere(visit):
         flows=[(0, 1, "launch")],
         points=[(Label("mark", MARKUP), 5, 0), (Label("counter", MARKUP), 5, float("nan"))],
     )
-    events, trace.path = trace._tables.events, MARKUP.replace("/", "")
+    events, trace.path = trace._whole.events, MARKUP.replace("/", "")
     events.modules.add(events.modules[0]._make((MARKUP, MARKUP, MARKUP)))
     events.sources[file] = f"x = 1  # {MARKUP}"
     events.health.append(Health(0, MARKUP, 1, MARKUP))

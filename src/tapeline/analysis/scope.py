@@ -1,23 +1,24 @@
 """The part of a trace that per-step figures describe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import numpy as np
-
-from tapeline.events import Process
+from tapeline.events import NONE
 from tapeline.events.nesting import Intervals
-from tapeline.model.steps import Loop
-from tapeline.model.tables import Tables
+from tapeline.model.landmarks import Crowd
+from tapeline.model.run import Run
+from tapeline.model.skeleton import Skeleton, recorded
+from tapeline.model.units import Loop
 
 
 @dataclass(frozen=True)
 class Scope:
-    """One process's steps past warm-up. A trace with no steps is taken as one long step."""
+    """One loop's steps past warm-up. A trace with no steps is taken as one long step."""
 
     process: int
     thread: int
-    times: Intervals
-    loop: Loop | None
+    index: int  # of the loop among its process's, or NONE
+    times: Intervals = field(compare=False)
+    loop: Loop | None = field(compare=False)
 
     @property
     def count(self) -> int:
@@ -28,39 +29,40 @@ class Scope:
         return max(1, self.times.ns // self.count)
 
 
-def scopes(tables: Tables) -> list[Scope]:
-    """The main process's first: the lowest rank, or the one that worked the longest."""
-    processes = tables.events.processes
-    found = [
-        Scope(
-            loop.process, loop.thread, Intervals(*(t[~loop.is_warm_up] for t in loop.steps)), loop
-        )
-        for loop in tables.steps.loops.values()
-    ]
+def scopes(run: Run) -> list[Scope]:
+    """The main one first: that of the lowest rank, or the one that worked the longest."""
+    found = [scope for skeleton in run.skeletons for scope in loop_scopes(skeleton)]
     if found:
+        processes = run.events.processes
         return sorted(found, key=lambda s: (processes[s.process].rank or 0, -s.step_ns * s.count))
-    threads = tables.rows("""
-        select thread, process from _threads left join _costs using (thread) group by all
-        order by sum(ns) filter (operators > 0) desc nulls last,
-            process, sum(ns) desc nulls last""")
-    thread, number = next((row for row in threads if not processes[row[1]].is_worker), (0, 0))
-    return [Scope(number, thread, recorded(processes[number]), None)]
+    candidates = [
+        (-_total_ns(one, Crowd.OUTERMOST_OPERATOR, thread), one.process.process, thread)
+        for one in run.skeletons
+        for thread in _leading_first(one)
+        if not one.process.is_worker
+    ]
+    _, process, thread = min(candidates, key=lambda one: one[:2], default=(0, 0, 0))
+    return [Scope(process, thread, NONE, recorded(run.events.processes[process]), None)]
 
 
-def unrecorded(process: Process) -> Intervals:
-    return Intervals.merged(*np.array(process.gaps, np.int64).reshape(-1, 2).T)
+def loop_scopes(skeleton: Skeleton) -> list[Scope]:
+    loops = enumerate(skeleton.loops)
+    return [Scope(loop.process, loop.thread, index, loop.steady, loop) for index, loop in loops]
 
 
-def recorded(process: Process) -> Intervals:
-    """At least one interval, which may have no length."""
-    start = np.array([process.start_ns])
-    found = Intervals(start, np.array([process.end_ns])).without(unrecorded(process))
-    return found if len(found.start) else Intervals(start, start)
+def _total_ns(skeleton: Skeleton, what: Crowd, thread: int) -> int:
+    return int(skeleton.landmarks.extents(what, thread).total_ns.sum())
 
 
-def steady_step_count(tables: Tables) -> int:
-    """Over all processes; 0 when the trace has no steps."""
-    return sum(int((~loop.is_warm_up).sum()) for loop in tables.steps.loops.values())
+def _leading_first(skeleton: Skeleton) -> list[int]:
+    def order(thread: int) -> tuple[bool, int]:
+        return not skeleton.events.is_main(thread), -_total_ns(skeleton, Crowd.RUNNING, thread)
+
+    return sorted(skeleton.lives, key=order)
+
+
+def steady_step_count(skeleton: Skeleton) -> int:
+    return sum(int((~loop.is_warm_up).sum()) for loop in skeleton.loops)
 
 
 def per_step(total: int | None, steps: int) -> int | None:
@@ -69,8 +71,3 @@ def per_step(total: int | None, steps: int) -> int | None:
 
 def flop_rate(flops: int | None, ns: int | None) -> float | None:
     return flops / ns * 1e9 if flops and ns else None
-
-
-def within(scope: Scope | None) -> str:
-    """A condition on `_costs` joined with `_threads`."""
-    return f"(steady and process = {scope.process})" if scope else "true"

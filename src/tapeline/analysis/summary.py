@@ -1,24 +1,29 @@
 """The one screen that answers first."""
 
-import functools
 import itertools
 from dataclasses import dataclass
 
+import numpy as np
+
 from tapeline.analysis.device import DeviceUse, device_parts, device_use
-from tapeline.analysis.findings import findings_of
-from tapeline.analysis.findings.evidence import Evidence, Finding
-from tapeline.analysis.memory import Alive, heaps, peak_of
-from tapeline.analysis.scope import Scope, recorded, scopes
+from tapeline.analysis.findings import findings_of, gather_evidence
+from tapeline.analysis.findings.evidence import Finding, worst_of
+from tapeline.analysis.memory.alive import Alive, alive_at_peak
+from tapeline.analysis.memory.heaps import peaks_of
+from tapeline.analysis.problems import Problem, problems
+from tapeline.analysis.scope import Scope, scopes
+from tapeline.analysis.time.costs import Costs, CostsByPlace, costs_of
 from tapeline.analysis.time.lines import CodeTime, time_by_line
 from tapeline.analysis.time.modules import ModuleTime, ranked_ns, time_by_module
-from tapeline.analysis.time.operators import OperatorTime, time_by_operator
-from tapeline.analysis.time.overhead import Overhead, overhead_of
-from tapeline.events import Process
+from tapeline.analysis.time.operators import CostsByName, OperatorTime, time_by_operator
+from tapeline.analysis.time.overhead import Overhead, RecordedEvents, overhead_of
+from tapeline.analysis.time.step_parts import mean_parts
+from tapeline.events import NONE, Process
 from tapeline.events.kinds import Kind
 from tapeline.events.nesting import Intervals
 from tapeline.events.traits import Trait, has_trait
-from tapeline.model.steps import PARTS
-from tapeline.model.tables import Tables
+from tapeline.model.run import Run
+from tapeline.model.skeleton import Skeleton, recorded
 
 _ROWS = 5
 
@@ -47,14 +52,6 @@ class Compiling:
 
 
 @dataclass(frozen=True)
-class Problem:
-    code: str
-    count: int
-    processes: list[int]
-    message: str
-
-
-@dataclass(frozen=True)
 class Summary:
     """Lines and modules are those of the main process's average step, when there are steps."""
 
@@ -78,18 +75,21 @@ class Summary:
     health: list[Problem]
 
 
-def summarize(tables: Tables) -> Summary:
-    events, scope = tables.events, scopes(tables)[0]
+def summarize(run: Run) -> Summary:
+    events, scope = run.events, scopes(run)[0]
     main = events.processes[scope.process]
-    per_step = scope if scope.loop else None
-    lines = time_by_line(tables, per_step)
-    modules = _telling_modules(time_by_module(tables, per_step))
-    operators = list(filter(_is_worth_naming, time_by_operator(tables)))
+    for_overhead = [RecordedEvents(scope)] if main.event_costs_ns else []
+    gather_evidence(run, lambda one: [CostsByName(), *for_overhead * (one == scope.process)])
+    everywhere = costs_of(run)
+    costs = costs_of(run, scope) if scope.loop else everywhere
+    lines = time_by_line(costs, events.sources)
+    modules = _telling_modules(time_by_module(costs, events.modules))
+    operators = list(filter(_is_worth_naming, time_by_operator(run.results(CostsByName()))))
     if scope.loop:
         operators.sort(
             key=lambda row: (-(row.device_per_step_ns or 0), -(row.self_per_step_ns or 0))
         )
-    highest_first = heaps(tables)
+    peak = next(iter(peaks_of(run)), None)
     return Summary(
         name=main.name,
         process=main.process,
@@ -97,24 +97,24 @@ def summarize(tables: Tables) -> Summary:
         processes=len(events.processes),
         dur_ns=_recorded_ns(events.processes),
         has_gaps=any(process.gaps for process in events.processes),
-        spans=len(events.spans),
-        steps=_step_time(tables, scope),
-        compiling=_compiling(tables, scope),
-        devices=device_use(tables, scope),
+        spans=sum(skeleton.landmarks.spans for skeleton in run.skeletons),
+        steps=_step_time(run, scope),
+        compiling=_compiling(run.skeleton(scope.process)),
+        devices=device_use(run, scope),
         lines=lines[:_ROWS],
-        model_is_in_library=_model_is_in_library(tables),
+        model_is_in_library=_model_is_in_library(everywhere),
         modules=modules[:_ROWS],
         operators=operators[:_ROWS],
-        peak=peak_of(tables, highest_first[0]) if highest_first else None,
-        overhead=overhead_of(tables, scope, lines, modules, operators, _ROWS),
-        findings=findings_of(tables, highest_first),
-        health=problems(tables),
+        peak=alive_at_peak(run.skeleton(peak.process), peak) if peak else None,
+        overhead=overhead_of(run, scope, lines, modules, operators, _ROWS),
+        findings=findings_of(run),
+        health=problems(events),
     )
 
 
 def _recorded_ns(processes: list[Process]) -> int:
     if any(process.gaps for process in processes):
-        return functools.reduce(Intervals.union, map(recorded, processes)).ns
+        return Intervals.all_of(map(recorded, processes)).ns
     return max(process.end_ns for process in processes)
 
 
@@ -128,26 +128,15 @@ def _is_worth_naming(row: OperatorTime) -> bool:
     )
 
 
-def problems(tables: Tables) -> list[Problem]:
-    rows = tables.rows("""
-        select code, sum(count), coalesce(list(process order by process) filter (process >= 0), []),
-            message
-        from health group by code, message order by code, message""")
-    return [Problem(*row) for row in rows]
-
-
-def _step_time(tables: Tables, scope: Scope) -> StepTime | None:
+def _step_time(run: Run, scope: Scope) -> StepTime | None:
     if not scope.loop:
         return None
-    ((median, *means),) = tables.rows(f"""
-        select median(dur_ns), {", ".join(f"avg({part}_ns)" for part in PARTS)}
-        from steps where process = {scope.process} and not warm_up""")
-    parts = {part: round(mean) for part, mean in zip(PARTS, means, strict=True)}
-    warm_up = int(scope.loop.is_warm_up.sum())
-    main = tables.events.processes[scope.process]
-    (file, line), _ = Evidence(tables, scope).costliest(f"""
-        select site, ns from _costs join _threads using (thread)
-        where process = {scope.process} and not steady""")
+    parts, main = mean_parts(run, scope), run.events.processes[scope.process]
+    warm_up, median = (
+        int(scope.loop.is_warm_up.sum()),
+        np.median(scope.times.end - scope.times.start),
+    )
+    file, line = worst_of(run.result(CostsByPlace(), scope.process), lambda row: row.loop == NONE)
     return StepTime(
         scope.count,
         warm_up,
@@ -158,16 +147,14 @@ def _step_time(tables: Tables, scope: Scope) -> StepTime | None:
         outside_ns=recorded(main).without(scope.times).ns,
         outside_file=file,
         outside_line=line,
-        device_parts_ns=device_parts(tables, scope),
+        device_parts_ns=device_parts(run, scope),
     )
 
 
-def _compiling(tables: Tables, scope: Scope) -> Compiling | None:
-    ((count, again, total),) = tables.rows(f"""
-        select count(*), count(*) filter (_labels.name = 'recompile'), sum(dur_ns)
-        from _spans join _labels using (label) join _threads using (thread)
-        where kind = {Kind.COMPILE.sql} and not compiling and process = {scope.process}""")
-    return Compiling(count, again, total) if count else None
+def _compiling(skeleton: Skeleton) -> Compiling | None:
+    every, again = skeleton.compilations(), skeleton.compilations(only_again=True)
+    total_ns = int((every.end_ns - every.start_ns).sum())
+    return Compiling(len(every), len(again), total_ns) if len(every) else None
 
 
 def _telling_modules(tree: list[ModuleTime]) -> list[ModuleTime]:
@@ -181,8 +168,7 @@ def _telling_modules(tree: list[ModuleTime]) -> list[ModuleTime]:
     return sorted(telling, key=lambda row: (-ns(row), -row.total_ns))
 
 
-def _model_is_in_library(tables: Tables) -> bool:
-    ((share,),) = tables.rows("""
-        select sum(ns) filter (library_file is distinct from file) / sum(ns)
-        from _costs join _sites using (site) where model is not null""")
-    return bool(share and share > 0.5)
+def _model_is_in_library(costs: Costs) -> bool:
+    in_models = [(place, one.host_ns) for place, one in costs.by_place.items() if place.layer]
+    in_library = sum(ns for place, ns in in_models if place.library_line != place.line)
+    return 2 * in_library > sum(ns for _, ns in in_models)

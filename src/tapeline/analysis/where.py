@@ -11,8 +11,8 @@ import numpy as np
 
 from tapeline.events import Column, Events, Process, SpanFlag
 from tapeline.events.kinds import Kind
+from tapeline.events.nesting import rows_by
 from tapeline.model.sites import Site, sites_of
-from tapeline.model.tables import Tables
 from tapeline.schema.layout import Origin
 
 # The sampler writes down a waiting thread ten times a second, so one that is silent has ended.
@@ -50,12 +50,11 @@ class Place:
     longest_ns: int | None = None
 
 
-def places(tables: Tables) -> list[Place]:
+def places(events: Events) -> list[Place]:
     """The odd ones first, then main threads, then the others."""
-    events = tables.events
     sites = sites_of(events)
-    spans_of = _rows_by(events.latest_spans.thread)
-    samples_of = _rows_by(events.samples.thread)
+    spans_of = rows_by(events.latest_spans.thread)
+    samples_of = rows_by(events.samples.thread)
     threads_of: dict[int, list[int]] = defaultdict(list)
     for thread in sorted({*spans_of, *samples_of}):
         if events.threads[thread].device is None:
@@ -77,13 +76,6 @@ def places(tables: Tables) -> list[Place]:
         groups.values(),
         key=lambda p: (not p.is_odd, not p.ranks, p.file is None, len(p.processes), p.ranks),
     )
-
-
-def _rows_by(threads: Column) -> dict[int, Column]:
-    order = np.argsort(threads, kind="stable")
-    distinct, firsts = np.unique(threads[order], return_index=True)
-    found = zip(distinct.tolist(), np.split(order, firsts[1:]), strict=False)
-    return defaultdict(lambda: order[:0], found)
 
 
 def _place_of(

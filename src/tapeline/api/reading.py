@@ -4,23 +4,25 @@ The larger verbs import their modules when called, so that no command waits for 
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import duckdb
 from rich.console import RenderableType
 
 from tapeline import _native
-from tapeline.analysis import device, memory, summary, where
-from tapeline.analysis.time import lines, modules, operators
+from tapeline.analysis import memory, summary, where
+from tapeline.analysis.time.costs import CostsByPlace
+from tapeline.analysis.time.lines import annotated_lines
+from tapeline.analysis.time.rankings import RANKINGS
 from tapeline.errors import ArgumentError
 from tapeline.escaping import printable
 from tapeline.events import Events
 from tapeline.model.coverage import coverage_of
-from tapeline.model.job.whole import as_one_job
-from tapeline.model.tables import Tables
+from tapeline.model.job.loading import as_one_job
+from tapeline.model.run import Run
+from tapeline.model.whole import Whole
 from tapeline.readers.opening import open_trace
 from tapeline.render import device as draw_device
 from tapeline.render import memory as draw_memory
@@ -30,21 +32,25 @@ from tapeline.render import top as draw_top
 from tapeline.render import where as draw_where
 from tapeline.render.answer import Answer
 from tapeline.render.text import Paragraph, plain
-from tapeline.tables import tables_of
 
-# For each ranking: its analysis, its table, and what to do when it has no rows.
+if TYPE_CHECKING:
+    import duckdb
+
+    from tapeline.tables.database import Database
+
+# For each ranking: its table, and what to do when it has no rows.
 _NO_SPANS = "The trace has no spans: the program ran no torch operator and no tapeline.span()."
 _NO_LINES = "The trace has no lines of your own code. Record without --no-stacks and --no-sample."
 _NO_MODULES = "No operator ran inside an nn.Module, or the trace was recorded with --no-stacks."
 _NO_KERNELS = "The trace has no device work: no kernels, copies or fills."
-_RANKINGS: dict[str, tuple[Callable[..., Sequence[Any]], Callable[..., RenderableType], str]] = {
-    "op": (operators.time_by_operator, draw_top.operators, _NO_SPANS),
-    "shape": (operators.time_by_shape, draw_top.shapes, _NO_SPANS),
-    "module": (modules.time_by_module, draw_top.modules, _NO_MODULES),
-    "line": (lines.time_by_line, draw_top.lines, _NO_LINES),
-    "function": (lines.time_by_function, draw_top.functions, _NO_LINES),
-    "kernel": (device.time_by_kernel, draw_device.kernels, _NO_KERNELS),
-    "thread": (operators.time_by_thread, draw_top.threads, _NO_SPANS),
+_DRAWINGS: dict[str, tuple[Callable[..., RenderableType], str]] = {
+    "op": (draw_top.operators, _NO_SPANS),
+    "shape": (draw_top.shapes, _NO_SPANS),
+    "module": (draw_top.modules, _NO_MODULES),
+    "line": (draw_top.lines, _NO_LINES),
+    "function": (draw_top.functions, _NO_LINES),
+    "kernel": (draw_device.kernels, _NO_KERNELS),
+    "thread": (draw_top.threads, _NO_SPANS),
 }
 
 
@@ -56,22 +62,32 @@ class Trace:
         self._events, self._location = events, Path(path).absolute()
 
     @cached_property
-    def _tables(self) -> Tables:
+    def _run(self) -> Run:
         # Not at loading: this reads every rank's spans, which `ranks` and `where` must not.
-        return tables_of(as_one_job(self._events))
+        return as_one_job(self._events)
+
+    @cached_property
+    def _whole(self) -> Whole:
+        return Whole(self._run)
+
+    @cached_property
+    def _database(self) -> "Database":
+        from tapeline.tables import database_of
+
+        return database_of(self._whole)
 
     def _answer(self, found: object, draw: Callable[[], Iterable[RenderableType]]) -> Answer:
         """For a verb that shows no health, and so would not say that it has only a part."""
-        coverage = coverage_of(self._tables.events.processes)
+        coverage = coverage_of(self._run.events.processes)
         return Answer(found, lambda: [*draw(), *([Paragraph(coverage, 0)] if coverage else [])])
 
-    def sql(self, query: str) -> duckdb.DuckDBPyRelation:
+    def sql(self, query: str) -> "duckdb.DuckDBPyRelation":
         """Ask anything of the tables, in DuckDB's SQL."""
-        return self._tables.sql(query)
+        return self._database.sql(query)
 
     def summary(self) -> Answer:
         """Steps, where the time went, peak memory, health and findings."""
-        found = summary.summarize(self._tables)
+        found = summary.summarize(self._run)
         return Answer(found, lambda: draw_summary.summary(found, self.path))
 
     def top(self, by: str = "op", *, limit: int | None = 20, library: bool = False) -> Answer:
@@ -80,12 +96,12 @@ class Trace:
         `limit` is how many rows are printed; `data` has them all. With `library`, lines and
         functions are those of the model's own code, even where that is in a library.
         """
-        if by.lower() not in _RANKINGS:
-            raise ArgumentError(f"Cannot rank by {by!r}. Choose from {', '.join(_RANKINGS)}.")
+        if by.lower() not in RANKINGS:
+            raise ArgumentError(f"Cannot rank by {by!r}. Choose from {', '.join(RANKINGS)}.")
         if library and by.lower() not in ("line", "function"):
             raise ArgumentError(f"library applies to lines and functions, and not to {by!r}.")
-        analyse, draw, when_empty = _RANKINGS[by.lower()]
-        rows = analyse(self._tables, library=True) if library else analyse(self._tables)
+        draw, when_empty = _DRAWINGS[by.lower()]
+        rows = RANKINGS[by.lower()](self._run, library)
 
         def drawn() -> Iterator[RenderableType]:
             yield draw(rows, slice(limit or None)) if rows else plain(when_empty)
@@ -96,8 +112,8 @@ class Trace:
 
     def lines(self, file: "str | os.PathLike[str] | None" = None) -> Answer:
         """Source with each line's cost: of your own files, or of the file whose path ends so."""
-        rows = lines.annotated_lines(self._tables, None if file is None else os.fspath(file))
-        sources = self._tables.events.sources
+        costs, sources = self._run.results(CostsByPlace()), self._run.events.sources
+        rows = annotated_lines(costs, sources, None if file is None else os.fspath(file))
         return self._answer(
             rows, lambda: draw_source.annotated(rows, sources) if rows else [_NO_LINES]
         )
@@ -106,12 +122,12 @@ class Trace:
         self, *, process: int | None = None, device: str | None = None, end: bool = False
     ) -> Answer:
         """What was alive at the peak, or at the `end`: by default, on the fullest GPU if any."""
-        found = memory.memory_of(self._tables, process, device)
+        found = memory.memory_of(self._whole, process, device)
         return self._answer(found, lambda: draw_memory.memory(found, end))
 
     def where(self) -> Answer:
         """What each thread is inside, or was when it died. Like ones are grouped."""
-        places = where.places(tables_of(self._events))
+        places = where.places(self._events)
         return Answer(places, lambda: draw_where.places(places, self.path))
 
     def ranks(self, *, ray: str | None = None, limit: int | None = 16) -> Answer:
@@ -140,7 +156,7 @@ class Trace:
         from tapeline.render import diff as draw_diff
 
         later = after if isinstance(after, Trace) else load(after)
-        found = compare(self._tables, later._tables, (self.path, later.path), fail_over)
+        found = compare(self._whole, later._whole, (self.path, later.path), fail_over)
         return Answer(found, lambda: draw_diff.diff(found, limit))
 
     def export(
@@ -159,7 +175,7 @@ class Trace:
         """
         from tapeline.writers.export import export
 
-        export(self._tables, self._location, Path(path), force, steps=steps, time=time, table=table)
+        export(self._whole, self._location, Path(path), force, steps=steps, time=time, table=table)
         return Path(path)
 
     def report(
@@ -179,8 +195,8 @@ class Trace:
 
         target = assembly.target_of(self.path, path, force)
         before = against if against is None or isinstance(against, Trace) else load(against)
-        earlier = assembly.Run(before._tables, before.path) if before else None
-        assembly.write(assembly.Run(self._tables, self.path), target, force, steps, earlier)
+        earlier = assembly.Subject(before._whole, before.path) if before else None
+        assembly.write(assembly.Subject(self._whole, self.path), target, force, steps, earlier)
         return target
 
     def __repr__(self) -> str:
@@ -189,7 +205,7 @@ class Trace:
     def _repr_html_(self) -> str:
         from tapeline.report import assembly
 
-        return assembly.inline(assembly.Run(self._tables, self.path))
+        return assembly.inline(assembly.Subject(self._whole, self.path))
 
 
 def load(path: "str | os.PathLike[str]") -> Trace:

@@ -55,14 +55,14 @@ def showing_progress() -> Iterator[None]:
 @contextlib.contextmanager
 def opened(path: str, *, warn: bool = True) -> Iterator["Trace"]:
     """With `warn`, says on stderr what the trace lacks, which any figure from it then lacks too."""
-    from tapeline.analysis.summary import problems
+    from tapeline.analysis.problems import problems
     from tapeline.api.reading import load
     from tapeline.render.summary import describe_problem
 
     with showing_progress():
         trace = load(path)
         yield trace
-    for problem in problems(trace._tables) if warn else ():
+    for problem in problems(trace._run.events) if warn else ():
         console(stderr=True).print(plain(f"tapeline: {describe_problem(problem)}"), soft_wrap=True)
 
 

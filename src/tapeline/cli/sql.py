@@ -26,7 +26,7 @@ def sql(
     """Ask anything of the trace's tables."""
     import duckdb
 
-    from tapeline.model.tables import query_error
+    from tapeline.tables.database import query_error
 
     if not query.strip(" \t\n;"):
         raise ArgumentError('The query is empty. Try "select * from steps".')

@@ -123,7 +123,7 @@ class Excerpt:
     def flops(self) -> Column:
         if not self.request.config.with_flops:
             return np.zeros(len(self.spans), np.int64)
-        by_label = np.array([flops or 0 for flops in self.structure.label_flops], np.int64)
+        by_label = np.array([flops or 0 for flops in self.structure.glossary.label_flops], np.int64)
         return by_label[self.spans.label] * self.structure.bears_flops
 
     def stack(self, index: int) -> list[str]:

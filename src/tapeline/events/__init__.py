@@ -5,10 +5,10 @@ labels, frames and threads. Times are nanoseconds from the start of the trace.
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from enum import IntFlag
-from functools import cached_property
-from typing import Annotated, Any, Generic, NamedTuple, Self, TypeVar, get_args
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Annotated, Any, Generic, NamedTuple, Self, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,9 @@ from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
 from tapeline.events.sources import Sources
 from tapeline.events.traits import Trait, traits_of
 from tapeline.schema.layout import Origin
+
+if TYPE_CHECKING:
+    from tapeline.events.cursor import Cursor, Rows
 
 Column = NDArray[Any]
 Int32s = Annotated[Column, "i4"]
@@ -66,9 +69,13 @@ class Labels(Pool[Label]):
     def __init__(self) -> None:
         super().__init__(Label(Kind.OTHER, "(unknown)"))
         self._traits: Column = np.zeros(0, np.int64)
+        self._kinds: dict[tuple[Kind, ...], Column] = {}
 
     def are(self, *kinds: Kind) -> Column:
-        return np.array([label.kind in kinds for label in self])
+        if len(self._kinds.get(kinds, ())) != len(self):
+            self._kinds[kinds] = np.array([label.kind in kinds for label in self])
+            self._kinds[kinds].flags.writeable = False
+        return self._kinds[kinds]
 
     def have(self, trait: Trait) -> Column:
         """Any of them, if there are several."""
@@ -165,17 +172,20 @@ class Columns:
     """Equally long columns. A subclass declares each one with its dtype."""
 
     def __len__(self) -> int:
-        return len(getattr(self, fields(self)[0].name))
+        return len(next(iter(vars(self).values())))
+
+    @classmethod
+    @cache
+    def _dtypes(cls) -> dict[str, str]:
+        return {column.name: get_args(column.type)[1] for column in fields(cls)}
 
     @classmethod
     def of(cls, count: int = 0, **values: Any) -> Self:
         """Columns that are not given are zero, and single values are repeated."""
         columns = {}
-        for column in fields(cls):
-            value = np.asarray(values.pop(column.name, 0)).astype(
-                get_args(column.type)[1], copy=False
-            )
-            columns[column.name] = value if value.ndim else np.full(count, value)
+        for name, dtype in cls._dtypes().items():
+            value = np.asarray(values.pop(name, 0)).astype(dtype, copy=False)
+            columns[name] = value if value.ndim else np.full(count, value)
         assert not values, values
         return cls(**columns)
 
@@ -185,10 +195,15 @@ class Columns:
         parts = [part for part in parts if len(part)]
         if len(parts) < 2:
             return parts[0] if parts else cls.of()
-        names = [column.name for column in fields(cls)]
+        names = cls._dtypes()
         return cls(
             **{name: np.concatenate([vars(part).pop(name) for part in parts]) for name in names}
         )
+
+    @classmethod
+    def stacked(cls, parts: Sequence[Self]) -> Self:
+        """As `joined`, and leaves the parts whole."""
+        return cls.joined([replace(part) for part in parts])
 
     def take(self, rows: Column | slice) -> Self:
         return type(self)(**{name: column[rows] for name, column in vars(self).items()})
@@ -254,6 +269,7 @@ class Samples(Columns):
     cpu_ns: Int64s
     running: Flags
     stack: Int32s
+    reason: Uint8s  # a SampleReason
 
 
 @dataclass
@@ -302,6 +318,24 @@ class Events:
         self.health: list[Health] = []
         self.is_imported = False
         self.origin_ns = 0  # time 0, on the clock that the files use
+
+    def share_lists_of(self, other: "Events") -> None:
+        self.processes, self.health = other.processes, other.health
+        self.threads, self.labels, self.modules = other.threads, other.labels, other.modules
+        self.frames, self.devices, self.sources = other.frames, other.devices, other.sources
+        self.is_imported, self.origin_ns = other.is_imported, other.origin_ns
+
+    def cursor(self, process: int) -> "Cursor":
+        """A reader that can read a part of its files overrides this."""
+        from tapeline.events.cursor import RowCursor
+
+        return RowCursor(self._rows, process)
+
+    @cached_property
+    def _rows(self) -> "Rows":
+        from tapeline.events.cursor import Rows
+
+        return Rows(self)
 
     def is_main(self, thread: int) -> bool:
         process = self.processes[self.threads[thread].process]

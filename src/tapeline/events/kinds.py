@@ -1,6 +1,5 @@
 """The kinds of event, and of link between spans. The values are those of the public tables."""
 
-from collections.abc import Iterable
 from enum import StrEnum
 
 
@@ -25,18 +24,10 @@ class Kind(StrEnum):
     BUSY_THREADS = "busy"
     STEP_COUNT = "count"  # how many steps the program had finished, recorded or not
 
-    @property
-    def sql(self) -> str:
-        return f"'{self}'"
-
 
 SPAN_KINDS = tuple(Kind)[: tuple(Kind).index(Kind.MARK)]
 DEVICE_WORK = (Kind.KERNEL, Kind.MEMCPY, Kind.MEMSET)
 HOST_WORK = (Kind.OPERATOR, Kind.COMPILE, Kind.GARBAGE_COLLECTION)  # measured, and not sampled
-
-
-def sql_list(kinds: Iterable[Kind]) -> str:
-    return f"({', '.join(kind.sql for kind in kinds)})"
 
 
 class FlowKind(StrEnum):

@@ -1,12 +1,15 @@
 """Questions about a forest of spans and about sets of intervals, answered on whole columns."""
 
 import itertools
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from tapeline.events import NONE, Column
+
+EVER = 2**63 - 1  # later than any time
 
 
 def follow(target: Column) -> Column:
@@ -39,7 +42,39 @@ def at(values: Column, rows: Column, default: int = 0) -> Column:
 
 def is_inside(is_marked: Column, parent: Column) -> Column:
     """Whether each span has a marked ancestor."""
+    if not is_marked.any():
+        return np.zeros(len(parent), bool)
     return at(nearest(is_marked, parent) != NONE, parent)
+
+
+def with_ancestors(is_marked: Column, parent: Column) -> Column:
+    """Whether each span is marked, or has a marked span inside it."""
+    is_marked, rows = is_marked.copy(), np.flatnonzero(is_marked)
+    while len(rows):
+        rows = parent[rows]
+        rows = np.unique(rows[(rows != NONE) & ~is_marked[rows]])
+        is_marked[rows] = True
+    return is_marked
+
+
+def depths(parent: Column) -> Column:
+    """How many ancestors each row has."""
+    depth, above = (parent != NONE).astype(np.int32), parent
+    # Each round doubles the reach, as in `follow`.
+    for _ in range(32):
+        if (above == NONE).all():
+            break
+        depth, above = depth + at(depth, above), at(above, above, NONE)
+    return depth
+
+
+def find_rows(keys: Column, wanted: Column) -> Column:
+    """The row of each wanted key among these sorted ones, or NONE."""
+    if not len(keys):
+        return np.full(len(wanted), NONE, np.int32)
+    rows = np.searchsorted(keys, wanted).astype(np.int32)
+    rows[keys.take(rows, mode="clip") != wanted] = NONE
+    return rows
 
 
 def subtree_sums(values: Column, parent: Column) -> Column:
@@ -62,6 +97,19 @@ def runs(values: Column) -> Iterator[tuple[int, slice]]:
         yield int(values[first]), slice(first, last)
 
 
+def rows_by(values: Column) -> dict[int, Column]:
+    """The rows that have each value, in order. Any other value has none."""
+    order = np.argsort(values, kind="stable")
+    found = {value: order[part] for value, part in runs(values[order])}
+    return defaultdict(lambda: order[:0], found)
+
+
+def ranges(first: Column, counts: Column) -> tuple[Column, Column]:
+    """Each row `counts` times, and beside it the numbers from its `first` on."""
+    rows = np.repeat(np.arange(len(counts)), counts)
+    return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts - first)[rows]
+
+
 class Intervals(NamedTuple):
     """Stretches of time that are in order and do not overlap."""
 
@@ -79,6 +127,14 @@ class Intervals(NamedTuple):
         gaps = start[1:] > end[:-1]
         return cls(start[np.append(True, gaps)], end[np.append(gaps, True)])
 
+    @classmethod
+    def of(cls, start_ns: int, end_ns: int) -> Self:
+        return cls(np.array([start_ns], np.int64), np.array([end_ns], np.int64))
+
+    @classmethod
+    def all_of(cls, parts: "Iterable[Intervals]") -> Self:
+        return cls.merged(*map(np.concatenate, zip(NO_INTERVALS, *parts, strict=True)))
+
     def union(self, other: "Intervals") -> "Intervals":
         if not len(self.start) or not len(other.start):
             return self if len(self.start) else other
@@ -88,17 +144,21 @@ class Intervals(NamedTuple):
         """Where these and the others overlap."""
         first = np.searchsorted(other.end, self.start, "right")
         counts = (np.searchsorted(other.start, self.end) - first).clip(0)
-        mine = np.repeat(np.arange(len(counts)), counts)
-        theirs = np.arange(len(mine)) - (np.cumsum(counts) - counts - first)[mine]
+        mine, theirs = ranges(first, counts)
         start = np.maximum(self.start[mine], other.start[theirs])
         end = np.minimum(self.end[mine], other.end[theirs])
         return Intervals(start[end > start], end[end > start])
 
     def without(self, other: "Intervals") -> "Intervals":
-        limits = np.iinfo(np.int64)
-        return self.both(
-            Intervals(np.append(limits.min, other.end), np.append(other.start, limits.max))
-        )
+        return self.both(Intervals(np.append(-EVER, other.end), np.append(other.start, EVER)))
+
+    def between(self, start_ns: int, end_ns: int) -> "Intervals":
+        """What lies between the two times."""
+        rows = slice(self.end.searchsorted(start_ns, "right"), self.start.searchsorted(end_ns))
+        return Intervals(np.maximum(self.start[rows], start_ns), np.minimum(self.end[rows], end_ns))
+
+    def take(self, rows: Column | slice) -> "Intervals":
+        return Intervals(self.start[rows], self.end[rows])
 
     @property
     def ns(self) -> int:
@@ -122,3 +182,4 @@ class Intervals(NamedTuple):
 
 
 NO_INTERVALS = Intervals(np.zeros(0, np.int64), np.zeros(0, np.int64))
+ALWAYS = Intervals.of(-EVER, EVER)

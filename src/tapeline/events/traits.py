@@ -13,6 +13,7 @@ PROFILER_STEP_NAME = "ProfilerStep"  # followed by # and a number
 # Categories that torch's profiler puts on a stream's row, although they are no work of the device.
 DRAWN_OVER_STREAMS = ("gpu_user_annotation", "cuda_sync", "cuda_profiler_range")
 WHOLE_PROFILE = "Trace"  # the category of a span that lasts as long as torch's profiler ran
+UNIT, TURN = "tapeline_unit", "tapeline_turn"  # categories too
 
 
 class Trait(IntFlag):
@@ -29,6 +30,9 @@ class Trait(IntFlag):
     OPTIMIZER_STEP = auto()
     ZERO_GRAD = auto()
     DDP_RANGE = auto()
+    # Units of work that the trace states. Each one's link is the unit's number.
+    UNIT = auto()
+    TURN = auto()  # in which its thread works for the unit
     # Autograd.
     NODE_WRAPPER = auto()  # the engine's span around a node, which also sums the node's results
     NAMED_AS_NODE = auto()
@@ -39,6 +43,7 @@ class Trait(IntFlag):
     COPIES = auto()
     SHAPED_BY_DATA = auto()
     MAY_WAIT_FOR_DEVICE = auto()
+    RECOMPILATION = auto()
     UNLISTED_BY_TORCH = auto()  # its profiler records these, and leaves them out of its events
     # Communication.
     COLLECTIVE_CALL = auto()
@@ -57,12 +62,9 @@ class Trait(IntFlag):
 
     LOOP_RANGE = PROFILER_STEP | LOADER_NEXT | OPTIMIZER_RANGE
     BATCH_HANDOVER = BATCH_FETCH | BATCH_RECEIVE
+    NO_ACTIVITY = BATCH_HANDOVER | TURN | WHOLE_PROFILE  # there only to be read by tapeline
+    COLLECTIVE_PART = COLLECTIVE_CALL | COLLECTIVE_ON_HOST | COLLECTIVE_KERNEL | COLLECTIVE_DETAILS
     COMMUNICATION = COLLECTIVE_CALL | FUNCTIONAL_COLLECTIVE | COLLECTIVE_ON_HOST
-
-    @property
-    def sql(self) -> str:
-        """Whether a row of `_labels` has any of these."""
-        return f"(traits & {self.value} != 0)"
 
 
 # Each is matched at the start of a name.
@@ -96,6 +98,7 @@ _OF_ONE_KIND = {
         Trait.FORWARD_PASS: rf"{FORWARD_SPAN}\Z",
         Trait.BACKWARD_PASS: rf"{BACKWARD_SPAN}\Z",
     },
+    Kind.COMPILE: {Trait.RECOMPILATION: r"recompile\Z"},
     Kind.KERNEL: {Trait.COLLECTIVE_KERNEL: "(?i:.*[nr]ccl)"},
     Kind.RUNTIME: {
         Trait.BLOCKING_CALL: r".*([Ss]ynchronize|Memcpy(?!\w*Async))",
@@ -104,6 +107,8 @@ _OF_ONE_KIND = {
     Kind.MEMCPY: {Trait.PAGEABLE_COPY: ".*Pageable", Trait.UPLOAD: ".*HtoD"},
 }
 _OF_CATEGORY: dict[str | None, Trait] = {
+    UNIT: Trait.UNIT,
+    TURN: Trait.TURN,
     WHOLE_PROFILE: Trait.WHOLE_PROFILE,
     **dict.fromkeys(DRAWN_OVER_STREAMS, Trait.DRAWN_OVER_STREAM),
 }

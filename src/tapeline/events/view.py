@@ -17,7 +17,9 @@ from tapeline.events import (
     Samples,
     Spans,
 )
+from tapeline.events.cursor import Cursor, Fetched
 from tapeline.events.identity import moved
+from tapeline.events.nesting import EVER
 
 
 class View(Events):
@@ -26,11 +28,13 @@ class View(Events):
     def __init__(self, base: Events, shifts_ns: Sequence[int] = ()) -> None:
         """`shifts_ns` has what to add to each process's times."""
         self._base, self._shifts = base, np.array(shifts_ns or [0] * len(base.processes), np.int64)
+        self.share_lists_of(base)
         self.processes = list(map(moved, base.processes, self._shifts.tolist()))
         self.health = list(base.health)
-        self.threads, self.labels, self.modules = base.threads, base.labels, base.modules
-        self.frames, self.devices, self.sources = base.frames, base.devices, base.sources
-        self.is_imported, self.origin_ns = base.is_imported, base.origin_ns
+
+    def cursor(self, process: int) -> Cursor:
+        cursor, shift_ns = self._base.cursor(process), int(self._shifts[process])
+        return _MovedCursor(cursor, shift_ns) if shift_ns else cursor
 
     def _by_thread(self, times: Column, threads: Column) -> Column:
         if not self._shifts.any():
@@ -56,6 +60,8 @@ class View(Events):
     @cached_property
     def flows(self) -> Flows:
         flows = self._base.flows
+        if not self._shifts.any():
+            return flows.read_only()
         queued_ns = self._by_thread(flows.queued_ns, self.spans.thread[flows.source])
         return flows.read_only(queued_ns=queued_ns * (flows.queued_ns != 0))
 
@@ -82,3 +88,41 @@ class View(Events):
     def outcomes(self) -> AllocationOutcomes:
         outcomes = self._base.outcomes
         return outcomes.read_only(free_ns=self._by_allocation(outcomes.free_ns))
+
+
+class _MovedCursor:
+    """Another cursor's events, `shift_ns` later."""
+
+    def __init__(self, base: Cursor, shift_ns: int) -> None:
+        self._base, self._shift_ns = base, shift_ns
+
+    def _back(self, *times: int) -> list[int]:
+        # Never before 0, which would pass over what was allocated before the recording.
+        return [time if abs(time) == EVER else max(time - self._shift_ns, 0) for time in times]
+
+    def _on(self, times: Column, unknown: int = NONE) -> Column:
+        return np.add(times, self._shift_ns * (times != unknown))
+
+    def cuts(self, events: int) -> list[int]:
+        return [cut + self._shift_ns for cut in self._base.cuts(events)]
+
+    def advance(self, end_ns: int, kept: Column) -> Fetched:
+        spans, flows, due_ns, kept = self._base.advance(self._back(end_ns)[0], kept)
+        return Fetched(
+            spans.read_only(start_ns=spans.start_ns + self._shift_ns),
+            flows.read_only(queued_ns=self._on(flows.queued_ns, unknown=0)),
+            due_ns + self._shift_ns,
+            kept,
+        )
+
+    def samples(self, start_ns: int, end_ns: int) -> Samples:
+        found = self._base.samples(*self._back(start_ns, end_ns))
+        return found.read_only(time_ns=found.time_ns + self._shift_ns)
+
+    def allocations(self, start_ns: int, end_ns: int) -> Allocations:
+        found = self._base.allocations(*self._back(start_ns, end_ns))
+        return found.read_only(alloc_ns=self._on(found.alloc_ns))
+
+    def outcomes(self, start_ns: int, end_ns: int) -> AllocationOutcomes:
+        found = self._base.outcomes(*self._back(start_ns, end_ns))
+        return found.read_only(free_ns=self._on(found.free_ns))

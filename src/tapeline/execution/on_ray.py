@@ -14,7 +14,7 @@ from tapeline.execution.task import Reduced, Task, reduce_file
 _CONNECT_SECONDS = 10
 
 
-def reduced(tasks: Sequence[Task], address: str) -> Iterator[Reduced]:
+def reduced(tasks: Sequence[Task[Any]], address: str) -> Iterator[Reduced[Any]]:
     """In any order."""
     with _connected(address) as ray:
         # Spread, because each node has a link of its own to the files.
@@ -36,7 +36,7 @@ def reduced(tasks: Sequence[Task], address: str) -> Iterator[Reduced]:
                 ray.cancel(reference)
 
 
-def _reduce_on_node(task: Task) -> Reduced:
+def _reduce_on_node(task: Task[Any]) -> Reduced[Any]:
     if not task.path.exists():
         raise TraceError(
             f"The Ray node {socket.gethostname()} cannot see {task.path}. "

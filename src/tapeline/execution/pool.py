@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tapeline import system
 from tapeline.execution.task import Reduced, Task, reduce_file
@@ -24,7 +25,7 @@ _MEMORY_PER_BYTE, _MEMORY_PER_WORKER = 4, 100 << 20
 _MOST_WORKERS = 16
 
 
-def reduced(tasks: Sequence[Task]) -> Iterator[Reduced]:
+def reduced(tasks: Sequence[Task[Any]]) -> Iterator[Reduced[Any]]:
     """In any order."""
     weights = {task: _weight(task) for task in tasks}
     count = _worker_count(list(weights.values()))
@@ -33,7 +34,7 @@ def reduced(tasks: Sequence[Task]) -> Iterator[Reduced]:
     return in_workers(sorted(tasks, key=weights.__getitem__), count)
 
 
-def _weight(task: Task) -> int:
+def _weight(task: Task[Any]) -> int:
     try:
         size = task.path.stat().st_size
     except OSError:
@@ -50,7 +51,7 @@ def _worker_count(weights: list[int]) -> int:
     return min(system.usable_cores(), _MOST_WORKERS, that_fit, useful)
 
 
-def in_workers(tasks: list[Task], count: int) -> Iterator[Reduced]:
+def in_workers(tasks: list[Task[Any]], count: int) -> Iterator[Reduced[Any]]:
     """Takes the tasks from the end. A worker has one at a time, so its death costs only that."""
     with selectors.DefaultSelector() as busy:
 
@@ -92,17 +93,17 @@ class _Worker:
         assert self._process.stdout
         self._tasks, self.results = self._process.stdin, self._process.stdout
 
-    def send(self, task: Task) -> None:
+    def send(self, task: Task[Any]) -> None:
         with contextlib.suppress(BrokenPipeError):  # its death shows when its result is read
             pickle.dump(task, self._tasks)
             self._tasks.flush()
 
-    def receive(self) -> Reduced | None:
+    def receive(self) -> Reduced[Any] | None:
         try:
             # Whatever the interpreter printed while it started comes before the first mark.
             while (line := self.results.readline()) and not line.endswith(_MARK):
                 pass
-            result: Reduced = pickle.load(self.results)
+            result: Reduced[Any] = pickle.load(self.results)
         except (EOFError, pickle.UnpicklingError):
             return None
         return result

@@ -65,11 +65,15 @@ class Launches:
     @cached_property
     def device_total_ns(self) -> Column:
         """For each span, the work that was launched anywhere inside it."""
+        return self.with_inner(self.device_ns)
+
+    def with_inner(self, device_ns: Column) -> Column:
+        """Each span's time on the device, with that of all spans inside it."""
         if not self.any:
-            return self.device_ns
+            return device_ns
         parent = self._events.spans.parent.copy()
         parent[self.work] = NONE  # work that runs beside other work is no part of it
-        return nesting.subtree_sums(self.device_ns, parent)
+        return nesting.subtree_sums(device_ns, parent)
 
     @cached_property
     def _flow(self) -> Column:

@@ -1,18 +1,19 @@
-"""What is worked out from the events: phases, steps, and whose line each span is charged to."""
+"""What is worked out from the events: phases, and whose line each span is charged to."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from enum import IntEnum
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from tapeline.events import NONE, Column, Events, Label, Points, SpanFlag, Spans, nesting
-from tapeline.events.kinds import HOST_WORK, FlowKind, Kind
+from tapeline.events import NONE, Column, Events, Label, SpanFlag, Spans, nesting
+from tapeline.events.kinds import DEVICE_WORK, HOST_WORK, FlowKind, Kind
 from tapeline.events.nesting import at
 from tapeline.events.traits import Trait
-from tapeline.model.flops import flops_of
+from tapeline.model.glossary import Glossary
 from tapeline.model.launches import Launches
-from tapeline.model.sites import Site, sites_of
+from tapeline.model.makers import Makers
 
 
 class Phase(IntEnum):
@@ -32,11 +33,26 @@ def _phase_opened_by(label: Label) -> Phase:
     return Phase.OPTIMIZER if traits & (Trait.OPTIMIZER_STEP | Trait.ZERO_GRAD) else Phase.NONE
 
 
+def _is_node(label: Label) -> bool:
+    return label.is_autograd_node
+
+
+class Carried(NamedTuple):
+    """What earlier excerpts have settled about charges."""
+
+    rows: Column
+    sites: Column  # that those rows are charged to
+    makers: Makers  # with the site of each
+
+
 class Structure:
     """What each span is part of, and is charged to. Each column has a value for each span."""
 
-    def __init__(self, events: Events) -> None:
-        self.events = events
+    def __init__(
+        self, events: Events, glossary: Glossary | None = None, carried: Carried | None = None
+    ) -> None:
+        self.events, self.glossary = events, glossary or Glossary(events)
+        self._carried = carried or Carried(np.zeros(0, int), np.zeros(0, int), Makers.of())
         self.launches = Launches(events)
 
     @property
@@ -44,27 +60,8 @@ class Structure:
         return self.events.spans
 
     @cached_property
-    def sites(self) -> list[Site]:
-        return sites_of(self.events)
-
-    @cached_property
-    def process_of_thread(self) -> Column:
-        return np.array([thread.process for thread in self.events.threads], np.int32)
-
-    @cached_property
     def rows_of_process(self) -> dict[int, slice]:
-        return dict(nesting.runs(self.process_of_thread[self.spans.thread]))
-
-    @cached_property
-    def rows_of_thread(self) -> dict[int, slice]:
-        return dict(nesting.runs(self.spans.thread))
-
-    def points_of(self, kind: Kind, process: int) -> Points:
-        """In order of time."""
-        points = self.events.points
-        is_kind = np.array([label.kind == kind for label in self.events.labels])[points.label]
-        rows = np.flatnonzero(is_kind & (self.process_of_thread[points.thread] == process))
-        return points.take(rows[np.argsort(points.time_ns[rows], kind="stable")])
+        return dict(nesting.runs(self.glossary.process_of_thread[self.spans.thread]))
 
     def by_label(self, value: Callable[[Label], int], dtype: str = "?") -> Column:
         return np.array([value(label) for label in self.events.labels], dtype)[self.spans.label]
@@ -75,8 +72,18 @@ class Structure:
     def with_trait(self, trait: Trait) -> Column:
         return self.events.labels.have(trait)[self.spans.label]
 
-    def by_site(self, value: Callable[[Site], int], stacks: Column, dtype: str = "?") -> Column:
-        return np.array([value(site) for site in self.sites], dtype)[stacks]
+    def by_site(self, field: str, stacks: Column) -> Column:
+        return self.glossary.of_sites(field)[stacks]
+
+    @cached_property
+    def is_on_host(self) -> Column:
+        return ~(self.glossary.is_stream[self.spans.thread] | self.of_kind(*DEVICE_WORK))
+
+    @cached_property
+    def is_running(self) -> Column:
+        """For each sample. The driver spins while it waits, which only looks like running."""
+        samples = self.events.samples
+        return np.logical_and(samples.running, ~self.by_site("awaits_device", samples.stack))
 
     @cached_property
     def is_compiling(self) -> Column:
@@ -95,34 +102,25 @@ class Structure:
         return np.logical_and(is_work, ~nesting.is_inside(is_work, self.spans.parent))
 
     @cached_property
-    def work_ns(self) -> Column:
-        """Self time; an operator also gets that of the ranges and traced calls inside it.
-
-        Summed over operators, compilations and collections, it counts each moment once.
-        """
-        spans = self.spans
-        is_work = self.of_kind(*HOST_WORK) & ~self.is_compiling
-        inside = np.flatnonzero(~is_work & nesting.is_inside(is_work, spans.parent))
-        if not len(inside):
-            return spans.self_ns
-        work_ns = spans.self_ns.copy()
-        np.add.at(work_ns, nesting.nearest(is_work, spans.parent)[inside], spans.self_ns[inside])
-        return work_ns
+    def work(self) -> Column:
+        """The operator, compilation or collection whose time each span's own time is, or NONE."""
+        return nesting.nearest(self.of_kind(*HOST_WORK) & ~self.is_compiling, self.spans.parent)
 
     @cached_property
-    def in_work(self) -> Column:
-        return nesting.is_inside(self.is_outermost, self.spans.parent)
+    def outermost(self) -> Column:
+        """The outermost of those at or around each span, or NONE."""
+        return nesting.nearest(self.is_outermost, self.spans.parent)
 
     @cached_property
     def opened_phase(self) -> Column:
-        return self.by_label(_phase_opened_by, "u1")
+        return self.glossary.of_labels(_phase_opened_by, "u1")[self.spans.label]
 
     @cached_property
     def evident_phase(self) -> Column:
         """The phase, where it can be told without knowing the steps."""
         spans, opened = self.spans, self.opened_phase
         phase = at(opened, nesting.nearest(opened != 0, spans.parent))
-        in_module = self.by_site(lambda site: site.module != 0, spans.stack)
+        in_module = self.by_site("module", spans.stack) != 0
         # An optimizer runs without gradients, so what records them in its step is a closure.
         in_step = self.is_operator & (phase == Phase.OPTIMIZER)
         # Older versions of torch number operators whether or not they record gradients.
@@ -133,36 +131,86 @@ class Structure:
         phase[(phase == Phase.NONE) & (in_module | self.with_trait(Trait.FORWARD_PASS))] = (
             Phase.FORWARD
         )
-        clips = self.by_site(lambda site: site.clips_gradients, spans.stack)
+        clips = self.by_site("clips_gradients", spans.stack)
         phase[clips & self.is_operator] = Phase.OPTIMIZER
-        in_backward = self.by_site(lambda site: site.in_backward, spans.stack)
+        in_backward = self.by_site("in_backward", spans.stack)
         phase[in_backward & (phase != Phase.DATA)] = Phase.BACKWARD
         phase[self.is_compiling | self.of_kind(Kind.COMPILE)] = Phase.NONE
         return phase
 
     @cached_property
+    def is_in_model(self) -> Column:
+        """An outermost forward operator in a module, or a span that stands for all of those."""
+        is_work = (self.is_outermost & self.is_operator) | self.with_trait(Trait.FORWARD_PASS)
+        in_module = self.by_site("module", self.spans.stack) != 0
+        return np.logical_and(is_work, in_module & (self.evident_phase == Phase.FORWARD))
+
+    @cached_property
+    def starts_call(self) -> Column:
+        """Of an outermost module."""
+        starts = self.spans.has(SpanFlag.STARTS_MODEL_CALL)
+        starts |= self.with_trait(Trait.FORWARD_PASS) & self.is_in_model
+        return np.logical_and(starts, (self.evident_phase == Phase.FORWARD) | self.is_compiling)
+
+    @cached_property
+    def is_model_work(self) -> Column:
+        """An outermost operator that is plainly part of training or inference, on any thread."""
+        phase = self.evident_phase
+        is_plain = (phase > Phase.DATA) | (
+            self.spans.has(SpanFlag.HAS_LINK) & (phase == Phase.NONE)
+        )
+        return np.logical_and(self.is_outermost & self.is_operator, is_plain)
+
+    @cached_property
+    def breaks_backward(self) -> Column:
+        """Such an operator that is no part of the autograd engine's work."""
+        return np.logical_and(self.is_model_work, self.opened_phase != Phase.BACKWARD)
+
+    @cached_property
+    def _is_maker(self) -> Column:
+        has_link = self.spans.has(SpanFlag.HAS_LINK) & ~self.is_compiling
+        return np.logical_and(has_link, self.opened_phase != Phase.BACKWARD)
+
+    @cached_property
+    def _nodes(self) -> list[tuple[Column, Makers, Column]]:
+        """For each process: its autograd nodes, the operators that are here, and which made each."""
+        spans, found = self.spans, []
+        is_node = self.glossary.of_labels(_is_node)[spans.label] & spans.has(SpanFlag.HAS_LINK)
+        for rows in self.rows_of_process.values() if is_node.any() else ():
+            nodes, forward = (
+                np.flatnonzero(x[rows]) + rows.start for x in (is_node, self._is_maker)
+            )
+            makers = Makers.among(spans.link[forward], spans.start_ns[forward], forward)
+            found.append((nodes, makers, makers.of_nodes(spans.link[nodes], spans.start_ns[nodes])))
+        return found
+
+    @cached_property
     def backward_links(self) -> tuple[Column, Column]:
         """Rows of forward operators, and of the autograd nodes that they made."""
-        spans = self.spans
-        is_node = self.by_label(lambda label: label.is_autograd_node)
-        has_link = spans.has(SpanFlag.HAS_LINK)
         pairs = [self.events.flows.of_kind(FlowKind.BACKWARD)]
-        is_forward = has_link & (self.opened_phase != Phase.BACKWARD) & ~self.is_compiling
-        for rows in self.rows_of_process.values() if is_node.any() else ():
-            nodes = np.flatnonzero(is_node[rows] & has_link[rows]) + rows.start
-            forward = np.flatnonzero(is_forward[rows]) + rows.start
-            if not len(nodes) or not len(forward):
-                continue
-            # Operators start with the number that the next node will get, so its maker is the
-            # last one with that number; or with a slightly lower one, if it made several.
-            links = spans.link[forward]
-            forward = forward[np.append(links[1:] != links[:-1], True)]
-            forward = forward[np.argsort(spans.link[forward], kind="stable")]
-            maker = forward[np.searchsorted(spans.link[forward], spans.link[nodes], "right") - 1]
-            is_near = spans.link[nodes] - spans.link[maker] < 1024
-            is_found = is_near & (spans.start_ns[maker] < spans.start_ns[nodes])
-            pairs.append((maker[is_found], nodes[is_found]))
+        for nodes, makers, maker in self._nodes:
+            pairs.append((makers.value[maker[maker != NONE]], nodes[maker != NONE]))
         return np.concatenate([f for f, _ in pairs]), np.concatenate([n for _, n in pairs])
+
+    @property
+    def _made_earlier(self) -> tuple[Column, Column]:
+        """Rows of the nodes whose makers an earlier excerpt had, and the sites of those."""
+        earlier = self._carried.makers
+        if not len(earlier) or not self._nodes:
+            return np.zeros(0, np.int64), earlier.value[:0]
+        ((nodes, makers, maker),) = self._nodes
+        link = self.spans.link[nodes]
+        found = earlier.of_nodes(link, self.spans.start_ns[nodes])
+        is_better = earlier.beats(found, makers, maker, link)
+        return nodes[is_better], earlier.value[found[is_better]]
+
+    def makers(self, is_own: Column) -> Makers:
+        """Those that a later excerpt's nodes may have, with the site of each."""
+        if not self.glossary.of_labels(_is_node).any():
+            return self._carried.makers
+        spans, rows = self.spans, np.flatnonzero(self._is_maker & is_own)
+        mine = Makers.among(spans.link[rows], spans.start_ns[rows], self.charged_stack[rows])
+        return self._carried.makers.followed_by(mine)
 
     @cached_property
     def charged_stack(self) -> Column:
@@ -170,14 +218,20 @@ class Structure:
         spans = self.spans
         forward, nodes = self.backward_links
         launcher, launched = self.events.flows.of_kind(FlowKind.LAUNCH)
-        if not len(nodes) and not len(launched):
+        # A maker that an earlier excerpt had stands in a row of its own, after the spans.
+        old_nodes, old_sites = self._made_earlier
+        if not len(nodes) + len(launched) + len(old_nodes) + len(self._carried.rows):
             return spans.stack
-        source = np.arange(len(spans), dtype=np.int32)
+        stacks = np.concatenate([spans.stack, old_sites])
+        stacks[self._carried.rows] = self._carried.sites
+        forward = np.append(forward, np.arange(len(spans), len(stacks)))
+        nodes = np.append(nodes, old_nodes)
+        source = np.arange(len(stacks), dtype=np.int32)
         source[launched] = launcher
         inherits = nesting.is_inside(self.opened_phase == Phase.BACKWARD, spans.parent)
-        inherits &= ~self.by_site(lambda site: site.is_recomputed, spans.stack)
+        inherits &= ~self.by_site("is_recomputed", spans.stack)
         inherits &= ~self.of_kind(Kind.PYTHON)
-        source[inherits] = spans.parent[inherits]
+        source[: len(spans)][inherits] = spans.parent[inherits]
         source[nodes] = forward
 
         # The engine wraps each node in a span that also sums the node's results.
@@ -186,19 +240,24 @@ class Structure:
         source[spans.parent[nodes[wrapped]]] = forward[wrapped]
         # A gradient is stored straight after the node that made it, and has no number of its own.
         wrappers = np.flatnonzero(is_wrapper)
+        wrappers = wrappers[np.argsort(spans.thread[wrappers], kind="stable")]
         stores = self.with_trait(Trait.STORES_GRADIENT)[wrappers]
         follows = stores[1:] & (spans.thread[wrappers[1:]] == spans.thread[wrappers[:-1]])
         source[wrappers[1:][follows]] = wrappers[:-1][follows]
-        return spans.stack.take(nesting.follow(source))
+        source[self._carried.rows] = self._carried.rows
+        return stacks.take(nesting.follow(source)[: len(spans)])
 
     @cached_property
-    def label_flops(self) -> list[int | None]:
-        return [flops_of(label) for label in self.events.labels]
+    def allocation_owner(self) -> Column:
+        """The innermost span at or around each one that does more than allocate."""
+        only_allocates = self.with_trait(Trait.ONLY_ALLOCATES)
+        only_allocates &= at(self.is_operator, self.spans.parent)
+        return nesting.nearest(~only_allocates, self.spans.parent)
 
     @cached_property
     def bears_flops(self) -> Column:
         """The outermost span of a nested family that has a formula."""
-        known = np.array([flops is not None for flops in self.label_flops])[self.spans.label]
+        known = self.glossary.has_flops[self.spans.label]
         return np.logical_and(
             known & self.is_operator, ~nesting.is_inside(known, self.spans.parent)
         )
@@ -212,7 +271,7 @@ class Structure:
         flop_ns = self.launches.device_total_ns.copy()
         # Device events time only the outermost operator, and those inside share that time.
         rows = np.flatnonzero(self.bears_flops & (flop_ns == 0))
-        outer = nesting.nearest(self.is_outermost, spans.parent)[rows]
+        outer = self.outermost[rows]
         _, family, sizes = np.unique(outer, return_inverse=True, return_counts=True)
         flop_ns[rows] = at(self.launches.device_ns, outer) // sizes[family]
         return np.where(flop_ns, flop_ns, spans.dur_ns)
@@ -221,8 +280,7 @@ class Structure:
     def is_recursive(self) -> Column:
         """Inside a span of the same name, whose total time includes it already."""
         spans = self.spans
-        numbers: dict[str, int] = {}
-        name = self.by_label(lambda label: numbers.setdefault(label.name, len(numbers)), "i4")
+        name = self.glossary.name_numbers[spans.label]
         is_recursive = np.zeros(len(spans), bool)
         rows = np.flatnonzero(spans.parent != NONE).astype(np.int32)
         ancestors = spans.parent[rows]
@@ -236,13 +294,6 @@ class Structure:
         if len(rows):
             _mark_deep_recursion(spans, name, rows, is_recursive)
         return is_recursive
-
-    def thread_work(self, is_chosen: Column) -> Iterator[tuple[int, nesting.Intervals]]:
-        """When each thread was inside a chosen span."""
-        for thread, rows in nesting.runs(self.spans.thread):
-            start = self.spans.start_ns[rows][is_chosen[rows]]
-            end = start + self.spans.dur_ns[rows][is_chosen[rows]]
-            yield thread, nesting.Intervals.merged(start, end)
 
 
 def _mark_deep_recursion(spans: Spans, name: Column, rows: Column, is_recursive: Column) -> None:

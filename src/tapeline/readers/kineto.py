@@ -11,6 +11,7 @@ from tapeline.events import (
     AllocationOutcomes,
     Allocations,
     Column,
+    Events,
     Flows,
     Frame,
     Health,
@@ -57,6 +58,8 @@ class TapeWithProfiles(View):
                 process.operator_tids = profile.seen_tids()
         self.points = own.points.take(is_point_kept)
         self._merge([own, *profiles], is_kept)
+
+    cursor = Events.cursor  # the tape's own would lack the profiles
 
     def _merge(self, parts: "list[View | _Profile]", is_own_kept: Column) -> None:
         """Puts the spans in order, and gives whatever refers to one its new row."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rich.console import RenderableType
 from rich.text import Text
 
-from tapeline.analysis.diff.rows import Breakdown, Change, Diff, Part, Run, TimeChange
+from tapeline.analysis.diff.rows import Breakdown, Change, Diff, Part, Side, TimeChange
 from tapeline.events.traits import distinct_name
 from tapeline.render.text import Column, Paragraph, Table, heading, plain
 from tapeline.units import duration, plural, size
@@ -93,7 +93,7 @@ def remarks(found: Diff) -> list[str]:
     return said
 
 
-def _sides(found: Diff) -> list[tuple[str, Run]]:
+def _sides(found: Diff) -> list[tuple[str, Side]]:
     return [("before", found.before), ("after", found.after)]
 
 
@@ -101,7 +101,7 @@ def _percent(change: float) -> str:
     return f"{change:+.0%}" if abs(change) >= 0.005 else "0%"
 
 
-def _steps(run: Run) -> str:
+def _steps(run: Side) -> str:
     if not run.steps:
         return "the whole run"
     warm_up = f" after {run.warm_up:,} of warm-up" * bool(run.warm_up)

@@ -5,14 +5,8 @@ from collections.abc import Iterator, Sequence
 from rich.console import RenderableType
 from rich.text import Text
 
-from tapeline.analysis.memory import (
-    Alive,
-    CurvePoint,
-    FailedRequest,
-    LineBytes,
-    Memory,
-    ModuleBytes,
-)
+from tapeline.analysis.memory import CurvePoint, FailedRequest, Memory
+from tapeline.analysis.memory.alive import Alive, LineBytes, ModuleBytes
 from tapeline.analysis.time.modules import display_name
 from tapeline.render.text import Column, Paragraph, Table, bar, file_names, heading
 from tapeline.render.top import source_column

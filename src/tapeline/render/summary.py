@@ -11,7 +11,8 @@ from rich.text import Text
 from tapeline.analysis.device import DeviceUse
 from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.findings.evidence import Finding
-from tapeline.analysis.summary import Problem, StepTime, Summary
+from tapeline.analysis.problems import Problem
+from tapeline.analysis.summary import StepTime, Summary
 from tapeline.analysis.time.modules import ModuleTime, display_name
 from tapeline.analysis.time.overhead import Overhead
 from tapeline.events.kinds import Kind

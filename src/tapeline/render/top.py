@@ -6,7 +6,8 @@ from typing import Any
 
 from tapeline.analysis.time.lines import CodeTime
 from tapeline.analysis.time.modules import ModuleTime, ranked_ns
-from tapeline.analysis.time.operators import OperatorTime, ShapeTime, ThreadTime
+from tapeline.analysis.time.operators import OperatorTime, ShapeTime
+from tapeline.analysis.time.threads import ThreadTime
 from tapeline.events.kinds import Kind
 from tapeline.events.traits import distinct_name
 from tapeline.render.text import Column, Table, file_names
@@ -18,6 +19,7 @@ _ALLOCATED: Column[Any] = Column("allocated", lambda row: size(row.alloc_bytes),
 FORWARD: Column[Any] = Column("forward", lambda row: duration(row.forward_ns or None))
 BACKWARD: Column[Any] = Column("backward", lambda row: duration(row.backward_ns or None))
 PYTHON: Column[Any] = Column("python", lambda row: duration(row.python_ns), spare=1)
+_COMPILING: Column[Any] = Column("compiling", lambda row: duration(row.compile_ns), spare=1)
 HOST: Column[Any] = Column("host", lambda row: duration(row.self_ns or None))
 DEVICE_PASSES: list[Column[Any]] = [
     Column("forward", lambda row: duration(row.device_forward_ns)),
@@ -139,7 +141,7 @@ def modules(rows: Sequence[ModuleTime], shown: slice) -> Table[ModuleTime]:
             ),
             Column("device" if device else "total", lambda row: duration(ns(row))),
             Column("%", lambda row: share(ns(row), whole)),
-            *([*DEVICE_PASSES, host] if device else [FORWARD, BACKWARD, PYTHON]),
+            *([*DEVICE_PASSES, host] if device else [FORWARD, BACKWARD, PYTHON, _COMPILING]),
             _per_step(device, 4, "total_per_step_ns"),
             _FLOPS,
             _RATE,
@@ -187,7 +189,7 @@ def _code_columns(rows: Sequence[CodeTime]) -> list[Column[CodeTime]]:
         BACKWARD,
         PYTHON,
         Column("waiting", lambda row: duration(row.wait_ns), spare=1),
-        Column("compiling", lambda row: duration(row.compile_ns), spare=1),
+        _COMPILING,
     ]
     return [
         *_leading(rows),

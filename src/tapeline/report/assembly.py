@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from tapeline import progress
 from tapeline.errors import ArgumentError
+from tapeline.model.selected import Selected
 from tapeline.model.selection import Selection
-from tapeline.model.tables import Tables
+from tapeline.model.whole import Whole
 from tapeline.readers.opening import check_apart
 from tapeline.report.contents import report_of
 from tapeline.report.contents.detail import Timeline, chosen_timeline, fitted_timeline
@@ -22,8 +23,8 @@ _NOTEBOOK = (100_000, 3_000_000)  # a notebook saves it with every cell that sho
 _FEWEST_SPANS = 10_000
 
 
-class Run(NamedTuple):
-    tables: Tables
+class Subject(NamedTuple):
+    whole: Whole
     path: str
 
     @property
@@ -48,15 +49,15 @@ def target_of(trace_path: str, path: "str | os.PathLike[str] | None", force: boo
     return target
 
 
-def write(run: Run, path: Path, force: bool, steps: str | None, before: Run | None) -> None:
+def write(run: Subject, path: Path, force: bool, steps: str | None, before: Subject | None) -> None:
     if before:
         check_apart(Path(before.path), path)
     with whole_or_not_at_all(path, force) as partial:
-        room = _SMALL_FILE if len(run.tables.events.spans) <= _SMALL_FILE[0] else _LARGE_FILE
+        room = _SMALL_FILE if len(run.whole.events.spans) <= _SMALL_FILE[0] else _LARGE_FILE
         partial.write_text(_page(run, *room, steps, before), encoding="utf-8")
 
 
-def inline(run: Run) -> str:
+def inline(run: Subject) -> str:
     return framed(_page(run, *_NOTEBOOK))
 
 
@@ -65,20 +66,20 @@ def _name(path: str) -> str:
 
 
 def _page(
-    run: Run, spans: int, room: int, steps: str | None = None, before: Run | None = None
+    run: Subject, spans: int, room: int, steps: str | None = None, before: Subject | None = None
 ) -> str:
-    tables, selection = run.tables, Selection(run.tables, steps, None)
+    whole, selected = run.whole, Selected(run.whole, Selection(steps))
     chosen = None
-    if not selection.is_everything:
-        selection.require(selection.spans.any(), "spans")
-        chosen = _packed(chosen_timeline(tables, selection.spans, selection.windows))
+    if not selected.is_everything:
+        selected.require(selected.spans.any(), "spans")
+        chosen = _packed(chosen_timeline(whole, selected.spans, selected.times))
     about = {"name": run.name, "chosen_steps": steps, "comparison": _comparison(before, run)}
-    views = packed(about | vars(report_of(tables)))
-    timeline = chosen or _packed(fitted_timeline(tables, spans))
+    views = packed(about | vars(report_of(whole)))
+    timeline = chosen or _packed(fitted_timeline(whole, spans))
     # Spans that each have a name or arguments of their own take far more room than most.
     while not chosen and len(views) + len(timeline) > room and spans > _FEWEST_SPANS:
-        spans = min(spans, len(tables.events.spans)) // 2
-        timeline = _packed(fitted_timeline(tables, spans))
+        spans = min(spans, len(whole.events.spans)) // 2
+        timeline = _packed(fitted_timeline(whole, spans))
     return page(run.name, views, timeline)
 
 
@@ -87,12 +88,12 @@ def _packed(timeline: Timeline) -> str:
     return packed({"timeline": timeline})
 
 
-def _comparison(before: Run | None, after: Run) -> dict[str, object] | None:
+def _comparison(before: Subject | None, after: Subject) -> dict[str, object] | None:
     if not before:
         return None
     from tapeline.analysis.diff import compare
     from tapeline.render import diff
 
     names = (before.name, after.name) if before.name != after.name else (before.path, after.path)
-    found = compare(before.tables, after.tables, names)
+    found = compare(before.whole, after.whole, names)
     return {"diff": found, "headline": diff.headline(found), "remarks": diff.remarks(found)}

@@ -3,12 +3,13 @@
 import struct
 from enum import IntEnum, IntFlag
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_MAGIC = b"TAPELINE"
 CHUNK_MAGIC = b"CHNK"
 FILE_HEADER = struct.Struct("<8sIIIi10q16Q3q32q")
 FILE_HEADER_END = struct.Struct("<5Qq2Qq")  # follows it, and may be all zero
 CHUNK_HEADER = struct.Struct("<4sIIIIIqQ24x")
+CHUNK_RANGE = struct.Struct("<40xqq")  # the same header, for its first and last tick
 NOTE_HEADER = struct.Struct("<IHBB")
 
 PROCESS_SUFFIX = ".tapeline"
@@ -138,11 +139,29 @@ class LabelKind(IntEnum):
     RESIDENT = 11
     BUSY_THREADS = 12
     STEP_COUNT = 13
+    UNIT = 14
+    TURN = 15
     RUNTIME = 32
     KERNEL = 33
     MEMCPY = 34
     MEMSET = 35
     BETWEEN_EVENTS = 36
+
+
+class SampleReason(IntEnum):
+    """Why a sampled thread was where it was."""
+
+    UNKNOWN = 0
+    PYTHON = 1
+    LIBRARY = 2
+    AUTOGRAD = 3
+    OPERATOR = 4
+    DISK = 5
+    NETWORK = 6
+    LOCK = 7
+    GIL = 8
+    SLEEP = 9
+    STARVED = 10
 
 
 class Origin(IntEnum):

@@ -1,124 +1,154 @@
 """The tables that users query. `docs/tables.md` describes each column."""
 
 from collections.abc import Iterator
+from dataclasses import astuple
 
 import numpy as np
 
-from tapeline.analysis.device import device_time_table
-from tapeline.analysis.findings import findings_table
-from tapeline.events import NONE, Events
-from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
-from tapeline.model import private_tables
+from tapeline.analysis.device import device_times
+from tapeline.analysis.findings import findings_of
+from tapeline.analysis.time.costs import CostsByPlace
+from tapeline.analysis.time.lines import line_costs
+from tapeline.analysis.time.step_parts import parts_of
+from tapeline.events import NONE, SpanFlag, nesting
+from tapeline.events.kinds import Kind
+from tapeline.events.nesting import Intervals
+from tapeline.model.account.entries import PARTS
+from tapeline.model.blocks import Blocks
+from tapeline.model.job.calls import CollectiveSpan, collective_spans, log_of
 from tapeline.model.job.matching import match
 from tapeline.model.job.waits import waits_of
-from tapeline.model.job.whole import logs_in
-from tapeline.model.steps import PARTS
 from tapeline.model.structure import Phase
-from tapeline.model.tables import Builder, Tables
+from tapeline.model.whole import Whole
 from tapeline.schema.layout import Role
+from tapeline.tables import private
+from tapeline.tables.database import Database, Table
 
 
-def _processes(tables: Tables) -> str:
+def _processes(database: Database) -> str:
     schema = (
         "process int, pid bigint, rank int, host varchar, name varchar, source varchar, "
         "epoch_ns bigint, complete boolean, start_ns bigint, end_ns bigint"
     )
     names = [column.split()[0] for column in schema.split(",")]
-    rows = ([getattr(process, name) for name in names] for process in tables.events.processes)
-    return "from " + tables.from_rows(schema, rows)
+    rows = ([getattr(process, name) for name in names] for process in database.events.processes)
+    return "from " + database.from_rows(schema, rows)
 
 
-def _spans(_: Tables) -> str:
+def _spans(database: Database) -> str:
+    whole, spans = database.whole, database.events.spans
+    columns = database.from_columns(
+        id=np.arange(len(spans), dtype=np.int32),
+        **{name: column for name, column in vars(spans).items() if name != "link"},
+        site=whole.structure.charged_stack,
+        step_number=whole.step_number,
+        phase=whole.phase,
+        bears_flops=whole.structure.bears_flops,
+    )
     phases = [phase.name.lower() for phase in Phase if phase]
     return f"""
         select id::bigint as id, nullif(parent, {NONE})::bigint as parent_id,
             process, tid, _threads.name as thread, kind, category, _labels.name,
-            start_ns, dur_ns, self_ns, finished,
+            start_ns, dur_ns, self_ns, flags & {SpanFlag.UNFINISHED:d} = 0 as finished,
             nullif(step_number, {NONE}) as step, {phases}[phase] as phase,
             model, module, file, line, function,
             shapes::json as shapes, dtypes::json as dtypes, if(bears_flops, flops, null) as flops,
             device, stream, args::json as args,
             frames as stack, library_file, library_line
-        from _spans left join _threads using (thread) left join _labels using (label)
+        from {columns} left join _threads using (thread) left join _labels using (label)
             left join _sites using (site) left join _stacks using (stack)"""
 
 
-def _points(kind: Kind, last_column: str) -> Builder:
-    def build(tables: Tables) -> str:
+def _points(kind: Kind, last_column: str) -> Table:
+    def build(database: Database) -> str:
         return f"""
             select process, tid, _labels.name, time_ns, {last_column}
-            from {tables.from_columns(**vars(tables.events.points))}
+            from {database.from_columns(**vars(database.events.points))}
                 join _threads using (thread) join _labels using (label)
-            where kind = {kind.sql} order by time_ns"""
+            where kind = '{kind}' order by time_ns"""
 
-    return build
+    return Table(build, ("_threads", "_labels"))
 
 
-def _flows(tables: Tables) -> str:
-    links = {kind: tables.events.flows.of_kind(kind) for kind in FLOW_KINDS}
-    links |= {
-        FlowKind.BACKWARD: tables.structure.backward_links,
-        FlowKind.BATCH: tables.batch_links,
-    }
+def _flows(database: Database) -> str:
     return " union all ".join(
         f"""select source::bigint as from_id, target::bigint as to_id, '{kind}' as kind
-        from {tables.from_columns(source=source, target=target)}"""
-        for kind, (source, target) in links.items()
+        from {database.from_columns(source=source, target=target)}"""
+        for kind, (source, target) in database.whole.links.items()
     )
 
 
-def _samples(_: Tables) -> str:
-    return """
-        select _samples.process, tid, time_ns, weight_ns,
-            if(running, 'running', 'waiting') as state,
+def _samples(database: Database) -> str:
+    events, structure = database.events, database.whole.structure
+    spans, samples = events.spans, events.samples
+    in_work, sees_operators = np.zeros((2, len(samples)), bool)
+    work = np.flatnonzero(structure.is_outermost) if len(samples) else np.zeros(0, np.int64)
+    work_of = nesting.rows_by(spans.thread[work])
+    for thread, rows in nesting.rows_by(samples.thread).items():
+        busy = Intervals.merged(spans.start_ns[mine := work[work_of[thread]]], spans.end_ns(mine))
+        in_work[rows] = busy.index_of(samples.time_ns[rows]) != NONE
+        sees_operators[rows] = events.sees_operators(thread)
+    found = samples.read_only(running=structure.is_running)
+    return f"""
+        select process, tid, time_ns, weight_ns, if(running, 'running', 'waiting') as state,
             file, line, function, frames as stack,
             if(in_work or sees_operators, in_work, null) as in_operator
-        from _samples join _threads using (thread) join _sites on site = _samples.stack
+        from {database.from_columns(**vars(found), in_work=in_work, sees_operators=sees_operators)} s
+            join _threads using (thread) join _sites on site = s.stack
             left join _stacks using (stack)"""
 
 
-def _allocations(tables: Tables) -> str:
-    allocations, outcomes = tables.events.allocations, tables.events.outcomes
-    columns = tables.from_columns(
-        **vars(allocations),
-        site=private_tables.allocation_sites(tables),
-        free_ns=outcomes.free_ns,
-        holder=outcomes.module,
-        role=tables.roles,
+def _allocations(database: Database) -> str:
+    blocks = Blocks.stacked(list(database.whole.blocks.values()))
+    columns = database.from_columns(
+        **vars(database.events.allocations),
+        site=blocks.site,
+        free_ns=blocks.freed_ns,
+        holder=blocks.module,
+        role=blocks.role,
     )
-    devices = tables.from_rows("device int, name varchar", enumerate(tables.events.devices))
-    holders = tables.from_rows(
+    devices = database.from_rows("device int, name varchar", enumerate(database.events.devices))
+    holders = database.from_rows(
         "holder int, holder_model varchar, holder_module varchar",
-        ((index, *module[:2]) for index, module in enumerate(tables.events.modules) if index),
+        ((index, *module[:2]) for index, module in enumerate(database.events.modules) if index),
     )
     return f"""
         select process, devices.name as device, bytes,
             nullif(alloc_ns, {NONE}) as alloc_ns, nullif(free_ns, {NONE}) as free_ns,
             nullif(span, {NONE})::bigint as span_id, file, line,
-            coalesce(holder_model, model) as model, coalesce(holder_module, module) as module,
+            holder_model as model, holder_module as module,
             {[role.name.lower() for role in Role]}[role + 1] as role
         from {columns} left join _sites using (site) left join {holders} using (holder)
             left join {devices} as devices using (device)"""
 
 
-def _steps(tables: Tables) -> str:
-    def rows() -> Iterator[tuple[int, ...]]:
-        for loop in tables.steps.loops.values():
+def _steps(database: Database) -> str:
+    def rows() -> Iterator[tuple[int | None, ...]]:
+        for loop in database.run.loops:
             start, end = loop.steps
-            parts = tables.steps.parts(loop)
+            parts = parts_of(database.run, loop)
             columns = (loop.numbers, start, end - start, *(parts[p] for p in _STEP_PARTS))
             for row in zip(*(c.tolist() for c in (*columns, loop.is_warm_up)), strict=True):
-                yield loop.process, *row
+                yield loop.process, *row, database.events.threads[loop.thread].tid
 
     times = ", ".join(f"{name}_ns bigint" for name in ("start", "dur", *_STEP_PARTS))
-    return "from " + tables.from_rows(f"process int, step int, {times}, warm_up boolean", rows())
+    schema = f"process int, step int, {times}, warm_up boolean, tid bigint"
+    return "from " + database.from_rows(schema, rows())
 
 
-def _collectives(tables: Tables) -> str:
-    logs = logs_in(tables.structure)
+def _collectives(database: Database) -> str:
+    # From the whole run, so that each call's span is a row of `spans`.
+    spans_of: dict[int, list[CollectiveSpan]] = {
+        one.process: [] for one in database.events.processes
+    }
+    for span in collective_spans(database.whole.structure):
+        spans_of[database.events.threads[span.thread].process].append(span)
+    logs = [
+        log_of(database.events, one, spans_of[one.process]) for one in database.events.processes
+    ]
     ranked = match([log for log in logs if log.process.rank is not None])
     # A process that has no rank has nobody to be compared with.
-    jobs = [ranked, *(match([log]) for log in logs if log.process.rank is None)]
+    jobs = [ranked, *(match([log]) for log in logs if log.process.rank is None and len(log.calls))]
     kinds: list[tuple[object, ...]] = []
     parts = [np.zeros((7, 0), np.int64)]
     for matches in jobs:
@@ -132,39 +162,73 @@ def _collectives(tables: Tables) -> str:
                 whose = (len(kinds), log.process.process, log.process.rank)
                 kinds.append((*whose, kind.group, kind.name, kind.bytes))
     names = ("kind", "seq", "start_ns", "dur_ns", "wait_ns", "late_rank", "span_id")
-    columns = tables.from_columns(**dict(zip(names, np.concatenate(parts, 1), strict=True)))
+    columns = database.from_columns(**dict(zip(names, np.concatenate(parts, 1), strict=True)))
     schema = "kind bigint, process int, rank int, group_name varchar, name varchar, bytes bigint"
     return f"""
         select process, rank, group_name, nullif(seq, {NONE}) as seq, name, bytes, start_ns, dur_ns,
             nullif(wait_ns, {NONE}) as wait_ns, nullif(late_rank, {NONE})::int as late_rank, span_id
-        from {columns} join {tables.from_rows(schema, kinds)} using (kind)
+        from {columns} join {database.from_rows(schema, kinds)} using (kind)
         order by process, start_ns"""
 
 
-def _health(tables: Tables) -> str:
+def _health(database: Database) -> str:
     schema = "process int, code varchar, count bigint, message varchar"
-    return "from " + tables.from_rows(schema, tables.events.health)
+    return "from " + database.from_rows(schema, database.events.health)
+
+
+def _lines(database: Database) -> str:
+    amounts = ("forward_ns", "backward_ns", "device_ns", "alloc_bytes", "flops")
+    amounts += ("self_ns", "python_ns", "wait_ns", "compile_ns")  # type: ignore[assignment]
+
+    def rows() -> Iterator[tuple[object, ...]]:
+        for process, costs in zip(
+            database.run.processes, database.run.results(CostsByPlace()), strict=True
+        ):
+            for (file, line), row in line_costs(costs).items():
+                named = row.totals._asdict() | {"self_ns": row.totals.host_ns}
+                known = (named[name] if 0 < named[name] < 2**63 else None for name in amounts)
+                yield process, file, line, row.function, row.hits, row.time_ns, *known
+
+    schema = "process int, file varchar, line int, function varchar, hits bigint, time_ns bigint, "
+    return "from " + database.from_rows(
+        schema + ", ".join(f"{name} bigint" for name in amounts), rows()
+    )
+
+
+def _device_time(database: Database) -> str:
+    """From each device's first work to the end of its last."""
+    times = ("span", "busy", "idle", "compute", "comm", "overlap")
+    schema = "process int, device varchar, " + ", ".join(f"{name}_ns bigint" for name in times)
+    return "from " + database.from_rows(schema, map(astuple, device_times(database.run)))
+
+
+def _findings(database: Database) -> str:
+    schema = (
+        "code varchar, file varchar, line int, cost_ns bigint, cost_bytes bigint, message varchar, "
+        "model varchar, module varchar"
+    )
+    return "from " + database.from_rows(schema, map(astuple, findings_of(database.run)))
 
 
 _STEP_PARTS = (*PARTS, "compile")
 
-_BUILDERS: dict[str, Builder] = {
-    "processes": _processes,
-    "spans": _spans,
+_TABLES = {
+    "processes": Table(_processes),
+    "spans": Table(_spans, needs=("_threads", "_labels", "_sites", "_stacks")),
     "marks": _points(Kind.MARK, "args::json as args"),
     "counters": _points(Kind.COUNTER, "value"),
-    "flows": _flows,
-    "samples": _samples,
-    "allocations": _allocations,
-    "lines": lambda _: "from _lines",
-    "steps": _steps,
-    "collectives": _collectives,
-    "health": _health,
-    "device_time": device_time_table,
-    "findings": findings_table,
-    **private_tables.BUILDERS,
+    "flows": Table(_flows),
+    "samples": Table(_samples, needs=("_threads", "_sites", "_stacks")),
+    "allocations": Table(_allocations, needs=("_sites",)),
+    "lines": Table(_lines),
+    "steps": Table(_steps),
+    "collectives": Table(_collectives),
+    "health": Table(_health),
+    "device_time": Table(_device_time),
+    "findings": Table(_findings),
+    **private.TABLES,
 }
 
 
-def tables_of(events: Events) -> Tables:
-    return Tables(events, _BUILDERS)
+def database_of(whole: Whole) -> Database:
+    return Database(whole, _TABLES)

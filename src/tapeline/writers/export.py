@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from tapeline.errors import ArgumentError
+from tapeline.model.selected import Selected
 from tapeline.model.selection import Selection
-from tapeline.model.tables import Tables
+from tapeline.model.whole import Whole
 from tapeline.readers.opening import check_apart
 from tapeline.writers import chrome, folded, parquet
 from tapeline.writers.timeline import Timeline
@@ -14,7 +15,7 @@ _SUFFIXES = (".json", ".json.gz", ".pftrace", ".folded", ".parquet")
 
 
 def export(
-    tables: Tables,
+    whole: Whole,
     source: Path,
     path: Path,
     force: bool,
@@ -27,19 +28,19 @@ def export(
     check_apart(source, path)
     if table is not None and suffix != ".parquet":
         raise ArgumentError(f"Only Parquet holds a table. Leave it out, or end {path} in .parquet.")
-    selection = Selection(tables, steps, time)
+    selected = Selected(whole, Selection(steps, time))
     with whole_or_not_at_all(path, force) as partial:
         if suffix == ".parquet":
-            parquet.write(tables, selection, "spans" if table is None else table, partial)
+            parquet.write(whole, selected, "spans" if table is None else table, partial)
         elif suffix == ".folded":
-            write_chunks(folded.chunks(tables, selection), partial)
+            write_chunks(folded.chunks(whole, selected), partial)
         elif suffix == ".pftrace":
             # Here, so that other commands do not wait for Perfetto's schema to load.
             from tapeline.writers import perfetto
 
-            write_chunks(perfetto.chunks(Timeline(tables, selection)), partial)
+            write_chunks(perfetto.chunks(Timeline(whole, selected)), partial)
         else:
-            write_chunks(chrome.chunks(Timeline(tables, selection)), partial, suffix == ".json.gz")
+            write_chunks(chrome.chunks(Timeline(whole, selected)), partial, suffix == ".json.gz")
 
 
 def suffix_of(path: Path) -> str:

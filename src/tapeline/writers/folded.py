@@ -4,6 +4,7 @@ import functools
 from array import array
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,22 +13,27 @@ from tapeline.errors import TraceError
 from tapeline.escaping import printable
 from tapeline.events import NONE, Column, Pool, nesting
 from tapeline.events.kinds import Kind
+from tapeline.events.sums import Sums
 from tapeline.events.traits import Trait
-from tapeline.model.private_tables import frames_of
-from tapeline.model.selection import Selection
-from tapeline.model.tables import Tables
+from tapeline.model.account.entries import Reason, is_sample
+from tapeline.model.account.tally import Tally
+from tapeline.model.run import Reduction
+from tapeline.model.selected import Selected
+from tapeline.model.skeleton import Skeleton
+from tapeline.model.whole import Whole
+from tapeline.model.window import Need, Window
 from tapeline.schema.layout import Origin
 from tapeline.units import place
 from tapeline.writers.timeline import BATCH, process_title, thread_title, zipped
 
-# torch's profiler draws these over its whole recording, or over a stream's idle time.
+_LEAVES = {Reason.PYTHON: "[python]", Reason.RUNNING: "[python]", Reason.WAITING: "[waiting]"}
 _DEEPEST = 1000  # each line spells its whole stack, so a file grows with the square of this
 
 
-def chunks(tables: Tables, selection: Selection) -> Iterator[bytes]:
-    tree = _Tree(tables)
-    weights = _span_weights(tables, selection, tree) + _sample_weights(tables, selection, tree)
-    selection.require(weights, "spans or samples")
+def chunks(whole: Whole, selected: Selected) -> Iterator[bytes]:
+    tree = _Tree(whole)
+    weights = _span_weights(whole, selected, tree) + _sample_weights(whole, selected, tree)
+    selected.require(weights, "spans or samples")
     if not weights:
         raise TraceError("The trace has no spans or samples to fold. Record a longer run.")
     for node, ns in sorted(weights.items()):
@@ -37,8 +43,8 @@ def chunks(tables: Tables, selection: Selection) -> Iterator[bytes]:
 class _Tree:
     """Every distinct stack is a node: a name beneath its parent."""
 
-    def __init__(self, tables: Tables) -> None:
-        self._tables, self._events = tables, tables.events
+    def __init__(self, whole: Whole) -> None:
+        self._whole, self._events = whole, whole.events
         self._nodes = Pool((0, ""))
         self._depths = {0: 0}
         self._frames = functools.cache(self._find_frames)
@@ -77,27 +83,27 @@ class _Tree:
 
     def _find_frames(self, stack: int) -> list[int]:
         """Outermost first, without Python's own, torch's, or those that libraries generate."""
-        sites, frames = self._tables.structure.sites, self._events.frames
+        sites, frames = self._whole.glossary.sites, self._events.frames
         return [
             index
-            for index in reversed(frames_of(self._tables, stack))
+            for index in reversed(self._whole.glossary.frames_of(stack))
             if sites[index].own == index or frames[index].origin == Origin.LIBRARY
         ]
 
 
-def _span_weights(tables: Tables, selection: Selection, tree: _Tree) -> Counter[int]:
-    events, structure, spans = tables.events, tables.structure, tables.events.spans
-    sampled = set(structure.process_of_thread[np.unique(events.samples.thread)].tolist())
+def _span_weights(whole: Whole, selected: Selected, tree: _Tree) -> Counter[int]:
+    events, structure, spans = whole.events, whole.structure, whole.events.spans
+    sampled = set(whole.glossary.process_of_thread[np.unique(events.samples.thread)].tolist())
     is_sampled = np.array([t.process in sampled and not t.device for t in events.threads], bool)
     # Samples account for the time between operators. Where there are none, every span counts.
-    in_work = nesting.nearest(structure.is_outermost, spans.parent) != NONE
-    counts = (in_work | ~is_sampled[spans.thread]) & selection.spans
+    in_work = structure.outermost != NONE
+    counts = (in_work | ~is_sampled[spans.thread]) & selected.spans
     counts &= ~structure.with_trait(Trait.WHOLE_PROFILE | Trait.DRAWN_OVER_STREAM)
     parents = nesting.at(nesting.nearest(counts, spans.parent), spans.parent, NONE)
     # Traced calls are frames already, and must not appear twice.
     is_call = structure.of_kind(Kind.PYTHON) & counts
     stacks = np.where(is_call | nesting.is_inside(is_call, spans.parent), 0, spans.stack)
-    self_ns = _selected_self_ns(tables, selection)
+    self_ns = _selected_self_ns(whole, selected)
 
     @functools.cache
     def node_of(parent: int, above: int, stack: int, label: int) -> int:
@@ -118,30 +124,40 @@ def _span_weights(tables: Tables, selection: Selection, tree: _Tree) -> Counter[
     return Counter({node: ns for node, ns in enumerate(totals.tolist()) if ns > 0})
 
 
-def _selected_self_ns(tables: Tables, selection: Selection) -> Column:
+def _selected_self_ns(whole: Whole, selected: Selected) -> Column:
     """A span that straddles an edge weighs only what it spent inside."""
-    spans = tables.events.spans
-    if selection.is_everything:
+    spans = whole.events.spans
+    if selected.is_everything:
         return spans.self_ns
     inside = np.zeros(len(spans), np.int64)
     for thread, rows in nesting.runs(spans.thread):
-        inside[rows] = selection.durations(thread, rows)
+        inside[rows] = selected.durations(thread, rows)
     own, children = inside.copy(), spans.parent != NONE
     np.subtract.at(own, spans.parent[children], inside[children])
     return np.where(inside == spans.dur_ns, spans.self_ns, own.clip(0, spans.self_ns))
 
 
-def _sample_weights(tables: Tables, selection: Selection, tree: _Tree) -> Counter[int]:
-    samples = tables.events.samples
-    kept = samples.take(selection.moments(samples.thread, samples.time_ns))
-    chosen = tables.from_columns(thread=kept.thread, time_ns=kept.time_ns)
-    totals = tables.rows(f"""
-        select thread, stack, running, sum(weight_ns)
-        from _samples semi join {chosen} using (thread, time_ns)
-        where is_charged and not in_work group by all order by all""")
-    tables.release(chosen)
+@dataclass(frozen=True)
+class _SampledStacks(Reduction[Tally, Sums]):
+    """The time between operators, by where the thread really was."""
+
+    needs = Need.ACCOUNT
+
+    def reduce(self, window: Window) -> Tally:
+        entries = window.account
+        stack = entries.stack * is_sample(entries.reason)
+        return Tally.of(entries, window.units, {"stack": stack})
+
+    def finish(self, partial: Tally, skeleton: Skeleton) -> Sums:
+        return partial.filled().by("thread", "stack", "reason")
+
+
+def _sample_weights(whole: Whole, selected: Selected, tree: _Tree) -> Counter[int]:
     weights: Counter[int] = Counter()
-    for thread, stack, running, ns in totals:
-        node = tree.descend(tree.root(thread), stack)
-        weights[tree.child(node, "[python]" if running else "[waiting]")] += ns
+    run = whole.run.only(selected.selection)
+    for sums in run.results(_SampledStacks()) if len(whole.events.samples) else ():
+        for row in sums.rows():
+            if row.reason in _LEAVES:
+                node = tree.descend(tree.root(row.thread), row.stack)
+                weights[tree.child(node, _LEAVES[row.reason])] += row.ns
     return weights

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,8 +11,8 @@ import numpy as np
 from tapeline import progress
 from tapeline.events import NONE, Column, Flows, Label, Process, SpanFlag, Thread, nesting
 from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
-from tapeline.model.selection import Selection
-from tapeline.model.tables import Tables
+from tapeline.model.selected import Selected
+from tapeline.model.whole import Whole
 
 BATCH = 1 << 16
 _ESCAPE = re.compile(rb'\\(?:(\\(?="))|.)')
@@ -35,20 +35,23 @@ class Track(NamedTuple):
 class Timeline:
     """The chosen part of a trace, on tracks with distinct ids."""
 
-    def __init__(self, tables: Tables, selection: Selection) -> None:
-        self.events, self.spans = tables.events, tables.events.spans
-        self.step = tables.steps.number_of_spans
+    def __init__(self, whole: Whole, selected: Selected) -> None:
+        self.events, self.spans = whole.events, whole.events.spans
+        self.step = whole.step_number
         # A part of a run has its steps found afresh when it is loaded.
-        self.loops = tables.steps.loops if selection.is_everything else {}
+        loops = whole.run.loops if selected.is_everything else []
+        # A file can state only one loop for each process.
+        counts = Counter(loop.process for loop in loops)
+        self.loops = {loop.process: loop for loop in loops if counts[loop.process] == 1}
         self.is_async = self.spans.has(SpanFlag.OVERLAPS)
-        self._tables, self._is_kept = tables, selection.spans
+        self._whole, self._is_kept = whole, selected.spans
         self._total, self._done = int(np.count_nonzero(self._is_kept)), 0
 
         points = self.events.points
         is_drawn = self.events.labels.are(Kind.MARK, Kind.COUNTER)
-        is_kept = is_drawn[points.label] & selection.moments(points.thread, points.time_ns)
+        is_kept = is_drawn[points.label] & selected.moments(points.thread, points.time_ns)
         self._points = points.take(is_kept)
-        selection.require(self._total or len(self._points), "events")
+        selected.require(self._total or len(self._points), "events")
 
         self.pids = _distinct_ids([process.pid for process in self.events.processes])
         used = {t for t, rows in nesting.runs(self.spans.thread) if self._is_kept[rows].any()}
@@ -85,7 +88,7 @@ class Timeline:
 
         A loop repeats a few thousand looks, so a writer encodes each once.
         """
-        structure, spans = self._tables.structure, self.spans
+        structure, spans = self._whole.structure, self.spans
         look = spans.label[rows].astype(np.int64) * len(self.events.frames)
         look += structure.charged_stack[rows]
         is_unfinished = spans.flags[rows] & np.uint8(SpanFlag.UNFINISHED) != 0
@@ -93,9 +96,9 @@ class Timeline:
 
     def describe(self, look: int, thread: int) -> tuple[Label, dict[str, str | int]]:
         """The label, and the details that are known."""
-        events, structure = self.events, self._tables.structure
+        events, structure = self.events, self._whole.structure
         index, stack = divmod(look >> 2, len(events.frames))
-        label, site = events.labels[index], structure.sites[stack]
+        label, site = events.labels[index], structure.glossary.sites[stack]
         details: dict[str, str | int | None] = {
             "kind": label.kind if label.category else None,
             "shapes": label.shapes and Json(label.shapes),
@@ -109,7 +112,7 @@ class Timeline:
             module = events.modules[site.module]
             details.update(model=module.model, module=module.path)
         details.update(
-            flops=structure.label_flops[index] if look & 2 else None,
+            flops=structure.glossary.label_flops[index] if look & 2 else None,
             device=events.threads[thread].device,
             stream=events.threads[thread].stream,
             node=label.is_autograd_node or None,
@@ -119,18 +122,14 @@ class Timeline:
 
     def flows(self) -> Flows:
         """Those of which both ends are kept. A launch starts at its call, where there is one."""
-        links = {kind: self.events.flows.of_kind(kind) for kind in FLOW_KINDS}
-        launches = self._tables.structure.launches
+        links = dict(self._whole.links)
+        launches = self._whole.structure.launches
         if launches.any:
             call = np.full(len(self.spans), NONE, np.int32)
             call[launches.work] = launches.call
             source, target = links[FlowKind.LAUNCH]
             has_call = nesting.at(self._is_kept, call[target])
             links[FlowKind.LAUNCH] = np.where(has_call, call[target], source), target
-        links |= {
-            FlowKind.BACKWARD: self._tables.structure.backward_links,
-            FlowKind.BATCH: self._tables.batch_links,
-        }
         flows = Flows.joined(
             [
                 Flows.of(len(source), source=source, target=target, kind=FLOW_KINDS.index(kind))

@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tapeline.analysis.device.idle import DeviceTimeline, host_activities, totals_by, work_of
+from tapeline.analysis.device.idle import DeviceTimeline, HostBeforeLaunches
+from tapeline.analysis.device.work import Work, device_of
 from tapeline.analysis.scope import Scope
-from tapeline.events import NONE, Column, nesting
+from tapeline.events import NONE, Column, Labels, nesting
 from tapeline.events.kinds import Kind
-from tapeline.events.nesting import Intervals, at
+from tapeline.events.nesting import Intervals
+from tapeline.events.sums import add_up, groups_of, totals_by
 from tapeline.events.traits import Trait
-from tapeline.model.steps import PARTS
-from tapeline.model.structure import Phase
-from tapeline.model.tables import Tables
+from tapeline.model.account.entries import PARTS, Part
+from tapeline.model.run import Run
 
 _ROWS = 5
 
@@ -62,128 +63,112 @@ class DeviceUse(DeviceTime):
     steps: int | None
 
 
-def device_time_table(tables: Tables) -> str:
+def device_times(run: Run) -> Iterator[DeviceTime]:
     """From each device's first work to the end of its last."""
-    times = ("span", "busy", "idle", "compute", "comm", "overlap")
-    schema = "process int, device varchar, " + ", ".join(f"{name}_ns bigint" for name in times)
-    spans, work = tables.events.spans, tables.structure.launches.work
-    rows = []
-    for process, device, chosen in _devices(tables):
-        mine = work[chosen]
-        whole = Intervals(
-            spans.start_ns[mine].min(keepdims=True), spans.end_ns(mine).max(keepdims=True)
-        )
-        rows.append(tuple(vars(_device_time(tables, process, device, mine, whole)).values()))
-    return "from " + tables.from_rows(schema, rows)
+    for process in run.processes:
+        for device, work in _devices(run, process):
+            whole = Intervals.of(work.start_ns.min(), work.end_ns.max())
+            yield _device_time(run.events.labels, process, device, work, whole)
 
 
-def time_by_kernel(tables: Tables) -> list[KernelTime]:
+def time_by_kernel(run: Run) -> list[KernelTime]:
     """Kernels, copies and fills by name, with the most time on the device first."""
-    return _by_name(tables, np.arange(len(tables.structure.launches.work)))
+    return _by_name(
+        run.events.labels, Work.stacked([device_of(run, one).work for one in run.processes])
+    )
 
 
-def device_use(tables: Tables, scope: Scope) -> list[DeviceUse]:
+def device_use(run: Run, scope: Scope) -> list[DeviceUse]:
     """For each device that the scope's process gave work, busiest first."""
+    process = run.events.processes[scope.process]
+    timelines = {
+        name: DeviceTimeline(work, scope, process) for name, work in _devices(run, scope.process)
+    }
+    hosts = {name: HostBeforeLaunches(one.starved, scope.thread) for name, one in timelines.items()}
+    run.gather(scope.process, *hosts.values())
     found = [
-        _use(tables, scope, device, DeviceTimeline(tables, scope, chosen))
-        for process, device, chosen in _devices(tables)
-        if process == scope.process
+        _use(run, scope, name, timeline, run.result(hosts[name], scope.process).by_name)
+        for name, timeline in timelines.items()
     ]
     return sorted(found, key=lambda use: (not use.steps, -use.busy_ns))
 
 
-def device_parts(tables: Tables, scope: Scope) -> dict[str, int] | None:
+def parts_of_work(labels: Labels, label: Column, phase: Column) -> Column:
+    """The part of a step that each piece of work is for."""
+    return np.where(labels.have(Trait.COLLECTIVE_KERNEL)[label], Part.COMM, phase)
+
+
+def device_parts(run: Run, scope: Scope) -> dict[str, int] | None:
     """The average step's device time, by the part of the step that launched it."""
-    rows = tables.structure.launches.work[work_of(tables, scope.process)]
-    if scope.loop:
-        rows = rows[at(~scope.loop.is_warm_up, tables.steps.of_spans[rows])]
-    if not len(rows):
+    work = device_of(run, scope.process).work
+    if not len(work := work.take(work.loop == scope.index)):
         return None
-    spans = tables.events.spans
-    is_comm = tables.events.labels.have(Trait.COLLECTIVE_KERNEL)
-    of_phase = np.array([PARTS.index(one.name.lower() if one else "other") for one in Phase])
-    part = np.where(
-        is_comm[spans.label[rows]], PARTS.index("comm"), of_phase[tables.steps.phase[rows]]
-    )
-    totals = totals_by(part, spans.dur_ns[rows])
-    return {name: totals[index] // scope.count for index, name in enumerate(PARTS)}
+    totals = totals_by(parts_of_work(run.events.labels, work.label, work.phase), work.dur_ns)
+    return {name: totals[Part[name.upper()]] // scope.count for name in PARTS}
 
 
-def _use(tables: Tables, scope: Scope, device: str | None, timeline: DeviceTimeline) -> DeviceUse:
-    count, gaps = timeline.count, timeline.gaps
-    time = _device_time(tables, scope.process, device, timeline.rows, timeline.windows, count)
+def _use(
+    run: Run, scope: Scope, device: str | None, timeline: DeviceTimeline, host: Counter[str]
+) -> DeviceUse:
+    count, gaps, labels = timeline.count, timeline.gaps, run.events.labels
+    time = _device_time(labels, scope.process, device, timeline.work, timeline.times, count)
     known = gaps.take(gaps.thread != NONE)
     unlaunched_ns = int((known.launched - known.start).sum()) // count
     queued_ns = known.ns // count - unlaunched_ns
-    activities = host_activities(tables, scope, timeline.starved).most_common(_ROWS)
     return DeviceUse(
         **vars(time),
         unlaunched_ns=unlaunched_ns,
         queued_ns=queued_ns,
         unexplained_ns=time.idle_ns - unlaunched_ns - queued_ns,
-        host=[HostActivity(name, ns // count) for name, ns in activities],
+        host=[HostActivity(name, ns // count) for name, ns in host.most_common(_ROWS)],
         kernels=[
             replace(row, calls=-(-row.calls // count), total_ns=row.total_ns // count)
-            for row in _by_name(tables, timeline.chosen[timeline.is_counted])[:_ROWS]
+            for row in _by_name(labels, timeline.work.take(timeline.is_counted))[:_ROWS]
         ],
         steps=count if timeline.steps else None,
     )
 
 
-def _devices(tables: Tables) -> Iterator[tuple[int, str | None, Column]]:
-    """Each process's devices, with their work as indices into `Launches.work`."""
-    events, rows = tables.events, tables.structure.launches.work
-    if not len(rows):
-        return
-    keys = sorted({(one.process, one.device or "") for one in events.threads})
-    numbers = {key: number for number, key in enumerate(keys)}
-    of_thread = np.array([numbers[one.process, one.device or ""] for one in events.threads])
-    device = of_thread[events.spans.thread[rows]]
-    order = np.argsort(device, kind="stable")
-    for number, part in nesting.runs(device[order]):
-        yield keys[number][0], keys[number][1] or None, order[part]
+def _devices(run: Run, process: int) -> Iterator[tuple[str | None, Work]]:
+    work = device_of(run, process).work
+    streams, stream = np.unique(work.stream, return_inverse=True)
+    names = [run.events.threads[one].device or "" for one in streams.tolist()]
+    devices, device = np.unique(names, return_inverse=True)
+    for number, rows in nesting.rows_by(device[stream]).items():
+        yield str(devices[number]) or None, work.take(rows)
 
 
 def _device_time(
-    tables: Tables,
-    process: int,
-    device: str | None,
-    rows: Column,
-    windows: Intervals,
-    count: int = 1,
+    labels: Labels, process: int, device: str | None, work: Work, times: Intervals, count: int = 1
 ) -> DeviceTime:
-    """Over the windows, divided by `count`."""
-    spans, labels = tables.events.spans, tables.events.labels
-    start, end = spans.start_ns[rows], spans.end_ns(rows)
-    used, label = np.unique(spans.label[rows], return_inverse=True)
-    is_kernel = labels.are(Kind.KERNEL)[used][label]
-    is_comm = labels.have(Trait.COLLECTIVE_KERNEL)[used][label]
+    """Over the times, divided by `count`."""
+    start, end = work.start_ns, work.end_ns
+    is_kernel = labels.are(Kind.KERNEL)[work.label]
+    is_comm = labels.have(Trait.COLLECTIVE_KERNEL)[work.label]
 
     def covered(chosen: Column | slice) -> int:
-        return int(Intervals.merged(start[chosen], end[chosen]).within(windows).sum())
+        return int(Intervals.merged(start[chosen], end[chosen]).within(times).sum())
 
     compute, comm = covered(is_kernel & ~is_comm), covered(is_comm)
     kernels = (ns // count for ns in (compute, comm, compute + comm - covered(is_kernel)))
-    span, idle = windows.ns // count, (windows.ns - covered(slice(None))) // count
+    span, idle = times.ns // count, (times.ns - covered(slice(None))) // count
     return DeviceTime(process, device, span, span - idle, idle, *kernels)
 
 
-def _by_name(tables: Tables, chosen: Column) -> list[KernelTime]:
-    if not len(chosen):
-        return []
-    spans, labels, launches = tables.events.spans, tables.events.labels, tables.structure.launches
-    rows, launcher = launches.work[chosen], launches.launcher[chosen]
-    pairs, pair = np.unique(
-        spans.label[rows].astype(np.int64) << 32 | at(spans.label, launcher), return_inverse=True
+def _by_name(labels: Labels, work: Work) -> list[KernelTime]:
+    example, pair = groups_of(work.label, work.launcher)
+    total, longest = add_up(pair, work.dur_ns, len(example)), np.zeros(len(example), np.int64)
+    np.maximum.at(longest, pair, work.dur_ns)
+    columns = (
+        work.label[example],
+        np.bincount(pair),
+        total,
+        longest,
+        work.launcher[example].clip(0),
     )
-    total, longest = np.zeros((2, len(pairs)), np.int64)
-    np.add.at(total, pair, spans.dur_ns[rows])
-    np.maximum.at(longest, pair, spans.dur_ns[rows])
-    parts: dict[tuple[str, str], list[tuple[int, int, int, int]]] = {}
-    for key, calls, ns, most in zip(
-        *(column.tolist() for column in (pairs, np.bincount(pair), total, longest)), strict=True
-    ):
-        parts.setdefault(labels[key >> 32][:2], []).append((calls, ns, most, key & 0xFFFFFFFF))
+    parts: dict[tuple[str, str], list[list[int]]] = {}
+    for label, *numbers in zip(*(column.tolist() for column in columns), strict=True):
+        parts.setdefault((labels[label].kind, labels[label].name), []).append(numbers)
     found = []
     for (kind, name), mine in parts.items():
         counts, times, maxima, launchers = zip(*mine, strict=True)

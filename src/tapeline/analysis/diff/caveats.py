@@ -6,9 +6,9 @@ from tapeline.analysis.diff.changes import BUSY, LEAST_STEPS
 from tapeline.analysis.diff.matching import Matching
 from tapeline.analysis.diff.rows import Caveat
 from tapeline.analysis.diff.step_times import StepTimes
+from tapeline.analysis.problems import problems
 from tapeline.analysis.scope import Scope
-from tapeline.analysis.summary import problems
-from tapeline.model.tables import Tables
+from tapeline.events import Events
 from tapeline.units import plural
 
 _SIDES = ("BEFORE", "AFTER")
@@ -33,13 +33,13 @@ OVERSUBSCRIBED = Caveat(
 
 
 def caveats(
-    tables: tuple[Tables, Tables],
+    traces: tuple[Events, Events],
     scopes: tuple[Scope, Scope],
     times: tuple[StepTimes, StepTimes],
     matching: Matching,
 ) -> Iterator[Caveat]:
     yield from _about_steps(scopes, times)
-    yield from _about_recording(tables, scopes)
+    yield from _about_recording(traces, scopes)
     lacking = ["lines"] * (not matching.has_lines) + ["layers"] * (not matching.has_modules)
     if lacking:
         what = " and ".join(lacking)
@@ -49,7 +49,7 @@ def caveats(
             "no_source",
             "Lines are matched by their order in each function, for want of the source.",
         )
-    for side, one in zip(_SIDES, tables, strict=True):
+    for side, one in zip(_SIDES, traces, strict=True):
         yield from (Caveat(found.code, f"In {side}: {found.message}") for found in problems(one))
     if max(run.core_wait_share for run in times) >= BUSY:
         yield BUSY_MACHINE
@@ -85,13 +85,13 @@ def _about_steps(
 
 
 def _about_recording(
-    tables: tuple[Tables, Tables], scopes: tuple[Scope, Scope]
+    traces: tuple[Events, Events], scopes: tuple[Scope, Scope]
 ) -> Iterator[Caveat]:
-    a, b = (one.events.processes[s.process] for one, s in zip(tables, scopes, strict=True))
+    a, b = (one.processes[s.process] for one, s in zip(traces, scopes, strict=True))
     old, new = a.config or {}, b.config or {}
     options = {name: (old[name], new.get(name)) for name in old if name not in _SAME_COST}
     options["operators"] = a.operator_tids != frozenset(), b.operator_tids != frozenset()
-    options["imported"] = tables[0].events.is_imported, tables[1].events.is_imported
+    options["imported"] = traces[0].is_imported, traces[1].is_imported
     if differences := _differences(options):
         yield Caveat(
             DIFFERENT_OPTIONS,
@@ -104,7 +104,7 @@ def _about_recording(
             f"The runs were on different machines ({differences}). Other hardware speeds up "
             "some operators more than others, which looks like a change in the program.",
         )
-    ranks = [{process.rank for process in one.events.processes} - {None} for one in tables]
+    ranks = [{process.rank for process in one.processes} - {None} for one in traces]
     if len(ranks[0]) != len(ranks[1]) and max(map(len, ranks)) > 1:
         yield Caveat(
             "different_ranks",

@@ -13,7 +13,7 @@ from tapeline.analysis.scope import Scope
 from tapeline.events import NONE, Column
 from tapeline.events.kinds import Kind
 from tapeline.events.nesting import Intervals
-from tapeline.model.tables import Tables
+from tapeline.model.run import Run
 
 _LEAST_SHARE = 0.03  # of the step; less could be the samples' own error
 _LEAST_STALL_NS = 200_000
@@ -27,9 +27,9 @@ class CoreWaits(NamedTuple):
     maybe_own: float  # the share of them that the job's other threads can account for
 
 
-def core_waits(tables: Tables, scope: Scope) -> CoreWaits | None:
+def core_waits(run: Run, scope: Scope) -> CoreWaits | None:
     """None without samples of the loop."""
-    samples = tables.events.samples
+    samples = run.events.samples
     samples = samples.take(samples.thread == scope.thread)
     samples = samples.take(np.argsort(samples.time_ns, kind="stable"))
     if (scope.times.index_of(samples.time_ns) == NONE).all():
@@ -40,44 +40,44 @@ def core_waits(tables: Tables, scope: Scope) -> CoreWaits | None:
         return np.subtract(end, start)
 
     waits = in_each_step(samples.weight_ns * samples.running - samples.cpu_ns)
-    cpu_ns, threads = in_each_step(samples.cpu_ns).sum(), _busy_threads(tables, scope)
-    cores = tables.events.processes[scope.process].cores
+    cpu_ns, threads = in_each_step(samples.cpu_ns).sum(), _busy_threads(run, scope)
+    cores = run.events.processes[scope.process].cores
     own_ns = cpu_ns * max(0, threads / cores - 1) if cores else 0
     left_ns = waits.sum() - own_ns
     if left_ns <= _LEAST_SHARE * scope.times.ns:
         return CoreWaits(np.zeros(len(waits)), 0)
     # Spare cores prove nothing: a container's quota, or pinning, makes threads take turns too.
-    others_ns = max(cpu_ns * (threads - 1), _cpu_of_other_threads(tables, scope))
+    others_ns = max(cpu_ns * (threads - 1), _cpu_of_other_threads(run, scope))
     return CoreWaits(
         waits * left_ns / waits.sum(), float(np.clip((others_ns - own_ns) / left_ns, 0, 1))
     )
 
 
-def _on_the_host(tables: Tables, scope: Scope) -> list[int]:
-    processes = tables.events.processes
+def _on_the_host(run: Run, scope: Scope) -> list[int]:
+    processes = run.events.processes
     return [one.process for one in processes if one.host == processes[scope.process].host]
 
 
-def _busy_threads(tables: Tables, scope: Scope) -> float:
+def _busy_threads(run: Run, scope: Scope) -> float:
     """Python's or not. By the median, since the count now and then includes tapeline's own."""
     threads = 0.0
-    for number in _on_the_host(tables, scope):
+    for number in _on_the_host(run, scope):
         process, census = (
-            tables.events.processes[number],
-            tables.structure.points_of(Kind.BUSY_THREADS, number),
+            run.events.processes[number],
+            run.skeleton(number).points(Kind.BUSY_THREADS),
         )
         counts = census.value[scope.times.index_of(census.time_ns) != NONE]
         if len(counts):
-            life = Intervals(np.array([process.start_ns]), np.array([process.end_ns]))
+            life = Intervals.of(process.start_ns, process.end_ns)
             share = scope.times.within(life)[0] / max(1, scope.times.ns)
             threads += float(np.median(np.nan_to_num(counts).clip(0, 1e6))) * share
     return threads
 
 
-def _cpu_of_other_threads(tables: Tables, scope: Scope) -> int:
-    samples = tables.events.samples
-    processes = tables.structure.process_of_thread[samples.thread]
-    is_other = np.isin(processes, _on_the_host(tables, scope)) & (samples.thread != scope.thread)
+def _cpu_of_other_threads(run: Run, scope: Scope) -> int:
+    samples = run.events.samples
+    processes = run.glossary.process_of_thread[samples.thread]
+    is_other = np.isin(processes, _on_the_host(run, scope)) & (samples.thread != scope.thread)
     return int(samples.cpu_ns[is_other & (scope.times.index_of(samples.time_ns) != NONE)].sum())
 
 

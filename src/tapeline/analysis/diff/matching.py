@@ -13,7 +13,7 @@ import numpy as np
 from tapeline.analysis.diff.rows import Part
 from tapeline.analysis.time.lines import source_line
 from tapeline.analysis.time.modules import display_name
-from tapeline.model.tables import Tables
+from tapeline.model.whole import Whole
 from tapeline.units import place
 
 Place = tuple[str, int]
@@ -29,8 +29,8 @@ class Matching:
     `side` is 0 for the first run, and 1 for the second.
     """
 
-    def __init__(self, before: Tables, after: Tables) -> None:
-        self._tables = before, after
+    def __init__(self, before: Whole, after: Whole) -> None:
+        self._runs = before, after
         old, new = _functions(before), _functions(after)
         self._files = _match_files(old, new, before.events.sources, after.events.sources)
         self._moved: dict[Place, Place] = {}
@@ -44,12 +44,12 @@ class Matching:
                 lines = match_lines(texts[0], texts[1])
             self._moved.update({(file, a): (new_file, b) for a, b in lines.items()})
         self._came_from = {new: old for old, new in self._moved.items()}
-        models = [{module.model for module in one.events.modules[1:]} for one in self._tables]
+        models = [{module.model for module in one.events.modules[1:]} for one in self._runs]
         gone, came = models[0] - models[1], models[1] - models[0]
         self._renamed = {min(gone): min(came)} if len(gone) == len(came) == 1 else {}
         self._has_several = len(models[1] | (models[0] - set(self._renamed))) > 1
         # What only one run recorded would all look new.
-        placed = [_places_operators(one) for one in self._tables]
+        placed = [_places_operators(one) for one in self._runs]
         self.has_lines, self.has_modules = (
             a == b or None in (a, b) for a, b in zip(*placed, strict=True)
         )
@@ -61,7 +61,7 @@ class Matching:
             return []
         here = file, line
         old, new = (self._came_from.get(here), here) if side else (here, self._moved.get(here))
-        source = source_line(self._tables[bool(new)], *(new or here))
+        source = source_line(self._runs[bool(new)].events.sources, *(new or here))
         (file, line), (old_file, old_line) = new or (None, None), old or (None, None)
         return [Part(place(*(new or here)), file, line, old_file, old_line, source)]
 
@@ -76,22 +76,22 @@ class Matching:
         return [Part(name) for name in names]
 
 
-def _places_operators(tables: Tables) -> tuple[bool | None, bool | None]:
+def _places_operators(whole: Whole) -> tuple[bool | None, bool | None]:
     """Whether any operator has a line, and whether any has a module; None with no operators."""
-    structure = tables.structure
-    stacks = np.flatnonzero(np.bincount(tables.events.spans.stack[structure.is_operator]))
+    structure = whole.structure
+    stacks = np.flatnonzero(np.bincount(whole.events.spans.stack[structure.is_operator]))
     if not len(stacks):
         return None, None
-    sites = [structure.sites[stack] for stack in stacks.tolist()]
+    sites = [whole.glossary.sites[stack] for stack in stacks.tolist()]
     return any(site.own for site in sites), any(site.module for site in sites)
 
 
-def _functions(tables: Tables) -> dict[str, dict[int, str]]:
+def _functions(whole: Whole) -> dict[str, dict[int, str]]:
     """For each of the user's files, the function of each line that ran."""
     found: dict[str, dict[int, str]] = defaultdict(dict)
-    for site in tables.structure.sites:
+    for site in whole.glossary.sites:
         if site.own:
-            frame = tables.events.frames[site.own]
+            frame = whole.events.frames[site.own]
             found[frame.file].setdefault(frame.line, frame.function)
     return found
 

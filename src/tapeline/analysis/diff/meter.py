@@ -1,171 +1,163 @@
-"""Measures a run's timings from its tables."""
+"""A run's account, step by step, in the pieces that another run's can be matched against."""
 
-from functools import cached_property
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from tapeline.analysis.device import parts_of_work
+from tapeline.analysis.device.work import device_of
 from tapeline.analysis.diff.core_waits import without_core_waits
 from tapeline.analysis.diff.step_times import step_times
-from tapeline.analysis.diff.timings import Piece, Series, Timings, View, phase_name
+from tapeline.analysis.diff.timings import Piece, Series, Timings, View
 from tapeline.analysis.scope import Scope
 from tapeline.events import NONE, Column
-from tapeline.events.kinds import DEVICE_WORK, Kind, sql_list
 from tapeline.events.nesting import at
-from tapeline.events.traits import Trait, traits_of
-from tapeline.model.steps import PARTS
-from tapeline.model.structure import Phase
-from tapeline.model.tables import Tables
+from tapeline.events.sums import Sums
+from tapeline.events.traits import Trait
+from tapeline.model.account.entries import PARTS, Part, Reason, is_sample, is_work, part_name
+from tapeline.model.account.tally import Tally
+from tapeline.model.run import Reduction, Run
+from tapeline.model.skeleton import Skeleton
+from tapeline.model.window import Need, Window
 
 _MOST_COLUMNS = 128
-_COMPUTING = (Kind.OPERATOR, Kind.GARBAGE_COLLECTION)
-_IS_HOST_TIME = f"""
-    device is null
-    and (kind in {sql_list(_COMPUTING)} or not in_work and kind != {Kind.COMPILE.sql})
-    and not {(Trait.WHOLE_PROFILE | Trait.PROFILER_STEP | Trait.BATCH_HANDOVER).sql}"""
+_EVERY_VIEW = View.STEP | View.CODE | View.OPERATOR
+_VIEWS = {Reason.RANGE: View.OPERATOR, Reason.TRACED: View.OPERATOR | View.CODE}
+
+
+@dataclass(frozen=True, eq=False)
+class _ByColumn(Reduction[Tally, Tally]):
+    column_of_unit: Column  # NONE for what is left out; the last is for time in no unit
+    needs = Need.ACCOUNT
+
+    def reduce(self, window: Window) -> Tally:
+        entries, structure, samples = window.account, window.structure, window.samples
+        entries = entries.take(self.column_of_unit[entries.unit] != NONE)
+        payer = at(structure.work, entries.span, NONE)
+        keys = {
+            "column": self.column_of_unit[entries.unit],
+            "place": window.glossary.place_of_site[entries.site],
+            "label": at(window.spans.label, np.where(payer == NONE, entries.span, payer), NONE),
+        }
+        # A thread that wanted a core has had only what its clock says.
+        had_core = np.where(structure.is_running, samples.cpu_ns, samples.weight_ns)
+        return Tally.of(entries, window.units, keys, with_core_ns=at(had_core, entries.sample))
+
+    def finish(self, partial: Tally, skeleton: Skeleton) -> Tally:
+        return partial
 
 
 class Meter:
     """Measures one run's steps, on the host and on the device."""
 
-    def __init__(self, tables: Tables, scope: Scope) -> None:
-        self.tables, self.scope = tables, scope
-        self._count = count = scope.count if scope.loop else 1
-        self._step_ns = max(1, scope.times.ns / count)
-        self._column = np.arange(count, dtype=np.int64) * min(count, _MOST_COLUMNS) // count
-        self._steps = np.bincount(self._column)
-        samples = tables.events.samples
+    def __init__(self, run: Run, scope: Scope) -> None:
+        self.run, self.scope = run, scope
+        count, units = scope.count, run.skeleton(scope.process).units
+        column = np.arange(count, dtype=np.int64) * min(count, _MOST_COLUMNS) // count
+        self._steps = np.bincount(column)
+        self._column_of_unit = np.full(len(units) + 1, NONE if scope.loop else 0, np.int16)
+        if scope.loop:
+            self._column_of_unit[units.rows_of(scope.loop)][~scope.loop.is_warm_up] = column
+        samples = run.events.samples
         is_steady = scope.times.index_of(samples.time_ns) != NONE
-        self._samples = samples.take(is_steady & (samples.thread == scope.thread))
-        self.step_times = step_times(tables, scope)
+        self._weights_ns = samples.weight_ns[is_steady & (samples.thread == scope.thread)]
+        self.step_times = step_times(run, scope)
 
     @property
     def has_samples(self) -> bool:
-        return len(self._samples) > 0
+        return len(self._weights_ns) > 0
 
     def host(self, with_samples: bool) -> Timings:
-        spans = self._spans(on_device=False)
+        tally = self.run.result(_ByColumn(self._column_of_unit), self.scope.process)
+        series = self._measured(tally.measured())
         timings = Timings(
             self._steps,
-            spans + self._between(spans) + (self._sampled() if with_samples else []),
-            float(np.median(self._samples.weight_ns)) / self._count if with_samples else 0,
+            series + (self._sampled(tally.filled()) if with_samples else []),
+            float(np.median(self._weights_ns)) / self.scope.count if with_samples else 0,
             self.step_times.core_wait_share,
         )
         wait_ns = self.step_times.left_out_ns
         return without_core_waits(timings, wait_ns) if wait_ns else timings
 
     def device(self) -> Timings | None:
-        has_work = any(label.kind in DEVICE_WORK for label in self.tables.events.labels)
-        series = self._spans(on_device=True) if has_work else []
-        return Timings(self._steps, series) if series else None
+        work, labels = device_of(self.run, self.scope.process).work, self.run.events.labels
+        work = work.take(self._column_of_unit[work.unit] != NONE)
+        keys = {
+            "column": self._column_of_unit[work.unit],
+            "part": parts_of_work(labels, work.label, work.phase),
+            "place": self.run.glossary.place_of_site[work.site],
+            "label": work.label,
+        }
+        found = self._no_times()
+        for row in Sums(keys, ns=work.dur_ns).rows():
+            found[self._piece(_EVERY_VIEW, row), float(row.part != Part.COMM)][row.column] += row.ns
+        return Timings(self._steps, self._series(found)) if found else None
 
-    def _columns_of(self, steps: Column) -> Column:
-        """From indices among all the loop's steps; NONE for what is in no step past warm-up."""
-        if not (loop := self.scope.loop):
-            return np.zeros(len(steps), np.int16)
-        column = np.full(len(loop.is_warm_up), NONE, np.int16)
-        column[~loop.is_warm_up] = self._column
-        # Another process may have more steps.
-        return at(column, np.where(steps < len(column), steps, NONE), NONE)
+    def _ns(self, row: Any) -> int:
+        """Without steps there is no elapsed time, and each thread's own stands for it."""
+        return int(row.elapsed_ns if self.scope.loop else row.ns)
 
-    def _per_step(self, columns: Column | list[int], ns: Column | list[int]) -> Column:
-        return np.bincount(columns, ns, len(self._steps)) / self._steps
+    def _measured(self, sums: Sums) -> list[Series]:
+        labels, scope, found = self.run.events.labels, self.scope, self._no_times()
+        is_hidden = labels.have(Trait.NO_ACTIVITY | Trait.PROFILER_STEP)
+        communicates = labels.have(Trait.COMMUNICATION)
+        running = _running_shares(sums, scope.thread)
+        # Whatever a step took beyond its operators: Python, and waits.
+        between = {part: np.zeros(len(self._steps)) for part in PARTS}
+        for row in sums.rows():
+            is_steps = scope.loop or row.thread == scope.thread
+            if row.reason in (Reason.BETWEEN, Reason.UNSEEN) and is_steps:
+                between[part_name(row.part)][row.column] += self._ns(row)
+            if row.label == NONE or is_hidden[row.label] or not self._ns(row):
+                continue
+            views = _VIEWS.get(row.reason, _EVERY_VIEW if is_steps else View.CODE | View.OPERATOR)
+            share = (
+                0.0 if communicates[row.label] else 1.0 if is_work(row.reason) else running[None]
+            )
+            found[self._piece(views, row), share][row.column] += self._ns(row)
+        if not scope.loop:
+            in_step = sum(ns.sum() for (piece, _), ns in found.items() if View.STEP in piece.views)
+            between["other"] += scope.step_ns - in_step - sum(between.values())
+        found.update({(Piece(View.STEP, part), running[part]): between[part] for part in PARTS})
+        return self._series(found)
 
-    def _spans(self, on_device: bool) -> list[Series]:
-        tables, scope = self.tables, self.scope
-        spans = tables.widened(
-            "_spans", in_work=tables.structure.in_work, col=self._columns_of(tables.steps.of_spans)
+    def _sampled(self, sums: Sums) -> list[Series]:
+        found = self._no_times()
+        for row in sums.rows():
+            if is_sample(row.reason) and row.reason != Reason.IDLE and (ns := self._ns(row)):
+                kept = row.with_core_ns / max(1, row.ns) if self.step_times.left_out_ns else 1
+                piece = self._piece(View.CODE, row)._replace(phase="other")
+                found[piece, float(row.reason != Reason.WAITING)][row.column] += ns * kept
+        return self._series(found)
+
+    def _piece(self, views: View, row: Any) -> Piece:
+        line, _, layer, _, _ = self.run.glossary.places[row.place]
+        return Piece(
+            views,
+            part_name(row.part),
+            layer.model if layer else None,
+            layer.path if layer else None,
+            line.file if line else None,
+            line.line if line else None,
+            None if row.label == NONE else self.run.events.labels[row.label].name,
         )
-        rows = tables.rows(f"""
-            with by_label as (
-                select thread, site, label, phase, in_work, col,
-                    sum({"dur_ns" if on_device else "work_ns"}) as ns
-                from {spans}
-                where not compiling and col != {NONE} group by all
-            ), by_column as (
-                select thread = {scope.thread} as leads, phase, model, module, file, line, kind,
-                    _labels.name, col, sum(ns)::double as ns
-                from by_label join _threads using (thread) join _labels using (label)
-                    join _sites using (site)
-                where process = {scope.process}
-                    and {f"kind in {sql_list(DEVICE_WORK)}" if on_device else _IS_HOST_TIME}
-                group by all
-            )
-            select * exclude (col, ns), list(col), list(ns)
-            from by_column group by all order by all""")
-        tables.release(spans)
-        between = self._running_share(self._is_between)
-        communication = Trait.COLLECTIVE_KERNEL if on_device else Trait.COMMUNICATION
-        found = []
-        for leads, phase, model, module, file, line, kind, name, columns, ns in rows:
-            is_comm = traits_of(Kind(kind), name) & communication
-            is_backward = phase == Phase.BACKWARD and not (is_comm and on_device)
-            part = "comm" if is_comm and not is_backward else phase_name(phase)
-            is_work = on_device or kind in _COMPUTING
-            views = View.OPERATOR
-            if is_work or (kind == Kind.PYTHON and tables.events.is_imported):
-                views |= View.CODE
-            if is_work and (on_device or leads or is_backward):
-                views |= View.STEP
-            piece = Piece(views, part, model, module, file, line, name)
-            running = 0.0 if is_comm else 1.0 if is_work else between
-            found.append(Series(piece, self._per_step(columns, ns), running))
-        return found
 
-    def _between(self, spans: list[Series]) -> list[Series]:
-        """What each phase took beyond its operators: Python, and waits."""
-        scope, steps = self.scope, self.tables.steps
-        left = {part: np.zeros(len(self._steps)) for part in PARTS}
-        if loop := scope.loop:
-            for part in PARTS:
-                left[part] += self._per_step(
-                    self._column, steps.parts(loop)[part][~loop.is_warm_up]
-                )
-        else:
-            left["other"] += self._step_ns
-        for one in spans:
-            if View.STEP in one.piece.views:
-                left[one.piece.phase if loop else "other"] -= one.ns
-        part_of = np.full(len(self._samples), PARTS.index("other"))
-        for part, times in (
-            ("optimizer", steps.ranges(scope.process, Phase.OPTIMIZER, scope.thread)),
-            ("forward", steps.passes(scope.process, Phase.FORWARD, scope.thread)),
-            ("data", steps.ranges(scope.process, Phase.DATA, scope.thread)),
-            ("backward", steps.passes(scope.process, Phase.BACKWARD)),
-        ):
-            part_of[times.index_of(self._samples.time_ns) != NONE] = PARTS.index(part)
-        return [
-            Series(
-                Piece(View.STEP, part),
-                left[part],
-                self._running_share(self._is_between & (part_of == n)),
-            )
-            for n, part in enumerate(PARTS)
-        ]
+    def _no_times(self) -> defaultdict[tuple[Piece, float], Column]:
+        """For each piece and its `Series.running`, the time in each column."""
+        return defaultdict(lambda: np.zeros(len(self._steps)))
 
-    def _sampled(self) -> list[Series]:
-        ns = "if(running, cpu_ns, weight_ns)" if self.step_times.left_out_ns else "weight_ns"
-        loop, times = self.scope.loop, self.tables.events.samples.time_ns
-        steps = (loop.steps if loop else self.scope.times).index_of(times)
-        samples = self.tables.widened("_samples", col=self._columns_of(steps))
-        rows = self.tables.rows(f"""
-            select model, module, file, line, running, list(col), list({ns})
-            from {samples} join _sites on site = stack
-            where process = {self.scope.process} and col != {NONE} and is_charged and not in_work
-            group by all order by all""")
-        return [
-            Series(Piece(View.CODE, "other", *place), self._per_step(columns, ns), float(running))
-            for *place, running, columns, ns in rows
-        ]
+    def _series(self, found: dict[tuple[Piece, float], Column]) -> list[Series]:
+        return [Series(piece, ns / self._steps, running) for (piece, running), ns in found.items()]
 
-    @cached_property
-    def _is_between(self) -> Column:
-        """Whether each of the loop's samples fell outside operators."""
-        structure = self.tables.structure
-        work = dict(structure.thread_work(structure.is_outermost)).get(self.scope.thread)
-        if work is None:
-            return np.ones(len(self._samples), bool)
-        return work.index_of(self._samples.time_ns) == NONE
 
-    def _running_share(self, is_chosen: Column) -> float:
-        weight_ns, running = self._samples.weight_ns[is_chosen], self._samples.running[is_chosen]
-        return float(weight_ns[running].sum() / max(1, weight_ns.sum()))
+def _running_shares(sums: Sums, thread: int) -> dict[str | None, float]:
+    """Of the thread's time between operators, the share in which it ran: by part, and in all."""
+    ns = sums["ns"] * (is_sample(sums["reason"]) & (sums["thread"] == thread))
+    ran_ns = ns * np.isin(sums["reason"], (Reason.PYTHON, Reason.RUNNING))
+    names = np.array([part_name(part) for part in Part])[sums["part"]]
+    chosen = {None: np.ones(len(ns), bool)} | {part: names == part for part in PARTS}
+    return {
+        part: float(ran_ns[rows].sum() / max(1, ns[rows].sum())) for part, rows in chosen.items()
+    }

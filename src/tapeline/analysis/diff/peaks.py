@@ -7,13 +7,13 @@ import numpy as np
 from tapeline.analysis.diff.breakdown import Members, group, ordered
 from tapeline.analysis.diff.matching import Matching
 from tapeline.analysis.diff.rows import Breakdown, MemoryChange, Part
-from tapeline.analysis.diff.timings import Piece, View, phase_name
-from tapeline.analysis.memory import Heap, bytes_by, heaps
+from tapeline.analysis.diff.timings import Piece, View
+from tapeline.analysis.memory.heaps import Heap, heaps
 from tapeline.analysis.scope import Scope
-from tapeline.events import NONE, Column
-from tapeline.events.nesting import at
-from tapeline.model.private_tables import allocation_owners, allocation_sites
-from tapeline.model.tables import Tables
+from tapeline.events import Column
+from tapeline.events.sums import Sums
+from tapeline.model.account.entries import part_name
+from tapeline.model.whole import Whole
 
 _LEAST_CHANGE = 0.001  # of the peak
 
@@ -25,12 +25,12 @@ class _Peak(NamedTuple):
 
 
 def compare_peaks(
-    tables: tuple[Tables, Tables], scopes: tuple[Scope, Scope], matching: Matching
+    runs: tuple[Whole, Whole], scopes: tuple[Scope, Scope], matching: Matching
 ) -> Breakdown[MemoryChange] | None:
     """On the first device, by size, that both runs used; None if there is none."""
     old, new = (
         {heap.device: heap for heap in heaps(one) if heap.process == scope.process}
-        for one, scope in zip(tables, scopes, strict=True)
+        for one, scope in zip(runs, scopes, strict=True)
     )
     # An accelerator's memory is the scarce one.
     devices = sorted((name for name in new if name in old), key=lambda name: name == "cpu")
@@ -39,8 +39,7 @@ def compare_peaks(
     # What grows from step to step would make the longer run look larger.
     steps = min(len(scope.loop.is_warm_up) if scope.loop else 1 for scope in scopes)
     peaks = [
-        _peak(*run, steps)
-        for run in zip(tables, scopes, (old[devices[0]], new[devices[0]]), strict=True)
+        _peak(*run, steps) for run in zip(scopes, (old[devices[0]], new[devices[0]]), strict=True)
     ]
     jitter = 3 * max(peak.jitter for peak in peaks)
     least = _LEAST_CHANGE * peaks[0].bytes.sum()
@@ -64,7 +63,7 @@ def compare_peaks(
     return ordered(rows, matching, lambda row: row.change_bytes) if rows["total"] else None
 
 
-def _peak(tables: Tables, scope: Scope, heap: Heap, steps: int) -> _Peak:
+def _peak(scope: Scope, heap: Heap, steps: int) -> _Peak:
     """The highest past warm-up, within the first `steps` steps."""
     count = max(1, int((~scope.loop.is_warm_up[:steps]).sum())) if scope.loop else 1
     totals = heap.totals()
@@ -74,31 +73,19 @@ def _peak(tables: Tables, scope: Scope, heap: Heap, steps: int) -> _Peak:
     ] or [heap.peak_index]
     index = highest[int(totals[highest].argmax())]
     jitter = float(np.median(np.abs(np.diff(totals[highest])))) if len(highest) > 1 else 0.0
-    freed = heap.freed[: index + 1]
-    alive = np.flatnonzero((freed == NONE) | (freed > heap.made[index]))
-
-    events, rows = tables.events, alive + heap.first_row
-    site, span = allocation_sites(tables, rows), events.allocations.span[rows]
-    holder = events.outcomes.module[rows]
-    kinds, kind_of = np.unique(
-        [
-            at(tables.steps.phase, span),
-            np.where(holder, holder, tables.structure.by_site(lambda s: s.module, site, "i4")),
-            tables.structure.by_site(lambda s: s.own, site, "i4"),
-            at(events.spans.label, at(allocation_owners(tables), span, NONE)),
-        ],
-        axis=1,
-        return_inverse=True,
-    )
+    alive, events = heap.alive_after(index), heap.skeleton.events
+    own = heap.skeleton.glossary.of_sites("own")[alive.site]
+    keys = {"phase": alive.phase, "module": alive.module, "own": own, "label": alive.owner.clip(0)}
+    sums = Sums(keys, bytes=alive.bytes)
     pieces = []
-    for phase, module, own, label in kinds.T.tolist():
+    for phase, module, own, label, _ in sums.rows():
         model, path = events.modules[module][:2] if module else (None, None)
         file, line = (events.frames[own].file, events.frames[own].line) if own else (None, None)
         name = events.labels[label].name if label else None
         pieces.append(
             Piece(
                 View.STEP | View.CODE | View.OPERATOR,
-                phase_name(phase),
+                part_name(phase),
                 model,
                 path,
                 file,
@@ -106,5 +93,4 @@ def _peak(tables: Tables, scope: Scope, heap: Heap, steps: int) -> _Peak:
                 name,
             )
         )
-    sizes = bytes_by(kind_of.ravel(), heap.bytes[alive])
-    return _Peak(pieces, np.array(list(sizes.values()), np.int64), jitter)
+    return _Peak(pieces, sums["bytes"], jitter)

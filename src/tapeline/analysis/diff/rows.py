@@ -58,7 +58,7 @@ class Breakdown(Generic[Change]):
 
 
 @dataclass(frozen=True)
-class Run:
+class Side:
     path: str
     process: int
     rank: int | None
@@ -85,8 +85,8 @@ class Caveat:
 
 @dataclass(frozen=True)
 class Diff:
-    before: Run
-    after: Run
+    before: Side
+    after: Side
     time: Breakdown[TimeChange]
     device: Breakdown[TimeChange] | None  # its operators are kernels, copies and fills
     memory: Breakdown[MemoryChange] | None

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tapeline.analysis.device.work import Work, device_of
 from tapeline.analysis.diff.core_waits import core_waits
 from tapeline.analysis.scope import Scope
-from tapeline.events import NONE, Column
-from tapeline.events.kinds import DEVICE_WORK
+from tapeline.events import Column
 from tapeline.events.nesting import Intervals
-from tapeline.model.steps import Loop
-from tapeline.model.tables import Tables
+from tapeline.model.run import Run
+from tapeline.model.units import Loop
 
 # Either says that the device sets the pace.
 _DEVICE_BUSY = 0.9  # the share of its steps in which it works
@@ -36,17 +36,13 @@ class StepTimes:
         return wait_ns / max(1, float(self.ns.mean()) + wait_ns)
 
 
-def step_times(tables: Tables, scope: Scope) -> StepTimes:
-    is_work = tables.structure.of_kind(*DEVICE_WORK)
-    spans = tables.events.spans
-    work = np.flatnonzero(
-        is_work & (tables.structure.process_of_thread[spans.thread] == scope.process)
-    )
-    busy = Intervals.merged(spans.start_ns[work], spans.end_ns(work))
+def step_times(run: Run, scope: Scope) -> StepTimes:
+    work = device_of(run, scope.process).work
+    busy = Intervals.merged(work.start_ns, work.end_ns)
     host_ns = scope.times.end - scope.times.start
-    waits = core_waits(tables, scope)
+    waits = core_waits(run, scope)
     if scope.loop and len(work):
-        steps = _device_steps(tables, scope.loop, work)
+        steps = _device_steps(run, scope.loop, work)
         ns = steps.end - steps.start
         is_busy = busy.within(steps).sum() >= _DEVICE_BUSY * steps.ns
         if ns.any() and (is_busy or ns.mean() > _DEVICE_BEHIND * host_ns.mean()):
@@ -65,17 +61,18 @@ def step_times(tables: Tables, scope: Scope) -> StepTimes:
     )
 
 
-def _device_steps(tables: Tables, loop: Loop, work: Column) -> Intervals:
+def _device_steps(run: Run, loop: Loop, work: Work) -> Intervals:
     """Past warm-up. Each ends when the work that it queued is done, and there the next begins."""
-    spans, step = tables.events.spans, tables.steps.of_spans[work]
-    work, step = work[step != NONE], step[step != NONE]
+    rows = run.skeleton(loop.process).units.rows_of(loop)
+    work = work.take((work.unit >= rows.start) & (work.unit < rows.stop))
+    step = work.unit - rows.start
     host_start, host_end = loop.steps
     end = host_end.copy()
-    np.maximum.at(end, step, spans.end_ns(work))
+    np.maximum.at(end, step, work.end_ns)
     end = np.maximum.accumulate(end)
     # After a hole in the recording, the device may still be at work that is not in the trace.
     first_work = end.copy()
-    np.minimum.at(first_work, step, spans.start_ns[work])
+    np.minimum.at(first_work, step, work.start_ns)
     start = np.where(first_work < end, first_work, host_start)
     follows = np.append(False, host_start[1:] == host_end[:-1])
     previous_end = np.append(host_start[0], end[:-1])

@@ -5,7 +5,6 @@ from enum import Flag, auto
 from typing import NamedTuple
 
 from tapeline.events import Column
-from tapeline.model.structure import Phase
 
 
 class View(Flag):
@@ -28,10 +27,6 @@ class Piece(NamedTuple):
     @property
     def is_sampled(self) -> bool:
         return self.views == View.CODE
-
-
-def phase_name(phase: int) -> str:
-    return Phase(phase).name.lower() if phase else "other"
 
 
 class Series(NamedTuple):

@@ -5,11 +5,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tapeline.analysis.device.idle import DeviceTimeline, host_activities, host_sites, totals_by
-from tapeline.analysis.device.stalls import Stalls
+from tapeline.analysis.device.idle import DeviceTimeline
+from tapeline.analysis.device.work import Stalls
 from tapeline.analysis.findings.codes import FindingCode
-from tapeline.analysis.findings.evidence import Evidence, Finding, Ranked
+from tapeline.analysis.findings.evidence import (
+    Evidence,
+    Finding,
+    Ranked,
+    costliest,
+    layer_of,
+    location_of,
+    worst,
+)
+from tapeline.events.sums import Sums
 from tapeline.events.traits import Trait, has_trait, plain_name
+from tapeline.model.glossary import Place
 from tapeline.units import duration, place, plural, share
 
 # A longer gap is not the cost of calling one operator, even under a profiler.
@@ -24,7 +34,7 @@ def device_idle(evidence: Evidence) -> Iterator[Ranked]:
     gaps = starved.take(starved.end - starved.start > _LONGEST_LAUNCH_NS)
     if not _is_worth_saying(evidence, gaps.ns, 0.2):
         return
-    activities = host_activities(evidence.tables, evidence.scope, gaps)
+    activities, places = evidence.host_before(gaps)
     doing = ", ".join(
         f"{plain_name(name)} ({duration(ns / device.count)})"
         for name, ns in activities.most_common(3)
@@ -37,8 +47,7 @@ def device_idle(evidence: Evidence) -> Iterator[Ranked]:
         + "Shorten that, or do it while the device works."
         + " The trace has no steps, so this may be set-up." * (not device.steps)
     )
-    sites = host_sites(evidence.tables, evidence.scope, gaps)
-    yield _finding(evidence, device, FindingCode.DEVICE_IDLE, sites, gaps.ns, message)
+    yield _finding(device, FindingCode.DEVICE_IDLE, places, gaps.ns, message)
 
 
 def launch_bound(evidence: Evidence) -> Iterator[Ranked]:
@@ -49,15 +58,15 @@ def launch_bound(evidence: Evidence) -> Iterator[Ranked]:
     # What a wait for the device brought about has the simpler remedy.
     if not _is_worth_saying(evidence, gaps.ns - evidence.stalled_idle_ns, 0.25):
         return
-    lengths = (device.end - device.start)[device.is_counted]
+    lengths = device.work.dur_ns[device.is_counted]
     message = (
         f"The host launches {plural(round(len(lengths) / device.count), 'kernel')} "
         f"{evidence.each_step}, and the typical one takes {duration(np.median(lengths))}. The "
-        f"device waits for the next {share(gaps.ns, device.windows.ns)} of the time. Use larger "
+        f"device waits for the next {share(gaps.ns, device.times.ns)} of the time. Use larger "
         "batches, fused operators, torch.compile or CUDA graphs."
     )
-    sites = host_sites(evidence.tables, evidence.scope, gaps)
-    yield _finding(evidence, device, FindingCode.LAUNCH_BOUND, sites, gaps.ns, message)
+    places = evidence.host_before(gaps).by_place
+    yield _finding(device, FindingCode.LAUNCH_BOUND, places, gaps.ns, message)
 
 
 def host_sync(evidence: Evidence) -> Iterator[Ranked]:
@@ -67,16 +76,15 @@ def host_sync(evidence: Evidence) -> Iterator[Ranked]:
     cost = _idle_from(evidence, stalls)
     if not _is_worth_saying(evidence, cost, 0.05):
         return
-    tables, waited = evidence.tables, stalls.end - stalls.start
-    site = tables.structure.charged_stack[stalls.owner]
-    sites = totals_by(site, waited)
-    worst, *others = evidence.places(sites) or [(None, None)]
-    here = evidence.is_at(worst, site) if worst[0] else np.ones(len(site), bool)
+    waited = stalls.end_ns - stalls.start_ns
+    places = evidence.by_place(stalls.site, waited)
+    first, *others = costliest(places.items()) or [(None, None)]
     names: Counter[str] = Counter()
-    for label, ns in totals_by(tables.events.spans.label[stalls.owner[here]], waited[here]).items():
-        names[tables.events.labels[label].name] += ns
+    for site, label, ns in Sums({"site": stalls.site, "label": stalls.owner}, ns=waited).rows():
+        if location_of(evidence.run.glossary.place(site)) == first:
+            names[evidence.events.labels[label].name] += ns
     name = max(names, key=names.__getitem__, default="A call")
-    calls = len(np.unique(stalls.owner)) / device.count
+    calls = len(np.unique(stalls.owner_ns)) / device.count
     how_often = f" ({plural(round(calls), 'wait')})" * (calls >= 1.5)
     message = (
         f"{plain_name(name)} makes the host wait for the device, for "
@@ -85,7 +93,7 @@ def host_sync(evidence: Evidence) -> Iterator[Ranked]:
     )
     if others:
         message += f" The host also waits at {', '.join(place(*one) for one in others[:3])}."
-    yield _finding(evidence, device, FindingCode.HOST_SYNC, sites, cost, message)
+    yield _finding(device, FindingCode.HOST_SYNC, places, cost, message)
 
 
 def _advice(name: str) -> str:
@@ -101,22 +109,21 @@ def _advice(name: str) -> str:
 def pageable_copy(evidence: Evidence) -> Iterator[Ranked]:
     if not (device := evidence.device):
         return
-    tables, structure = evidence.tables, evidence.tables.structure
-    label = tables.events.spans.label[device.rows]
-    is_copy = tables.events.labels.have(Trait.PAGEABLE_COPY)[label]
+    labels, label = evidence.events.labels, device.work.label
+    is_copy = labels.have(Trait.PAGEABLE_COPY)[label]
     counted = is_copy & device.is_counted
     stalls = evidence.stalls.take(evidence.stalls.is_pageable)
-    waited = stalls.end - stalls.start
+    waited = stalls.end_ns - stalls.start_ns
     idle_ns = _idle_from(evidence, stalls)
     exposed_ns = device.covered(is_copy).without(device.covered(~is_copy)).ns
     # The host waits through the copy too, and cannot gain more time than it loses.
     cost = min(idle_ns + exposed_ns, max(int(waited.sum()), exposed_ns))
     if not counted.any() or not _is_worth_saying(evidence, cost, 0.05):
         return
-    lengths = (device.end - device.start)[counted]
-    sites = totals_by(structure.charged_stack[device.rows[counted]], lengths)
-    sites.update(totals_by(structure.charged_stack[stalls.owner], waited))
-    is_upload = tables.events.labels.have(Trait.UPLOAD)[label[counted]]
+    lengths = device.work.dur_ns[counted]
+    places = evidence.by_place(device.work.site[counted], lengths)
+    places.update(evidence.by_place(stalls.site, waited))
+    is_upload = labels.have(Trait.UPLOAD)[label[counted]]
     if lengths[is_upload].sum() >= lengths[~is_upload].sum() or idle_ns > exposed_ns:
         way, advice = "from", "Pin it (pin_memory=True in a DataLoader)"
     else:
@@ -126,13 +133,13 @@ def pageable_copy(evidence: Evidence) -> Iterator[Ranked]:
         f"Copies {way} pageable memory take {duration(lengths.sum() / device.count)} "
         f"{evidence.each_step}{held}. {advice}, and pass non_blocking=True."
     )
-    yield _finding(evidence, device, FindingCode.PAGEABLE_COPY, sites, cost, message)
+    yield _finding(device, FindingCode.PAGEABLE_COPY, places, cost, message)
 
 
 def _idle_from(evidence: Evidence, stalls: Stalls) -> int:
     """These waits' share of the idle time that all waits cause."""
-    whole = int((evidence.stalls.end - evidence.stalls.start).sum())
-    return evidence.stalled_idle_ns * int((stalls.end - stalls.start).sum()) // max(whole, 1)
+    whole = int((evidence.stalls.end_ns - evidence.stalls.start_ns).sum())
+    return evidence.stalled_idle_ns * int((stalls.end_ns - stalls.start_ns).sum()) // max(whole, 1)
 
 
 def _is_worth_saying(evidence: Evidence, ns: int, least_share: float) -> bool:
@@ -140,13 +147,12 @@ def _is_worth_saying(evidence: Evidence, ns: int, least_share: float) -> bool:
 
 
 def _finding(
-    evidence: Evidence,
     device: DeviceTimeline,
     code: FindingCode,
-    sites: Counter[int],
+    places: Counter[Place],
     ns: int,
     message: str,
 ) -> Ranked:
-    where = next(iter(evidence.places(sites)), (None, None))
-    finding = Finding(code, *where, ns // device.count, None, message, *evidence.layer(sites))
-    return ns / max(device.windows.ns, 1), finding
+    where = worst(places.items())
+    finding = Finding(code, *where, ns // device.count, None, message, *layer_of(places))
+    return ns / max(device.times.ns, 1), finding

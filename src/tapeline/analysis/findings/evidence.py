@@ -1,22 +1,29 @@
 """What the rules look at, and what they give."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from tapeline.analysis.device.idle import DeviceTimeline, work_of
-from tapeline.analysis.device.stalls import Stalls, idle_after, stalls_of
+from tapeline.analysis.device.idle import DeviceTimeline, Gaps, HostBeforeLaunches, HostTime
+from tapeline.analysis.device.stalls import idle_after, stalls_of
+from tapeline.analysis.device.work import Stalls, device_of
 from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.scope import Scope
+from tapeline.analysis.time.costs import Costs, TimeCost, costs_of
 from tapeline.analysis.time.lines import CodeTime, time_by_line
 from tapeline.analysis.time.modules import paths_down_to
+from tapeline.analysis.time.step_parts import parts_of
 from tapeline.events import NONE, Column
-from tapeline.model.structure import Phase
-from tapeline.model.tables import Tables
+from tapeline.events.sums import totals_by
+from tapeline.model.batches import Handovers, batch_links
+from tapeline.model.glossary import Place
+from tapeline.model.landmarks import Landmark
+from tapeline.model.run import Run
 
-Place = tuple[str | None, int | None]
+Location = tuple[str | None, int | None]  # file, line
 Layer = tuple[str | None, str | None]  # model, path
 
 
@@ -36,34 +43,85 @@ class Finding:
 Ranked = tuple[float, Finding]
 
 
-class Evidence:
-    """What is known about one process's steps, worked out once for all the rules."""
+def location_of(place: Place) -> Location:
+    return (place.line.file, place.line.line) if place.line else (None, None)
 
-    def __init__(self, tables: Tables, scope: Scope) -> None:
-        self.tables, self.scope = tables, scope
+
+def costliest(times: Iterable[tuple[Place, float]]) -> list[Location]:
+    """The user's lines at these places, with the most time first."""
+    found: defaultdict[Location, float] = defaultdict(float)
+    for place, ns in times:
+        if place.line:
+            found[location_of(place)] += ns
+    return sorted(found, key=lambda location: (-found[location], location))
+
+
+def worst(times: Iterable[tuple[Place, float]]) -> Location:
+    return next(iter(costliest(times)), (None, None))
+
+
+def worst_of(costs: Costs, is_chosen: Callable[[TimeCost], bool]) -> Location:
+    return worst((row.place, row.ns) for row in costs.time if is_chosen(row))
+
+
+def layer_of(times: Counter[Place]) -> Layer:
+    """The innermost module that has over half of the time at these places."""
+    found: Counter[tuple[str, str]] = Counter()
+    for place, ns in times.items():
+        if layer := place.layer:
+            found.update({(layer.model, above): ns for above in paths_down_to(layer.path)})
+    most = [layer for layer, ns in found.items() if 2 * ns > times.total()]
+    return max(most, key=lambda layer: len(layer[1])) if most else (None, None)
+
+
+Batches = tuple[Handovers, Handovers]  # workers' fetches, and row for row the waits for them
+
+
+def batches_of(run: Run) -> Batches:
+    every = Handovers.stacked([skeleton.landmarks.handovers for skeleton in run.skeletons])
+    return batch_links(run.events, every)
+
+
+class Evidence:
+    """What is known about one loop's steps, worked out once for all the rules."""
+
+    def __init__(self, run: Run, scope: Scope, batches: Batches) -> None:
+        self.run, self.events, self.scope, self._all_batches = run, run.events, scope, batches
+        self.skeleton = run.skeleton(scope.process)
         self.each_step = "per step" if scope.loop else "in all"
 
     @cached_property
+    def costs(self) -> Costs:
+        return costs_of(self.run, self.scope)
+
+    @cached_property
     def lines(self) -> list[CodeTime]:
-        return time_by_line(self.tables, self.scope)
+        return time_by_line(self.costs, {})
 
     @cached_property
     def device(self) -> DeviceTimeline | None:
         """All the process's devices as one, if its steps give them work."""
-        work = work_of(self.tables, self.scope.process)
-        timeline = DeviceTimeline(self.tables, self.scope, work) if len(work) else None
+        work = device_of(self.run, self.scope.process).work
+        timeline = DeviceTimeline(work, self.scope, self.skeleton.process) if len(work) else None
         return timeline if timeline and (timeline.steps or not self.scope.loop) else None
+
+    def host_before(self, gaps: Gaps) -> HostTime:
+        return self.run.result(HostBeforeLaunches(gaps, self.scope.thread), self.scope.process)
+
+    def by_place(self, sites: Column, ns: Column) -> Counter[Place]:
+        glossary = self.run.glossary
+        totals = totals_by(glossary.place_of_site[sites], ns)
+        return Counter({glossary.places[index]: total for index, total in totals.items()})
 
     @cached_property
     def step_ns(self) -> int:
         """Until its device work is done too."""
         device = self.device
-        return max(1, device.windows.ns // device.count) if device else self.scope.step_ns
+        return max(1, device.times.ns // device.count) if device else self.scope.step_ns
 
     @cached_property
     def _all_stalls(self) -> Stalls:
-        assert self.device
-        return stalls_of(self.tables, self.scope, self.device)
+        return stalls_of(self.events, device_of(self.run, self.scope.process), self.scope)
 
     @cached_property
     def stalls(self) -> Stalls:
@@ -71,14 +129,14 @@ class Evidence:
         assert self.device
         stalls = self._all_stalls
         if self.scope.loop:
-            return stalls.take(self.scope.times.index_of(stalls.start) != NONE)
-        return stalls.take(stalls.start <= self.device.launch_ns.max())
+            return stalls.take(self.scope.times.index_of(stalls.start_ns) != NONE)
+        return stalls.take(stalls.start_ns <= self.device.work.launch_ns.max())
 
     @cached_property
     def stalled_idle_ns(self) -> int:
         """Over all steps. The first one's idleness may follow from a wait during warm-up."""
         assert self.device
-        waited = int((self.stalls.end - self.stalls.start).sum())
+        waited = int((self.stalls.end_ns - self.stalls.start_ns).sum())
         return min(idle_after(self._all_stalls, self.device), waited)
 
     def exposed(self, host_ns: float) -> float:
@@ -91,37 +149,37 @@ class Evidence:
 
     @cached_property
     def data_by_step(self) -> Column:
-        waits = self.tables.steps.ranges(self.scope.process, Phase.DATA, self.scope.thread)
-        return waits.within(self.scope.times)
+        if loop := self.scope.loop:
+            return parts_of(self.run, loop)["data"][~loop.is_warm_up]
+        fetches = self.skeleton.landmarks.times(Landmark.FETCH, self.scope.thread)
+        return fetches.within(self.scope.times)
 
     @property
     def data_ns(self) -> int:
         return int(self.data_by_step.sum()) // self.scope.count
 
     @cached_property
-    def _batches(self) -> tuple[Column, Column]:
-        spans, process_of = self.tables.events.spans, self.tables.structure.process_of_thread
-        made, awaited = self.tables.batch_links
-        is_ours = process_of[spans.thread[awaited]] == self.scope.process
-        is_ours &= self.scope.times.index_of(spans.start_ns[awaited]) != NONE
-        return made[is_ours], awaited[is_ours]
+    def _batches(self) -> Batches:
+        made, awaited = self._all_batches
+        is_ours = self.run.glossary.process_of_thread[awaited.thread] == self.scope.process
+        is_ours &= self.scope.times.index_of(awaited.start_ns) != NONE
+        return made.take(is_ours), awaited.take(is_ours)
 
     @property
     def data_comes_from_workers(self) -> bool:
-        receiving = self.tables.events.spans.dur_ns[self._batches[1]].sum()
-        return bool(receiving > self.data_by_step.sum() / 2)
+        awaited = self._batches[1]
+        return bool((awaited.end_ns - awaited.start_ns).sum() > self.data_by_step.sum() / 2)
 
     @cached_property
     def workers(self) -> list[int]:
         """The processes whose batches were not ready when the loop asked for them."""
-        spans, process_of = self.tables.events.spans, self.tables.structure.process_of_thread
         made, awaited = self._batches
-        late_ns = (spans.end_ns(made) - spans.start_ns[awaited]).clip(0)
-        by_step = np.bincount(self.scope.times.index_of(spans.start_ns[awaited]), late_ns)
+        late_ns = (made.end_ns - awaited.start_ns).clip(0)
+        by_step = np.bincount(self.scope.times.index_of(awaited.start_ns), late_ns)
         is_usual = np.count_nonzero(by_step) >= self.scope.count / 8
         if not is_usual or late_ns.sum() < self.scope.step_ns / 10 * self.scope.count:
             return []
-        return [int(process) for process in np.unique(process_of[spans.thread[made[late_ns > 0]]])]
+        return sorted(set(self.run.glossary.process_of_thread[made.thread[late_ns > 0]].tolist()))
 
     @property
     def busy_ns(self) -> int:
@@ -133,44 +191,10 @@ class Evidence:
         wait = round(self.exposed(self.data_ns)) if self.workers else 0
         return wait if not self.device or wait >= 0.1 * self.step_ns else 0
 
-    def costliest(self, query: str, **parameters: object) -> tuple[Place, int]:
-        """The line with the most of `ns`, from a query that gives `site` and `ns`."""
-        rows = self.tables.rows(
-            f"""select file, line, sum(ns) as total from ({query}) join _sites using (site)
-            where file is not null group by all order by total desc, file, line limit 1""",
-            **parameters,
-        )
-        return ((rows[0][0], rows[0][1]), rows[0][2]) if rows else ((None, None), 0)
-
-    def places(self, sites: Counter[int]) -> list[Place]:
-        """The user's lines at these sites, with the most time first."""
-        found: Counter[Place] = Counter()
-        for site, ns in sites.items():
-            found[self._place(site)] += ns
-        return [place for place, _ in found.most_common() if place[0] is not None]
-
-    def is_at(self, place: Place, sites: Column) -> Column:
-        return np.isin(sites, [s for s in np.unique(sites).tolist() if self._place(s) == place])
-
-    def _place(self, site: int) -> Place:
-        own = self.tables.structure.sites[site].own
-        frame = self.tables.events.frames[own]
-        return (frame.file, frame.line) if own else (None, None)
-
-    def layer(self, sites: Counter[int]) -> Layer:
-        """The innermost module that has over half of the time at these sites."""
-        found: Counter[tuple[str, str]] = Counter()
-        for site, ns in sites.items():
-            if index := self.tables.structure.sites[site].module:
-                model, path, _ = self.tables.events.modules[index]
-                found.update({(model, above): ns for above in paths_down_to(path)})
-        most = [layer for layer, ns in found.items() if 2 * ns > sites.total()]
-        return max(most, key=lambda layer: len(layer[1])) if most else (None, None)
-
     def compute_finding(
         self,
         code: FindingCode,
-        place: Place,
+        location: Location,
         cost_ns: float,
         message: str,
         layer: Layer = (None, None),
@@ -180,4 +204,4 @@ class Evidence:
         if self._worker_wait_ns:
             message += " The wait for data hides this: it saves nothing until that is fixed."
             share, cost_ns = share / 100, 0
-        return share, Finding(code, *place, round(cost_ns), None, message, *layer)
+        return share, Finding(code, *location, round(cost_ns), None, message, *layer)

@@ -1,99 +1,138 @@
 """Why memory is high. Each rule is one function, and yields nothing for a healthy program."""
 
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from tapeline.analysis.findings.codes import FindingCode
-from tapeline.analysis.findings.evidence import Finding, Ranked
-from tapeline.analysis.memory import Heap, bytes_by
-from tapeline.events import NONE, Column, Pool
-from tapeline.model.private_tables import allocation_sites
-from tapeline.model.tables import Tables
+from tapeline.analysis.findings.evidence import Finding, Location, Ranked, location_of
+from tapeline.analysis.memory.heaps import Peak, heaps_in
+from tapeline.events import NONE, Column, Pool, nesting
+from tapeline.events.sums import Sums, add_up
+from tapeline.model.glossary import Glossary
+from tapeline.model.run import Reduction, Run
+from tapeline.model.skeleton import Skeleton
+from tapeline.model.window import Need, Window
 from tapeline.schema.layout import Role
 from tapeline.units import share, size
 
 _LEAST_PEAK_BYTES = 16 << 20
+_LEAST_STEPS = 5
 
 
-def _lines_of(
-    tables: Tables, rows: Column | slice
-) -> tuple[Column, Pool[tuple[str | None, int | None]]]:
-    """Each allocation's line, as an index into the list that comes with it."""
-    places: Pool[tuple[str | None, int | None]] = Pool((None, None))
-    frames = tables.events.frames
-    line = tables.structure.by_site(
-        lambda site: site.own and places.add((frames[site.own].file, frames[site.own].line)),
-        allocation_sites(tables, rows),
-        "i4",
-    )
-    return line, places
+def _locations(glossary: Glossary, sites: Column) -> tuple[Column, Pool[Location]]:
+    """Each site's line, as an index into the list that comes with it."""
+    lines: Pool[Location] = Pool((None, None))
+    distinct, inverse = np.unique(sites, return_inverse=True)
+    numbers = [lines.add(location_of(glossary.place(site))) for site in distinct.tolist()]
+    return np.array(numbers, np.int32)[inverse], lines
 
 
-def memory_peak(tables: Tables, heap: Heap) -> Iterator[Ranked]:
-    if heap.peak_bytes < _LEAST_PEAK_BYTES:
+@dataclass(frozen=True)
+class _PeakWithout(Reduction[int, int]):
+    """A device's peak, were it not for one line's temporaries."""
+
+    device: str
+    location: Location
+    needs = Need.BLOCKS
+
+    def reduce(self, window: Window) -> int:
+        for heap in heaps_in(window.skeleton, window.blocks):
+            if heap.device == self.device:
+                line, lines = _locations(window.glossary, heap.blocks.site)
+                is_left_out = (heap.blocks.role == Role.TEMPORARY) & (
+                    line == lines.add(self.location)
+                )
+                return int(heap.totals(without=is_left_out).max())
+        return 0
+
+    def merge(self, earlier: int, later: int) -> int:
+        return max(earlier, later)
+
+    def finish(self, partial: int, skeleton: Skeleton) -> int:
+        return partial
+
+
+def memory_peak(run: Run, peak: Peak) -> Iterator[Ranked]:
+    line, lines = _locations(run.glossary, peak.alive.site)
+    held = add_up(line, peak.alive.bytes * (peak.alive.role == Role.TEMPORARY), len(lines))
+    worst, least = int(held.argmax()), max(_LEAST_PEAK_BYTES, 0.25 * peak.bytes)
+    if held[worst] < least:
         return
-    rows = slice(heap.first_row, heap.first_row + len(heap.made))
-    is_temporary = tables.roles[rows] == Role.TEMPORARY
-    line, places = _lines_of(tables, rows)
-    alive = heap.alive_at_peak()
-    held = bytes_by(line[alive], heap.bytes[alive] * is_temporary[alive])
-    worst = max(held, key=held.__getitem__)
     # Without them the peak may simply move to another moment.
-    saved = heap.peak_bytes - int(heap.totals(without=is_temporary & (line == worst)).max())
-    if saved >= max(_LEAST_PEAK_BYTES, 0.25 * heap.peak_bytes):
+    saved = peak.bytes - run.result(_PeakWithout(peak.device, lines[worst]), peak.process)
+    if saved >= least:
         message = (
-            f"This line's temporaries are {size(held[worst])} of the {size(heap.peak_bytes)} peak, "
-            f"which would be {share(saved, heap.peak_bytes)} lower without them. "
+            f"This line's temporaries are {size(int(held[worst]))} of the {size(peak.bytes)} peak, "
+            f"which would be {share(saved, peak.bytes)} lower without them. "
             "Work in chunks or in place, or use a formula that needs no large intermediate."
         )
         yield (
-            saved / heap.peak_bytes,
-            Finding(FindingCode.MEMORY_PEAK, *places[worst], None, saved, message),
+            saved / peak.bytes,
+            Finding(FindingCode.MEMORY_PEAK, *lines[worst], None, saved, message),
         )
 
 
-def memory_growth(tables: Tables, heap: Heap) -> Iterator[Ranked]:
-    loop = tables.steps.loops.get(heap.process)
-    if not loop or len(loop.steps.start) < 5:
-        return
-    ends = loop.steps.end
-    lasting = np.flatnonzero(_outlives_its_step(heap, ends))
-    line, places = _lines_of(tables, lasting + heap.first_row)
-    stacks = tables.events.allocations.stack[lasting + heap.first_row]
-    in_model = tables.structure.by_site(lambda site: site.module != 0, stacks)
-    growths: dict[int, int] = {}
-    for index in np.unique(line).tolist():
-        rows = lasting[line == index]
-        made = np.searchsorted(ends, heap.made[rows], "right")
-        freed = np.searchsorted(
-            ends, np.where(heap.freed[rows] == NONE, ends[-1], heap.freed[rows]), "right"
+@dataclass(frozen=True)
+class Growth(Reduction[Sums, dict[str, Counter[Location]]]):
+    """For each device, the lines that leave more alive in each step, with how much."""
+
+    needs = Need.BLOCKS
+
+    def reduce(self, window: Window) -> Sums:
+        loop, blocks = window.skeleton.main_loop, window.blocks
+        ends = loop.steps.end if loop else np.zeros(0, np.int64)
+        made = np.searchsorted(ends, blocks.made_ns, "right")
+        freed = np.where(
+            blocks.freed_ns == NONE, len(ends), np.searchsorted(ends, blocks.freed_ns, "right")
         )
-        sizes, counts = (
+        lasts = (freed > made) & (blocks.made_ns >= window.start_ns)
+        twice = blocks.take(np.tile(np.flatnonzero(lasts), 2))
+        sign = np.repeat([1, -1], lasts.sum())
+        return Sums(
+            {
+                "device": twice.device,
+                "site": twice.site,
+                "step": np.append(made[lasts], freed[lasts]),
+            },
+            bytes=sign * twice.bytes,
+            blocks=sign,
+            in_model=window.glossary.of_sites("module")[twice.stack] != 0,
+        )
+
+    def finish(self, partial: Sums, skeleton: Skeleton) -> dict[str, Counter[Location]]:
+        steps = len(skeleton.main_loop.numbers) if skeleton.main_loop else 0
+        line, lines = _locations(skeleton.glossary, partial["site"])
+        found: dict[str, Counter[Location]] = {}
+        groups = nesting.rows_by(partial["device"].astype(np.int64) << 32 | line)
+        for key, rows in groups.items() if steps >= _LEAST_STEPS else ():
             # The first step makes lasting state, and the last one's tensors had no time to go.
-            (
-                np.bincount(made, weights, len(ends) + 1)
-                - np.bincount(freed, weights, len(ends) + 1)
-            )[1:-2]
-            for weights in (heap.bytes[rows], None)
-        )
-        # A model that replaces a tensor by a larger one is filling its KV cache, as it should.
-        if _keeps_rising(sizes) and (_keeps_rising(counts) or not in_model[line == index].any()):
-            growths[index] = round(sizes.clip(0).mean())
-    for index in sorted(growths, key=growths.__getitem__, reverse=True)[:3]:
+            sizes, counts = (
+                add_up(partial["step"][rows], partial[name][rows], steps + 1)[1:-2]
+                for name in ("bytes", "blocks")
+            )
+            # A model that replaces a tensor by a larger one is filling its KV cache, as it should.
+            if _keeps_rising(sizes) and (
+                _keeps_rising(counts) or not partial["in_model"][rows].any()
+            ):
+                growths = found.setdefault(skeleton.events.devices[key >> 32], Counter())
+                growths[lines[key & 0xFFFFFFFF]] = round(sizes.clip(0).mean())
+        return found
+
+
+def memory_growth(run: Run, peak: Peak) -> Iterator[Ranked]:
+    if not (loop := run.skeleton(peak.process).main_loop):
+        return
+    growths = run.result(Growth(), peak.process).get(peak.device, Counter())
+    for location, each in growths.most_common(3):
         message = (
-            f"Each step leaves {size(growths[index])} more alive from this line. If a list or dict "
+            f"Each step leaves {size(each)} more alive from this line. If a list or dict "
             "keeps these tensors, store .item() or a summary instead, or clear it."
         )
-        finding = Finding(FindingCode.MEMORY_GROWTH, *places[index], None, growths[index], message)
-        yield min(growths[index] * len(ends) / max(heap.peak_bytes, 1), 1), finding
-
-
-def _outlives_its_step(heap: Heap, ends: Column) -> Column:
-    firsts = np.searchsorted(heap.made, ends)
-    step_end = np.repeat(ends, np.diff(firsts, prepend=0))
-    freed = heap.freed[: firsts[-1]]
-    return (freed == NONE) | (freed >= step_end)
+        finding = Finding(FindingCode.MEMORY_GROWTH, *location, None, each, message)
+        yield min(each * len(loop.numbers) / max(peak.bytes, 1), 1), finding
 
 
 def _keeps_rising(changes: Column) -> bool:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.findings.evidence import Finding, Ranked
 from tapeline.analysis.ranks import ranks_of
-from tapeline.model.job.whole import ranks_in
-from tapeline.model.tables import Tables
+from tapeline.model.job.loading import ranks_in
+from tapeline.model.run import Run
 
 
-def straggler(tables: Tables) -> Iterator[Ranked]:
-    if len(ranks_in(tables.events)) < 2:
+def straggler(run: Run) -> Iterator[Ranked]:
+    if len(ranks_in(run.events)) < 2:
         return
-    found = ranks_of(tables)
+    found = ranks_of(run)
     if late := found.straggler:
         step_ns = max(rank.step_ns for rank in found.ranks if rank.rank == late.rank)
         finding = Finding(

@@ -1,20 +1,30 @@
 """Why a step is slow. Each rule is one function, and yields nothing for a healthy program."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from tapeline.analysis.findings.codes import FindingCode
-from tapeline.analysis.findings.evidence import Evidence, Finding, Ranked
-from tapeline.analysis.scope import within
+from tapeline.analysis.findings.evidence import Evidence, Finding, Ranked, worst, worst_of
+from tapeline.analysis.scope import Scope
+from tapeline.analysis.time.costs import Costs, CostsByPlace, TimeCost, costs_of
+from tapeline.analysis.time.lines import enclosing
 from tapeline.analysis.time.modules import display_name, parent_path, ranked_ns, time_by_module
+from tapeline.analysis.time.step_parts import parts_of
 from tapeline.events import NONE
 from tapeline.events.kinds import Kind
 from tapeline.events.nesting import Intervals
-from tapeline.model.steps import PARTS
+from tapeline.events.sums import Sums
+from tapeline.model.account.entries import PARTS, Part, Reason
+from tapeline.model.glossary import Place
+from tapeline.model.run import Reduction
+from tapeline.model.selection import Selection
+from tapeline.model.skeleton import Skeleton
 from tapeline.model.structure import Phase
+from tapeline.model.window import Need, Window
 from tapeline.units import duration, plural, share
 
 # Python's part of calling an operator through a module, which no rewrite of the line removes.
@@ -32,14 +42,11 @@ def data_wait(evidence: Evidence) -> Iterator[Ranked]:
     cost = round(evidence.exposed(wait))
     if cost < max(0.2 * scope.step_ns, 1_000_000) or not is_usual:
         return
-    place, _ = evidence.costliest(
-        f"""select stack as site, weight_ns as ns from _samples
-        where in_data and not in_work and process in (select unnest($processes))
-        union all
-        select site, work_ns from _spans join _threads using (thread) join _labels using (label)
-        where phase = {Phase.DATA:d} and kind = {Kind.OPERATOR.sql}
-            and process in (select unnest($processes))""",
-        processes=evidence.workers or [scope.process],
+    fetchers = (
+        evidence.run.result(CostsByPlace(), one) for one in evidence.workers or [scope.process]
+    )
+    place = worst_of(
+        Costs.together(list(fetchers)), lambda row: row.part == Part.DATA or row.phase == Phase.DATA
     )
     message = f"The loop waits {duration(wait)} {evidence.each_step} for its batch"
     if evidence.workers:
@@ -57,12 +64,13 @@ def data_wait(evidence: Evidence) -> Iterator[Ranked]:
 def python_bound(evidence: Evidence) -> Iterator[Ranked]:
     scope = evidence.scope
     operators = {(row.file, row.line): row.operators or 0 for row in evidence.lines}
+    spent_at: Counter[tuple[str, int, str]] = Counter()
+    for row in evidence.costs.time:
+        is_loops = row.thread == scope.thread and row.part != Part.DATA and not row.place.in_import
+        if is_loops and row.reason == Reason.PYTHON and (at := row.place.line):
+            spent_at[at.file, at.line, enclosing(at.function)] += row.ns
     by_function = defaultdict(list)
-    for file, line, function, ns in evidence.tables.rows(f"""
-        select file, line, split_part(function, '.<locals>.<', 1), sum(weight_ns)
-        from _samples join _sites on site = stack
-        where thread = {scope.thread} and steady and running and file is not null
-            and sees_operators and not (in_work or in_data or in_import) group by all"""):
+    for (file, line, function), ns in spent_at.items():
         if (excess := ns / scope.count - operators.get((file, line), 0) * _CALL_NS) > 0:
             by_function[file, function].append((excess, line))
     for (file, function), lines in by_function.items():
@@ -79,8 +87,12 @@ def python_bound(evidence: Evidence) -> Iterator[Ranked]:
 
 
 def hot_module(evidence: Evidence) -> Iterator[Ranked]:
-    modules = time_by_module(evidence.tables, evidence.scope)
-    if not modules or not evidence.tables.events.sees_operators(evidence.scope.thread):
+    # Compiling and collecting have findings of their own, wherever they happen to fall.
+    costs = evidence.costs.where(
+        lambda row: row.reason not in (Reason.COMPILE, Reason.GARBAGE_COLLECTION)
+    )
+    modules = time_by_module(costs, evidence.events.modules)
+    if not modules or not evidence.events.sees_operators(evidence.scope.thread):
         return  # samples alone cannot tell a slow layer from a large one
     # On the host, a layer that waits for the device would take the blame for all before it.
     time_of = ranked_ns(modules)
@@ -104,13 +116,10 @@ def hot_module(evidence: Evidence) -> Iterator[Ranked]:
         if time_of(row) < 3 * usual or time_of(row) - usual < 0.2 * evidence.busy_ns:
             continue
         named.append(f"{row.model}:{row.module}.")
-        place, _ = evidence.costliest(
-            f"""select site, ns from {"_device_costs" if on_device else "_costs"}
-                join _threads using (thread) join _sites using (site)
-            where {within(evidence.scope)} and model = $model
-                and starts_with(module || '.', $module || '.')""",
-            model=row.model,
-            module=row.module,
+        place = worst(
+            (where, totals.device_ns if on_device else totals.host_ns)
+            for where, totals in costs.by_place.items()
+            if where.layer and f"{where.layer.model}:{where.layer.path}.".startswith(named[-1])
         )
         yield evidence.compute_finding(
             FindingCode.HOT_MODULE,
@@ -145,15 +154,16 @@ def tiny_ops(evidence: Evidence) -> Iterator[Ranked]:
 
 
 def gc_pause(evidence: Evidence) -> Iterator[Ranked]:
-    pauses = f"""select site, ns from _costs join _threads using (thread) join _sites using (site)
-        where {within(evidence.scope)} and spent_on = 'gc' and not in_import"""
-    ((total,),) = evidence.tables.rows(f"select coalesce(sum(ns), 0) from ({pauses})")
+    def is_pause(row: TimeCost) -> bool:
+        return row.reason == Reason.GARBAGE_COLLECTION and not row.place.in_import
+
+    total = sum(row.ns for row in evidence.costs.time if is_pause(row))
     spent = total / evidence.scope.count
     cost = evidence.exposed(spent)
     if cost >= 0.1 * evidence.busy_ns and total >= 20_000_000:
         yield evidence.compute_finding(
             FindingCode.GC_PAUSE,
-            evidence.costliest(pauses)[0],
+            worst_of(evidence.costs, is_pause),
             cost,
             f"Python's garbage collector takes {duration(spent)} {evidence.each_step}, mostly "
             "here. Call gc.freeze() after set-up, collect less often, or make fewer objects.",
@@ -162,13 +172,9 @@ def gc_pause(evidence: Evidence) -> Iterator[Ranked]:
 
 def recompile(evidence: Evidence) -> Iterator[Ranked]:
     scope = evidence.scope
-    again = f"""select site, dur_ns as ns from _spans join _threads using (thread)
-        join _labels using (label)
-        where process = {scope.process} and kind = {Kind.COMPILE.sql}
-            and _labels.name = 'recompile'"""
-    ((count, total),) = evidence.tables.rows(
-        f"select count(*), coalesce(sum(ns), 0) from ({again})"
-    )
+    again = evidence.skeleton.compilations(only_again=True)
+    lengths = again.end_ns - again.start_ns
+    count, total = len(again), int(lengths.sum())
     steps = len(scope.loop.steps.start) if scope.loop else 1
     if count and total >= 0.05 * scope.step_ns * steps:
         message = (
@@ -176,7 +182,13 @@ def recompile(evidence: Evidence) -> Iterator[Ranked]:
             "TORCH_LOGS=recompiles says what changed; for shapes, pass dynamic=True."
         )
         cost = total // steps
-        finding = Finding(FindingCode.RECOMPILE, *evidence.costliest(again)[0], cost, None, message)
+        finding = Finding(
+            FindingCode.RECOMPILE,
+            *worst(evidence.by_place(again.stack, lengths).items()),
+            cost,
+            None,
+            message,
+        )
         yield cost / (cost + scope.step_ns), finding
 
 
@@ -194,26 +206,24 @@ def slow_step(evidence: Evidence) -> Iterator[Ranked]:
     excess = (lengths[slow] - usual).sum()
     if not len(slow) or excess < 0.05 * lengths.sum():
         return
-    worst = int(lengths.argmax())
-    parts = evidence.tables.steps.parts(scope.loop)
-    extra = {part: parts[part][worst] - np.median(parts[part][is_steady]) for part in PARTS}
+    slowest = int(lengths.argmax())
+    parts = parts_of(evidence.run, scope.loop)
+    extra = {part: parts[part][slowest] - np.median(parts[part][is_steady]) for part in PARTS}
     part = max(extra, key=extra.__getitem__)
     if part == "data" and evidence.workers:
         return  # data_wait has it
-    place, _ = evidence.costliest(f"""
-        select site, if(step = {worst}, ns, -ns / {scope.count - 1}) as ns from (
-            select site, step, work_ns as ns from _spans join _labels using (label)
-            where thread = {scope.thread} and steady
-                and kind in ({Kind.OPERATOR.sql}, {Kind.GARBAGE_COLLECTION.sql})
-            union all select stack, step, weight_ns from _samples
-            where thread = {scope.thread} and steady and not in_work)""")
+    one_step = Selection(str(scope.loop.numbers[slowest]), processes=[scope.process])
+    in_it = [(row.place, row.ns) for row in costs_of(evidence.run.only(one_step), scope).time]
+    # Its own time, less the mean of the other steps'.
+    others_ns = [(row.place, -row.ns) for row in evidence.costs.time]
+    place = worst([*((where, ns * scope.count) for where, ns in in_it), *others_ns])
     advice = "Do that work less often, or beside the loop."
     if part == "data" and evidence.data_comes_from_workers:
         advice = "If that is at the start of each epoch, set persistent_workers=True."
     others = f" ({plural(len(slow), 'step')} are slow)" if len(slow) > 1 else ""
     where = "outside the phases" if part == "other" else f"in {part}"
     message = (
-        f"Step {scope.loop.numbers[worst]} took {duration(lengths[worst])}, "
+        f"Step {scope.loop.numbers[slowest]} took {duration(lengths[slowest])}, "
         f"and a usual one {duration(usual)}{others}. "
         f"It spent {duration(extra[part])} more {where}, most on this line. {advice}"
     )
@@ -223,26 +233,42 @@ def slow_step(evidence: Evidence) -> Iterator[Ranked]:
     )
 
 
+@dataclass(frozen=True)
+class _WaitsForCore(Reduction[Sums, Counter[Place]]):
+    """The time in which the loop's thread was ready and did not run, in an operator or not."""
+
+    scope: Scope
+    needs = Need.NOTHING
+
+    def reduce(self, window: Window) -> Sums:
+        samples, structure = window.samples, window.structure
+        # What ran during a wait's sample makes up for waits in the samples before it.
+        samples = samples.read_only(weight_ns=samples.weight_ns * samples.running)
+        is_mine = (samples.thread == self.scope.thread) & (structure.is_running == samples.running)
+        samples = samples.take(is_mine & (self.scope.times.index_of(samples.time_ns) != NONE))
+        place = window.glossary.place_of_site[samples.stack]
+        return Sums({"place": place}, ns=samples.weight_ns - samples.cpu_ns)
+
+    def finish(self, partial: Sums, skeleton: Skeleton) -> Counter[Place]:
+        return Counter({skeleton.glossary.places[place]: ns for place, ns in partial.rows()})
+
+
 def oversubscribed(evidence: Evidence) -> Iterator[Ranked]:
-    tables, scope = evidence.tables, evidence.scope
-    main = tables.events.processes[scope.process]
+    run, scope, main = evidence.run, evidence.scope, evidence.skeleton.process
     busy = 0.0
-    for process in tables.events.processes:
-        counts = tables.structure.points_of(Kind.BUSY_THREADS, process.process)
+    for skeleton in run.skeletons:
+        process, counts = skeleton.process, skeleton.points(Kind.BUSY_THREADS)
         values = counts.value[scope.times.index_of(counts.time_ns) != NONE]
         if process.host == main.host and len(values):
             # A process that lived for part of the time counts for that part.
-            lived = scope.times.within(
-                Intervals(np.array([process.start_ns]), np.array([process.end_ns]))
-            )
+            lived = scope.times.within(Intervals.of(process.start_ns, process.end_ns))
             busy += values.clip(0, 1e6).mean() * lived[0] / (scope.step_ns * scope.count)
-    ((queued,),) = tables.rows(f"""
-        select coalesce(sum(if(running, weight_ns, 0) - cpu_ns), 0)
-        from _samples where thread = {scope.thread} and steady""")
-    cost = evidence.exposed(queued / scope.count)
-    if main.cores and busy > main.cores + 0.5 and cost >= 0.2 * scope.step_ns:
-        place, _ = evidence.costliest(f"""select stack as site, weight_ns - cpu_ns as ns
-            from _samples where thread = {scope.thread} and steady and running""")
+    if not main.cores or busy <= main.cores + 0.5:
+        return
+    waits = run.result(_WaitsForCore(scope), scope.process)
+    queued = waits.total()
+    if (cost := evidence.exposed(queued / scope.count)) >= 0.2 * scope.step_ns:
+        place = worst(waits.items())
         message = (
             f"About {busy:.0f} threads are busy on {plural(main.cores, 'core')}, and the loop "
             f"waits for a core {share(queued / scope.count, scope.step_ns)} of the time. "

@@ -6,9 +6,9 @@ Each rank is first reduced, on its own, to a small `RankDigest`. `merge` needs n
 from tapeline.analysis.ranks.digest import digests_of
 from tapeline.analysis.ranks.merge import merge
 from tapeline.analysis.ranks.rows import Ranks
-from tapeline.model.tables import Tables
+from tapeline.model.run import Run
 
 
-def ranks_of(tables: Tables) -> Ranks:
+def ranks_of(run: Run) -> Ranks:
     """Of a trace that is loaded already."""
-    return merge(list(digests_of(tables.structure, tables.steps)), [])
+    return merge(digests_of(run), [])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tapeline.analysis.ranks.digest import Place
+from tapeline.analysis.ranks.digest import Spot
 from tapeline.analysis.ranks.rows import Cause, Straggler
 from tapeline.analysis.ranks.standing import Standing
 from tapeline.units import duration, share
@@ -65,13 +65,16 @@ def _one_off_ns(late: Standing, peers: list[Standing]) -> float:
 
 
 def _causes(late: Standing, peers: list[Standing]) -> list[Cause]:
-    def cause(place: Place, ns: int) -> Cause:
+    def cause(place: Spot, ns: int) -> Cause:
         usual_ns = statistics.median(one.digest.costs.get(place, 0) * one.scale for one in peers)
         name, source = late.digest.lines.get(place, (place.name or "", None))
         return Cause(place.file, place.line, name, source, round(ns * late.scale), round(usual_ns))
 
     found = [cause(place, ns) for place, ns in late.digest.costs.items()]
     found.sort(key=lambda one: (one.usual_ns - one.ns, one.file or "", one.line or 0, one.name))
+    # A line can be slow on the host and on the device, and the greater excess stands for it.
+    worst = {(one.file, one.line, one.name): one for one in reversed(found)}
+    found = [one for one in found if worst[one.file, one.line, one.name] is one]
     return [one for one in found[:_CAUSES] if one.ns - one.usual_ns >= (late.late_ns or 0) / 5]
 
 

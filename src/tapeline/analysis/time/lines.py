@@ -1,13 +1,21 @@
 """Which lines and functions took the time."""
 
 import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from tapeline.analysis.scope import Scope, flop_rate, per_step, steady_step_count, within
+from tapeline.analysis.scope import flop_rate, per_step
+from tapeline.analysis.time.costs import Costs, Totals
+from tapeline.analysis.time.totals import summed
 from tapeline.errors import ArgumentError
-from tapeline.model.structure import Phase
-from tapeline.model.tables import Tables
+from tapeline.model.glossary import Line, Place
+
+_COMPREHENSION = re.compile(r"(\.<locals>)?\.<(genexpr|(list|set|dict)comp)>.*")
+
+FileLine = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -51,133 +59,207 @@ class AnnotatedLine:
     device_ns: int | None
 
 
-def source_line(tables: Tables, file: str, line: int) -> str | None:
-    lines = tables.events.sources.get(file, "").split("\n", line)
-    return lines[line - 1] if file in tables.events.sources and 0 < line <= len(lines) else None
+def source_line(sources: Mapping[str, str], file: str, line: int) -> str | None:
+    lines = sources.get(file, "").split("\n", line)
+    return lines[line - 1] if file in sources and 0 < line <= len(lines) else None
 
 
-def time_by_line(
-    tables: Tables, scope: Scope | None = None, library: bool = False
-) -> list[CodeTime]:
+def enclosing(function: str) -> str:
+    """A comprehension counts as part of the function that it is written in."""
+    return _COMPREHENSION.sub("", function)
+
+
+def _line_of(place: Place, library: bool) -> Line | None:
+    """With `library`, costs go to the innermost line of a model's code, wherever that lives."""
+    return place.library_line if library else place.line
+
+
+def _passed(place: Place, library: bool) -> Iterable[Line]:
+    return (line for line in place.through if library or line.is_own)
+
+
+def time_by_line(costs: Costs, sources: Mapping[str, str], library: bool = False) -> list[CodeTime]:
     """What each line is charged with: its operators, their backward pass, its Python and its waits.
 
-    Over the whole run, or for the average step of a scope. Device time ranks first.
+    Device time ranks first.
     """
-    return _time_by(tables, "line", scope, library)
+    rows = _time_by(costs, sources, library, lambda line: (line.file, line.line))
+    return [row for row in rows if row.self_ns or row.device_ns]
 
 
-def time_by_function(tables: Tables, library: bool = False) -> list[CodeTime]:
-    return _time_by(tables, "function", None, library)
+def time_by_function(
+    costs: Costs, sources: Mapping[str, str], library: bool = False
+) -> list[CodeTime]:
+    """A function that only calls others is still worth its total."""
+    return _time_by(costs, sources, library, lambda line: (line.file, enclosing(line.function)))
 
 
-def _time_by(tables: Tables, key: str, scope: Scope | None, library: bool) -> list[CodeTime]:
-    prefix = "library_" * library
-    places = f"""(
-        select site, {prefix}file as file, {prefix}line as line,
-            {_enclosing(f"{prefix}function")} as function
-        from _sites where {prefix}file is not null)"""
-    spent = ", ".join(
-        f"sum(ns) filter (spent_on = '{what}')"
-        for what in ("forward", "backward", "python", "waiting", "compile")
+def _time_by(
+    costs: Costs, sources: Mapping[str, str], library: bool, key_of: Callable[[Line], Hashable]
+) -> list[CodeTime]:
+    charged = summed(
+        (line, totals)
+        for place, totals in costs.by_place.items()
+        if (line := _line_of(place, library))
     )
-    # Per-step figures have no use for allocations, which would have to be read for them.
-    allocated = "(select 0 as site, null::bigint as bytes)" if scope else "_allocated"
-    rows = tables.rows(f"""
-        with costs as (
-            select * from (
-                select * from _costs
-                union all by name
-                select thread, site, steady, phase, ns as device_ns from _device_costs
-            ) join (select thread, process from _threads) using (thread) where {within(scope)}
-        ),
-        own as (
-            select file, {key} as place, arg_max(line, (line_device_ns, line_ns, -line)) as hottest,
-                sum(ns) as self_ns, [{spent}, sum(operators), sum(flops)] as details,
-                sum(ns) filter (steady) as steady_ns, sum(flop_ns) as flop_ns,
-                sum(device_ns) as device_time, sum(device_ns) filter (steady) as device_steady_ns,
-                sum(device_ns) filter (phase = {Phase.FORWARD:d}) as device_forward_ns,
-                sum(device_ns) filter (phase = {Phase.BACKWARD:d}) as device_backward_ns
-            from (
-                select *, coalesce(sum(ns) over (partition by file, line), 0) as line_ns,
-                    coalesce(sum(device_ns) over (partition by file, line), 0) as line_device_ns
-                from costs join {places} using (site)
-            ) group by file, {key}
-        ), with_callees as (
-            select file, place, min(first_line) as first_line, min(name) as name,
-                sum(ns) as total_ns, sum(device_ns) as device_total_ns
-            from costs join (
-                select site, file, {key} as place, min(line) as first_line, min(function) as name
-                from (
-                    select stack as site, file, line, {_enclosing("function")} as function
-                    from _stack_lines where is_own or {library}
-                ) group by all
-            ) using (site) group by all
-        ), allocated as (
-            select file, {key} as place, sum(bytes) as bytes
-            from {allocated} join {places} using (site) group by all
-        )
-        select file, coalesce(hottest, first_line) as line, name, coalesce(self_ns, 0) as self_time,
-            details, steady_ns, flop_ns, total_ns, bytes, device_steady_ns,
-            device_time, device_forward_ns, device_backward_ns, device_total_ns
-        from with_callees left join own using (file, place) left join allocated using (file, place)
-        -- A function that only calls others is still worth its total.
-        where coalesce(self_ns, device_time) is not null or {key == "function"}
-        order by device_time desc nulls last, self_time desc, total_ns desc, file, line""")
+    own = summed((key_of(line), totals) for line, totals in charged.items())
+    of_line = summed(((line.file, line.line), totals) for line, totals in charged.items())
+    members: defaultdict[Hashable, set[Line]] = defaultdict(set)
+    host_ns: Counter[Hashable] = Counter()  # with what it calls, as is the device's
+    device_ns: Counter[Hashable] = Counter()
+    for place, totals in costs.by_place.items():
+        if not (ns := totals.host_ns) and not totals.device_ns:
+            continue
+        passed = {line: key_of(line) for line in _passed(place, library)}
+        for line, key in passed.items():
+            members[key].add(line)
+        for key in set(passed.values()):
+            host_ns[key] += ns
+            device_ns[key] += totals.device_ns
 
-    steps, divisor = (scope.count,) * 2 if scope else (steady_step_count(tables), 1)
+    def heat(line: Line) -> tuple[int, int, int]:
+        totals = of_line.get((line.file, line.line), Totals())
+        return totals.device_ns, totals.host_ns, -line.line
+
+    def each(amount: int) -> int | None:
+        return per_step(amount or None, costs.divisor)
+
     found = []
-    for file, line, function, self_ns, details, steady_ns, flop_ns, total_ns, *rest in rows:
-        size, device_steady_ns, *device = rest
-        sums = [self_ns, *(details or [None] * 7)]
-        values: list[Any] = [per_step(value, divisor) for value in sums]
-        values += [per_step(steady_ns, steps), flop_rate(sums[-1], flop_ns)]
-        values += [per_step(total_ns, divisor), size]
-        values += [*(per_step(ns, divisor) for ns in device), per_step(device_steady_ns, steps)]
-        found.append(CodeTime(file, line, function, source_line(tables, file, line), *values))
-    return found
+    for key, lines in members.items():
+        hottest, totals = max(lines, key=heat), own.get(key, Totals())
+        found.append(
+            CodeTime(
+                hottest.file,
+                hottest.line,
+                min(enclosing(one.function) for one in lines),
+                source_line(sources, hottest.file, hottest.line),
+                self_ns=each(totals.host_ns) or 0,
+                forward_ns=each(totals.forward_ns),
+                backward_ns=each(totals.backward_ns),
+                python_ns=each(totals.python_ns),
+                wait_ns=each(totals.wait_ns),
+                compile_ns=each(totals.compile_ns),
+                operators=each(totals.operators),
+                flops=each(totals.flops),
+                self_per_step_ns=per_step(totals.steady_ns or None, costs.steady_steps),
+                flops_per_s=flop_rate(totals.flops, totals.flop_ns),
+                total_ns=each(host_ns[key]),
+                alloc_bytes=totals.alloc_bytes or None,
+                device_ns=each(totals.device_ns),
+                device_forward_ns=each(totals.device_forward_ns),
+                device_backward_ns=each(totals.device_backward_ns),
+                device_total_ns=each(device_ns[key]),
+                device_per_step_ns=per_step(totals.device_steady_ns or None, costs.steady_steps),
+            )
+        )
+    return sorted(found, key=_order)
 
 
-def _enclosing(function: str) -> str:
-    """A comprehension counts as part of the function that it is written in."""
-    return rf"regexp_replace({function}, '(\.<locals>)?\.<(genexpr|(list|set|dict)comp)>.*', '')"
+def _order(row: CodeTime) -> tuple[object, ...]:
+    times = (-(ns or 0) for ns in (row.device_ns, row.self_ns, row.total_ns))
+    return *times, row.file, row.line, row.function
 
 
-def annotated_lines(tables: Tables, file: str | None = None) -> list[AnnotatedLine]:
+class LineCost(NamedTuple):
+    """Of one process."""
+
+    function: str
+    hits: int | None
+    time_ns: int | None  # that the thread spent at this line or beneath it
+    totals: Totals  # that is charged to it
+
+
+def line_costs(costs: Costs, library: bool = False) -> dict[FileLine, LineCost]:
+    functions: defaultdict[FileLine, set[str]] = defaultdict(set)
+
+    def key_of(line: Line) -> FileLine:
+        functions[line.file, line.line].add(line.function)
+        return line.file, line.line
+
+    charged = summed(
+        (key_of(line), totals)
+        for place, totals in costs.by_place.items()
+        if (line := _line_of(place, library))
+    )
+    by_place: Counter[Place] = Counter()
+    for row in costs.time:
+        by_place[row.real_place] += row.ns
+    time_ns: Counter[FileLine] = Counter()
+    for place, ns in by_place.items():
+        # A line has one total, even if a comprehension on it is a function of its own.
+        time_ns.update(dict.fromkeys(map(key_of, _passed(place, library)), ns))
+    hits: Counter[FileLine] = Counter()
+    exact_ns: dict[FileLine, int] = {}
+    for line, count, ns in _summed_hits(costs):
+        hits[key := key_of(line)] += count
+        exact_ns[key] = max(exact_ns.get(key, 0), ns)
+    return {
+        key: LineCost(
+            min(names),
+            hits.get(key),
+            exact_ns.get(key, time_ns.get(key)),
+            charged.get(key, Totals()),
+        )
+        for key, names in sorted(functions.items())
+    }
+
+
+def _summed_hits(costs: Costs) -> list[tuple[Line, int, int]]:
+    """Each thread counts on its own."""
+    totals = summed((row.line, (row.hits, row.time_ns)) for row in costs.hits)
+    return [(line, hits, ns) for line, (hits, ns) in totals.items()]
+
+
+def annotated_lines(
+    processes: Sequence[Costs], sources: Mapping[str, str], file: str | None = None
+) -> list[AnnotatedLine]:
     """The lines that have a cost, summed over processes: of all the user's files, or of one file.
 
     The costliest file comes first. A library's file can be asked for if a model's code is in it.
     """
-    table, chosen = "_lines", None
+    found = [line_costs(costs) for costs in processes]
     if file is not None:
-        table, chosen = _find_file(tables, file)
-    rows = tables.rows(
-        f"""
-        select file, line, sum(hits), sum(time_ns), sum(forward_ns), sum(backward_ns), sum(flops),
-            sum(alloc_bytes), sum(device_ns)
-        from {table} where $chosen::varchar is null or file = $chosen group by file, line
-        order by sum(sum(device_ns)) over (partition by file) desc nulls last,
-            sum(sum(self_ns)) over (partition by file) desc nulls last, file, line""",
-        chosen=chosen,
-    )
-    return [AnnotatedLine(f, n, source_line(tables, f, n), *values) for f, n, *values in rows]
+        in_libraries = [line_costs(costs, library=True) for costs in processes]
+        own_files, files = (
+            {name for one in side for name, _ in one} for side in (found, in_libraries)
+        )
+        file = _find_file(sorted(own_files | files), file)
+        found = found if file in own_files else in_libraries
+    rows = [(key, row) for one in found for key, row in one.items() if file in (None, key[0])]
+    totals = summed((key, row.totals) for key, row in rows)
+    measured = summed((key, (row.hits or 0, row.time_ns or 0)) for key, row in rows)
+    files_totals = summed((key[0], row.totals) for key, row in rows)
+
+    def order(key: FileLine) -> tuple[object, ...]:
+        return -files_totals[key[0]].device_ns, -files_totals[key[0]].host_ns, key
+
+    return [
+        AnnotatedLine(
+            *key,
+            source_line(sources, *key),
+            hits=measured[key][0] or None,
+            time_ns=measured[key][1] or None,
+            forward_ns=totals[key].forward_ns or None,
+            backward_ns=totals[key].backward_ns or None,
+            flops=totals[key].flops or None,
+            alloc_bytes=totals[key].alloc_bytes or None,
+            device_ns=totals[key].device_ns or None,
+        )
+        for key in sorted(totals, key=order)
+    ]
 
 
-def _find_file(tables: Tables, wanted: str) -> tuple[str, str]:
-    tables_by_file = {
-        file: table
-        for table in ("_library_lines", "_lines")
-        for (file,) in tables.rows(f"select distinct file from {table} order by file")
-    }
+def _find_file(files: list[str], wanted: str) -> str:
     tail = os.sep + os.path.normpath(wanted).lstrip(os.sep)
     for matches in (
-        [file for file in tables_by_file if file in (wanted, os.path.abspath(wanted))],
-        [file for file in tables_by_file if (os.sep + file).endswith(tail)],
-        [file for file in tables_by_file if (os.sep + file).lower().endswith(tail.lower())],
+        [file for file in files if file in (wanted, os.path.abspath(wanted))],
+        [file for file in files if (os.sep + file).endswith(tail)],
+        [file for file in files if (os.sep + file).lower().endswith(tail.lower())],
     ):
         if len(matches) == 1:
-            return tables_by_file[matches[0]], matches[0]
+            return matches[0]
         if matches:
             raise ArgumentError(f"{wanted} could be {' or '.join(matches)}. Give more of the path.")
-    names = sorted({os.path.basename(file) for file in tables_by_file})
+    names = sorted({os.path.basename(file) for file in files})
     known = f"Choose from {', '.join(names[:12])}." if names else "It has no lines at all."
     raise ArgumentError(f"The trace has no cost in a file {wanted}. {known}")

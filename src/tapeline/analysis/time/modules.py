@@ -1,12 +1,12 @@
 """Which layers took the time."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tapeline.analysis.scope import Scope, flop_rate, per_step, steady_step_count, within
-from tapeline.model.structure import Phase
-from tapeline.model.tables import Tables
+from tapeline.analysis.scope import flop_rate, per_step
+from tapeline.analysis.time.costs import Costs
+from tapeline.analysis.time.totals import summed
+from tapeline.events import Module
 
 _Key = tuple[str, str]  # model, path
 _DEEPEST = 64
@@ -21,7 +21,8 @@ class ModuleTime:
     total_ns: int
     forward_ns: int
     backward_ns: int
-    python_ns: int | None  # between its operators, waits included
+    python_ns: int | None  # between its operators, with waits and collections
+    compile_ns: int | None
     total_per_step_ns: int | None
     flops: int | None
     flops_per_s: float | None
@@ -54,85 +55,37 @@ def display_name(model: str, path: str, with_model: bool = False) -> str:
     return f"{model}.{path}" if path and (with_model or path[0].isdigit()) else path or model
 
 
-@dataclass
-class _Totals:
-    """Of one module and its children. The queries name their columns after these."""
-
-    forward_ns: int = 0
-    backward_ns: int = 0
-    python_ns: int = 0
-    steady_ns: int = 0
-    flops: int = 0
-    flop_ns: int = 0
-    alloc_bytes: int = 0
-    device_ns: int = 0
-    device_backward_ns: int = 0
-    device_steady_ns: int = 0
-
-    @property
-    def host_ns(self) -> tuple[int, int, int]:
-        return self.forward_ns, self.backward_ns, self.python_ns
-
-    def add(self, row: Mapping[str, int | None]) -> None:
-        for name, value in row.items():
-            vars(self)[name] += value or 0
-
-
-def _queries(scope: Scope | None) -> Iterator[str]:
-    yield f"""
-        select model, module,
-            sum(ns) filter (spent_on in ('forward', 'operators', 'running')) as forward_ns,
-            sum(ns) filter (spent_on = 'backward') as backward_ns,
-            sum(ns) filter (spent_on in ('python', 'waiting')) as python_ns,
-            sum(ns) filter (steady) as steady_ns, sum(flops) as flops, sum(flop_ns) as flop_ns
-        from _costs join _threads using (thread) join _sites using (site)
-        where model is not null and spent_on not in ('compile', 'gc')
-            and {within(scope)} group by all"""
-    yield f"""
-        select model, module, sum(ns) as device_ns,
-            sum(ns) filter (phase = {Phase.BACKWARD:d}) as device_backward_ns,
-            sum(ns) filter (steady) as device_steady_ns
-        from _device_costs join _threads using (thread) join _sites using (site)
-        where model is not null and {within(scope)} group by all"""
-    if not scope:
-        yield """
-            select model, module, sum(bytes) as alloc_bytes
-            from _allocated join _sites using (site) where model is not null group by all"""
-
-
-def time_by_module(tables: Tables, scope: Scope | None = None) -> list[ModuleTime]:
-    """Time in each module, children included, as a tree with the slowest branch first.
-
-    Over the whole run, or for the average step of a scope.
-    """
-    totals: dict[_Key, _Totals] = defaultdict(_Totals)
-    for query in _queries(scope):
-        for row in tables.named_rows(query):
-            model, path = row.pop("model"), row.pop("module")
-            for above in paths_down_to(path):
-                totals[model, above].add(row)
+def time_by_module(costs: Costs, modules: Sequence[Module]) -> list[ModuleTime]:
+    """Time in each module, children included, as a tree with the slowest branch first."""
+    own = summed((place.layer, one) for place, one in costs.by_place.items() if place.layer)
+    totals = summed(
+        ((layer.model, above), one)
+        for layer, one in own.items()
+        for above in paths_down_to(layer.path)
+    )
 
     def position(key: _Key) -> list[tuple[int, int, _Key]]:
         above = position((key[0], parent_path(key[1]))) if key[1] else []
-        return [*above, (-totals[key].device_ns, -sum(totals[key].host_ns), key)]
+        return [*above, (-totals[key].device_ns, -totals[key].host_ns, key)]
 
-    classes = {
-        module[:2]: module.class_name for module in tables.events.modules if module.class_name
-    }
-    steps, divisor = (scope.count,) * 2 if scope else (steady_step_count(tables), 1)
-    found = []
+    classes = {(one.model, one.path): one.class_name for one in modules if one.class_name}
+    steps, divisor, found = costs.steady_steps, costs.divisor, []
     for model, path in sorted(totals, key=position):
         total = totals[model, path]
+        forward_ns = (total.forward_ns + total.other_ns) // divisor
+        backward_ns, compile_ns = total.backward_ns // divisor, total.compile_ns // divisor
+        python_ns = (total.python_ns + total.wait_ns + total.collection_ns) // divisor
         found.append(
             ModuleTime(
                 model,
                 path,
                 classes.get((model, path)),
                 depth=path.count(".") + bool(path),
-                total_ns=sum(ns // divisor for ns in total.host_ns),
-                forward_ns=total.forward_ns // divisor,
-                backward_ns=total.backward_ns // divisor,
-                python_ns=total.python_ns // divisor or None,
+                total_ns=forward_ns + backward_ns + python_ns + compile_ns,
+                forward_ns=forward_ns,
+                backward_ns=backward_ns,
+                python_ns=python_ns or None,
+                compile_ns=compile_ns or None,
                 total_per_step_ns=per_step(total.steady_ns, steps),
                 flops=total.flops // divisor or None,
                 flops_per_s=flop_rate(total.flops, total.flop_ns),

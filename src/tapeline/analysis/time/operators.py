@@ -1,20 +1,23 @@
-"""Which operators, and which threads, took the time."""
+"""Which operators, ranges and calls took the time."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tapeline.analysis.scope import flop_rate, per_step, steady_step_count
-from tapeline.events.kinds import DEVICE_WORK, Kind, sql_list
+from tapeline.analysis.time.totals import summed
+from tapeline.events import NONE, nesting
+from tapeline.events.kinds import Kind
+from tapeline.events.nesting import at
+from tapeline.events.sums import Sums, add_up
 from tapeline.events.traits import Trait
-from tapeline.model.tables import Tables
-
-# torch's profiler puts one span of this category around its whole recording.
-_IS_WORK = f"not {Trait.WHOLE_PROFILE.sql}"
-_DEVICE_SUMS = """, sum(device_ns) as device_ns,
-    sum(device_total_ns) filter (not recursive) as device_total_ns,
-    sum(device_ns) filter (steady) as device_steady_ns"""
-_NO_DEVICE_SUMS = ", 0 as device_ns, 0 as device_total_ns, 0 as device_steady_ns"
+from tapeline.model.blocks import owner_labels
+from tapeline.model.run import Reduction
+from tapeline.model.skeleton import Skeleton
+from tapeline.model.window import Need, Window
 
 
 @dataclass(frozen=True)
@@ -39,97 +42,144 @@ class ShapeTime(OperatorTime):
     dtypes: list[Any] | None
 
 
+class _Name(NamedTuple):
+    name: str
+    kind: str
+    shapes: str | None = None
+    dtypes: str | None = None
+
+
+class _Totals(NamedTuple):
+    calls: int = 0
+    self_ns: int = 0
+    total_ns: int = 0
+    steady_ns: int = 0
+    flops: int = 0
+    flop_ns: int = 0
+    alloc_bytes: int = 0
+    device_ns: int = 0
+    device_total_ns: int = 0
+    device_steady_ns: int = 0
+
+
+class Operators(NamedTuple):
+    """Of one process."""
+
+    totals: dict[_Name, _Totals]
+    steady_steps: int
+
+
 @dataclass(frozen=True)
-class ThreadTime:
-    process: int
-    process_name: str | None
-    rank: int | None
-    tid: int | None
-    thread: str | None
-    spans: int
-    busy_ns: int
-    operator_ns: int
-    python_ns: int | None
-    wait_ns: int | None
-    device: str | None  # if it is a stream
-    device_ns: int | None  # of the work that it launched, or that ran on it
+class CostsByName(Reduction[tuple[Sums, ...], Operators]):
+    """Each of the sums is by label, and has some of the fields of `_Totals`."""
 
+    needs = Need.ACCOUNT | Need.ALLOCATIONS
 
-def _by_label(tables: Tables, extra_keys: str) -> list[Any]:
-    steps = steady_step_count(tables)
-    # Device work counts for what launched it. Only that with no launch has a row of its own.
-    is_listed = "true"
-    if tables.structure.launches.any:
-        is_listed = (
-            "(device_ns > 0 or thread in (select thread from _threads where device is null))"
+    def reduce(self, window: Window) -> tuple[Sums, ...]:
+        structure, spans, entries = window.structure, window.spans, window.account
+        label, launches = spans.label, structure.launches
+        # Device work counts for what launched it. Only that with no launch has a row of its own.
+        payer = np.arange(len(spans))
+        payer[launches.work] = np.where(launches.launcher == NONE, launches.work, launches.launcher)
+        is_listed = structure.is_on_host & ~structure.is_compiling
+        is_outer = is_listed & ~structure.is_recursive
+        is_listed[launches.work] = launches.launcher == NONE
+        rows = np.flatnonzero(is_listed & window.is_own)
+        work = window.device_time
+        work_ns = work.of(spans.dur_ns)
+        below = np.flatnonzero(~(structure.is_recursive | structure.is_compiling) & launches.any)
+        is_steady = window.units.steady_loop(entries.unit) != NONE
+        allocations, _ = window.allocations
+        return (
+            Sums(
+                {"label": at(label, entries.span, NONE)},
+                self_ns=entries.ns,
+                steady_ns=entries.elapsed_ns * is_steady,
+            ),
+            Sums(
+                {"label": label[rows]},
+                calls=np.ones(len(rows), np.int64),
+                total_ns=spans.dur_ns[rows] * is_outer[rows],
+                flops=structure.bears_flops[rows],  # calls, until it is multiplied
+                flop_ns=structure.flop_ns[rows] * structure.bears_flops[rows],
+            ),
+            Sums(
+                {"label": label[payer[work.row]]},
+                device_ns=work_ns,
+                device_steady_ns=work_ns * (work.loop != NONE),
+            ),
+            Sums(
+                {"label": label[below]},
+                device_total_ns=launches.with_inner(add_up(payer[work.row], work_ns, len(spans)))[
+                    below
+                ],
+            ),
+            Sums({"label": owner_labels(structure, allocations)}, alloc_bytes=allocations.bytes),
         )
-    rows = tables.rows(f"""
-        with times as (
-            select label, count(*) as calls, sum(self_ns) as self_ns, sum(work_ns) as work_ns,
-                sum(dur_ns) filter (not recursive) as total_ns,
-                sum(self_ns) filter (steady) as steady_ns,
-                count(*) filter (bears_flops) as flop_calls,
-                sum(flop_ns) filter (bears_flops) as flop_ns
-                {_DEVICE_SUMS if tables.structure.launches.any else _NO_DEVICE_SUMS}
-            from _spans where not compiling and {is_listed} group by label
-        ), allocated as (select label, sum(bytes) as bytes from _allocated group by label)
-        -- What was traced while compiling is left out, and its time is the compilation's.
-        select name, kind, sum(calls),
-            sum(if(kind = {Kind.COMPILE.sql}, work_ns, self_ns) * on_host) as self_time,
-            coalesce(sum(total_ns * on_host), 0), sum(steady_ns * on_host),
-            sum(flops::hugeint * nullif(flop_calls, 0)), sum(flop_ns), sum(bytes),
-            nullif(sum(device_ns), 0) as device_time,
-            nullif(sum(device_total_ns), 0) as device_total, nullif(sum(device_steady_ns), 0)
-            {extra_keys}
-        from times join (select *, (kind not in {sql_list(DEVICE_WORK)})::int as on_host
-            from _labels)
-            using (label) left join allocated using (label)
-        where {_IS_WORK} and not {Trait.BATCH_HANDOVER.sql}
-        group by name, kind {extra_keys}
-        order by device_time desc nulls last, self_time desc, name {extra_keys}""")
-    found = []
-    for row in rows:
-        steady_ns, flops, flop_ns, size, device_ns, device_total_ns, device_steady_ns = row[5:12]
-        host = (*row[:5], per_step(steady_ns, steps), flops, flop_rate(flops, flop_ns), size)
-        found.append(
-            (*host, device_ns, device_total_ns, per_step(device_steady_ns, steps), *row[12:])
+
+    def finish(self, partial: tuple[Sums, ...], skeleton: Skeleton) -> Operators:
+        labels, flops = skeleton.events.labels, skeleton.glossary.label_flops
+        used = np.setdiff1d(np.append(partial[0]["label"], partial[1]["label"]), [NONE])
+        used = used[~labels.have(Trait.NO_ACTIVITY)[used]]
+        columns: dict[str, list[int]] = {}
+        for sums in partial:
+            rows = nesting.find_rows(sums["label"], used)
+            columns |= {name: at(column, rows).tolist() for name, column in sums.values.items()}
+        used = used.tolist()
+        columns["flops"] = [
+            (flops[one] or 0) * n for one, n in zip(used, columns["flops"], strict=True)
+        ]
+        names = (
+            _Name(one.name, one.kind, one.shapes, one.dtypes)
+            for one in map(labels.__getitem__, used)
         )
-    return found
+        totals = map(_Totals, *(columns[name] for name in _Totals._fields))
+        return Operators(summed(zip(names, totals, strict=True)), steady_step_count(skeleton))
 
 
-def time_by_operator(tables: Tables) -> list[OperatorTime]:
+def _ranked(processes: Sequence[Operators], by_shape: bool) -> list[tuple[_Name, dict[str, Any]]]:
+    steps = sum(process.steady_steps for process in processes)
+    totals = summed(
+        (name if by_shape else _Name(name.name, name.kind), one)
+        for process in processes
+        for name, one in process.totals.items()
+    )
+
+    def order(name: _Name) -> tuple[object, ...]:
+        return -totals[name].device_ns, -totals[name].self_ns, *(text or "" for text in name)
+
+    def fields(name: _Name, one: _Totals) -> dict[str, Any]:
+        return {
+            "name": name.name,
+            "kind": str(name.kind),
+            "calls": one.calls,
+            "self_ns": one.self_ns,
+            "total_ns": one.total_ns,
+            "self_per_step_ns": per_step(one.steady_ns or None, steps),
+            "flops": one.flops or None,
+            "flops_per_s": flop_rate(one.flops, one.flop_ns),
+            "alloc_bytes": one.alloc_bytes or None,
+            "device_ns": one.device_ns or None,
+            "device_total_ns": one.device_total_ns or None,
+            "device_per_step_ns": per_step(one.device_steady_ns or None, steps),
+        }
+
+    return [(name, fields(name, totals[name])) for name in sorted(totals, key=order)]
+
+
+def time_by_operator(processes: Sequence[Operators]) -> list[OperatorTime]:
     """Spans by name, with the most device time first, and then the most time of their own."""
-    return [OperatorTime(*row) for row in _by_label(tables, "")]
+    return [OperatorTime(**fields) for _, fields in _ranked(processes, by_shape=False)]
 
 
-def time_by_shape(tables: Tables) -> list[ShapeTime]:
+def time_by_shape(processes: Sequence[Operators]) -> list[ShapeTime]:
     """Spans by name and input shapes, in the same order."""
     return [
-        ShapeTime(*row, json.loads(shapes or "null"), json.loads(dtypes or "null"))  # type: ignore[call-arg]
-        for *row, shapes, dtypes in _by_label(tables, ", shapes, dtypes")
-        if row[1] not in ("gc", "compile")
-    ]
-
-
-def time_by_thread(tables: Tables) -> list[ThreadTime]:
-    """How long each thread was inside spans, running Python and waiting; busiest first."""
-    rows = tables.rows(f"""
-        with measured as (
-            select thread, count(*) as spans, sum(self_ns) as busy_ns,
-                sum(dur_ns) filter (outermost and kind = {Kind.OPERATOR.sql}) as operator_ns,
-                nullif(sum(if(kind in {sql_list(DEVICE_WORK)}, dur_ns, device_ns)), 0) as device_ns
-            from _spans join _labels using (label)
-            where {_IS_WORK} and not {Trait.DRAWN_OVER_STREAM.sql} group by thread
-        ), sampled as (
-            select thread,
-                sum(if(running and not in_work, weight_ns, 0)) filter (sees_operators) as python_ns,
-                sum(if(running or in_work, 0, weight_ns)) as wait_ns
-            from _samples group by thread
+        ShapeTime(
+            **fields,
+            shapes=json.loads(name.shapes or "null"),
+            dtypes=json.loads(name.dtypes or "null"),
         )
-        select process, processes.name, rank, tid, _threads.name, coalesce(spans, 0),
-            coalesce(busy_ns, 0) as busy, coalesce(operator_ns, 0), python_ns, wait_ns,
-            device, device_ns
-        from measured full join sampled using (thread)
-            join _threads using (thread) join processes using (process)
-        order by device_ns desc nulls last, busy desc, python_ns desc nulls last, process, tid""")
-    return [ThreadTime(*row) for row in rows]
+        for name, fields in _ranked(processes, by_shape=True)
+        if name.kind not in (Kind.GARBAGE_COLLECTION, Kind.COMPILE)
+    ]

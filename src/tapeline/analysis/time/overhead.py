@@ -1,25 +1,31 @@
 """How much of the measured time is the recorder's own, and which rankings that distorts."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from tapeline.analysis.scope import Scope
+from tapeline.analysis.time.costs import CostsByPlace
 from tapeline.analysis.time.lines import CodeTime
 from tapeline.analysis.time.modules import ModuleTime, display_name, paths_down_to
 from tapeline.analysis.time.operators import OperatorTime
-from tapeline.events import NONE, Column
+from tapeline.events import NONE, Label
+from tapeline.events.kinds import Kind
 from tapeline.events.nesting import at
+from tapeline.events.sums import Sums
 from tapeline.events.traits import plain_name
-from tapeline.model.private_tables import allocation_sites
+from tapeline.model.glossary import Place
+from tapeline.model.run import Reduction, Run
+from tapeline.model.skeleton import Skeleton
 from tapeline.model.structure import Phase
-from tapeline.model.tables import Tables
+from tapeline.model.window import Need, Window
 from tapeline.units import place
 
-_EVENT_OF_KIND = {"op": "operator", "user": "span", "other": "span", "python": "call"}
-_ROWS_AT_ONCE = 1 << 20  # which bounds the memory that a long trace needs
+_EVENTS = ("operator", "span", "call", "allocation")
+_EVENT_OF_KIND = {Kind.OPERATOR: 0, Kind.USER: 1, Kind.OTHER: 1, Kind.PYTHON: 2}
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class _Row:
 
 
 def overhead_of(
-    tables: Tables,
+    run: Run,
     scope: Scope,
     lines: Sequence[CodeTime],
     modules: Sequence[ModuleTime],
@@ -70,9 +76,9 @@ def overhead_of(
     shown: int,
 ) -> Overhead | None:
     """The rankings are whole, and the first `shown` rows of each are checked."""
-    if not tables.events.processes[scope.process].event_costs_ns:
+    if not run.events.processes[scope.process].event_costs_ns:
         return None
-    ledger = _Ledger(tables, scope)
+    ledger = _Ledger(run, scope)
     events = [
         EventCost(event, round(count / scope.count), ledger.costs[event])
         for event, count in ledger.counts.items()
@@ -89,7 +95,7 @@ def overhead_of(
     # With device work the rankings go by its time, which recording leaves alone.
     distortions = [
         found
-        for ranking, rows in ({} if tables.structure.launches.any else rankings).items()
+        for ranking, rows in ({} if any(row.device_ns for row in operators) else rankings).items()
         if (found := _first_distortion(ranking, list(rows), shown, scope.step_ns))
     ]
     total_ns = sum(one.count * one.each_ns for one in events)
@@ -105,90 +111,102 @@ def _first_distortion(ranking: str, rows: list[_Row], shown: int, of_ns: int) ->
     return None
 
 
+def _event_of(label: Label) -> int:
+    return _EVENT_OF_KIND.get(label.kind, NONE)
+
+
+class _Events(NamedTuple):
+    event: str
+    place: Place
+    payer: str | None  # the span whose time they lengthen
+    holds_up: bool  # the loop
+    number: int
+
+
+@dataclass(frozen=True)
+class RecordedEvents(Reduction[Sums, list[_Events]]):
+    """How many events of each kind the recorder took in a scope, and where."""
+
+    scope: Scope
+    needs = Need.ALLOCATIONS
+
+    def reduce(self, window: Window) -> Sums:
+        spans, scope = window.spans, self.scope
+        event = window.glossary.of_labels(_event_of, "i1")[spans.label]
+        rows = np.flatnonzero(window.is_own & (event != NONE))
+        rows = rows[scope.times.index_of(spans.start_ns[rows]) != NONE]
+        allocations, sites = window.allocations
+        made = np.flatnonzero(scope.times.index_of(allocations.alloc_ns) != NONE)
+        # A traced call knows its function, but not the line that made it.
+        site = np.append(window.site[rows] * (event[rows] != _EVENTS.index("call")), sites[made])
+        within = np.append(rows, allocations.span[made])
+        # The clock is read last at a span's start and first at its end: the parent pays.
+        payer = np.append(spans.parent[rows], allocations.span[made])
+        is_leads = at(spans.thread, within, scope.thread) == scope.thread
+        keys = {
+            "event": np.append(event[rows], np.full(len(made), _EVENTS.index("allocation"))),
+            "holds_up": is_leads | (at(window.phase, within) == Phase.BACKWARD),
+            "place": window.glossary.place_of_site[site],
+            "payer": at(spans.label, payer, NONE),
+        }
+        return Sums(keys, number=np.ones(len(site), np.int64))
+
+    def finish(self, partial: Sums, skeleton: Skeleton) -> list[_Events]:
+        places, labels = skeleton.glossary.places, skeleton.events.labels
+        return [
+            _Events(
+                _EVENTS[row.event],
+                places[row.place],
+                None if row.payer == NONE else labels[row.payer].name,
+                row.holds_up,
+                row.number,
+            )
+            for row in partial.rows()
+        ]
+
+
 class _Ledger:
-    """Each event's cost, booked to the site and to the span whose time it lengthens."""
+    """Each event's cost, booked to the place and to the span whose time it lengthens."""
 
-    def __init__(self, tables: Tables, scope: Scope) -> None:
-        self._tables, self._scope, self._events = tables, scope, tables.events
-        self.costs = self._events.processes[scope.process].event_costs_ns
+    def __init__(self, run: Run, scope: Scope) -> None:
+        self._scope, self.costs = scope, run.events.processes[scope.process].event_costs_ns
         self.counts: Counter[str] = Counter()  # of those that hold the loop up
-        self._by_site = np.zeros(len(self._events.frames))
-        self._by_label = np.zeros(len(self._events.labels))
-        self._by_line: Counter[tuple[str, int]] = Counter()
-        self._book_spans()
-        self._book_allocations()
-        self._book_lines()
-
-    def _book(self, event: str, spans: Column, sites: Column, payers: Column) -> None:
-        all_spans = self._events.spans
-        is_on_path = at(all_spans.thread, spans, self._scope.thread) == self._scope.thread
-        is_on_path |= at(self._tables.steps.phase, spans) == Phase.BACKWARD
-        self.counts[event] += int(is_on_path.sum())
-        ns = self.costs[event] / self._scope.count
-        self._by_site += ns * np.bincount(sites, minlength=len(self._by_site))
-        labels = all_spans.label[payers[payers != NONE]]
-        self._by_label += ns * np.bincount(labels, minlength=len(self._by_label))
-
-    def _book_spans(self) -> None:
-        structure, spans = self._tables.structure, self._events.spans
-        whole = structure.rows_of_process.get(self._scope.process, slice(0, 0))
-        events = np.array([_EVENT_OF_KIND.get(label.kind, "") for label in self._events.labels])
-        for first in range(whole.start, whole.stop, _ROWS_AT_ONCE):
-            part = np.arange(first, min(first + _ROWS_AT_ONCE, whole.stop))
-            part = part[self._scope.times.index_of(spans.start_ns[part]) != NONE]
-            for event in self.costs.keys() & _EVENT_OF_KIND.values():
-                rows = part[(events == event)[spans.label[part]]]
-                # A traced call knows its function, but not the line that made it.
-                sites = structure.charged_stack[rows] * (event != "call")
-                # The clock is read last at a span's start and first at its end: the parent pays.
-                self._book(event, rows, sites, spans.parent[rows])
-
-    def _book_allocations(self) -> None:
-        if "allocation" not in self.costs:
-            return
-        allocations = self._events.allocations
-        for first in range(0, len(allocations), _ROWS_AT_ONCE):
-            part = slice(first, first + _ROWS_AT_ONCE)
-            is_chosen = allocations.process[part] == self._scope.process
-            is_chosen &= self._scope.times.index_of(allocations.alloc_ns[part]) != NONE
-            rows = np.flatnonzero(is_chosen) + first
-            spans = allocations.span[rows]
-            self._book("allocation", spans, allocation_sites(self._tables, rows), spans)
-
-    def _book_lines(self) -> None:
-        counts, loop = self._events.line_counts, self._scope.loop
-        if "line" not in self.costs:
-            return
-        # Hits have no times, so they are spread over all steps.
-        steps = len(loop.numbers) if loop else 1
-        counts = counts.take(counts.process == self._scope.process)
-        self.counts["line"] = int(counts.hits.sum()) * self._scope.count // steps
-        for index, hits in zip(counts.frame.tolist(), counts.hits.tolist(), strict=True):
-            frame = self._events.frames[index]
-            self._by_line[frame.file, frame.line] += hits * self.costs["line"] // steps
+        self._by_place: defaultdict[Place, float] = defaultdict(float)
+        self._by_name: defaultdict[str | None, float] = defaultdict(float)
+        self._by_line: defaultdict[tuple[str, int], float] = defaultdict(float)
+        for row in run.result(RecordedEvents(scope), scope.process):
+            if row.event in self.costs:
+                self.counts[row.event] += row.number * row.holds_up
+                ns = row.number * self.costs[row.event] / scope.count
+                self._by_place[row.place] += ns
+                self._by_name[row.payer] += ns
+        if "line" in self.costs:
+            # Hits have no times, so they are spread over all steps.
+            steps, counts = len(scope.loop.numbers) if scope.loop else 1, run.events.line_counts
+            hits = int(counts.hits[counts.process == scope.process].sum())
+            self.counts["line"] = hits * scope.count // steps
+            for line, hits, _ in run.result(CostsByPlace(), scope.process).hits:
+                self._by_line[line.file, line.line] += hits * self.costs["line"] // steps
 
     def of_lines(self, rows: Sequence[CodeTime]) -> Iterator[_Row]:
-        booked, sites = self._by_line.copy(), self._tables.structure.sites
-        for site in np.flatnonzero(self._by_site):
-            frame = self._events.frames[sites[site].own]
-            booked[frame.file, frame.line] += self._by_site[site]
+        booked = self._by_line.copy()
+        for where, ns in self._by_place.items():
+            if where.line:
+                booked[where.line.file, where.line.line] += ns
         for row in rows:
             yield _Row(place(row.file, row.line), row.self_ns, booked[row.file, row.line])
 
     def of_modules(self, rows: Sequence[ModuleTime]) -> Iterator[_Row]:
-        booked: Counter[tuple[str, str]] = Counter()
-        for site in np.flatnonzero(self._by_site):
-            module = self._events.modules[self._tables.structure.sites[site].module]
-            for path in paths_down_to(module.path):
-                booked[module.model, path] += self._by_site[site]
+        booked: defaultdict[tuple[str, str], float] = defaultdict(float)
+        for where, ns in self._by_place.items():
+            if layer := where.layer:
+                for path in paths_down_to(layer.path):
+                    booked[layer.model, path] += ns
         for row in rows:
             name = display_name(row.model, row.module)
             yield _Row(name, row.total_ns, booked[row.model, row.module])
 
     def of_operators(self, rows: Sequence[OperatorTime]) -> Iterator[_Row]:
-        booked: Counter[str] = Counter()
-        for label in np.flatnonzero(self._by_label):
-            booked[self._events.labels[label].name] += self._by_label[label]
         for row in rows:
             ns = (row.self_per_step_ns or 0) if self._scope.loop else row.self_ns
-            yield _Row(plain_name(row.name), ns, booked[row.name])
+            yield _Row(plain_name(row.name), ns, self._by_name[row.name])

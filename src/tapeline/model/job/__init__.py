@@ -1,6 +1,6 @@
 """What ties the processes of a distributed job together.
 
-`identity` says which processes are ranks, and `calls` finds one rank's collectives. `matching`
+`calls` finds one rank's collectives. `matching`
 pairs those of all ranks, with `clocks` and `timing`. `waits` and `gaps` say what follows from that,
-and `whole` applies it to a loaded trace.
+and `loading` applies it to a loaded trace.
 """

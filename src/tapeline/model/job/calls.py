@@ -3,6 +3,7 @@
 import math
 import re
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -10,7 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from tapeline.events import NONE, Column, Columns, Flags, Int32s, Int64s, Label, Process, SpanFlag
+from tapeline.events import (
+    NONE,
+    Column,
+    Columns,
+    Events,
+    Flags,
+    Int32s,
+    Int64s,
+    Label,
+    Process,
+    SpanFlag,
+)
 from tapeline.events.identity import life_of
 from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
 from tapeline.events.traits import Trait
@@ -47,7 +59,10 @@ class Calls(Columns):
     is_timed: Flags  # its work is in the trace, and ended
     is_stuck: Flags  # its work began, and never ended
     on_device: Flags
-    span: Int32s  # the call, or the work if the call is not in the trace
+    # Of the call, or of the work if the call is not in the trace.
+    thread: Int32s
+    site: Int32s
+    span: Int32s  # its row, in the excerpt that had it
 
 
 @dataclass
@@ -80,7 +95,7 @@ class _Meaning(NamedTuple):
 class _Call:
     kind: CollectiveKind
     seq: int
-    span: int
+    span: "CollectiveSpan"
     start_ns: int
     end_ns: int
     returned_ns: int
@@ -101,104 +116,111 @@ class _Call:
         self.is_finished &= is_finished
 
 
-class CallFinder:
-    """Finds each process's collectives among its spans."""
+class CollectiveSpan(NamedTuple):
+    """A span that is a part of a collective. These sort in the order in which they were issued."""
 
-    def __init__(self, structure: Structure) -> None:
-        self._structure = structure
-        events = structure.events
-        self._meanings = [_meaning(label, events.is_imported) for label in events.labels]
-        self._is_relevant = np.array([meaning is not None for meaning in self._meanings])
-        self._launches: dict[int, tuple[int, int]] = {}  # a kernel's row: launching thread, time
-        if not self.finds_any:
-            return
-        spans, flows = events.spans, events.flows
-        launches = flows.take(
-            (flows.kind == FLOW_KINDS.index(FlowKind.LAUNCH))
-            & self._is_relevant[spans.label[flows.target]]
-        )
-        when = np.maximum(launches.queued_ns, spans.start_ns[launches.source])
-        whence = zip(spans.thread[launches.source].tolist(), when.tolist(), strict=True)
-        self._launches = dict(zip(launches.target.tolist(), whence, strict=True))
+    issued_ns: int  # for a kernel, when it was launched
+    is_launched: bool
+    row: int
+    thread: int  # that issued it
+    start_ns: int
+    end_ns: int
+    label: int
+    link: int
+    is_finished: bool
+    site: int
 
-    @property
-    def finds_any(self) -> bool:
-        return bool(self._is_relevant.any())
 
-    def log_of(self, process: Process) -> Log:
-        found = self._join(self._rows(process.process)) if self.finds_any else []
-        kept = [call for call in found if call.kind.name not in _BETWEEN_PEERS]
-        _, last_ns = life_of(process)  # a pause cuts work short too, and that is no hang
-        kinds: dict[CollectiveKind, int] = {}
-        calls = Calls.of(
-            kind=[kinds.setdefault(call.kind, len(kinds)) for call in kept],
-            seq=[call.seq for call in kept],
-            start_ns=[call.start_ns for call in kept],
-            end_ns=[call.end_ns for call in kept],
-            is_timed=[call.has_work and call.is_finished for call in kept],
-            is_stuck=[not call.is_finished and call.end_ns >= last_ns for call in kept],
-            on_device=[call.on_device for call in kept],
-            span=[call.span for call in kept],
-        )
-        # A barrier's tensor only says which device it is for.
-        named = [kind._replace(bytes=None) if "barrier" in kind.name else kind for kind in kinds]
-        return Log(process, named, calls, len(kept) < len(found))
+def collective_spans(structure: Structure, is_own: Column | bool = True) -> list[CollectiveSpan]:
+    if not structure.events.labels.have(Trait.COLLECTIVE_PART).any():
+        return []
+    spans, flows = structure.spans, structure.events.flows
+    is_chosen = structure.with_trait(Trait.COLLECTIVE_PART) & ~structure.is_compiling & is_own
+    rows = np.flatnonzero(is_chosen)
+    chosen = spans.take(rows)
+    launches = flows.take(
+        (flows.kind == FLOW_KINDS.index(FlowKind.LAUNCH)) & is_chosen[flows.target]
+    )
+    issued_ns, thread, is_launched = (
+        chosen.start_ns.copy(),
+        chosen.thread,
+        np.zeros(len(rows), bool),
+    )
+    work = np.searchsorted(rows, launches.target)
+    issued_ns[work] = np.maximum(launches.queued_ns, spans.start_ns[launches.source])
+    thread[work], is_launched[work] = spans.thread[launches.source], True
+    # DDP calls from within the backward pass: its line is that of `backward()`.
+    has_line = structure.by_site("own", chosen.stack) != 0
+    site = (
+        chosen.stack
+        if has_line.all()
+        else np.where(has_line, chosen.stack, structure.charged_stack[rows])
+    )
+    columns = [issued_ns, is_launched, rows, thread, chosen.start_ns, spans.end_ns(rows)]
+    columns += [chosen.label, chosen.link, ~chosen.has(SpanFlag.UNFINISHED), site]
+    return list(map(CollectiveSpan, *(column.tolist() for column in columns)))
 
-    def _rows(self, process: int) -> list[tuple[int, ...]]:
-        """In the order in which the program issued them: a kernel counts from its launch."""
-        structure, spans = self._structure, self._structure.spans
-        mine = structure.rows_of_process.get(process, slice(0, 0))
-        is_chosen = self._is_relevant[spans.label[mine]] & ~structure.is_compiling[mine]
-        rows = np.flatnonzero(is_chosen) + mine.start
-        chosen = spans.take(rows)
-        columns = (rows, chosen.thread, chosen.start_ns, spans.end_ns(rows), chosen.label)
-        columns += (chosen.link, ~chosen.has(SpanFlag.UNFINISHED))  # type: ignore[assignment]
-        found = []
-        for row, thread, start, *rest in zip(*(c.tolist() for c in columns), strict=True):
-            thread, issued = self._launches.get(row, (thread, start))
-            found.append((issued, row in self._launches, row, thread, start, *rest))
-        return sorted(found)
 
-    def _join(self, rows: list[tuple[int, ...]]) -> list[_Call]:
-        calls: list[_Call] = []
-        latest: dict[int, _Call] = {}  # of each thread
-        numbered: dict[tuple[str | None, str | None, int], _Call] = {}
-        queues: defaultdict[object, deque[_Call]] = defaultdict(deque)  # by name and group
-        for issued, _, row, thread, start, end, label, link, is_finished in rows:
-            meaning = self._meanings[label]
-            assert meaning
-            part, kind, seq = (
-                meaning.part,
-                meaning.kind,
-                link if meaning.seq is None else meaning.seq,
-            )
-            call = latest.get(thread)
-            # On a coarse clock, the next call can begin just as the last returns.
-            if call and issued + (part is _Part.CALL and end > start) > call.returned_ns:
-                call = None
-            if part is _Part.HOST_WORK and not call:
-                # A backend takes the calls in turn, so unnumbered work is that of the oldest.
-                call = numbered.get((kind.group, kind.device, seq)) if seq else None
-                while not seq and queues[kind[:2]] and (not call or call.has_work):
-                    call = queues[kind[:2]].popleft()
-                call = None if call and call.has_work and not seq else call
-            if call:
-                call.learn(kind, seq)
-            elif part is _Part.DETAILS:
-                continue
-            else:
-                calls.append(call := _Call(kind, seq, row, start, end, end))
-                if seq:
-                    numbered[kind.group, kind.device, seq] = call
-                if part is _Part.CALL:
-                    latest[thread] = call
-                    if not seq:
-                        queues[kind[:2]].append(call)
-            # A monitored barrier is the one call that does its work itself.
-            if part in (_Part.HOST_WORK, _Part.DEVICE_WORK) or kind.name == "monitored_barrier":
-                call.add_work(start, end, bool(is_finished))
-                call.on_device = part is _Part.DEVICE_WORK
-        return calls
+def log_of(events: Events, process: Process, spans: list[CollectiveSpan]) -> Log:
+    """From all of a process's collective spans."""
+    labels = {span.label for span in spans}
+    meanings = {label: _meaning(events.labels[label], events.is_imported) for label in labels}
+    found = _joined((span, meaning) for span in sorted(spans) if (meaning := meanings[span.label]))
+    kept = [call for call in found if call.kind.name not in _BETWEEN_PEERS]
+    _, last_ns = life_of(process)  # a pause cuts work short too, and that is no hang
+    kinds: dict[CollectiveKind, int] = {}
+    calls = Calls.of(
+        kind=[kinds.setdefault(call.kind, len(kinds)) for call in kept],
+        seq=[call.seq for call in kept],
+        start_ns=[call.start_ns for call in kept],
+        end_ns=[call.end_ns for call in kept],
+        is_timed=[call.has_work and call.is_finished for call in kept],
+        is_stuck=[not call.is_finished and call.end_ns >= last_ns for call in kept],
+        on_device=[call.on_device for call in kept],
+        thread=[call.span.thread for call in kept],
+        site=[call.span.site for call in kept],
+        span=[call.span.row for call in kept],
+    )
+    # A barrier's tensor only says which device it is for.
+    named = [kind._replace(bytes=None) if "barrier" in kind.name else kind for kind in kinds]
+    return Log(process, named, calls, len(kept) < len(found))
+
+
+def _joined(spans: Iterable[tuple[CollectiveSpan, _Meaning]]) -> list[_Call]:
+    calls: list[_Call] = []
+    latest: dict[int, _Call] = {}  # of each thread
+    numbered: dict[tuple[str | None, str | None, int], _Call] = {}
+    queues: defaultdict[object, deque[_Call]] = defaultdict(deque)  # by name and group
+    for span, (part, kind, stated_seq) in spans:
+        issued, thread, start, end = span.issued_ns, span.thread, span.start_ns, span.end_ns
+        seq = span.link if stated_seq is None else stated_seq
+        call = latest.get(thread)
+        # On a coarse clock, the next call can begin just as the last returns.
+        if call and issued + (part is _Part.CALL and end > start) > call.returned_ns:
+            call = None
+        if part is _Part.HOST_WORK and not call:
+            # A backend takes the calls in turn, so unnumbered work is that of the oldest.
+            call = numbered.get((kind.group, kind.device, seq)) if seq else None
+            while not seq and queues[kind[:2]] and (not call or call.has_work):
+                call = queues[kind[:2]].popleft()
+            call = None if call and call.has_work and not seq else call
+        if call:
+            call.learn(kind, seq)
+        elif part is _Part.DETAILS:
+            continue
+        else:
+            calls.append(call := _Call(kind, seq, span, start, end, end))
+            if seq:
+                numbered[kind.group, kind.device, seq] = call
+            if part is _Part.CALL:
+                latest[thread] = call
+                if not seq:
+                    queues[kind[:2]].append(call)
+        # A monitored barrier is the one call that does its work itself.
+        if part in (_Part.HOST_WORK, _Part.DEVICE_WORK) or kind.name == "monitored_barrier":
+            call.add_work(start, end, span.is_finished)
+            call.on_device = part is _Part.DEVICE_WORK
+    return calls
 
 
 def _meaning(label: Label, is_imported: bool) -> _Meaning | None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from tapeline.schema.layout import CHUNK_HEADER, CHUNK_MAGIC, FILE_HEADER
+from tapeline.schema.layout import CHUNK_HEADER, CHUNK_MAGIC, CHUNK_RANGE, FILE_HEADER
 
 PAGE = 4096
 LATEST_CHUNKS = slice(-2, None)  # of a lane; the very last may be empty
@@ -18,6 +18,8 @@ class Chunk(NamedTuple):
     lane: int
     used: int  # bytes of records, as far as the file has them
     latest: int
+    first_tick: int
+    last_tick: int  # 0 where the chunk does not state its range of time
 
 
 def chunks_in(file: BinaryIO, first_chunk: int) -> Iterator[Chunk | None]:
@@ -34,5 +36,6 @@ def chunks_in(file: BinaryIO, first_chunk: int) -> Iterator[Chunk | None]:
             yield None
             offset += PAGE
             continue
-        yield Chunk(sequence, offset, kind, lane, min(used, size - offset - len(head)), latest)
+        used = min(used, size - offset - len(head))
+        yield Chunk(sequence, offset, kind, lane, used, latest, *CHUNK_RANGE.unpack_from(head))
         offset += length

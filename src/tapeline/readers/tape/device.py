@@ -2,8 +2,10 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
+from numpy.lib.recfunctions import repack_fields
 
 from tapeline.events import (
     NONE,
@@ -18,8 +20,9 @@ from tapeline.events import (
     nesting,
 )
 from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
+from tapeline.events.nesting import at
 from tapeline.readers.tape.clock import Clock
-from tapeline.readers.tape.file import TapeFile
+from tapeline.readers.tape.file import RECORDS, TapeFile
 from tapeline.readers.tape.notes import Definitions
 from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import ChunkKind
@@ -38,7 +41,6 @@ class DeviceWork:
     ) -> None:
         self._events, self._process, self._file = events, process, file
         self._notes, self._clock = notes, clock
-        self._launchers: Column = np.zeros(0)  # of the work that has been read, row for row
         self._threads = {
             identifier: events.threads.add(
                 Thread(process.process, stream, f"stream {stream}", device, stream)
@@ -60,16 +62,13 @@ class DeviceWork:
         ]
         if not any(map(len, wanted)):
             return 0
-        is_call = self._events.labels.are(Kind.RUNTIME)
-        batches = itertools.chain(self._file.open_spans.values(), self._batches(ChunkKind.SPANS))
-        seen = [one["link"][is_call[self._notes.labels(one["label"])]] for one in batches]
-        return int(np.isin(np.concatenate(wanted), np.concatenate([*seen, []]), invert=True).sum())
+        return int(np.isin(np.concatenate(wanted), self._every_call()[0], invert=True).sum())
 
-    def read_spans(self, first_row: int) -> Spans:
-        """`first_row` is that of the first of these. The process's other spans come just before."""
-        self._first_row = first_row
+    @cached_property
+    def _all(self) -> tuple[Spans, Column]:
+        """The work, and row for row what its record says of the launch."""
         if not self._threads or not self._file.count(ChunkKind.WORK):
-            return Spans.of()
+            return Spans.of(), np.zeros(0, RECORDS[ChunkKind.WORK])
         records = np.concatenate(list(self._batches(ChunkKind.WORK)))
         streams, stream = np.unique(records["stream"], return_inverse=True)
         thread = np.array([self._threads.get(one, NONE) for one in streams.tolist()])[stream]
@@ -78,7 +77,6 @@ class DeviceWork:
         dur_ns = records["duration_ns"].clip(0, _LONGEST_NS)
         rows = np.flatnonzero((thread != NONE) & (start_ns + dur_ns >= self._process.start_ns))
         rows = rows[np.lexsort((start_ns[rows], thread[rows]))]
-        self._launchers = records[["launcher", "launcher_start"]][rows]
         spans = Spans.of(
             len(rows),
             thread=thread[rows],
@@ -92,32 +90,55 @@ class DeviceWork:
         for _, part in nesting.runs(spans.thread):
             is_overlapped = spans.end_ns(part)[:-1] > spans.start_ns[part][1:]
             spans.flags[part][:-1][is_overlapped] = SpanFlag.OVERLAPS
-        return spans
+        return spans, repack_fields(records[["launcher", "launcher_start"]][rows])
 
-    def read_flows(self, spans: Spans) -> Flows:
-        if not len(self._launchers):
+    @property
+    def spans(self) -> Spans:
+        return self._all[0]
+
+    @cached_property
+    def launch_ns(self) -> Column:
+        """Records come late and in any order, so this is what puts each in a window."""
+        spans, launchers = self._all
+        found = self._clock.ns(launchers["launcher_start"])
+        if (by_call := launchers["launcher_start"] == 0).any():
+            link, start_ns = self._every_call()
+            call = _calls(link, start_ns, launchers["launcher"][by_call], spans.start_ns[by_call])
+            found[by_call] = np.where(call == NONE, spans.start_ns[by_call], at(start_ns, call))
+        return found
+
+    def _every_call(self) -> tuple[Column, Column]:
+        """The correlation id and start of each call into the runtime."""
+        is_call = self._events.labels.are(Kind.RUNTIME)
+        slots = (one[one["start"] != 0] for one in self._file.open_spans.values())
+        links, starts = [np.zeros(0, np.uint32)], [np.zeros(0, np.int64)]
+        for records in itertools.chain(slots, self._batches(ChunkKind.SPANS)):
+            calls = records[is_call[self._notes.labels(records["label"])]]
+            links.append(calls["link"])
+            starts.append(self._clock.ns(calls["start"]))
+        return np.concatenate(links), np.concatenate(starts)
+
+    def flows(self, host: Spans, rows: Column) -> Flows:
+        """To these rows of the work, which come straight after the host's spans."""
+        if not len(rows):
             return Flows.of()
-        is_ours = np.array([one.process == self._process.process for one in self._events.threads])
-        first = int(is_ours[spans.thread].argmax())
-        host = spans.take(slice(first, self._first_row))
-        work = np.arange(len(self._launchers)) + self._first_row
+        launchers, work = self._all[1][rows], np.arange(len(rows)) + len(host)
         source, queued_ns = np.full(len(work), NONE), np.zeros(len(work), np.int64)
 
-        by_span = self._launchers["launcher_start"] != 0
-        source[by_span] = self._spans_named(host, self._launchers[by_span])
+        by_span = launchers["launcher_start"] != 0
+        source[by_span] = self._spans_named(host, launchers[by_span])
         if not by_span.all():
-            is_call = self._events.labels.are(Kind.RUNTIME)[host.label]
+            calls = np.flatnonzero(self._events.labels.are(Kind.RUNTIME)[host.label])
             is_operator = self._events.labels.are(Kind.OPERATOR)[host.label]
-            correlation = self._launchers["launcher"][~by_span]
-            call = _calls(host, is_call, correlation, spans.start_ns[work[~by_span]])
-            parent = np.where(host.parent == NONE, NONE, host.parent - first)
-            operator = nesting.at(nesting.nearest(is_operator, parent), call, NONE)
+            wanted = launchers["launcher"][~by_span], self.spans.start_ns[rows[~by_span]]
+            call = at(calls, _calls(host.link[calls], host.start_ns[calls], *wanted), NONE)
+            operator = at(nesting.nearest(is_operator, host.parent), call, NONE)
             source[~by_span] = np.where(operator == NONE, call, operator)
-            queued_ns[~by_span] = nesting.at(host.start_ns, call)
+            queued_ns[~by_span] = at(host.start_ns, call)
         is_found = source != NONE
         return Flows.of(
             int(is_found.sum()),
-            source=source[is_found] + first,
+            source=source[is_found],
             target=work[is_found],
             kind=FLOW_KINDS.index(FlowKind.LAUNCH),
             queued_ns=queued_ns[is_found],
@@ -130,23 +151,22 @@ class DeviceWork:
         for thread, rows in nesting.runs(host.thread):
             mine = np.flatnonzero(launchers["launcher"] == self._events.threads[thread].tid)
             row = np.searchsorted(host.start_ns[rows], start_ns[mine], "right") - 1
-            is_same = nesting.at(host.start_ns[rows], row, NONE) == start_ns[mine]
+            is_same = at(host.start_ns[rows], row, NONE) == start_ns[mine]
             found[mine[is_same]] = row[is_same] + rows.start
         return found
 
 
-def _calls(host: Spans, is_call: Column, correlation: Column, start_ns: Column) -> Column:
+def _calls(link: Column, call_ns: Column, correlation: Column, start_ns: Column) -> Column:
     """For each piece of work, the latest call before it with its id. Ids wrap within hours."""
 
     def keys(ids: Column, times: Column) -> Column:
         return ids.astype(np.int64) << 31 | (times >> 24).clip(0, 2**31 - 1)
 
-    calls = np.flatnonzero(is_call)
-    known = keys(host.link[calls], host.start_ns[calls])
+    known = keys(link, call_ns)
     order = np.argsort(known, kind="stable")
     latest = np.searchsorted(known[order], keys(correlation, start_ns + _SKEW_NS), "right") - 1
-    call = nesting.at(calls[order], latest, NONE)
-    return np.where(nesting.at(host.link, call) == correlation, call, NONE)
+    call = at(order, latest, NONE)
+    return np.where(at(link, call) == correlation, call, NONE)
 
 
 def devices_of(events: Events, sizes: Column) -> Column:

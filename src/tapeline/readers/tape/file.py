@@ -33,6 +33,7 @@ def _record(layout: str) -> np.dtype[np.void]:
     return np.dtype([(name, "<" + code) for name, code in (f.split(":") for f in layout.split())])
 
 
+_SAMPLE = "tick:i8 weight_ns:i8 tid:u4 stack:u4 running:u1 reason:u1 unused:u2 cpu_us:u4"
 RECORDS = {
     ChunkKind.OPEN_SPANS: _record(
         "start:i8 parent_start:i8 covered:i8 covered_since:i8 ended:i8 "
@@ -42,7 +43,7 @@ RECORDS = {
         "start:i8 parent_start:i8 duration:i8 flags_and_covered:u8 label:u4 stack:u4 link:u4"
     ),
     ChunkKind.POINTS: _record("tick:i8 value:f8 label:u4 stack:u4"),
-    ChunkKind.SAMPLES: _record("tick:i8 weight_ns:i8 tid:u4 stack:u4 running:u4 cpu_us:u4"),
+    ChunkKind.SAMPLES: _record(f"{_SAMPLE} queued_us:u4 library:u4"),
     ChunkKind.LINE_COUNTS: _record("hits:i8 ticks:i8 code:u4 line:u4"),
     ChunkKind.ALLOCATIONS: _record("tick:i8 address:i8 bytes:i8 span_start:i8 stack:u4"),
     ChunkKind.FREES: _record("tick:i8 address:i8"),
@@ -50,6 +51,7 @@ RECORDS = {
         "start_ns:i8 duration_ns:i8 launcher_start:i8 launcher:u4 label:u4 stream:u4"
     ),
 }
+_RECORDS_OF_FORMAT_1 = RECORDS | {ChunkKind.SAMPLES: _record(_SAMPLE)}
 
 
 class Anchor(NamedTuple):
@@ -65,6 +67,7 @@ class Note(NamedTuple):
     texts: list[bytes]
 
 
+Chosen = slice | list[int]  # of a lane's chunks
 _Chunks = dict[tuple[int, int], list[Chunk]]  # by kind and lane
 
 
@@ -96,7 +99,7 @@ class FileHeader:
     def _read_header(self, head: bytes) -> None:
         if not FILE_MAGIC.startswith(head[: len(FILE_MAGIC)]):
             raise TraceError(f"{self.path} was not written by tapeline, or its start is damaged.")
-        version = int.from_bytes(head[8:12], "little")
+        self.version = version = int.from_bytes(head[8:12], "little")
         if version > FORMAT_VERSION:
             raise TraceError(
                 f"{self.path} has tape format {version}, and this tapeline reads up to "
@@ -125,6 +128,8 @@ class TapeFile(FileHeader):
         """
         super().__init__(path)
         self._copies: dict[Chunk, bytes] = {}
+        self._ranges: dict[tuple[int, int], Column] = {}
+        self._dtypes = _RECORDS_OF_FORMAT_1 if self.version < 2 else RECORDS
         self.lost_bytes = 0
         self.is_cut_short = False
         with self._open() as file:
@@ -150,20 +155,32 @@ class TapeFile(FileHeader):
     def count(self, kind: ChunkKind) -> int:
         """At most this many records: of a ring, some are from before its horizon."""
         chunks = (chunk for lane in self.lanes(kind) for chunk in self._chunks[kind, lane])
-        return sum(chunk.used for chunk in chunks) // RECORDS[kind].itemsize
+        return sum(chunk.used for chunk in chunks) // self._dtypes[kind].itemsize
 
-    def records(
-        self, kind: ChunkKind, lane: int, chunks: slice = slice(None), spare: int = 0
-    ) -> Column:
-        """A lane's records, and then `spare` more for the caller to fill."""
+    def ranges(self, kind: ChunkKind, lane: int) -> Column:
+        """A row for each of a lane's chunks: its first tick, its last, and its count of records.
+
+        A chunk that does not state them is read: one of format 1, or the last of its lane.
+        """
+        if (kind, lane) not in self._ranges:
+            found = []
+            for index, chunk in enumerate(self._chunks.get((kind, lane), ())):
+                first, last = chunk.first_tick, chunk.last_tick
+                if not last and len(records := self.records(kind, lane, [index])):
+                    first, last = first_ticks(records).min(), last_ticks(records).max()
+                found.append((first, last, chunk.used // self._dtypes[kind].itemsize))
+            self._ranges[kind, lane] = np.array(found, np.int64).reshape(-1, 3)
+        return self._ranges[kind, lane]
+
+    def records(self, kind: ChunkKind, lane: int, chunks: Chosen = slice(None)) -> Column:
+        """Those in some of a lane's chunks."""
         with io.BytesIO() if self._copies else self._open() as file:
-            records = self._read(file, kind, lane, chunks, spare)
+            records = self._read(file, kind, lane, chunks)
             if not self._copies:
                 self._check_unchanged(file)
         if not self.horizon or lane == RESTATED_LANE:
             return records
         is_kept = last_ticks(records) >= self.horizon
-        is_kept[len(records) - spare :] = True
         return records if is_kept.all() else records[is_kept]
 
     def batches(self, kind: ChunkKind, lane: int) -> Iterator[Column]:
@@ -211,12 +228,11 @@ class TapeFile(FileHeader):
         file: BinaryIO,
         kind: ChunkKind,
         lane: int,
-        chosen: slice = slice(None),
-        spare: int = 0,
+        chosen: Chosen = slice(None),
     ) -> Column:
-        size = RECORDS[kind].itemsize
-        chunks = self._chunks.get((kind, lane), [])[chosen]
-        records = np.zeros(sum(chunk.used // size for chunk in chunks) + spare, RECORDS[kind])
+        size, chunks = self._dtypes[kind].itemsize, self._chunks.get((kind, lane), [])
+        chunks = chunks[chosen] if isinstance(chosen, slice) else [chunks[one] for one in chosen]
+        records = np.zeros(sum(chunk.used // size for chunk in chunks), self._dtypes[kind])
         room = records.view(np.uint8).data
         for chunk in chunks:
             whole = chunk.used - chunk.used % size
@@ -237,6 +253,11 @@ class TapeFile(FileHeader):
                         break
                     yield note
                     at += length
+
+
+def first_ticks(records: Column) -> Column:
+    """When each record's event began."""
+    return records["start" if "start" in (records.dtype.names or ()) else "tick"]
 
 
 def last_ticks(records: Column) -> Column:

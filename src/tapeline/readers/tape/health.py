@@ -4,9 +4,9 @@ import errno
 import os
 from collections.abc import Iterator, Sequence
 
+from tapeline.readers.tape.coverage import Coverage
 from tapeline.readers.tape.file import TapeFile
 from tapeline.readers.tape.notes import Definitions
-from tapeline.readers.tape.windows import Windows
 from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import ChunkKind, FileFlag, FileState, Loss
 
@@ -55,7 +55,7 @@ def state_of(file: TapeFile) -> str:
 
 
 def health_of(
-    file: TapeFile, definitions: Definitions, windows: Windows
+    file: TapeFile, definitions: Definitions, coverage: Coverage
 ) -> Iterator[tuple[str, int, str]]:
     has_events = file.latest or file.count(ChunkKind.SAMPLES)
     if file.is_live and has_events:
@@ -80,7 +80,7 @@ def health_of(
         )
     elif file.state == FileState.FULL:
         yield HealthCode.SIZE_LIMIT, 1, "Recording stopped at max_size. The program ran on."
-    yield from _gaps(file, definitions, windows)
+    yield from _gaps(file, definitions, coverage)
     if file.is_cut_short:
         yield (
             HealthCode.CUT_SHORT,
@@ -120,7 +120,7 @@ def _option(definitions: Definitions, name: str) -> object:
 
 
 def _gaps(
-    file: TapeFile, definitions: Definitions, windows: Windows
+    file: TapeFile, definitions: Definitions, coverage: Coverage
 ) -> Iterator[tuple[str, int, str]]:
     if file.horizon:
         cause = "The tape reached its bound, and dropped the oldest events. To keep them all, "
@@ -131,7 +131,7 @@ def _gaps(
         yield HealthCode.RING, 1, cause + counts * bool(_option(definitions, "lines"))
     steps, counted = _option(definitions, "steps"), definitions.process.get("steps_counted")
     stalls = file.losses[Loss.STALL] % 2**63
-    pauses = len(windows.pauses) + (not steps and bool(file.is_paused))
+    pauses = len(coverage.pauses) + (not steps and bool(file.is_paused))
     if stalls:
         yield (
             HealthCode.STALLED,
@@ -139,13 +139,13 @@ def _gaps(
             "Recording paused until its file could be written again, so that the program need not "
             "wait. What happened meanwhile is left out. Record to a local disk.",
         )
-    if steps and windows.is_empty and counted:
+    if steps and coverage.is_empty and counted:
         yield (
             HealthCode.STEPS_NOT_REACHED,
             1,
             f"Steps {steps} never came: the program ran {counted}.",
         )
-    elif not steps and windows.is_empty:
+    elif not steps and coverage.is_empty:
         yield (
             HealthCode.PAUSED,
             1,

@@ -1,8 +1,11 @@
 """Pairs allocations with their frees, by address and time."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from tapeline.events import NONE, Column
+from tapeline.events.nesting import at
 
 
 def match(
@@ -40,12 +43,18 @@ def match(
 
 def alive_at(alloc_time: Column, alloc_address: Column, time: Column, address: Column) -> Column:
     """For each of a few moments and addresses, the latest allocation there."""
-    found = np.full(len(time), NONE, np.int64)
-    candidates = np.flatnonzero(np.isin(alloc_address, address))
-    candidates = candidates[np.argsort(alloc_address[candidates], kind="stable")]
-    addresses, times = alloc_address[candidates], alloc_time[candidates]
-    firsts, lasts = (np.searchsorted(addresses, address, side) for side in ("left", "right"))
-    for query, (first, last) in enumerate(zip(firsts, lasts, strict=True)):
-        if before := np.searchsorted(times[first:last], time[query], "right"):
-            found[query] = candidates[first + before - 1]
-    return found
+    rows = np.flatnonzero(np.isin(alloc_address, address))
+    rows = rows[np.argsort(alloc_address[rows], kind="stable")]
+    # Complex numbers sort by their real part and then by the imaginary one.
+    keys = alloc_address[rows] + 1j * alloc_time[rows]
+    found = at(rows, np.searchsorted(keys, address + 1j * time, "right") - 1, NONE)
+    return np.where(at(alloc_address, found) == address, found, NONE)
+
+
+class LateFrees(NamedTuple):
+    """What became of the allocations that outlived their block. Blocks lie between `edges`."""
+
+    edges: list[int]
+    number: Column  # among all the file's allocations, in order of time
+    free_ns: Column
+    replaced_ns: Column  # when the address was given out again, where no free was seen

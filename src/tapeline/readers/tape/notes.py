@@ -16,6 +16,7 @@ import numpy as np
 from tapeline.events import Column, Events, Frame, Label, Module
 from tapeline.events.kinds import Kind
 from tapeline.events.sources import WHY_MISSING
+from tapeline.events.traits import TURN, UNIT
 from tapeline.masking import mask_source
 from tapeline.readers.tape.file import Anchor, Note
 from tapeline.readers.tape.outline import Outline
@@ -26,6 +27,11 @@ _LABEL_KINDS: dict[int, Kind] = {
     **{LabelKind[kind.name]: kind for kind in Kind},
     **dict.fromkeys((LabelKind.BACKWARD, LabelKind.SCRIPT), Kind.OPERATOR),
     LabelKind.BETWEEN_EVENTS: Kind.KERNEL,
+}
+_CATEGORIES: dict[int, str] = {
+    LabelKind.BETWEEN_EVENTS: "device_events",
+    LabelKind.UNIT: UNIT,
+    LabelKind.TURN: TURN,
 }
 _DEEPEST_JSON = 100
 # Python gives the first name both to the program of `python -c` and to whatever exec() is given.
@@ -193,7 +199,7 @@ def _label(kind: int, name: str, shapes: str, dtypes: str, args: str) -> Label:
         shapes or None,
         _python_dtypes(dtypes) if dtypes else None,
         args or None,
-        category="device_events" if kind == LabelKind.BETWEEN_EVENTS else None,
+        category=_CATEGORIES.get(kind),
         is_autograd_node=kind == LabelKind.BACKWARD,
     )
 

@@ -6,19 +6,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from tapeline import progress
-from tapeline.analysis import device
-from tapeline.analysis.memory import Alive, heaps
+from tapeline.analysis.memory.alive import Alive
+from tapeline.analysis.memory.heaps import heaps
 from tapeline.analysis.ranks import ranks_of
 from tapeline.analysis.ranks.rows import Ranks
 from tapeline.analysis.summary import Summary, summarize
-from tapeline.analysis.time import lines, operators
-from tapeline.analysis.time.modules import ModuleTime, paths_down_to, time_by_module
+from tapeline.analysis.time.modules import ModuleTime, paths_down_to
+from tapeline.analysis.time.rankings import RANKINGS
 from tapeline.events import Thread
-from tapeline.model.tables import Tables
+from tapeline.model.whole import Whole
 from tapeline.report.contents import curves
 from tapeline.report.contents.flame import Flame, flames
 from tapeline.report.contents.source import SourceFile, source_files
 
+_RANKED_BY = {
+    "op": "self_ns",
+    "shape": "self_ns",
+    "kernel": "total_ns",
+    "line": "self_ns",
+    "function": "self_ns",
+    "thread": "busy_ns",
+}
 _ROWS = 5_000
 _HEAPS = 16
 _COUNTERS = 200
@@ -68,10 +76,10 @@ class Report:
     ranks: Ranks | None
 
 
-def report_of(tables: Tables) -> Report:
-    events, summary = tables.events, summarize(tables)
+def report_of(whole: Whole) -> Report:
+    run, events, summary = whole.run, whole.events, summarize(whole.run)
     progress.announce("working out the page's views")
-    modules, every_heap = time_by_module(tables), heaps(tables)
+    modules, every_heap = list(RANKINGS["module"](run, False)), heaps(whole)
     shown = every_heap[:_HEAPS]
     return Report(
         summary,
@@ -83,25 +91,18 @@ def report_of(tables: Tables) -> Report:
             for p in events.processes
         ],
         events.threads,
-        curves.step_bars(tables),
-        *curves.notable_steps(tables),
-        {
-            "op": _ranking(operators.time_by_operator(tables), "self_ns"),
-            "shape": _ranking(operators.time_by_shape(tables), "self_ns"),
-            "kernel": _ranking(device.time_by_kernel(tables), "total_ns"),
-            "line": _ranking(lines.time_by_line(tables), "self_ns"),
-            "function": _ranking(lines.time_by_function(tables), "self_ns"),
-            "thread": _ranking(operators.time_by_thread(tables), "busy_ns"),
-        },
+        curves.step_bars(run),
+        *curves.notable_steps(run),
+        {by: _ranking(RANKINGS[by](run, False), key) for by, key in _RANKED_BY.items()},
         modules,
         _held_at_peak(modules, summary.peak),
-        source_files(tables),
-        flames(tables),
-        [curves.heap_curve(tables, heap, _POINTS // len(shown)) for heap in shown],
+        source_files(run),
+        flames(run),
+        [curves.heap_curve(heap, _POINTS // len(shown)) for heap in shown],
         len(every_heap),
-        *curves.counter_curves(tables, _COUNTERS, _POINTS),
-        *curves.marks_of(tables),
-        ranks_of(tables) if len({p.rank for p in events.processes} - {None}) > 1 else None,
+        *curves.counter_curves(run, _COUNTERS, _POINTS),
+        *curves.marks_of(run),
+        ranks_of(run) if len({p.rank for p in events.processes} - {None}) > 1 else None,
     )
 
 

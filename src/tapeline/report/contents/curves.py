@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tapeline.analysis.memory import Alive, Heap, peak_of
+from tapeline.analysis.memory.alive import Alive, alive_at_peak
+from tapeline.analysis.memory.heaps import Heap
 from tapeline.analysis.scope import scopes
+from tapeline.analysis.time.step_parts import parts_of
 from tapeline.events import NONE, Column, nesting
 from tapeline.events.kinds import Kind
-from tapeline.model.steps import PARTS
-from tapeline.model.tables import Tables
+from tapeline.model.account.entries import PARTS
+from tapeline.model.run import Run
+from tapeline.model.units import Loop
 from tapeline.schema.layout import Role
 
 _MARKS = 20_000
@@ -60,8 +63,8 @@ class StepBar:
     parts_ns: dict[str, int]
 
 
-def heap_curve(tables: Tables, heap: Heap, points: int) -> HeapCurve:
-    process = tables.events.processes[heap.process]
+def heap_curve(heap: Heap, points: int) -> HeapCurve:
+    process = heap.skeleton.process
     is_freed = heap.freed != NONE
     made, freed = heap.made.clip(process.start_ns), heap.freed[is_freed]
     is_thinned = len(made) + len(freed) > points
@@ -71,13 +74,15 @@ def heap_curve(tables: Tables, heap: Heap, points: int) -> HeapCurve:
         grid = np.linspace(made[0], process.end_ns, points // 4).astype(np.int64)
         moments = [made[_extremes(heap.totals(), points * 3 // 4)], grid]
     times = np.unique(np.concatenate(moments))
-    roles = tables.roles[heap.first_row : heap.first_row + len(made)]
+    roles = heap.blocks.role
     changes = np.zeros((len(Role), len(times) + 1), np.int64)
     np.add.at(changes, (roles, np.searchsorted(times, made)), heap.bytes)
     np.subtract.at(changes, (roles[is_freed], np.searchsorted(times, freed)), heap.bytes[is_freed])
     alive = changes.cumsum(axis=1)[:, :-1]
     by_role = {role.name.lower(): alive[role] for role in Role if alive[role].any()}
-    return HeapCurve(heap.process, peak_of(tables, heap), times, by_role, is_thinned)
+    return HeapCurve(
+        heap.process, alive_at_peak(heap.skeleton, heap.peak), times, by_role, is_thinned
+    )
 
 
 def _extremes(values: Column, count: int) -> Column:
@@ -91,9 +96,9 @@ def _extremes(values: Column, count: int) -> Column:
     return np.unique(np.concatenate(rows))
 
 
-def counter_curves(tables: Tables, most: int, points: int) -> tuple[list[CounterCurve], int]:
+def counter_curves(run: Run, most: int, points: int) -> tuple[list[CounterCurve], int]:
     """The first `most` counters, resident memory among them, and how many there are."""
-    labels, everything = tables.events.labels, tables.events.points
+    labels, everything = run.events.labels, run.events.points
     names: dict[tuple[str, str], int] = {}
     number = np.array(
         [
@@ -104,7 +109,7 @@ def counter_curves(tables: Tables, most: int, points: int) -> tuple[list[Counter
         ]
     )
     values = everything.take(number[everything.label] != NONE)
-    process = tables.structure.process_of_thread[values.thread].astype(np.int64)
+    process = run.glossary.process_of_thread[values.thread].astype(np.int64)
     key = process << 32 | number[values.label]
     order = np.lexsort((values.time_ns, key))
     series = list(nesting.runs(key[order]))
@@ -123,41 +128,46 @@ def counter_curves(tables: Tables, most: int, points: int) -> tuple[list[Counter
     return found, len(series)
 
 
-def marks_of(tables: Tables) -> tuple[list[Mark], int]:
+def marks_of(run: Run) -> tuple[list[Mark], int]:
     """Evenly chosen if they are many, and how many there are."""
-    labels, points = tables.events.labels, tables.events.points
+    labels, points = run.events.labels, run.events.points
     rows = np.flatnonzero(labels.are(Kind.MARK)[points.label])
     rows = rows[np.argsort(points.time_ns[rows], kind="stable")]
     kept = points.take(rows[:: max(1, math.ceil(len(rows) / _MARKS))])
-    process = tables.structure.process_of_thread[kept.thread]
+    process = run.glossary.process_of_thread[kept.thread]
     columns = zip(process.tolist(), kept.time_ns.tolist(), kept.label.tolist(), strict=True)
     return [Mark(p, ns, labels[one].name, labels[one].args) for p, ns, one in columns], len(rows)
 
 
-def step_bars(tables: Tables) -> list[StepBar]:
-    count = sum(len(loop.is_warm_up) for loop in tables.steps.loops.values())
-    width = max(1, math.ceil(count / _STEPS))
-    return _bars(tables, f"group by process, step // {width} order by process, first")
+def step_bars(run: Run) -> list[StepBar]:
+    width = max(1, math.ceil(sum(len(loop.numbers) for loop in run.loops) / _STEPS))
+    found = []
+    for loop in run.loops:
+        parts = parts_of(run, loop)
+        found += [_bar(loop, parts, rows) for _, rows in nesting.runs(loop.numbers // width)]
+    return found
 
 
-def notable_steps(tables: Tables) -> tuple[StepBar | None, StepBar | None]:
-    """The main process's median step past warm-up, and its slowest."""
-    scope = scopes(tables)[0]
-    if not scope.loop:
+def notable_steps(run: Run) -> tuple[StepBar | None, StepBar | None]:
+    """The main loop's median step past warm-up, and its slowest."""
+    scope = scopes(run)[0]
+    if not (loop := scope.loop):
         return None, None
-    by_length = f"""where process = {scope.process} and not warm_up
-        group by process, step order by max(dur_ns), step limit 1"""
-    typical, slowest = (
-        _bars(tables, f"{by_length} offset {rank}")[0]
-        for rank in (scope.count // 2, scope.count - 1)
-    )
+    by_length = np.argsort(scope.times.end - scope.times.start, kind="stable")
+    rows = np.flatnonzero(~loop.is_warm_up)[by_length[[scope.count // 2, -1]]]
+    typical, slowest = (_bar(loop, parts_of(run, loop), slice(row, row + 1)) for row in rows)
     return typical, slowest
 
 
-def _bars(tables: Tables, clauses: str) -> list[StepBar]:
-    means = ", ".join(f"round(avg({part}_ns))::bigint" for part in PARTS)
-    rows = tables.rows(f"""
-        select process, min(step) as first, count(*), min(start_ns), max(start_ns + dur_ns),
-            round(avg(dur_ns))::bigint, bool_and(warm_up), [{means}]
-        from steps {clauses}""")
-    return [StepBar(*row[:7], dict(zip(PARTS, row[7], strict=True))) for row in rows]  # type: ignore[call-arg]
+def _bar(loop: Loop, parts: dict[str, Column], rows: slice) -> StepBar:
+    start, end = loop.steps.take(rows)
+    return StepBar(
+        loop.process,
+        step=int(loop.numbers[rows.start]),
+        count=len(start),
+        start_ns=int(start[0]),
+        end_ns=int(end[-1]),
+        dur_ns=round((end - start).mean()),
+        warm_up=bool(loop.is_warm_up[rows].all()),
+        parts_ns={part: round(parts[part][rows].mean()) for part in PARTS},
+    )

@@ -2,21 +2,30 @@
 
 import functools
 import re
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tapeline.events import NONE, Column, Label, Pool, nesting
-from tapeline.events.kinds import DEVICE_WORK, HOST_WORK, Kind
+from tapeline.events.kinds import DEVICE_WORK, Kind
 from tapeline.events.nesting import at
+from tapeline.events.sums import Sums
 from tapeline.events.traits import PROFILER_STEP_NAME, Trait, plain_name
-from tapeline.model.private_tables import frames_of
+from tapeline.model.account.entries import Reason, is_work
+from tapeline.model.account.tally import Tally
+from tapeline.model.run import Reduction, Run
+from tapeline.model.skeleton import Skeleton
 from tapeline.model.structure import Phase
-from tapeline.model.tables import Tables
-from tapeline.report.contents.tracks import depths
+from tapeline.model.window import Need, Window
 from tapeline.schema.layout import Origin
 
+_STATES = {
+    Reason.PYTHON: "python",
+    Reason.TRACED: "python",
+    Reason.RUNNING: "running",
+    Reason.WAITING: "waiting",
+}
 _NODES = 20_000
 _PACKAGE = re.compile(r".*-packages/([^/.]+)|([^/.]+)")
 
@@ -50,86 +59,96 @@ class _Cost(NamedTuple):
     steady_ns: int
 
 
-def flames(tables: Tables) -> list[Flame]:
+def flames(run: Run) -> list[Flame]:
     """Of host time and of device time; and again unfolded, if that shows more."""
     found = []
-    for measure, costs in _costs(tables).items():
+    # With no stacks or samples, the ranges around the operators are the only outline there is.
+    has_python = len(run.events.frames) > 1 or len(run.events.samples) > 0
+    processes = run.results(_CostsByPath(has_python))
+    for index, measure in enumerate(("host", "device")):
+        costs = [cost for process in processes for cost in process[index]]
         if costs:
-            found.append(_flame(tables, costs, measure, is_folded=True))
+            found.append(_flame(run, costs, measure, is_folded=True))
             if any(node.kind == "library" for node in found[-1].nodes):
-                found.append(_flame(tables, costs, measure, is_folded=False))
+                found.append(_flame(run, costs, measure, is_folded=False))
     return found
 
 
-def _costs(tables: Tables) -> dict[str, list[_Cost]]:
-    events, structure, spans = tables.events, tables.structure, tables.events.spans
-    # With no stacks or samples, the ranges around the operators are the only outline there is.
-    has_python = len(events.frames) > 1 or len(events.samples) > 0
-    on_host = structure.by_label(
-        lambda label: (
-            label.kind in HOST_WORK if has_python else not label.traits & Trait.WHOLE_PROFILE
-        )
-    )
-    on_host &= np.array([not thread.device for thread in events.threads], bool)[spans.thread]
-    on_host &= ~structure.is_compiling
-    # Device work goes under what launched it.
-    work, launcher = structure.launches.work, structure.launches.launcher
-    on_device, above, owner = np.zeros(len(spans), bool), spans.parent.copy(), spans.thread.copy()
-    on_device[work], on_host[work], above[work] = True, False, launcher
-    owner[work] = spans.thread[np.where(launcher == NONE, work, launcher)]
-    parent = at(nesting.nearest(on_host, spans.parent), above, NONE)
-    paths, path = _paths(tables, on_host | on_device, parent)
-    own_ns = structure.work_ns if has_python else spans.self_ns
-    columns = tables.widened(
-        "_spans",
-        path=path,
-        on_device=on_device,
-        owner=owner,
-        ns=np.where(on_device, spans.dur_ns, own_ns),
-    )
-    rows = tables.rows(f"""
-        select on_device, owner, site, path, phase, sum(ns), sum(if(steady, ns, 0))
-        from {columns} where path != 0 group by all order by all""")
-    tables.release(columns)
+_Path = tuple[int, tuple[str, str]]  # its parent, and the kind and name of its last span
 
-    @functools.cache
-    def names(index: int) -> list[tuple[str, str]]:
-        found = []
+
+@dataclass(frozen=True, eq=False)
+class _CostsByPath(Reduction[tuple[Tally, Sums], tuple[list[_Cost], list[_Cost]]]):
+    """The host's, and the device's under what launched them."""
+
+    has_python: bool
+    paths: Pool[_Path] = field(default_factory=lambda: Pool((0, ("", ""))))
+    needs = Need.ACCOUNT
+
+    def reduce(self, window: Window) -> tuple[Tally, Sums]:
+        structure, spans, entries = window.structure, window.spans, window.account
+        rows, launches = np.arange(len(spans)), structure.launches
+        is_drawn = structure.is_on_host & ~structure.is_compiling
+        is_drawn &= (
+            structure.work == rows
+            if self.has_python
+            else ~structure.with_trait(Trait.WHOLE_PROFILE)
+        )
+        drawn = nesting.nearest(is_drawn, spans.parent)
+        above, owner = spans.parent.copy(), spans.thread.copy()
+        above[launches.work] = launches.launcher
+        owner[launches.work] = np.where(
+            launches.launcher == NONE, owner[launches.work], at(owner, launches.launcher)
+        )
+        is_drawn[launches.work] = True
+        path = self._paths(window, is_drawn, at(drawn, above, NONE))
+
+        span, work = at(drawn, entries.span, NONE), window.device_time
+        keys = {"site": entries.site, "path": at(path, span), "phase": at(window.phase, span)}
+        ns = work.of(spans.dur_ns)
+        columns = {"thread": owner, "site": window.site, "path": path, "phase": window.phase}
+        return Tally.of(entries, window.units, keys), Sums(
+            {name: column[work.row] for name, column in columns.items()},
+            ns=ns,
+            steady_ns=ns * (work.loop != NONE),
+        )
+
+    def _paths(self, window: Window, is_drawn: Column, parent: Column) -> Column:
+        """Each span's nesting of names, or 0."""
+        path, rows = np.zeros(len(parent), np.int32), np.flatnonzero(is_drawn)
+        for level in nesting.rows_by(nesting.depths(parent)[rows]).values():
+            key = (
+                at(path, parent[rows[level]]).astype(np.int64) << 32
+                | window.spans.label[rows[level]]
+            )
+            distinct, inverse = np.unique(key, return_inverse=True)
+            names = (
+                (one >> 32, _name(window.labels[one & 0xFFFFFFFF])) for one in distinct.tolist()
+            )
+            path[rows[level]] = np.array(list(map(self.paths.add, names)))[inverse]
+        return path
+
+    def finish(
+        self, partial: tuple[Tally, Sums], skeleton: Skeleton
+    ) -> tuple[list[_Cost], list[_Cost]]:
+        host = []
+        for row in partial[0].filled().rows():
+            steady_ns = row.elapsed_ns * (row.loop != NONE)
+            if row.path and (is_work(row.reason) or not self.has_python):
+                host.append(self._cost(row, steady_ns))
+            elif state := _STATES.get(row.reason):
+                host.append(
+                    _Cost(row.thread, row.site, [(state, f"[{state}]")], None, row.ns, steady_ns)
+                )
+        return host, [self._cost(row, row.steady_ns) for row in partial[1].rows()]
+
+    def _cost(self, row: Any, steady_ns: int) -> _Cost:
+        names, index = [], row.path
         while index:
-            index, name = paths[index]
-            found.append(name)
-        return found[::-1]
-
-    costs: dict[str, list[_Cost]] = {"host": [], "device": []}
-    for is_device, thread, site, index, phase, *times in rows:
-        name = Phase(phase).name.lower() if phase else None
-        costs["device" if is_device else "host"].append(
-            _Cost(thread, site, names(index), name, *times)
-        )
-    for thread, site, state, *times in tables.rows("""
-        select thread, site, spent_on, sum(ns), sum(if(steady, ns, 0)) from _costs
-        where spent_on in ('python', 'running', 'waiting') group by all order by all"""):
-        costs["host"].append(_Cost(thread, site, [(state, f"[{state}]")], None, *times))
-    return costs
-
-
-def _paths(
-    tables: Tables, counts: Column, parent: Column
-) -> tuple[list[tuple[int, tuple[str, str]]], Column]:
-    """Each distinct nesting of names, as its parent and its last name; and each span's, or 0."""
-    names: Pool[tuple[str, str]] = Pool()
-    name = tables.structure.by_label(lambda label: names.add(_name(label)), "i4")
-    paths, path = [(0, ("", ""))], np.zeros(len(parent), np.int32)
-    rows = np.flatnonzero(counts).astype(np.int32)
-    depth = depths(parent)[rows]
-    order = np.argsort(depth, kind="stable")
-    for _, part in nesting.runs(depth[order]):
-        level = rows[order[part]]
-        key = at(path, parent[level]).astype(np.int64) << 32 | name[level]
-        distinct = np.unique(key)
-        path[level] = len(paths) + np.searchsorted(distinct, key)
-        paths += [(one >> 32, names[one & 0xFFFFFFFF]) for one in distinct.tolist()]
-    return paths, path
+            index, name = self.paths[index]
+            names.append(name)
+        phase = Phase(row.phase).name.lower() if row.phase else None
+        return _Cost(row.thread, row.site, names[::-1], phase, row.ns, steady_ns)
 
 
 def _name(label: Label) -> tuple[str, str]:
@@ -137,8 +156,8 @@ def _name(label: Label) -> tuple[str, str]:
     return label.kind, PROFILER_STEP_NAME if is_step else plain_name(label.name)
 
 
-def _flame(tables: Tables, costs: list[_Cost], measure: str, is_folded: bool) -> Flame:
-    events = tables.events
+def _flame(run: Run, costs: list[_Cost], measure: str, is_folded: bool) -> Flame:
+    events = run.events
     nodes = Pool(Node(NONE, "all", "all"))
     threads = {events.threads[cost.thread] for cost in costs}
     has_processes = len({thread.process for thread in threads}) > 1
@@ -149,7 +168,7 @@ def _flame(tables: Tables, costs: list[_Cost], measure: str, is_folded: bool) ->
         if has_processes:
             node = nodes.add(Node(node, "process", str(thread.process)))
         # A stack says more than a thread, and a backward pass may run on a thread of its own.
-        chain = _chain(tables, site, is_folded)
+        chain = _chain(run, site, is_folded)
         if not chain and len(threads) > 1:
             node = nodes.add(Node(node, "thread", thread.name or f"thread {thread.tid}"))
         for link in chain:
@@ -176,12 +195,12 @@ def _flame(tables: Tables, costs: list[_Cost], measure: str, is_folded: bool) ->
     return Flame(measure, is_folded, listed, *times[kept].T.tolist())
 
 
-def _chain(tables: Tables, site: int, is_folded: bool) -> list[Node]:
+def _chain(run: Run, site: int, is_folded: bool) -> list[Node]:
     """Outermost first. Python's and torch's frames are left out, and a library's fold into one."""
     chain: list[Node] = []
-    for index in reversed(frames_of(tables, site)):
-        frame = tables.events.frames[index]
-        if tables.structure.sites[index].own == index:
+    for index in reversed(run.glossary.frames_of(site)):
+        frame = run.events.frames[index]
+        if run.glossary.sites[index].own == index:
             chain.append(Node(0, "frame", frame.function, frame.file, frame.line))
         elif frame.origin == Origin.LIBRARY and not is_folded:
             chain.append(Node(0, "library", frame.function, frame.file, frame.line))

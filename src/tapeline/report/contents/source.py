@@ -1,12 +1,26 @@
 """Each file that has a cost: the text of its costly functions, and what each line ran."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from tapeline.analysis.time.lines import AnnotatedLine, annotated_lines
-from tapeline.events.kinds import Kind
-from tapeline.model.tables import Tables
+import numpy as np
+
+from tapeline.analysis.time.costs import Costs, CostsByPlace
+from tapeline.analysis.time.lines import (
+    AnnotatedLine,
+    FileLine,
+    LineCost,
+    annotated_lines,
+    line_costs,
+)
+from tapeline.analysis.time.totals import summed
+from tapeline.events import NONE
+from tapeline.events.sums import Sums, add_up
+from tapeline.model.glossary import Line
+from tapeline.model.run import Reduction, Run
+from tapeline.model.skeleton import Skeleton
+from tapeline.model.window import Need, Window
 from tapeline.report.contents.excerpts import excerpts_of
 from tapeline.report.contents.highlight import Highlighted, highlighted
 
@@ -27,52 +41,81 @@ class SourceFile:
     operators: dict[int, list[_Operator]]  # by line
 
 
-def source_files(tables: Tables) -> list[SourceFile]:
+def source_files(run: Run) -> list[SourceFile]:
     """The user's files, costliest first, and then those of libraries that hold a model's code."""
+    costs, sources = run.results(CostsByPlace()), run.events.sources
     own = {
         file: list(lines)
-        for file, lines in itertools.groupby(annotated_lines(tables), lambda row: row.file)
+        for file, lines in itertools.groupby(annotated_lines(costs, sources), lambda row: row.file)
     }
-    in_libraries = tables.rows(f"""
-        select library_file from _costs join _sites using (site)
-        where library_file is distinct from file and library_file is not null
-        group by all order by sum(ns) desc, library_file limit {_LIBRARY_FILES}""")
-    files = own | {f: annotated_lines(tables, f) for (f,) in in_libraries if f not in own}
-    operators, room, found = _operators(tables), _CHARACTERS, []
+    in_libraries: Counter[str] = Counter()
+    for place, totals in Costs.together(costs).by_place.items():
+        if place.library_line and place.library_line != place.line and totals.host_ns:
+            in_libraries[place.library_line.file] += totals.host_ns
+    names = [name for name, _ in in_libraries.most_common(_LIBRARY_FILES) if name not in own]
+    files = own | {name: annotated_lines(costs, sources, name) for name in names}
+    charged = [line_costs(Costs.together(costs), library) for library in (False, True)]
+    operators, room, found = _operators(run), _CHARACTERS, []
     for file, lines in files.items():
-        text = tables.events.sources.get(file)
+        text = sources.get(file)
         excerpts = excerpts_of(text, (row.line for row in lines)) if text else []
         room -= sum(len(excerpt.text) for excerpt in excerpts)
         shown = list(map(highlighted, excerpts)) if room >= 0 else []
-        own_ns = _own_ns(tables, "_lines" if file in own else "_library_lines", file)
+        own_ns = _own_ns(charged[file not in own], file)
         found.append(SourceFile(file, file not in own, shown, lines, own_ns, dict(operators[file])))
     return found
 
 
-def _own_ns(tables: Tables, table: str, file: str) -> dict[int, int]:
-    query = f"select line, sum(self_ns), sum(device_ns) from {table} where file = $file group by 1"
-    rows = tables.rows(query, file=file)
-    on_device = any(device_ns for _, _, device_ns in rows)
-    return {line: (device_ns if on_device else self_ns) or 0 for line, self_ns, device_ns in rows}
+def _own_ns(lines: dict[FileLine, LineCost], file: str) -> dict[int, int]:
+    totals = {line: row.totals for (name, line), row in lines.items() if name == file}
+    on_device = any(one.device_ns for one in totals.values())
+    return {line: one.device_ns if on_device else one.host_ns for line, one in totals.items()}
 
 
-def _operators(tables: Tables) -> dict[str, dict[int, list[_Operator]]]:
-    device_ns = "sum(device_ns)" if tables.structure.launches.any else "0"
-    rows = tables.rows(f"""
-        with times as (
-            select site, label, count(*) as calls, sum(self_ns) as ns, {device_ns} as device_ns
-            from _spans where not compiling group by all
-        ), places as (
-            select site, file, line from _sites
-            union select site, library_file, library_line from _sites
+_ByLine = dict[tuple[Line, str], tuple[int, int, int]]  # calls, self time and device time
+
+
+@dataclass(frozen=True)
+class _OperatorsByLine(Reduction[Sums, _ByLine]):
+    needs = Need.ACCOUNT
+
+    def reduce(self, window: Window) -> Sums:
+        structure, spans, entries = window.structure, window.spans, window.account
+        launches = structure.launches
+        is_launched = window.is_own[launches.work] & (launches.launcher != NONE)
+        in_span = entries.span != NONE
+        amounts = (
+            window.is_own.astype(np.int64),
+            add_up(entries.span[in_span], entries.ns[in_span], len(spans)),
+            add_up(
+                launches.launcher[is_launched], spans.dur_ns[launches.work[is_launched]], len(spans)
+            ),
         )
-        select file, line, name, sum(calls), sum(ns) as self_ns, sum(device_ns) as device
-        from times join places using (site) join _labels using (label)
-        where file is not null and kind = {Kind.OPERATOR.sql} group by file, line, name
-        qualify row_number() over (
-            partition by file, line order by device desc, self_ns desc, name) <= {_OPERATORS}
-        order by device desc, self_ns desc, name""")
+        calls, self_ns, device_ns = (one[structure.is_operator] for one in amounts)
+        keys = {"place": window.glossary.place_of_site[window.site], "label": spans.label}
+        keys = {name: column[structure.is_operator] for name, column in keys.items()}
+        return Sums(keys, calls=calls, self_ns=self_ns, device_ns=device_ns)
+
+    def finish(self, partial: Sums, skeleton: Skeleton) -> _ByLine:
+        places, labels = skeleton.glossary.places, skeleton.events.labels
+        return summed(
+            ((line, labels[row.label].name), (row.calls, row.self_ns, row.device_ns))
+            for row in partial.rows()
+            for line in {places[row.place].line, places[row.place].library_line}
+            if line
+        )
+
+
+def _operators(run: Run) -> dict[str, dict[int, list[_Operator]]]:
+    totals = summed(
+        ((line.file, line.line, name), amounts)
+        for one in run.results(_OperatorsByLine())
+        for (line, name), amounts in one.items()
+    )
     found: dict[str, dict[int, list[_Operator]]] = defaultdict(lambda: defaultdict(list))
-    for file, line, name, calls, self_ns, device in rows:
-        found[file][line].append((name, calls, self_ns, device))
+    for (file, line, name), (calls, self_ns, device_ns) in sorted(
+        totals.items(), key=lambda item: (-item[1][2], -item[1][1], item[0])
+    ):
+        if len(listed := found[file][line]) < _OPERATORS:
+            listed.append((name, calls, self_ns, device_ns))
     return found

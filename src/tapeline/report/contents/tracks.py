@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tapeline.events import NONE, Column, SpanFlag, nesting
-from tapeline.events.kinds import FLOW_KINDS, FlowKind
+from tapeline.events.kinds import FLOW_KINDS
 from tapeline.events.nesting import at
-from tapeline.model.private_tables import frames_of
-from tapeline.model.tables import Tables
+from tapeline.model.whole import Whole
 
 
 @dataclass(frozen=True)
@@ -60,12 +59,12 @@ class Tracks:
     merged_below_ns: int
 
 
-def tracks_of(tables: Tables, is_wanted: Column, others: int) -> Tracks:
+def tracks_of(whole: Whole, is_wanted: Column, others: int) -> Tracks:
     """A box for each wanted span and for the longest `others`. The rest are merged."""
-    spans = tables.events.spans
+    spans = whole.events.spans
     below_ns = _threshold(spans.dur_ns[~is_wanted], others)
     is_kept = is_wanted | (spans.dur_ns >= below_ns)
-    firsts, ends, counts = _merge(tables, is_kept, below_ns, others)
+    firsts, ends, counts = _merge(whole, is_kept, below_ns, others)
     has_box = is_kept.copy()
     has_box[firsts] = True
     rows = np.flatnonzero(has_box)
@@ -74,16 +73,16 @@ def tracks_of(tables: Tables, is_wanted: Column, others: int) -> Tracks:
     blocks = np.searchsorted(rows, firsts)
     dur[blocks], inner[blocks], merged[blocks] = ends - start[blocks], 0, counts
 
-    looks, look = _looks(tables, rows)
+    looks, look = _looks(whole, rows)
     used, label = np.unique(looks.label, return_inverse=True)
-    flops, labels = tables.structure.label_flops, tables.events.labels
-    step, lane = tables.steps.number_of_spans[rows], _lanes(tables, rows, is_kept)
+    flops, labels = whole.glossary.label_flops, whole.events.labels
+    step, lane = whole.step_number[rows], _lanes(whole, rows, is_kept)
     return Tracks(
         Boxes(rows, spans.thread[rows], lane, start, dur, inner, step, merged, look),
         Looks(**{**vars(looks), "label": label}),
-        _links(tables, rows, is_kept),
+        _links(whole, rows, is_kept),
         [(*labels[index][:5], flops[index]) for index in used.tolist()],
-        _frames(tables, np.union1d(looks.site, looks.stack)),
+        _frames(whole, np.union1d(looks.site, looks.stack)),
         merged=int(counts.sum()),
         merged_below_ns=below_ns,
     )
@@ -98,9 +97,9 @@ def _threshold(durations: Column, count: int) -> int:
     return next(power * digit for digit in (1, 2, 5, 10) if power * digit > first_left_out)
 
 
-def _merge(tables: Tables, is_kept: Column, gap_ns: int, most: int) -> tuple[Column, ...]:
+def _merge(whole: Whole, is_kept: Column, gap_ns: int, most: int) -> tuple[Column, ...]:
     """The first row, end and span count of each run of neighbours that are not kept."""
-    spans = tables.events.spans
+    spans = whole.events.spans
     tops = np.flatnonzero(~is_kept & at(is_kept, spans.parent, True))
     if not len(tops):
         return (np.zeros(0, np.int64),) * 3
@@ -117,23 +116,12 @@ def _merge(tables: Tables, is_kept: Column, gap_ns: int, most: int) -> tuple[Col
     return tops[firsts], np.maximum.reduceat(ends, firsts), counts
 
 
-def depths(parent: Column) -> Column:
-    """How many ancestors each row has."""
-    depth, above = (parent != NONE).astype(np.int32), parent
-    # Each round doubles the reach, as in `nesting.follow`.
-    for _ in range(32):
-        if (above == NONE).all():
-            break
-        depth, above = depth + at(depth, above), at(above, above, NONE)
-    return depth
-
-
-def _lanes(tables: Tables, rows: Column, is_kept: Column) -> Column:
+def _lanes(whole: Whole, rows: Column, is_kept: Column) -> Column:
     """Spans that nest lie under their parents. Those that overlap get lanes beneath them all."""
-    spans = tables.events.spans
+    spans = whole.events.spans
     overlaps = spans.has(SpanFlag.OVERLAPS) & is_kept
     above = at(nesting.nearest(is_kept & ~overlaps, spans.parent), spans.parent[rows], NONE)
-    lane = depths(np.where(above == NONE, NONE, np.searchsorted(rows, above)))
+    lane = nesting.depths(np.where(above == NONE, NONE, np.searchsorted(rows, above)))
     for _, part in nesting.runs(spans.thread[rows]) if overlaps.any() else ():
         is_loose = overlaps[rows[part]]
         loose = rows[part][is_loose]
@@ -154,11 +142,11 @@ def _free_lanes(starts: Column, ends: Column) -> Column:
     return np.array(lanes, np.int32)
 
 
-def _looks(tables: Tables, rows: Column) -> tuple[Looks, Column]:
+def _looks(whole: Whole, rows: Column) -> tuple[Looks, Column]:
     """Numbered as they first appear, so that a loop's numbers count up and pack well."""
-    spans, structure = tables.events.spans, tables.structure
+    spans, structure = whole.events.spans, whole.structure
     label, site, stack = spans.label[rows], structure.charged_stack[rows], spans.stack[rows]
-    phase, bears_flops = tables.steps.phase[rows], structure.bears_flops[rows]
+    phase, bears_flops = whole.phase[rows], structure.bears_flops[rows]
     finished = ~spans.has(SpanFlag.UNFINISHED)[rows]
     _, place = np.unique(site.astype(np.int64) << 32 | stack, return_inverse=True)
     key = (place << 31 | label) * 32 + phase * 4 + bears_flops * 2 + finished
@@ -168,12 +156,8 @@ def _looks(tables: Tables, rows: Column) -> tuple[Looks, Column]:
     return Looks(*(column[firsts[order]] for column in columns)), np.argsort(order)[look]
 
 
-def _links(tables: Tables, rows: Column, is_kept: Column) -> Links:
-    pairs = {kind: tables.events.flows.of_kind(kind) for kind in FLOW_KINDS}
-    pairs |= {
-        FlowKind.BACKWARD: tables.structure.backward_links,
-        FlowKind.BATCH: tables.batch_links,
-    }
+def _links(whole: Whole, rows: Column, is_kept: Column) -> Links:
+    pairs = whole.links
     source, target = (np.concatenate(ends) for ends in zip(*pairs.values(), strict=True))
     kind = np.repeat(np.arange(len(pairs)), [len(ends[0]) for ends in pairs.values()])
     shown = np.flatnonzero(is_kept[source] & is_kept[target])
@@ -183,11 +167,11 @@ def _links(tables: Tables, rows: Column, is_kept: Column) -> Links:
     )
 
 
-def _frames(tables: Tables, stacks: Column) -> dict[int, tuple[object, ...]]:
-    events, sites = tables.events, tables.structure.sites
+def _frames(whole: Whole, stacks: Column) -> dict[int, tuple[object, ...]]:
+    events, sites = whole.events, whole.glossary.sites
     found: dict[int, tuple[object, ...]] = {}
     for stack in stacks.tolist():
-        chain = frames_of(tables, stack)
+        chain = whole.glossary.frames_of(stack)
         for index, caller in zip(chain, [*chain[1:], 0], strict=False):
             if index in found:
                 break

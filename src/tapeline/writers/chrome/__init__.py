@@ -10,7 +10,7 @@ import orjson
 
 from tapeline.events import NONE, Column
 from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
-from tapeline.model.steps import Loop
+from tapeline.model.units import Loop
 from tapeline.readers.chrome import corrections
 from tapeline.units import plural
 from tapeline.writers.chrome import text

@@ -9,7 +9,9 @@ from tapeline.readers.tape.file import TapeFile
 from tapeline.schema.layout import FileState
 
 
-class Windows:
+class Coverage:
+    """When the process was recorded, and when it was paused or its events were dropped."""
+
     def __init__(self, file: TapeFile, switches: list[tuple[int, bool]], last_tick: int) -> None:
         born = file.start.tick
         edges = [born]

@@ -3,36 +3,29 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import duckdb
 import orjson
 
 from tapeline import progress
 from tapeline.errors import ArgumentError
-from tapeline.events import Column, Events
-from tapeline.model.batches import batch_links
-from tapeline.model.roles import roles_of
-from tapeline.model.steps import Steps
-from tapeline.model.structure import Structure
-
-Builder = Callable[["Tables"], str]
+from tapeline.events import Column
+from tapeline.model.whole import Whole
 
 
-class Tables:
-    """`builders` maps each table's name to a function that returns its query.
+class Table(NamedTuple):
+    query: Callable[["Database"], str]
+    needs: tuple[str, ...] = ()  # the tables that the query names
 
-    Names that start with an underscore are private. They are narrow, and are what analyses use.
-    """
 
-    def __init__(self, events: Events, builders: dict[str, Builder]) -> None:
-        self.events = events
-        self.structure = Structure(events)
-        self.steps = Steps(self.structure)
-        self._builders = builders
+class Database:
+    """A table whose name starts with an underscore is private: others are built from it."""
+
+    def __init__(self, whole: Whole, tables: dict[str, Table]) -> None:
+        self.whole, self.run, self.events = whole, whole.run, whole.events
+        self._tables = tables
         self._built: set[str] = set()
-        self._kept: dict[str, dict[str, Column]] = {}
         self._loaded = 0
         self._connection = duckdb.connect(
             # No query of ours needs the network, or the caller's variables.
@@ -42,20 +35,12 @@ class Tables:
         with contextlib.suppress(duckdb.InvalidInputException):
             self._connection.execute("set enable_progress_bar = false")
 
-    @cached_property
-    def roles(self) -> Column:
-        return roles_of(self.structure, self.steps)
-
-    @cached_property
-    def batch_links(self) -> tuple[Column, Column]:
-        return batch_links(self.structure)
-
     @property
     def public_names(self) -> list[str]:
-        return [name for name in self._builders if not name.startswith("_")]
+        return [name for name in self._tables if not name.startswith("_")]
 
     def sql(self, query: str) -> duckdb.DuckDBPyRelation:
-        """Run a user's query."""
+        """Run a query. A table that it only seems to name is built for nothing."""
         # DuckDB would list the private tables too, and none that is not built yet.
         if re.fullmatch(r"\s*show\s+(all\s+)?tables[\s;]*", query, re.IGNORECASE):
             query = f"select unnest({self.public_names}) as name"
@@ -70,36 +55,11 @@ class Tables:
         except duckdb.Error as error:
             raise query_error(error, self.public_names) from None
 
-    def rows(self, query: str, **parameters: object) -> list[Any]:
-        self._build_those_in(query)
-        return self._connection.execute(query, parameters).fetchall()
-
-    def named_rows(self, query: str) -> list[dict[str, Any]]:
-        relation = self.relation(query)
-        return [dict(zip(relation.columns, row, strict=True)) for row in relation.fetchall()]
-
-    def relation(self, query: str) -> duckdb.DuckDBPyRelation:
-        self._build_those_in(query)
-        return self._connection.sql(query)
-
     def from_columns(self, **columns: Column) -> str:
         """The name of a table that reads these arrays where they are."""
         name = self._new_name()
         self._connection.register(name, columns)
         return name
-
-    def from_kept_columns(self, table: str, /, **columns: Column) -> str:
-        """As `from_columns`, for the builder of a table that may be `widened`."""
-        self._kept[table] = columns
-        return self.from_columns(**columns)
-
-    def widened(self, table: str, /, **more: Column) -> str:
-        """The name of a table that has the columns of this one, and more."""
-        self._build(table)
-        return self.from_columns(**self._kept[table], **more)
-
-    def release(self, columns: str) -> None:
-        self._connection.unregister(columns)
 
     def from_rows(self, schema: str, rows: Iterable[Sequence[object]]) -> str:
         """The name of a table of these rows. `schema` is as in `create table`."""
@@ -113,28 +73,17 @@ class Tables:
         )
         return name
 
-    def stored(self, query: str) -> str:
-        """The name of a table of this query's result, for what is small and often asked."""
-        self._build_those_in(query)
-        name = self._new_name()
-        self._connection.execute(f"create temp table {name} as {query}")
-        return name
-
     def _new_name(self) -> str:
         self._loaded += 1
         return f"_data_{self._loaded}"
 
-    def _build_those_in(self, query: str) -> None:
-        for name in re.findall(r"\b(?:from|join)\s+(\w+)", query):
-            if name in self._builders:
-                self._build(name)
-
     def _build(self, name: str) -> None:
         if name in self._built:
             return
+        for needed in self._tables[name].needs:
+            self._build(needed)
         progress.announce(f"building the table {name.lstrip('_')}")
-        query = self._builders[name](self)
-        self._build_those_in(query)
+        query = self._tables[name].query(self)
         self._connection.execute(f"create view {name} as {query}")
         self._built.add(name)
 

@@ -1,45 +1,40 @@
 """A loaded trace as a job: its processes on one clock, and its collectives matched."""
 
+from collections.abc import Callable, Sequence
+
 from tapeline import progress
 from tapeline.events import Events, Health, Process
 from tapeline.events.identity import life_of
 from tapeline.events.view import View
 from tapeline.model.coverage import coverage_of, with_coverage
-from tapeline.model.job.calls import CallFinder, Log
 from tapeline.model.job.gaps import gaps_of
 from tapeline.model.job.matching import Match, match
-from tapeline.model.structure import Structure
+from tapeline.model.run import Run
 
 
 def ranks_in(events: Events) -> list[Process]:
     return [process for process in events.processes if process.rank is not None]
 
 
-def logs_in(structure: Structure) -> list[Log]:
-    """Of every process that has a rank or a collective."""
-    finder = CallFinder(structure)
-    logs = (finder.log_of(process) for process in structure.events.processes)
-    return [log for log in logs if log.process.rank is not None or len(log.calls)]
-
-
-def as_one_job(events: Events) -> Events:
+def as_one_job(events: Events, cuts: Callable[[int], Sequence[int]] | None = None) -> Run:
     """With each host on the first rank's clock, and with what the job lacks in its health."""
-    ranks, matches = ranks_in(events), []
+    run, ranks, matches = Run(View(events), cuts), ranks_in(events), []
     if len(ranks) > 1:
+        logs = [run.skeleton(process.process).log for process in ranks]
         progress.announce("matching collectives")
-        matches = match([log for log in logs_in(Structure(events)) if log.process.rank is not None])
-    job = _aligned(events, matches)
+        matches = match(logs)
+    if any(one.clock.offset_ns for one in matches):
+        run = Run(_aligned(events, matches), cuts)
+    job = run.events
     # One rank's JSON file is all that torch's profiler ever writes, and lacks nothing.
     if len(ranks) > events.is_imported:
         job.health += [Health(None, gap.code, 1, gap.message) for gap in gaps_of(ranks, matches)]
     job.health = with_coverage(job.health, coverage_of(job.processes))
-    return job
+    return run
 
 
 def _aligned(events: Events, matches: list[Match]) -> View:
     """A worker goes with its rank, and any other process with its host. Time 0 stays the start."""
-    if not any(one.clock.offset_ns for one in matches):
-        return View(events)
     processes = events.processes
     offsets = {one.log.process.process: one.clock.offset_ns for one in matches if one.is_aligned}
     of_host = {processes[number].host: offsets[number] for number in reversed(offsets)}

@@ -1,0 +1,232 @@
+"""The account by place: what lines, layers and findings are all views of."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from tapeline.analysis.scope import Scope, steady_step_count
+from tapeline.analysis.time.totals import summed
+from tapeline.events import NONE
+from tapeline.events.nesting import at
+from tapeline.events.sums import Sums
+from tapeline.events.traits import Trait
+from tapeline.model.account.entries import Reason
+from tapeline.model.account.tally import Tally
+from tapeline.model.glossary import Line, Place
+from tapeline.model.run import Reduction, Run
+from tapeline.model.skeleton import Skeleton
+from tapeline.model.structure import Phase
+from tapeline.model.window import Need, Window
+
+
+class Totals(NamedTuple):
+    """Of one place, or of several."""
+
+    forward_ns: int = 0
+    backward_ns: int = 0
+    other_ns: int = 0  # in other operators, or in those that were not recorded
+    python_ns: int = 0
+    wait_ns: int = 0
+    compile_ns: int = 0
+    collection_ns: int = 0
+    steady_ns: int = 0  # elapsed in steps past warm-up
+    operators: int = 0
+    flops: int = 0
+    flop_ns: int = 0
+    alloc_bytes: int = 0
+    device_ns: int = 0
+    device_forward_ns: int = 0
+    device_backward_ns: int = 0
+    device_steady_ns: int = 0
+
+    @property
+    def host_ns(self) -> int:
+        operators_ns = self.forward_ns + self.backward_ns + self.other_ns
+        return operators_ns + self.python_ns + self.wait_ns + self.compile_ns + self.collection_ns
+
+
+_FIELD_OF_REASON = {
+    Reason.COMPILE: "compile_ns",
+    Reason.GARBAGE_COLLECTION: "collection_ns",
+    Reason.PYTHON: "python_ns",
+    Reason.TRACED: "python_ns",
+    Reason.RUNNING: "other_ns",
+    Reason.WAITING: "wait_ns",
+    Reason.OPERATOR: "other_ns",
+}
+_FIELD_OF_PHASE = {Phase.FORWARD: "forward_ns", Phase.BACKWARD: "backward_ns"}
+
+
+class TimeCost(NamedTuple):
+    """Some of a thread's time that has a place."""
+
+    place: Place  # where it is charged
+    real_place: Place  # where the thread was
+    thread: int
+    loop: int  # whose steps past warm-up it is in, or NONE
+    part: int
+    phase: int
+    reason: int
+    ns: int
+    elapsed_ns: int
+
+    @property
+    def totals(self) -> Totals:
+        field = _FIELD_OF_REASON[self.reason]  # type: ignore[index]
+        if self.reason == Reason.OPERATOR:
+            field = _FIELD_OF_PHASE.get(self.phase, field)  # type: ignore[call-overload]
+        return Totals(**{field: self.ns}, steady_ns=self.elapsed_ns * (self.loop != NONE))
+
+
+class OtherCost(NamedTuple):
+    """Calls and their FLOPs, a device's time, or allocations."""
+
+    place: Place
+    loop: int
+    totals: Totals
+
+
+class Hits(NamedTuple):
+    """From the line tracer, for the whole run."""
+
+    line: Line
+    hits: int
+    time_ns: int
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Of one process or several. Figures that are drawn from them are divided by `divisor`."""
+
+    time: list[TimeCost]
+    others: list[OtherCost]
+    hits: list[Hits]
+    steady_steps: int
+    divisor: int = 1
+
+    @classmethod
+    def together(cls, parts: list[Self]) -> Self:
+        return cls(
+            [row for part in parts for row in part.time],
+            [row for part in parts for row in part.others],
+            [row for part in parts for row in part.hits],
+            sum(part.steady_steps for part in parts),
+        )
+
+    def within(self, scope: Scope) -> Self:
+        """From those of the scope's process, the average step's. Its time is elapsed time."""
+        if not scope.loop:
+            return self
+        rows = (row for row in self.time if row.loop == scope.index and row.elapsed_ns)
+        time = [row._replace(ns=row.elapsed_ns) for row in rows]
+        others = [row for row in self.others if row.loop == scope.index]
+        return type(self)(time, others, [], scope.count, scope.count)
+
+    def where(self, is_chosen: Callable[[TimeCost], bool]) -> Self:
+        return replace(self, time=list(filter(is_chosen, self.time)))
+
+    @cached_property
+    def by_place(self) -> dict[Place, Totals]:
+        return summed((row.place, row.totals) for rows in (self.time, self.others) for row in rows)
+
+
+_Partial = tuple[Tally, Sums, Sums, Sums]
+
+
+@dataclass(frozen=True)
+class CostsByPlace(Reduction[_Partial, Costs]):
+    needs = Need.ACCOUNT | Need.ALLOCATIONS
+
+    def reduce(self, window: Window) -> _Partial:
+        structure, spans, entries = window.structure, window.spans, window.account
+        place_of = window.glossary.place_of_site
+        place = place_of[window.site]
+        keys = {"place": place_of[entries.site], "real": place_of[entries.stack]}
+        keys["phase"] = at(at(window.phase, structure.work), entries.span)
+
+        is_outermost = structure.is_outermost & structure.is_operator
+        calls = window.counted(is_outermost | structure.bears_flops)
+        formula = (spans.label * structure.bears_flops)[calls.row]
+        work = window.device_time
+        phase = window.phase[work.row]
+        # DDP reduces a bucket of many layers' gradients under whichever happened to fill it.
+        has_place = ~window.labels.have(Trait.COLLECTIVE_KERNEL)[spans.label[work.row]]
+        has_place |= phase != Phase.BACKWARD
+        allocations, sites = window.allocations
+        return (
+            Tally.of(entries, window.units, keys),
+            Sums(
+                {"place": place[calls.row], "loop": calls.loop, "formula": formula},
+                operators=calls.of(is_outermost),
+                calls=calls.of(structure.bears_flops),
+                flop_ns=calls.of(structure.flop_ns * structure.bears_flops),
+            ),
+            Sums(
+                {"place": place[work.row] * has_place, "loop": work.loop, "phase": phase},
+                ns=work.of(spans.dur_ns),
+            ),
+            Sums({"place": place_of[sites]}, bytes=allocations.bytes),
+        )
+
+    def finish(self, partial: _Partial, skeleton: Skeleton) -> Costs:
+        (tally, calls, work, allocated), glossary = partial, skeleton.glossary
+        places = glossary.places
+        time = [
+            TimeCost(
+                places[row.place],
+                places[row.real],
+                row.thread,
+                row.loop,
+                row.part,
+                row.phase,
+                row.reason,
+                row.ns,
+                row.elapsed_ns,
+            )
+            for row in tally.filled().rows()
+            if row.reason in _FIELD_OF_REASON
+        ]
+        others = []
+        for row in calls.rows():
+            flops = (glossary.label_flops[row.formula] or 0) * row.calls
+            totals = Totals(operators=row.operators, flops=flops, flop_ns=row.flop_ns)
+            others.append(((row.place, row.loop), totals))
+        for row in work.rows():
+            totals = Totals(
+                device_ns=row.ns,
+                device_forward_ns=row.ns * (row.phase == Phase.FORWARD),
+                device_backward_ns=row.ns * (row.phase == Phase.BACKWARD),
+                device_steady_ns=row.ns * (row.loop != NONE),
+            )
+            others.append(((row.place, row.loop), totals))
+        others += [((row.place, NONE), Totals(alloc_bytes=row.bytes)) for row in allocated.rows()]
+        return Costs(
+            time,
+            [OtherCost(places[place], loop, one) for (place, loop), one in summed(others).items()],
+            list(_hits(skeleton)),
+            steady_step_count(skeleton),
+        )
+
+
+def _hits(skeleton: Skeleton) -> Iterator[Hits]:
+    counts, frames = skeleton.events.line_counts, skeleton.events.frames
+    if not len(counts := counts.take(counts.process == skeleton.process.process)):
+        return
+    # A count has no caller, so whose generated code is can be told only from other stacks.
+    own_files = {
+        frames[index].file for index in np.unique(skeleton.glossary.of_sites("own")) if index
+    }
+    columns = (column.tolist() for column in (counts.frame, counts.hits, counts.time_ns))
+    for index, hits, time_ns in zip(*columns, strict=True):
+        if (frame := frames[index]).file in own_files:
+            yield Hits(Line(frame.file, frame.line, frame.function, True), hits, time_ns)
+
+
+def costs_of(run: Run, scope: Scope | None = None) -> Costs:
+    """Of all processes over the whole run, or of the average step of a scope."""
+    if scope:
+        return run.result(CostsByPlace(), scope.process).within(scope)
+    return Costs.together(run.results(CostsByPlace()))

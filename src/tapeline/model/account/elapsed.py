@@ -1,0 +1,82 @@
+"""A unit's elapsed time: of all that threads did for it, the one thing that it was doing.
+
+That is its own thread's operator. While that thread is in none, it is a helper's operator, if that
+is a model's work or the helper has a turn at the unit. Else it is whatever its own thread did.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tapeline.events import NONE, Column, Int32s, Int64s, Uint8s, nesting
+from tapeline.events.kinds import Kind
+from tapeline.events.nesting import Intervals, at
+from tapeline.model.account.entries import is_sample, is_work
+from tapeline.model.account.pieces import Pieces
+from tapeline.model.structure import Structure
+from tapeline.model.units import Units
+
+
+@dataclass
+class Timed(Pieces):
+    """Pieces of all threads, each once for every unit that it serves."""
+
+    thread: Int32s
+    unit: Int32s
+    part: Uint8s
+    weight_ns: Int64s  # its length, or what a sample stands for
+    ns: Int64s  # the unit's share of that
+
+
+def elapsed_times(timed: Timed, structure: Structure, units: Units) -> Column:
+    is_lead = at(units.thread, timed.unit, NONE) == timed.thread
+    elapsed_ns: Column = timed.weight_ns * is_lead
+    works = is_work(timed.reason)
+    helping = np.flatnonzero(works & ~is_lead & (timed.unit != NONE))
+    if not len(helping):
+        return elapsed_ns
+    # Units are laid end to end, so that those that overlap can all be settled at once.
+    lengths = units.end_ns - units.start_ns
+    shift = np.cumsum(lengths) - lengths - units.start_ns
+
+    def laid_out(rows: Column) -> Intervals:
+        by = shift[timed.unit[rows]]
+        return Intervals(timed.start_ns[rows] + by, timed.end_ns[rows] + by)
+
+    root = structure.outermost[timed.row[helping]]
+    claims, claimant = _claims(np.unique(root), structure, units, shift)
+    held = claims.without(Intervals.merged(*laid_out(np.flatnonzero(works & is_lead))))
+    start, end = laid_out(helping)
+    claim = claims.index_of(end - 1)
+    mine = Intervals(np.maximum(start, at(claims.start, claim)), end)
+    elapsed_ns[helping] = held.within(mine) * (at(claimant, claim, NONE) == root)
+
+    waiting = np.flatnonzero(is_lead & ~works)
+    lost = held.within(laid_out(waiting))
+    elapsed_ns[waiting] -= np.where(
+        is_sample(timed.reason[waiting]), lost * elapsed_ns[waiting], lost
+    )
+    return elapsed_ns
+
+
+def _claims(
+    rows: Column, structure: Structure, units: Units, shift: Column
+) -> tuple[Intervals, Column]:
+    """When each of these outermost spans helps, and which it is. The first to begin has it."""
+    spans, parts = structure.spans, []
+    is_wanted = structure.is_model_work | structure.of_kind(Kind.COMPILE)
+    for thread, mine in nesting.rows_by(spans.thread[rows]).items():
+        mine, roster = rows[mine], units.roster(thread)
+        times = {"start_ns": spans.start_ns[mine], "end_ns": spans.end_ns(mine)}
+        pieces = Pieces.of(len(mine), row=mine, **times).cut(roster.edges)
+        shares = roster.at(pieces.start_ns)
+        pieces, unit = pieces.take(shares.row), shares.unit
+        pieces.start_ns += at(shift, unit)
+        pieces.end_ns += at(shift, unit)
+        helps = (unit != NONE) & (at(units.thread, unit) != thread)
+        parts.append(pieces.take(helps & (is_wanted[pieces.row] | (unit >= units.step_count))))
+    pieces = Pieces.joined(parts)
+    pieces = pieces.take(np.lexsort((pieces.row, pieces.start_ns)))
+    start = np.maximum(pieces.start_ns, np.append(0, np.maximum.accumulate(pieces.end_ns))[:-1])
+    is_left = pieces.end_ns > start
+    return Intervals(start[is_left], pieces.end_ns[is_left]), pieces.row[is_left]

@@ -1,0 +1,103 @@
+"""Which part of a step each moment of a thread is."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tapeline.events import Column, nesting
+from tapeline.events.kinds import Kind
+from tapeline.events.nesting import NO_INTERVALS, Intervals, at
+from tapeline.events.traits import Trait
+from tapeline.model.account.entries import Part
+from tapeline.model.excerpts import Excerpt
+from tapeline.model.landmarks import Landmark
+from tapeline.model.skeleton import Skeleton
+from tapeline.model.structure import Phase
+
+# Where two claim a moment, the earlier has it. A thread that leads is waiting for its helpers, so
+# some of their claims count for it too.
+_OWN, _HELPERS = False, True
+_CLAIMS = (
+    (Part.COMPILE, _OWN),
+    (Part.COMPILE, _HELPERS),
+    (Part.BACKWARD, _OWN),
+    (Part.BACKWARD, _HELPERS),
+    (Part.DATA, _OWN),
+    (Part.FORWARD, _OWN),
+    (Part.OPTIMIZER, _OWN),
+    (Part.COMM, _OWN),
+    (Part.COMM, _HELPERS),
+    (Part.FORWARD, _HELPERS),
+)
+_PASSES = {Part.FORWARD: Landmark.FORWARD_PASS, Part.BACKWARD: Landmark.BACKWARD_PASS}
+
+
+class PartTimes(NamedTuple):
+    times: Intervals
+    part: Column
+
+    def at(self, times: Column) -> Column:
+        return at(self.part, self.times.index_of(times), Part.OTHER)
+
+
+class Parts:
+    """Within one excerpt."""
+
+    def __init__(self, excerpt: Excerpt, skeleton: Skeleton, phase: Column) -> None:
+        self._skeleton, self._spans = skeleton, excerpt.structure.spans
+        self._bounds = excerpt.start_ns, excerpt.end_ns
+        structure, opened = excerpt.structure, excerpt.structure.opened_phase
+        communicates = structure.with_trait(Trait.COMMUNICATION) & structure.is_on_host
+        computes = structure.is_outermost & structure.is_operator & ~communicates
+        chosen = {
+            Part.COMPILE: structure.of_kind(Kind.COMPILE),
+            Part.DATA: opened == Phase.DATA,
+            # A model's own are in its passes, which are fewer.
+            Part.FORWARD: computes & (phase == Phase.FORWARD) & ~structure.is_in_model,
+            # Gradient clipping has no range.
+            Part.OPTIMIZER: (opened == Phase.OPTIMIZER) | (computes & (phase == Phase.OPTIMIZER)),
+            Part.COMM: communicates,
+        }
+        self._rows: dict[tuple[Part, int], Column] = {}
+        for part, is_chosen in chosen.items():
+            rows = np.flatnonzero(is_chosen)
+            for thread, mine in nesting.rows_by(self._spans.thread[rows]).items():
+                self._rows[part, thread] = rows[mine]
+
+    def of(self, thread: int) -> PartTimes:
+        taken, found = NO_INTERVALS, [(NO_INTERVALS, Part.OTHER)]
+        for part, whose in _CLAIMS:
+            if whose == _OWN:
+                claim = self._passes(part, thread).union(self._spans_of(part, thread))
+            else:
+                claim = self._of_helpers[part] if thread in self._skeleton.leads else NO_INTERVALS
+            if len(claim.start):
+                found.append((claim.without(taken), part))
+                taken = taken.union(claim)
+        start, end = map(np.concatenate, zip(*(times for times, _ in found), strict=True))
+        parts = np.repeat([part for _, part in found], [len(times.start) for times, _ in found])
+        order = np.argsort(start, kind="stable")
+        return PartTimes(Intervals(start[order], end[order]), parts[order].astype(np.uint8))
+
+    def _passes(self, part: Part, thread: int) -> Intervals:
+        if part not in _PASSES:
+            return NO_INTERVALS
+        return self._skeleton.landmarks.times(_PASSES[part], thread).between(*self._bounds)
+
+    def _spans_of(self, part: Part, thread: int) -> Intervals:
+        if (rows := self._rows.get((part, thread))) is None:
+            return NO_INTERVALS
+        return Intervals.merged(self._spans.start_ns[rows], self._spans.end_ns(rows))
+
+    @cached_property
+    def _of_helpers(self) -> dict[Part, Intervals]:
+        threads = [one for one in self._skeleton.lives if one not in self._skeleton.leads]
+        return {
+            part: Intervals.all_of(
+                (self._passes if part in _PASSES else self._spans_of)(part, thread)
+                for thread in threads
+            )
+            for part, whose in _CLAIMS
+            if whose == _HELPERS
+        }

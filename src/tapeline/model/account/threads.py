@@ -1,0 +1,116 @@
+"""A thread's time: each moment of its life once, and the samples that fall between operators."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tapeline.events import NONE, Column, nesting
+from tapeline.events.kinds import Kind
+from tapeline.events.nesting import ALWAYS, Intervals, at
+from tapeline.model.account.elapsed import Timed, elapsed_times
+from tapeline.model.account.entries import Entries, Part, Reason, is_sample, is_work
+from tapeline.model.account.parts import Parts
+from tapeline.model.account.pieces import Pieces, own_times
+from tapeline.model.excerpts import Excerpt
+from tapeline.model.landmarks import Landmark
+from tapeline.model.skeleton import Skeleton
+
+
+class Bookkeeper:
+    """Draws up the entries of one excerpt."""
+
+    def __init__(self, excerpt: Excerpt, skeleton: Skeleton, phase: Column) -> None:
+        self._excerpt, self._skeleton = excerpt, skeleton
+        self._structure = structure = excerpt.structure
+        self._events, spans = structure.events, structure.spans
+        self._parts = Parts(excerpt, skeleton, phase)
+        self._own = own_times(spans, structure.is_on_host, excerpt.start_ns, excerpt.end_ns)
+        self._own.reason = self._reasons()[self._own.row]
+        self._own_of = nesting.rows_by(spans.thread[self._own.row])
+        self._samples_of = nesting.rows_by(self._events.samples.thread)
+
+    def _reasons(self) -> Column:
+        labels, structure = self._events.labels, self._structure
+        reason = np.full(len(labels), Reason.RANGE, np.uint8)
+        for kind in (Kind.OPERATOR, Kind.COMPILE, Kind.GARBAGE_COLLECTION):
+            reason[labels.are(kind)] = Reason[kind.name]
+        # A tape's traced calls know their function, but not the line that each is at.
+        if self._events.is_imported:
+            reason[labels.are(Kind.PYTHON)] = Reason.TRACED
+        rows = np.where(structure.work == NONE, np.arange(len(structure.work)), structure.work)
+        return reason[structure.spans.label[rows]]
+
+    def entries(self, times_of: Callable[[int], Intervals]) -> Entries:
+        """`times_of` says which of each thread's moments count."""
+        excerpt, found = self._excerpt, []
+        for thread, (born, ended) in self._skeleton.lives.items():
+            is_alive = born < excerpt.end_ns and ended >= excerpt.start_ns
+            if is_alive and len((times := times_of(thread)).start):
+                found.append(self._of_thread(thread, Intervals.of(born, ended), times))
+        timed = Timed.joined(found)
+        return self._charged(timed, elapsed_times(timed, self._structure, self._skeleton.units))
+
+    def _of_thread(self, thread: int, life: Intervals, times: Intervals) -> Timed:
+        excerpt, own = self._excerpt, self._own.take(self._own_of[thread])
+        work, beside = own.take(is_work(own.reason)).exclusive(), own.take(~is_work(own.reason))
+        busy = Intervals.merged(work.start_ns, work.end_ns)
+        gaps = life.between(excerpt.start_ns, excerpt.end_ns).without(busy)
+        seen = self._skeleton.landmarks.times(Landmark.SAMPLED, thread)
+        if not len(seen.start) and self._events.is_imported:
+            seen = ALWAYS
+        pieces = Pieces.joined(
+            [
+                work,
+                beside,
+                Pieces.filling(gaps.both(seen), Reason.BETWEEN),
+                Pieces.filling(gaps.without(seen), Reason.UNSEEN),
+                self._samples(thread, busy),
+            ]
+        )
+        if (
+            len(times.start) > 1
+            or times.start[0] > excerpt.start_ns
+            or times.end[0] < excerpt.end_ns
+        ):
+            pieces = pieces.during(times)
+
+        parts, roster = self._parts.of(thread), self._skeleton.units.roster(thread)
+        pieces = pieces.cut(np.union1d(np.append(*parts.times), roster.edges))
+        part, shares = parts.at(pieces.start_ns), roster.at(pieces.start_ns)
+        if thread not in self._skeleton.leads and not self._events.is_main(thread):
+            pieces.reason[(pieces.reason == Reason.WAITING) & (part != Part.DATA)] = Reason.IDLE
+        weight, sampled = pieces.end_ns - pieces.start_ns, np.flatnonzero(is_sample(pieces.reason))
+        weight[sampled] = self._events.samples.weight_ns[pieces.row[sampled]]
+        # By the clock and not by the piece, so that it does not matter where a piece was cut.
+        share = weight
+        if len(shares.row) > len(pieces):
+            share = shares.of(pieces.start_ns + weight) - shares.of(pieces.start_ns)
+            pieces, part, weight = pieces.take(shares.row), part[shares.row], weight[shares.row]
+        columns = {"unit": shares.unit, "part": part, "weight_ns": weight, "ns": share}
+        return Timed.of(len(pieces), thread=thread, **vars(pieces), **columns)
+
+    def _samples(self, thread: int, busy: Intervals) -> Pieces:
+        samples, rows = self._events.samples, self._samples_of[thread]
+        rows = rows[busy.index_of(samples.time_ns[rows]) == NONE]
+        running = Reason.PYTHON if self._events.sees_operators(thread) else Reason.RUNNING
+        reason = np.where(self._structure.is_running[rows], running, Reason.WAITING)
+        times = samples.time_ns[rows]
+        return Pieces.of(row=rows, reason=reason, start_ns=times, end_ns=times + 1)
+
+    def _charged(self, timed: Timed, elapsed_ns: Column) -> Entries:
+        structure, spans = self._structure, self._structure.spans
+        sampled = np.flatnonzero(is_sample(timed.reason))
+        span, sample = timed.row, np.full(len(timed), NONE, np.int32)
+        sample[sampled], span[sampled] = span[sampled], NONE
+        # What a compilation traces does no work of its own, and a range in an operator is its.
+        rows = np.arange(len(spans), dtype=np.int32)
+        payer = np.where(structure.work == NONE, rows, structure.work)
+        stack = at(spans.stack[payer], span)
+        site = at(structure.charged_stack[payer], span)
+        stack[sampled] = site[sampled] = self._events.samples.stack[sample[sampled]]
+        if structure.is_compiling.any():
+            span = at(np.where(structure.is_compiling, payer, rows), span, NONE)
+        shared = {name: getattr(timed, name) for name in ("thread", "unit", "part", "reason", "ns")}
+        return Entries.of(
+            span=span, sample=sample, stack=stack, site=site, elapsed_ns=elapsed_ns, **shared
+        )

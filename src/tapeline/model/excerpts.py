@@ -1,0 +1,117 @@
+"""Cuts a process's events into excerpts, and carries across each edge what the next one needs.
+
+An excerpt owns the spans that begin in its time, and the device work that is launched then. It
+also has, without owning them, the earlier spans that those lean on. So whatever is derived from
+an excerpt for the rows that it owns is what would be derived from the whole run.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tapeline.events import NONE, AllocationOutcomes, Allocations, Column, Events, Samples, nesting
+from tapeline.events.cursor import Cursor
+from tapeline.events.kinds import FlowKind
+from tapeline.events.nesting import EVER, at
+from tapeline.events.traits import Trait
+from tapeline.model.glossary import Glossary
+from tapeline.model.makers import Makers
+from tapeline.model.structure import Carried, Structure
+
+
+class Excerpt(NamedTuple):
+    structure: Structure
+    start_ns: int
+    end_ns: int
+    is_own: Column
+    due_ns: Column  # each span's start; for device work, its launch
+
+
+class _Between(Events):
+    """The lists of a whole trace, with the columns of an excerpt."""
+
+    def __init__(self, whole: Events, cursor: Cursor, start_ns: int) -> None:
+        self.share_lists_of(whole)
+        self._cursor, self.times = cursor, (start_ns, start_ns)
+
+    @cached_property
+    def samples(self) -> Samples:
+        return self._cursor.samples(*self.times)
+
+    @cached_property
+    def allocations(self) -> Allocations:
+        return self._cursor.allocations(*self.times)
+
+    @cached_property
+    def outcomes(self) -> AllocationOutcomes:
+        return self._cursor.outcomes(*self.times)
+
+
+def excerpts(
+    events: Events,
+    glossary: Glossary,
+    process: int,
+    cursor: Cursor,
+    cuts: Sequence[int],
+    with_charges: bool,
+) -> Iterator[Excerpt]:
+    """Each is good until the next is asked for. `with_charges` makes `charged_stack` good too."""
+    has_device = process in glossary.processes_with_devices
+    start_ns, kept = -EVER, np.zeros(0, np.int64)
+    is_settled, sites, makers = np.zeros(0, bool), kept, Makers.of()
+    for cut in (*cuts, EVER):
+        fetched, part = cursor.advance(cut, kept), _Between(events, cursor, start_ns)
+        part.spans, part.flows, due_ns = fetched.spans, fetched.flows, fetched.due_ns
+        structure = Structure(part, glossary, Carried(fetched.kept[is_settled], sites, makers))
+        # An excerpt ends early rather than part an operator that can only be understood whole.
+        bundle = _bundles(structure, has_device) if cut != EVER else None
+        end_ns = cut if bundle is None else max(start_ns, _settled_until(structure, bundle, cut))
+        part.times = start_ns, end_ns
+        is_own = (due_ns >= start_ns) & (due_ns < end_ns)
+        if end_ns > start_ns:
+            yield Excerpt(structure, start_ns, end_ns, is_own, due_ns)
+        if bundle is None:
+            return
+        kept = _needed_after(structure, bundle, due_ns, end_ns)
+        is_settled = (due_ns[kept] < end_ns) & with_charges
+        if with_charges:
+            sites, makers = structure.charged_stack[kept[is_settled]], structure.makers(is_own)
+        start_ns = end_ns
+
+
+def _bundles(structure: Structure, has_device: bool) -> Column:
+    """For each span, the outermost one around it that must be read whole, or NONE.
+
+    The engine's span around a node is charged as the node is, and an operator's rate depends on
+    all the device work that was launched inside it.
+    """
+    is_whole = structure.with_trait(Trait.NODE_WRAPPER)
+    if has_device:
+        is_whole |= structure.is_outermost & structure.is_operator
+    parent = structure.spans.parent
+    return nesting.nearest(is_whole & ~nesting.is_inside(is_whole, parent), parent)
+
+
+def _settled_until(structure: Structure, bundle: Column, cut: int) -> int:
+    rows = np.flatnonzero(bundle == np.arange(len(bundle)))
+    return int(structure.spans.start_ns[rows][structure.spans.end_ns(rows) >= cut].min(initial=cut))
+
+
+def _needed_after(structure: Structure, bundle: Column, due_ns: Column, time_ns: int) -> Column:
+    spans = structure.spans
+    is_open = (spans.end_ns(slice(None)) >= time_ns) & structure.is_on_host
+    is_kept = is_open | at(is_open, bundle) | (due_ns >= time_ns)
+    # The next operator may continue a pass, and the next node may store this one's gradient.
+    for is_followed in (
+        structure.is_outermost & structure.is_operator,
+        structure.breaks_backward,
+        structure.with_trait(Trait.NODE_WRAPPER),
+    ):
+        rows = np.flatnonzero(is_followed & (due_ns < time_ns))
+        is_kept[rows[np.diff(spans.thread[rows], append=NONE) != 0]] = True
+    launcher, launched = structure.events.flows.of_kind(FlowKind.LAUNCH)
+    is_kept[launched] |= is_open[launcher] | at(is_open, bundle[launcher])
+    is_kept[launcher[is_kept[launched]]] = True
+    return np.flatnonzero(nesting.with_ancestors(is_kept, spans.parent))

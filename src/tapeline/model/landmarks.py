@@ -1,0 +1,248 @@
+"""The first pass: the few spans and totals that say what shape a process's run has."""
+
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from tapeline.events import Column, Columns, Int32s, Int64s, Uint8s, Uint32s, nesting
+from tapeline.events.kinds import Kind
+from tapeline.events.nesting import EVER, NO_INTERVALS, Intervals
+from tapeline.events.sums import add_up, groups_of
+from tapeline.events.traits import Trait
+from tapeline.model.batches import Handovers, handovers_in
+from tapeline.model.excerpts import Excerpt
+from tapeline.model.job.calls import CollectiveSpan, collective_spans
+from tapeline.model.structure import Phase, Structure
+
+# A sample's time and its weight come from two readings of the clock.
+_SAMPLE_SLACK_NS = 1_000_000
+
+
+class Landmark(IntEnum):
+    """What is kept one by one. There are a few of these for each step."""
+
+    OPTIMIZER_STEP = auto()
+    OPTIMIZER_RANGE = auto()
+    PROFILER_STEP = auto()
+    MODEL_CALL = auto()  # its first operator
+    FETCH = auto()
+    COMPILATION = auto()
+    UNIT = auto()
+    TURN = auto()
+    # Stretches of time, which are no spans.
+    FORWARD_PASS = auto()  # a model's operators, with the Python between them
+    BACKWARD_PASS = auto()
+    SAMPLED = auto()  # what the thread's samples stand for
+
+
+class Crowd(IntEnum):
+    """What is too common for that, so that only its extent on each thread is kept."""
+
+    ANY = auto()
+    OPERATOR = auto()
+    OUTERMOST_OPERATOR = auto()
+    WITH_PHASE = auto()
+    FORWARD = auto()
+    BACKWARD = auto()
+    IN_MODEL = auto()  # apart for each model
+    RUNNING = auto()  # samples
+
+
+@dataclass
+class Marks(Columns):
+    what: Uint8s
+    thread: Int32s
+    start_ns: Int64s
+    end_ns: Int64s
+    label: Int32s
+    stack: Int32s
+    link: Uint32s
+
+    @property
+    def intervals(self) -> Intervals:
+        return Intervals.merged(self.start_ns, self.end_ns)
+
+
+@dataclass
+class Extents(Columns):
+    """There is a row for each window, so ask for the least, the most or the sum."""
+
+    what: Uint8s
+    thread: Int32s
+    model: Int32s
+    first_ns: Int64s
+    last_start_ns: Int64s
+    end_ns: Int64s
+    total_ns: Int64s
+
+
+@dataclass
+class Landmarks:
+    """Of one excerpt, or of a whole process."""
+
+    all_marks: Marks
+    all_extents: Extents
+    handovers: Handovers
+    collectives: list[CollectiveSpan]
+    spans: int
+
+    @classmethod
+    def joined(cls, parts: list[Self]) -> Self:
+        marks = Marks.joined([part.all_marks for part in parts])
+        return cls(
+            marks.take(np.lexsort((marks.thread, marks.start_ns, marks.what))),
+            Extents.joined([part.all_extents for part in parts]),
+            Handovers.joined([part.handovers for part in parts]),
+            [one for part in parts for one in part.collectives],
+            sum(part.spans for part in parts),
+        )
+
+    def marks(self, what: Landmark) -> Marks:
+        """In order of start."""
+        return self.all_marks.take(slice(*self.all_marks.what.searchsorted([what, what + 1])))
+
+    def extents(self, what: Crowd, thread: int | None = None) -> Extents:
+        every = self.all_extents
+        return every.take((every.what == what) & (thread is None or every.thread == thread))
+
+    def times(self, what: Landmark, thread: int) -> Intervals:
+        return self._times.get((what, thread), NO_INTERVALS)
+
+    @cached_property
+    def _times(self) -> dict[tuple[int, int], Intervals]:
+        marks, found = self.all_marks, {}
+        for key, rows in nesting.rows_by(marks.what.astype(np.int64) << 32 | marks.thread).items():
+            start, end = Intervals.merged(marks.start_ns[rows], marks.end_ns[rows])
+            slack_ns = _SAMPLE_SLACK_NS * (key >> 32 == Landmark.SAMPLED)
+            found[key >> 32, key & 0xFFFFFFFF] = Intervals(start + slack_ns, end)
+        return found
+
+
+def landmarks_in(excerpt: Excerpt) -> Landmarks:
+    structure, is_own = excerpt.structure, excerpt.is_own
+    return Landmarks(
+        Marks.joined([*_spans(excerpt), *_passes(excerpt), *_sampled(structure)]),
+        _extents(excerpt),
+        handovers_in(structure, is_own),
+        collective_spans(structure, is_own),
+        int(is_own.sum()),
+    )
+
+
+def _spans(excerpt: Excerpt) -> list[Marks]:
+    structure, spans = excerpt.structure, excerpt.structure.spans
+    is_step = structure.with_trait(Trait.OPTIMIZER_STEP) & ~structure.is_compiling
+    chosen = {
+        Landmark.OPTIMIZER_STEP: is_step & ~nesting.is_inside(is_step, spans.parent),
+        Landmark.OPTIMIZER_RANGE: structure.opened_phase == Phase.OPTIMIZER,
+        Landmark.PROFILER_STEP: structure.with_trait(Trait.PROFILER_STEP)
+        & structure.of_kind(Kind.OPERATOR, Kind.USER),
+        Landmark.MODEL_CALL: structure.starts_call,
+        Landmark.FETCH: structure.opened_phase == Phase.DATA,
+        Landmark.COMPILATION: structure.of_kind(Kind.COMPILE) & ~structure.is_compiling,
+        Landmark.UNIT: structure.with_trait(Trait.UNIT),
+        Landmark.TURN: structure.with_trait(Trait.TURN),
+    }
+    found = [np.flatnonzero(is_chosen & excerpt.is_own) for is_chosen in chosen.values()]
+    rows, what = np.concatenate(found), np.repeat(list(chosen), list(map(len, found)))
+    named = {name: getattr(spans, name)[rows] for name in ("thread", "label", "stack", "link")}
+    return [Marks.of(what=what, start_ns=spans.start_ns[rows], end_ns=spans.end_ns(rows), **named)]
+
+
+def _passes(excerpt: Excerpt) -> list[Marks]:
+    structure, spans, found = excerpt.structure, excerpt.structure.spans, []
+    rows = np.flatnonzero(structure.is_outermost & structure.is_operator)
+    rows = rows[np.argsort(spans.thread[rows], kind="stable")]
+    thread, start, end = spans.thread[rows], spans.start_ns[rows], spans.end_ns(rows)
+    computes = ~structure.events.labels.have(Trait.COMMUNICATION)[spans.label[rows]]
+    # After the last node, DDP waits for the other ranks and then copies gradients back.
+    goes_on = structure.opened_phase[rows] == Phase.BACKWARD
+    # Autograd's own thread sees nothing of what the loop does between two backward passes.
+    breaks = np.sort(spans.start_ns[structure.breaks_backward])
+    goes_on[1:] &= breaks.searchsorted(end[:-1]) >= breaks.searchsorted(start[1:])
+    for what, is_chosen, continues, whole in (
+        (
+            Landmark.FORWARD_PASS,
+            structure.is_in_model[rows] & computes,
+            ~structure.starts_call[rows],
+            Trait.FORWARD_PASS,
+        ),
+        (
+            Landmark.BACKWARD_PASS,
+            (structure.evident_phase[rows] == Phase.BACKWARD) & computes,
+            goes_on,
+            Trait.BACKWARD_PASS,
+        ),
+    ):
+        since = start.copy()
+        is_joined = is_chosen[:-1] & continues[1:] & (thread[1:] == thread[:-1])
+        since[1:][is_joined] = start[:-1][is_joined]
+        mine = is_chosen & excerpt.is_own[rows]
+        found += _stretches(what, thread[mine], since[mine], end[mine])
+        # Where operators were not recorded, one span stands for the pass.
+        passes = np.flatnonzero(structure.with_trait(whole) & excerpt.is_own)
+        found += _stretches(
+            what, spans.thread[passes], spans.start_ns[passes], spans.end_ns(passes)
+        )
+    return found
+
+
+def _sampled(structure: Structure) -> list[Marks]:
+    samples = structure.events.samples
+    since = samples.time_ns - samples.weight_ns - _SAMPLE_SLACK_NS
+    return _stretches(Landmark.SAMPLED, samples.thread, since, samples.time_ns)
+
+
+def _stretches(what: Landmark, threads: Column, start: Column, end: Column) -> list[Marks]:
+    found = []
+    for thread, rows in nesting.rows_by(threads).items():
+        first, last = Intervals.merged(start[rows], end[rows])
+        found.append(Marks.of(len(first), what=what, thread=thread, start_ns=first, end_ns=last))
+    return found
+
+
+def _extents(excerpt: Excerpt) -> Extents:
+    structure, spans = excerpt.structure, excerpt.structure.spans
+    chosen = {
+        Crowd.ANY: structure.is_on_host,
+        Crowd.OPERATOR: structure.is_operator,
+        Crowd.OUTERMOST_OPERATOR: structure.is_operator & structure.is_outermost,
+        Crowd.WITH_PHASE: structure.evident_phase != Phase.NONE,
+        Crowd.FORWARD: structure.evident_phase == Phase.FORWARD,
+        Crowd.BACKWARD: structure.opened_phase == Phase.BACKWARD,
+        Crowd.IN_MODEL: structure.is_in_model,
+    }
+    parts = []
+    for what, is_chosen in chosen.items():
+        rows = np.flatnonzero(is_chosen & excerpt.is_own)
+        stacks = spans.stack[rows] if what == Crowd.IN_MODEL else np.zeros(len(rows), np.int32)
+        model = structure.glossary.of_sites("outermost_module")[stacks]
+        times = spans.start_ns[rows], spans.dur_ns[rows]
+        parts.append(_extent(what, spans.thread[rows], model, *times))
+    samples = structure.events.samples.take(structure.events.samples.running)
+    times = samples.time_ns - samples.weight_ns, samples.weight_ns
+    parts.append(_extent(Crowd.RUNNING, samples.thread, np.zeros_like(samples.thread), *times))
+    return Extents.joined(parts)
+
+
+def _extent(what: Crowd, thread: Column, model: Column, start: Column, dur: Column) -> Extents:
+    if not len(thread):
+        return Extents.of()
+    example, group = groups_of(thread, model)
+    first, last, end = (np.full(len(example), limit) for limit in (EVER, -EVER, -EVER))
+    np.minimum.at(first, group, start)
+    np.maximum.at(last, group, start)
+    np.maximum.at(end, group, start + dur)
+    return Extents.of(
+        len(example),
+        what=what,
+        thread=thread[example],
+        model=model[example],
+        first_ns=first,
+        last_start_ns=last,
+        end_ns=end,
+        total_ns=add_up(group, dur, len(example)),
+    )

@@ -1,0 +1,152 @@
+"""A loaded trace as something to ask: it reads each process in two passes, window by window."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import numpy as np
+
+from tapeline import progress
+from tapeline.events import Column, Events, nesting
+from tapeline.events.nesting import ALWAYS, Intervals
+from tapeline.events.traits import Trait
+from tapeline.model.blocks import Blocks
+from tapeline.model.excerpts import Excerpt, excerpts
+from tapeline.model.glossary import Glossary
+from tapeline.model.landmarks import Landmarks, landmarks_in
+from tapeline.model.selection import Selection
+from tapeline.model.skeleton import Skeleton
+from tapeline.model.structure import Structure
+from tapeline.model.units import Loop
+from tapeline.model.window import Need, Window
+
+EVENTS_IN_WINDOW = 400_000
+# Processes that fit in one window stay in memory between passes, while they are few enough.
+_MOST_SPANS_KEPT = 1_000_000
+
+Partial = TypeVar("Partial")
+Result = TypeVar("Result")
+
+
+class Reduction(ABC, Generic[Partial, Result]):
+    """A question about one process. However it is cut into windows, the answer is the same.
+
+    A subclass is a frozen dataclass, so that an answer is worked out once for equal questions.
+    """
+
+    needs: ClassVar[Need]
+
+    @abstractmethod
+    def reduce(self, window: Window) -> Partial:
+        """The little that is kept of a window."""
+
+    def merge(self, earlier: Partial, later: Partial) -> Partial:
+        """By default they are added, and those that are tuples item by item."""
+        merged: Partial = _added(earlier, later)
+        return merged
+
+    @abstractmethod
+    def finish(self, partial: Partial, skeleton: Skeleton) -> Result:
+        """From all windows merged."""
+
+
+def _added(earlier: Any, later: Any) -> Any:
+    return tuple(map(_added, earlier, later)) if isinstance(earlier, tuple) else earlier + later
+
+
+class Run:
+    """`cuts` gives the times at which to cut a process. By default, windows are of one size."""
+
+    def __init__(self, events: Events, cuts: Callable[[int], Sequence[int]] | None = None) -> None:
+        self.events, self.glossary, self.cuts = events, Glossary(events), cuts
+        self.processes: Sequence[int] = range(len(events.processes))
+        self._times: Sequence[Intervals] | None = None
+        self._skeletons: dict[int, Skeleton] = {}
+        self._kept: dict[int, Excerpt] = {}
+        self._results: dict[tuple[int, object], Any] = {}
+
+    def only(self, selection: Selection) -> Self:
+        """The same run, in which reductions count only what is selected."""
+        part = copy.copy(self)
+        part.processes = selection.among(self.processes)
+        part._times, part._results = selection.times(self.loops, len(self.events.processes)), {}
+        return part
+
+    def skeleton(self, process: int) -> Skeleton:
+        if process not in self._skeletons:
+            progress.announce(f"finding the steps of process {process:,}")
+            has_collectives = bool(self.events.labels.have(Trait.COLLECTIVE_PART).any())
+            parts = list(map(landmarks_in, self._excerpts(process, with_charges=has_collectives)))
+            self._skeletons[process] = Skeleton(
+                self.events,
+                self.glossary,
+                self.events.processes[process],
+                Landmarks.joined(parts),
+                self.events.points.take(self._points_of[process]),
+                lambda end_ns: self._until(process, end_ns),
+            )
+        return self._skeletons[process]
+
+    @property
+    def skeletons(self) -> list[Skeleton]:
+        return [self.skeleton(process) for process in self.processes]
+
+    @property
+    def loops(self) -> list[Loop]:
+        return [loop for skeleton in self.skeletons for loop in skeleton.loops]
+
+    def gather(self, process: int, *reductions: Reduction[Any, Any]) -> None:
+        """Answers several questions in one pass, for `result` to give out."""
+        asked = [one for one in dict.fromkeys(reductions) if (process, one) not in self._results]
+        if not asked:
+            return
+        skeleton, needs = self.skeleton(process), Need.NOTHING
+        for one in asked:
+            needs |= one.needs
+        times, alive = self._times[process] if self._times else ALWAYS, Blocks.of()
+        partials: dict[object, Any] = {}
+        for excerpt in self._excerpts(process, with_charges=Need.SITES in needs):
+            progress.announce(f"adding up process {process:,}")
+            window = Window(excerpt, skeleton, times, alive)
+            for one in asked:
+                window.needs = one.needs
+                partial = one.reduce(window)
+                partials[one] = one.merge(partials[one], partial) if one in partials else partial
+            if Need.BLOCKS in needs:
+                alive = window.still_alive()
+            del window, excerpt  # before the next is read
+        for one in asked:
+            self._results[process, one] = one.finish(partials[one], skeleton)
+
+    def result(self, reduction: Reduction[Any, Result], process: int) -> Result:
+        self.gather(process, reduction)
+        found: Result = self._results[process, reduction]
+        return found
+
+    def results(self, reduction: Reduction[Any, Result]) -> list[Result]:
+        """One for each process."""
+        return [self.result(reduction, process) for process in self.processes]
+
+    def _excerpts(self, process: int, with_charges: bool) -> Iterator[Excerpt]:
+        if process in self._kept:
+            return iter([self._kept[process]])
+        cursor = self.events.cursor(process)
+        cuts = self.cuts(process) if self.cuts else cursor.cuts(EVENTS_IN_WINDOW)
+        found = excerpts(self.events, self.glossary, process, cursor, cuts, with_charges)
+        if cuts or sum(len(one.is_own) for one in self._kept.values()) > _MOST_SPANS_KEPT:
+            return found
+        return iter([self._kept.setdefault(process, next(found))])
+
+    def _until(self, process: int, end_ns: int) -> Structure:
+        cursor = self.events.cursor(process)
+        found = excerpts(self.events, self.glossary, process, cursor, [end_ns], False)
+        return next(found).structure
+
+    @cached_property
+    def _points_of(self) -> dict[int, Column]:
+        points = self.events.points
+        order = np.argsort(points.time_ns, kind="stable")
+        rows = nesting.rows_by(self.glossary.process_of_thread[points.thread[order]])
+        return {process: order[rows[process]] for process in range(len(self.events.processes))}

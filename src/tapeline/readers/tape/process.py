@@ -1,0 +1,236 @@
+"""One process's file: what it says of the process and its threads, and its smaller events."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tapeline.errors import TraceError
+from tapeline.events import (
+    NONE,
+    Column,
+    Events,
+    Frame,
+    Health,
+    LineCounts,
+    Points,
+    Process,
+    Samples,
+    SpanFlag,
+    Spans,
+    Thread,
+)
+from tapeline.events.identity import stated_groups
+from tapeline.events.nesting import EVER
+from tapeline.readers.tape import spans as tape_spans
+from tapeline.readers.tape.chunks import LATEST_CHUNKS
+from tapeline.readers.tape.clock import Clock
+from tapeline.readers.tape.costs import event_costs
+from tapeline.readers.tape.coverage import Coverage
+from tapeline.readers.tape.device import DeviceWork
+from tapeline.readers.tape.file import (
+    TapeFile,
+    first_ticks,
+    last_ticks,
+)
+from tapeline.readers.tape.health import health_of, state_of
+from tapeline.readers.tape.lifetimes import LateFrees
+from tapeline.readers.tape.notes import Definitions
+from tapeline.schema.health import HealthCode
+from tapeline.schema.layout import (
+    ChunkKind,
+    FileState,
+)
+
+
+class ProcessReader:
+    """Reads one process's file, into the pools that all of them share."""
+
+    def __init__(self, events: Events, file: TapeFile, number: int, start_ns: int) -> None:
+        self.events, self.file, self.number = events, file, number
+        self.definitions = definitions = Definitions(events, file.notes, bool(file.horizon))
+        self.path = file.path
+        file.notes.clear()
+        anchors = [file.calibration, *definitions.anchors, *([file.end] if file.end.tick else [])]
+        try:
+            self.clock = Clock(file.start, anchors)
+        except TraceError as error:
+            raise TraceError(f"Cannot read {file.path}: {error}.") from None
+        self.clock.offset_ns = min(start_ns, 1 << 60)
+        self._last_tick = max(*(a.tick for a in (file.start, *anchors)), *self._latest_ticks(), 0)
+        self.coverage = Coverage(file, definitions.switches, self._last_tick)
+        events.processes.append(self._describe(file.start.wall_ns - self.clock.offset_ns))
+        events.health += [
+            Health(number, *row) for row in health_of(file, definitions, self.coverage)
+        ]
+        # These add to the pools, which must be whole before anything is derived from them.
+        self._tenures = {lane: self._threads_of(lane) for lane in self._lanes_with_events()}
+        self.lanes = list(self._tenures)
+        self._sampled_threads = {tid: self._thread(tid) for tid in self._sampled_tids()}
+        self.device = DeviceWork(events, events.processes[-1], file, definitions, self.clock)
+        self.line_counts = list(self._read_line_counts())
+        self.late_frees: LateFrees | None = None  # found once, for all cursors
+
+    def _describe(self, epoch_ns: int) -> Process:
+        def fact(name: str, kind: type) -> Any:
+            value: Any = self.definitions.process.get(name)
+            if isinstance(value, str):
+                value = value.encode(errors="backslashreplace").decode()
+            return (
+                value
+                if type(value) is kind and (kind is not int or value in range(2**31))
+                else None
+            )
+
+        file = self.file
+        lacks_operators = any(
+            code == HealthCode.NO_OPERATORS for code, _ in self.definitions.health
+        )
+        costs = event_costs(file, self.clock.ns_per_tick, self.definitions.process)
+        job_age_ns = file.start.monotonic_ns - file.job_start_ns
+        knows_age = file.dropped_files and file.job_start_ns and 0 < job_age_ns < 2**60
+        self.parent_pid: int | None = fact("parent", int)
+        return Process(
+            self.number,
+            pid=fact("pid", int),
+            main_tid=fact("main_thread", int),
+            rank=fact("rank", int),
+            parent_pid=self.parent_pid,
+            rank_from=fact("rank_from", str),
+            world_size=fact("world_size", int),
+            groups=stated_groups(self.definitions.process),
+            host=fact("host", str),
+            name=fact("name", str),
+            source=file.path.name.encode(errors="backslashreplace").decode(),
+            epoch_ns=epoch_ns,
+            complete=file.state in (FileState.EXITED, FileState.STOPPED) and not file.is_cut_short,
+            start_ns=self.clock.ns_at(self.coverage.first_tick),
+            end_ns=self.clock.ns_at(self.coverage.last_tick),
+            gaps=[(self.clock.ns_at(a), self.clock.ns_at(b)) for a, b in self.coverage.gaps],
+            has_dropped_start=bool(file.horizon),
+            job_age_ns=job_age_ns if knows_age else 0,
+            first_step=fact("first_step", int),
+            state=state_of(file),
+            cores=fact("cores", int),
+            is_worker=bool(fact("worker", bool)),
+            config=fact("config", dict),
+            event_costs_ns={} if lacks_operators else costs,
+            operator_tids=frozenset() if lacks_operators else None,
+        )
+
+    def _latest_ticks(self) -> Iterator[int]:
+        file = self.file
+        yield from file.latest.values()
+        for slots in file.open_spans.values():
+            yield int(slots["ended"].max(initial=0))
+        for kind in (
+            ChunkKind.SPANS,
+            ChunkKind.POINTS,
+            ChunkKind.SAMPLES,
+            ChunkKind.ALLOCATIONS,
+            ChunkKind.FREES,
+        ):
+            for lane in file.lanes(kind) if not file.end.tick else ():
+                yield int(last_ticks(file.records(kind, lane, LATEST_CHUNKS)).max(initial=0))
+
+    def _lanes_with_events(self) -> list[int]:
+        kinds = (ChunkKind.OPEN_SPANS, ChunkKind.SPANS, ChunkKind.POINTS)
+        return sorted({lane for kind in kinds for lane in self.file.lanes(kind)})
+
+    def _sampled_tids(self) -> list[int]:
+        lanes = self.file.lanes(ChunkKind.SAMPLES)
+        batches = (batch for lane in lanes for batch in self.file.batches(ChunkKind.SAMPLES, lane))
+        return sorted({int(tid) for batch in batches for tid in np.unique(batch["tid"])})
+
+    def _thread(self, tid: int | None) -> int:
+        name = None if tid is None else self.definitions.thread_name(tid)
+        return self.events.threads.add(Thread(self.number, tid, name))
+
+    def _threads_of(self, lane: int) -> tuple[Column, Column]:
+        tenures: Sequence[tuple[int, int | None]] = sorted(self.definitions.tenures[lane])
+        tenures = tenures or [(0, None)]
+        handovers = np.array([since for since, _ in tenures[1:]], np.int64)
+        return handovers, np.array([self._thread(tid) for _, tid in tenures], np.int32)
+
+    def _threads_at(self, lane: int, ticks: Column) -> Column:
+        handovers, threads = self._tenures[lane]
+        if not len(handovers):
+            return np.full(len(ticks), threads[0])
+        return threads.take(np.searchsorted(handovers, ticks, "right"))
+
+    def spans_from(self, records: Column, lane: int) -> tuple[Spans, Column]:
+        """With parents as rows among them, and the row of each one's record."""
+        # What began after the open spans were read may have a parent that was not seen.
+        newest = self.file.latest.get(lane) if self.file.is_live else None
+        spans, order = tape_spans.spans_from(records, newest, self.definitions, self.clock)
+        spans.thread = self._threads_at(lane, records["start"][order])
+        return spans, order
+
+    def records_between(self, kind: ChunkKind, lane: int, start_ns: int, end_ns: int) -> Column:
+        """Those that begin then. Only the chunks that can hold some are read."""
+        if (start_ns, end_ns) == (-EVER, EVER):
+            return self.file.records(kind, lane)
+        to_ns = self.alloc_ns if kind in (ChunkKind.ALLOCATIONS, ChunkKind.FREES) else self.clock.ns
+        first, last, _ = self.file.ranges(kind, lane).T
+        chunks = np.flatnonzero((to_ns(first) < end_ns) & (to_ns(last) >= start_ns))
+        records = self.file.records(kind, lane, chunks.tolist())
+        times = to_ns(first_ticks(records))
+        return records[(times >= start_ns) & (times < end_ns)]
+
+    def alloc_ns(self, ticks: Column) -> Column:
+        return np.where(ticks <= self.coverage.first_tick, NONE, self.clock.ns(ticks))
+
+    def read_latest_spans(self) -> Iterator[Spans]:
+        for lane in self.lanes:
+            records = self.file.records(ChunkKind.SPANS, lane, LATEST_CHUNKS)
+            opened = tape_spans.open_records(self.file, lane, self.coverage, records["start"])
+            spans, _ = self.spans_from(np.append(records, opened), lane)
+            spans.parent[:] = NONE
+            is_kept = spans.has(SpanFlag.UNFINISHED)
+            is_kept[np.argsort(np.where(is_kept, NONE, spans.end_ns(slice(None))))[-1:]] = True
+            yield spans.take(is_kept)
+
+    def read_points(self) -> Iterator[Points]:
+        for lane in self.file.lanes(ChunkKind.POINTS):
+            records = self.file.records(ChunkKind.POINTS, lane)
+            yield Points.of(
+                thread=self._threads_at(lane, records["tick"]),
+                time_ns=self.clock.ns(records["tick"]),
+                label=self.definitions.labels(records["label"]),
+                value=records["value"].copy(),
+            )
+
+    def read_samples(self, start_ns: int, end_ns: int) -> Samples:
+        tids, threads = list(self._sampled_threads), np.array([*self._sampled_threads.values(), 0])
+        parts = []
+        for lane in self.file.lanes(ChunkKind.SAMPLES):
+            records = self.records_between(ChunkKind.SAMPLES, lane, start_ns, end_ns)
+            parts.append(
+                Samples.of(
+                    thread=threads[np.searchsorted(tids, records["tid"])],
+                    time_ns=self.clock.ns(records["tick"]),
+                    weight_ns=records["weight_ns"].clip(0, 1 << 48),
+                    cpu_ns=records["cpu_us"].astype(np.int64) * 1000,
+                    running=records["running"] != 0,
+                    stack=self.definitions.frames(records["stack"]),
+                    reason=records["reason"].copy(),
+                )
+            )
+        return Samples.joined(parts)
+
+    def _read_line_counts(self) -> Iterator[LineCounts]:
+        codes = self.definitions.codes
+        for lane in self.file.lanes(ChunkKind.LINE_COUNTS):
+            records = self.file.records(ChunkKind.LINE_COUNTS, lane)
+            records = records[np.isin(records["code"], list(codes))]
+            frames = [
+                self.events.frames.add(Frame(0, *codes[code][:2], line % 2**31, codes[code][2]))
+                for code, line in records[["code", "line"]].tolist()
+            ]
+            yield LineCounts.of(
+                len(records),
+                process=self.number,
+                frame=frames,
+                hits=records["hits"].clip(0, 1 << 48),
+                time_ns=records["ticks"].clip(0, 1 << 56) * self.clock.ns_per_tick,
+            )
