@@ -5,7 +5,8 @@ import sys
 import time
 
 from tapeline import system
-from tapeline.schema.layout import FILE_HEADER, FILE_HEADER_END, FileFlag, FileState
+from tapeline.schema.file_header import HEADER_BYTES, Header
+from tapeline.schema.layout import FileFlag, FileState
 
 # A writer that cannot be seen from here has died when it has been silent for this long.
 SILENCE_SECONDS = 30
@@ -14,24 +15,22 @@ SILENCE_SECONDS = 30
 def is_being_written(path: "str | os.PathLike[str]") -> bool:
     try:
         with open(path, "rb", buffering=0) as file:
-            head = file.read(FILE_HEADER.size + FILE_HEADER_END.size)
+            head = file.read(HEADER_BYTES)
         if not head:  # for a moment, before its header is written
             return time.time() - os.path.getmtime(path) < SILENCE_SECONDS
-        head = head.ljust(FILE_HEADER.size + FILE_HEADER_END.size, b"\0")
-        if FILE_HEADER.unpack_from(head)[3] != FileState.RECORDING:
+        header = Header.unpack(head)
+        if header.state != FileState.RECORDING:
             return False
-        boot, pid_namespace, pid, started, flags, alive_ns, *_ = FILE_HEADER_END.unpack_from(
-            head, FILE_HEADER.size
-        )
-        is_here = boot == system.boot_id()
-        if not boot or (is_here and flags & FileFlag.IS_LOCKED):
+        writer = header.writer
+        is_here = writer.boot == system.boot_id()
+        if not writer.boot or (is_here and header.flags & FileFlag.IS_LOCKED):
             return _is_locked(path)
     except OSError:
         return False
-    if is_here and pid_namespace == system.pid_namespace() and system.process_status(os.getpid()):
-        status = system.process_status(pid)
-        return bool(status and status.started == started and status.state != "Z")
-    return bool(time.time() - alive_ns / 1e9 < SILENCE_SECONDS)
+    is_in_sight = is_here and writer.pid_namespace == system.pid_namespace()
+    if is_in_sight and system.process_status(os.getpid()):
+        return system.is_running(writer.pid, writer.started)
+    return time.time() - header.alive_wall_ns / 1e9 < SILENCE_SECONDS
 
 
 def _is_locked(path: "str | os.PathLike[str]") -> bool:

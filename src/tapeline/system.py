@@ -64,6 +64,22 @@ def process_status(pid: int) -> ProcessStatus | None:
         return None
 
 
+def is_running(pid: int, started: int | None) -> bool:
+    """Neither a zombie nor a later process with its pid counts, where /proc can tell."""
+    if status := process_status(pid):
+        return status.state != "Z" and started in (None, status.started)
+    try:
+        if sys.platform == "win32":  # where os.kill cannot merely ask
+            import _winapi
+
+            _winapi.CloseHandle(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid))
+        else:
+            os.kill(pid, 0)
+    except (OSError, OverflowError) as error:
+        return isinstance(error, PermissionError)
+    return pid > 0  # 0 stands for this process's group
+
+
 def boot_id() -> int:
     """The same in every container under one running kernel. 0 where that is not known."""
     try:

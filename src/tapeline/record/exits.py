@@ -1,14 +1,19 @@
 """The ways out of a process that run no exit handler."""
 
-import os
+import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from tapeline import _native
-from tapeline.record.patches import Patches
+from tapeline.record.patches import ModulePatches, Patches
 
 
-def install(patches: Patches, is_remote: bool) -> None:
+def exit_hooks(is_remote: bool) -> ModulePatches:
+    return ModulePatches("os", functools.partial(_patch, is_remote))
+
+
+def _patch(is_remote: bool, patches: Patches, os: ModuleType) -> None:
     # The other exec functions call these two.
     for name in ("execv", "execve"):
         patches.wrap(os, name, _ending_the_recording)

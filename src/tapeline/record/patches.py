@@ -2,7 +2,10 @@
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
+
+from tapeline.record import imports
 
 _INHERITED = object()
 
@@ -29,3 +32,18 @@ class Patches:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
+
+
+class ModulePatches:
+    """A hook that patches one module, whenever the program imports it."""
+
+    def __init__(self, module: str, patch: Callable[[Patches, ModuleType], None]) -> None:
+        self._module, self._patches = module, Patches()
+        self._patch = functools.partial(patch, self._patches)
+
+    def install(self) -> None:
+        imports.when_imported(self._module, self._patch)
+
+    def remove(self) -> None:
+        imports.cancel(self._module, self._patch)
+        self._patches.undo()

@@ -2,7 +2,6 @@
 
 import atexit
 import errno
-import functools
 import os
 import sys
 import threading
@@ -10,13 +9,13 @@ from typing import Any
 
 from tapeline import _native, system
 from tapeline.errors import RecordingError
-from tapeline.record import exits, folder, imports, notes, process, sources
+from tapeline.record import exits, folder, notes, process, sources
 from tapeline.record.config import Config, engine_of, limit_of, step_range
-from tapeline.record.hooks import loader_spans
-from tapeline.record.hooks.groups import GroupNotes
+from tapeline.record.hooks import Hook
+from tapeline.record.hooks.groups import group_notes
+from tapeline.record.hooks.loader_spans import batch_links
 from tapeline.record.hooks.python import PythonHooks
 from tapeline.record.hooks.torch import TorchHooks
-from tapeline.record.patches import Patches
 from tapeline.record.step_counter import StepCounter
 from tapeline.record.switch import Switch
 from tapeline.schema.health import HealthCode
@@ -40,10 +39,7 @@ class Session:
         self.python = PythonHooks(config)
         self.is_hooked = False
         self._torch = TorchHooks(config)
-        self._groups = GroupNotes()
-        # A loader's batches are counted through a pause too, so that both sides keep in step.
-        self._lasting_patches = Patches()
-        self._link_batches = functools.partial(loader_spans.link_batches, self._lasting_patches)
+        self._lasting: list[Hook] = []  # these stay through a pause
         self._switch = Switch(tape, config)
         self.steps = StepCounter(self._on_step, counts_model_calls=config.steps is not None)
         self.file = ""  # this process's, within the tape
@@ -62,12 +58,12 @@ class Session:
         # The claim is about to end, and the file must be there to take its place.
         if self.has_claim and (error := _native.flush()):
             raise folder.unwritable(self.tape, OSError(error, _reason_for(error)))
-        exits.install(self._lasting_patches, self._is_remote)
-        self._groups.install()
-        imports.when_imported("torch", self._link_batches)
+        self._lasting = [exits.exit_hooks(self._is_remote), group_notes(), batch_links()]
         # Where the first steps are left out or dropped, the later ones need their numbers.
         if self.config.steps or limit_of(self.config)[0] in (Limit.JOB_BOUND, Limit.RING):
-            self.steps.install()
+            self._lasting.append(self.steps)
+        for hook in self._lasting:
+            hook.install()
         self._set_hooks(_native.is_recording())
 
     def open_in_child(self) -> None:
@@ -94,10 +90,8 @@ class Session:
             with notes.contained("finish the recording"):
                 _native.hold_watching(True)
                 self._set_hooks(False)
-                self.steps.remove()
-                self._groups.remove()
-                imports.cancel("torch", self._link_batches)
-                self._lasting_patches.undo()
+                for hook in self._lasting:
+                    hook.remove()
                 self._switch.close()
                 if self.config.steps:
                     notes.describe_process(steps_counted=self.steps.finished)
@@ -116,9 +110,8 @@ class Session:
 
     def follow_switch(self) -> None:
         is_on = self._switch.is_on()
-        has_begun = notes.fact("engine")
         is_pause = not is_on and not self._switch.is_past_steps
-        if has_begun and is_pause and not engine_of(self.config).can_pause:
+        if is_pause and not self._torch.can_pause:
             return notes.report(
                 HealthCode.NOT_PAUSED, "The Kineto engine cannot pause, and recorded on."
             )

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from tapeline.record import imports
+from tapeline.record import compiling, imports
 from tapeline.record.patches import Patches
 
 _NOT_YET, _BY_CALLS, _BY_OPTIMIZER, _DECLARED = range(4)
@@ -43,7 +43,6 @@ class StepCounter:
     def remove(self) -> None:
         self._is_installed = False
         imports.cancel("torch", self._attach)
-        imports.cancel("torch._dynamo", self._hide_from_compiler)
         self._patches.undo()
         if self._optimizer_hook:
             self._optimizer_hook.remove()
@@ -64,7 +63,7 @@ class StepCounter:
         self._on_step(finished, self._by == _BY_OPTIMIZER)
 
     def _attach(self, torch: ModuleType) -> None:
-        is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+        is_compiling = compiling.compiler_test(torch)
         set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
         def after_step(optimizer: object, *_: object) -> None:
@@ -88,19 +87,14 @@ class StepCounter:
                 finally:
                     self._thread.is_in_model = False
 
-            self._codes.append(wrapper.__code__)
+            compiling.hide(wrapper)
             return wrapper
 
-        self._codes = [after_step.__code__]
+        compiling.hide(after_step)
         optimizers = sys.modules[torch.optim.Optimizer.__module__]
         self._optimizer_hook = optimizers.register_optimizer_step_post_hook(after_step)
         if self._counts_model_calls and self._by <= _BY_CALLS:
             self._patches.wrap(torch.nn.Module, "_call_impl", counting)
-        imports.when_imported("torch._dynamo", self._hide_from_compiler)
-
-    def _hide_from_compiler(self, dynamo: ModuleType) -> None:
-        for code in self._codes:
-            dynamo.eval_frame.skip_code(code)
 
     def _note_optimizer_step(self, optimizer: object) -> None:
         # An optimizer that wraps another, or calls its base class's step, counts once.

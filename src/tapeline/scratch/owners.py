@@ -19,9 +19,7 @@ def has_ended(owner: str) -> bool | None:
     pid, _, start = owner.removeprefix(here).partition("-")
     if not owner.startswith(here) or not pid.isdecimal():
         return None
-    if status := system.process_status(int(pid)):
-        return status.state == "Z" or start not in ("", str(status.started))
-    return not _exists(int(pid))
+    return not system.is_running(int(pid), int(start) if start.isdecimal() else None)
 
 
 def shares_locks(owner: str, folder: str) -> bool:
@@ -36,16 +34,3 @@ def shares_locks(owner: str, folder: str) -> bool:
 
 def _boot() -> str:
     return f"{system.boot_id() or zlib.crc32(os.fsencode(system.host_name())):x}"
-
-
-def _exists(pid: int) -> bool:
-    try:
-        if sys.platform == "win32":  # where os.kill cannot merely ask
-            import _winapi
-
-            _winapi.CloseHandle(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid))
-        else:
-            os.kill(pid, 0)
-    except OSError as error:
-        return isinstance(error, PermissionError)
-    return True

@@ -15,10 +15,11 @@ from tapeline.events import Column
 from tapeline.liveness import is_being_written
 from tapeline.readers.tape.chunks import PAGE, RESTATED_LANE, Chunk, chunks_in
 from tapeline.readers.tape.ring_copy import copy_of_ring, horizon_in
+from tapeline.schema.file_header import Anchor as Anchor
+from tapeline.schema.file_header import Header
 from tapeline.schema.layout import (
     CHUNK_HEADER,
     FILE_HEADER,
-    FILE_HEADER_END,
     FILE_MAGIC,
     FORMAT_VERSION,
     NOTE_HEADER,
@@ -50,12 +51,6 @@ RECORDS = {
         "start_ns:i8 duration_ns:i8 launcher_start:i8 launcher:u4 label:u4 stream:u4"
     ),
 }
-
-
-class Anchor(NamedTuple):
-    tick: int
-    monotonic_ns: int
-    wall_ns: int
 
 
 class Note(NamedTuple):
@@ -104,15 +99,15 @@ class FileHeader:
             )
         if len(head) < FILE_HEADER.size:
             raise EmptyFileError(f"{self.path} ends within its header.")
-        _, _, self._first_chunk, self.state, self.error, *rest = FILE_HEADER.unpack_from(head)
-        self.calibration, self.start, self.end = (Anchor(*rest[at : at + 3]) for at in (0, 3, 6))
-        self._least_bytes: int = rest[9]
-        self.losses: list[int] = rest[10:26]
-        self.ring_bytes, self.horizon, self.is_paused = rest[26:29]
-        self.costs: list[tuple[int, int]] = list(zip(rest[29::2], rest[30::2], strict=True))
+        header = Header.unpack(head)
+        self._first_chunk, self._least_bytes = header.first_chunk, header.file_bytes
+        self.state, self.error, self.flags = header.state, header.error, header.flags
+        self.calibration, self.start, self.end = header.calibration, header.start, header.end
+        self.losses, self.costs, self.is_paused = header.losses, header.costs, header.is_paused
+        self.ring_bytes, self.horizon = header.ring_bytes, header.horizon
+        self.dropped_files, self.job_start_ns = header.dropped_files, header.job_start_ns
+        self.clock_id = header.clock_id
         self._identity = head[24:72]
-        end = FILE_HEADER_END.unpack_from(head.ljust(PAGE, b"\0"), FILE_HEADER.size)
-        self.flags, _, self.dropped_files, self.clock_id, self.job_start_ns = end[4:]
 
 
 class TapeFile(FileHeader):

@@ -44,6 +44,8 @@ ENGINES = {
 class Attachment(Protocol):
     """An engine at work in a process: made once torch is imported, and again at each resume."""
 
+    can_pause: bool
+
     def continue_in_child(self) -> None: ...
 
     def finish(self) -> None: ...

@@ -44,6 +44,7 @@ class KinetoEngine:
         if config.steps and isinstance(threading.current_thread(), threading._DummyThread):
             # This is the thread that watches the switch, and torch would profile it alone.
             raise RecordingError("The Kineto engine cannot follow the steps of another process.")
+        self.can_pause = False  # a second profile would replace the first
         self._torch = torch
         self._path = file.removesuffix(PROCESS_SUFFIX) + KINETO_SUFFIX
         self._open_ranges: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -140,6 +141,7 @@ class KinetoEngine:
         )
 
     def continue_in_child(self) -> None:
+        self.can_pause = True  # the profile stays the parent's
         if self._profiler:
             self._abandon()
             # The child's copy would gather events for as long as it lives.

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 class NativeEngine:
     """The shim, attached to this process's torch."""
 
+    can_pause = True
+
     def __init__(self, torch: ModuleType, config: Config, gpu: GpuHooks) -> None:
         shim = _loaded_shim(torch)
         if sends_to_nvtx(config):

@@ -6,11 +6,11 @@ They go into the tape like any other span, so every limit and switch of a record
 import sys
 import threading
 from collections.abc import Callable
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from tapeline import _native
-from tapeline.record import imports
+from tapeline.record import compiling
 from tapeline.record.patches import Patches
 from tapeline.schema.layout import BACKWARD_SPAN, FORWARD_SPAN
 
@@ -24,13 +24,14 @@ class _Thread(threading.local):
 class PhaseSpans:
     """Hooks would do less harm to tracebacks, but torch walks them while a pause removes them."""
 
+    can_pause = True
+
     def __init__(self, torch: ModuleType, names_layers: bool) -> None:
         self._names_layers = names_layers
-        self._is_compiling = _compiler_test(torch)
+        self._is_compiling = compiling.compiler_test(torch)
         self._is_on = True  # a wrapper stays in place if another has wrapped it since
         self._thread = _Thread()
         self._ranges: dict[int, _native.Span] = {}
-        self._codes: list[CodeType] = []
         self._patches = Patches()
 
         self._wrap(torch.nn.Module, "_call_impl", self._timing_models)
@@ -40,23 +41,17 @@ class PhaseSpans:
         # Optimizers and loaders open these ranges, as the program may.
         self._wrap(torch.autograd.profiler.record_function, "__enter__", self._opening)
         self._wrap(torch.autograd.profiler.record_function, "__exit__", self._closing)
-        imports.when_imported("torch._dynamo", self._hide_from_compiler)
 
     def continue_in_child(self) -> None:
         """The wrappers are inherited."""
 
     def finish(self) -> None:
         self._is_on = False
-        imports.cancel("torch._dynamo", self._hide_from_compiler)
         self._patches.undo()
 
     def _wrap(self, owner: object, name: str, wrap: Callable[[_Function], _Function]) -> None:
         self._patches.wrap(owner, name, wrap)
-        self._codes.append(getattr(owner, name).__code__)
-
-    def _hide_from_compiler(self, dynamo: ModuleType) -> None:
-        for code in self._codes:
-            dynamo.eval_frame.skip_code(code)
+        compiling.hide(getattr(owner, name))
 
     # Each wrapper asks about the compiler first, so that it traces nothing else of tapeline's.
 
@@ -114,12 +109,3 @@ class PhaseSpans:
             return leave(opened, *args, **keywords)
 
         return wrapper
-
-
-def _compiler_test(torch: ModuleType) -> Callable[[], bool]:
-    """Whether torch.compile or torch.export is tracing the caller."""
-    holders = (getattr(torch, "compiler", None), torch._utils)
-    found = (
-        holder.is_compiling for holder in holders if holder and hasattr(holder, "is_compiling")
-    )
-    return next(found, lambda: False)

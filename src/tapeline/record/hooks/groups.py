@@ -1,30 +1,19 @@
 """Notes this process's rank, and who else is in each of its torch.distributed groups."""
 
-import functools
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-from tapeline.record import imports, notes
-from tapeline.record.patches import Patches
+from tapeline.record import notes
+from tapeline.record.patches import ModulePatches, Patches
 from tapeline.schema.layout import GROUP_FACT
 
 _MODULE = "torch.distributed.distributed_c10d"
 
 
-class GroupNotes:
-    """Stays while recording is paused: it costs nothing until a group is made."""
-
-    def __init__(self) -> None:
-        self._patches = Patches()
-        self._attach = functools.partial(_note_groups, self._patches)
-
-    def install(self) -> None:
-        imports.when_imported(_MODULE, self._attach)
-
-    def remove(self) -> None:
-        imports.cancel(_MODULE, self._attach)
-        self._patches.undo()
+def group_notes() -> ModulePatches:
+    """They cost nothing until a group is made."""
+    return ModulePatches(_MODULE, _note_groups)
 
 
 def _note_groups(patches: Patches, c10d: ModuleType) -> None:

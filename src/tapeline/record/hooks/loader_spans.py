@@ -11,13 +11,18 @@ from typing import Any
 
 from tapeline import _native
 from tapeline.record import notes
-from tapeline.record.patches import Patches
+from tapeline.record.patches import ModulePatches, Patches
 from tapeline.schema.layout import FETCH_SPAN, RECEIVE_SPAN
 
 _counts: "weakref.WeakKeyDictionary[object, collections.Counter[int]]" = weakref.WeakKeyDictionary()
 
 
-def link_batches(patches: Patches, torch: ModuleType) -> None:
+def batch_links() -> ModulePatches:
+    """They count through a pause too, so that both sides keep in step."""
+    return ModulePatches("torch", _link_batches)
+
+
+def _link_batches(patches: Patches, torch: ModuleType) -> None:
     data = torch.utils.data
 
     def timed_fetch(fetch: Callable[..., Any]) -> Callable[..., Any]:

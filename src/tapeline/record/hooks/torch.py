@@ -56,6 +56,11 @@ class TorchHooks:
         if self._why_no_operators:
             notes.report(HealthCode.NO_OPERATORS, self._why_no_operators)
 
+    @property
+    def can_pause(self) -> bool:
+        """Any engine can until it has begun."""
+        return not self._attachment or self._attachment.can_pause
+
     def flush_devices(self) -> None:
         self._gpu.flush()
 

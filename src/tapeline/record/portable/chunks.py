@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from tapeline import system
 from tapeline.record.portable.room import Room
 from tapeline.schema import layout
-from tapeline.schema.layout import CHUNK_HEADER, FILE_HEADER, FILE_HEADER_END, FileState
+from tapeline.schema.file_header import Anchor, Header
+from tapeline.schema.layout import CHUNK_HEADER, FileState
 
 now = time.perf_counter_ns  # a tick is a nanosecond
 
@@ -19,9 +20,9 @@ _USED_AT = 12  # in a chunk's header
 _SMALLEST_STRETCH = 64 << 10
 
 
-def _anchor() -> tuple[int, int, int]:
+def _anchor() -> Anchor:
     tick = now()
-    return tick, tick, time.time_ns()
+    return Anchor(tick, tick, time.time_ns())
 
 
 @dataclass
@@ -75,17 +76,20 @@ class ChunkFile:
         self._write_at(chunk.offset + _USED_AT, chunk.used.to_bytes(4, "little"))
 
     def write_header(self, state: FileState, error: int = 0) -> None:
-        earlier = [clock - 1_000_000 for clock in self._start]
-        end = (0, 0, 0) if state == FileState.RECORDING else _anchor()
-        head = (layout.FILE_MAGIC, layout.FORMAT_VERSION, _PAGE, state, error)
-        clocks, ring = (*earlier, *self._start, *end), (self._horizon and self.size, self._horizon)
-        self._write_at(
-            0,
-            FILE_HEADER.pack(*head, *clocks, self.size, *[0] * 16, *ring, *[0] * 33)
-            + FILE_HEADER_END.pack(
-                *[0] * 6, self._room.removed_files, 0, self._room.first_start_ns
-            ),
+        header = Header(
+            first_chunk=_PAGE,
+            state=state,
+            error=error,
+            calibration=Anchor(*(clock - 1_000_000 for clock in self._start)),
+            start=self._start,
+            end=Anchor() if state == FileState.RECORDING else _anchor(),
+            file_bytes=self.size,
+            ring_bytes=self._horizon and self.size,
+            horizon=self._horizon,
+            dropped_files=self._room.removed_files,
+            job_start_ns=self._room.first_start_ns,
         )
+        self._write_at(0, header.pack())
 
     def _take(self, needed: int, wanted: int) -> _Chunk:
         size = -(-max(needed, wanted) // _PAGE) * _PAGE

@@ -6,11 +6,11 @@ import shutil
 from collections.abc import Iterator
 
 from tapeline.liveness import is_being_written
-from tapeline.schema.layout import FILE_HEADER, FILE_HEADER_END, KINETO_SUFFIX, PROCESS_SUFFIX
+from tapeline.schema.file_header import HEADER_BYTES, Header
+from tapeline.schema.layout import KINETO_SUFFIX, PROCESS_SUFFIX
 
 _MOST_BYTES = 4_000_000_000
 _SHARE_OF_FREE = 10
-_START_NS = 9  # among the header's fields
 
 
 class Room:
@@ -49,11 +49,10 @@ class Room:
 
     def _remove(self, path: str) -> None:
         with open(path, "rb") as file:
-            head = file.read(size := FILE_HEADER.size + FILE_HEADER_END.size).ljust(size, b"\0")
+            header = Header.unpack(file.read(HEADER_BYTES))
         os.remove(path)
-        *_, removed_by_it, _, before_it_ns = FILE_HEADER_END.unpack_from(head, FILE_HEADER.size)
-        self.removed_files += 1 + removed_by_it
-        starts = self.first_start_ns, before_it_ns, FILE_HEADER.unpack_from(head)[_START_NS]
+        self.removed_files += 1 + header.dropped_files
+        starts = self.first_start_ns, header.job_start_ns, header.start.monotonic_ns
         self.first_start_ns = min(filter(None, starts), default=0)
         with contextlib.suppress(FileNotFoundError):
             os.remove(path.removesuffix(PROCESS_SUFFIX) + KINETO_SUFFIX)

@@ -1,0 +1,28 @@
+"""Keeps torch.compile from tracing tapeline's wrappers and hooks."""
+
+from collections.abc import Callable
+from types import CodeType, ModuleType
+from typing import Any
+
+from tapeline.record import imports
+
+
+def compiler_test(torch: ModuleType) -> Callable[[], bool]:
+    """Whether torch.compile or torch.export is tracing the caller."""
+    holders = (getattr(torch, "compiler", None), torch._utils)
+    found = (
+        holder.is_compiling for holder in holders if holder and hasattr(holder, "is_compiling")
+    )
+    return next(found, lambda: False)
+
+
+def hide(function: Callable[..., Any]) -> None:
+    """The compiler never begins a graph in it, nor in a function that shares its code."""
+    code = function.__code__
+    if code not in _hidden:
+        _hidden.add(code)
+        imports.when_imported("torch._dynamo", lambda dynamo: dynamo.eval_frame.skip_code(code))
+
+
+# For good: the mark is on the code object, which is tapeline's own.
+_hidden: set[CodeType] = set()
