@@ -6,9 +6,13 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from support import cli, execute, wait_until
+
+import tapeline
+from tapeline import scratch
 
 # Each prints its folder, and waits for its input to end.
 TAPE = """
@@ -68,6 +72,30 @@ def test_what_a_killed_owner_left_goes_at_the_next_command(script, text, setting
         assert owner.stdout.read() == ""
         # Not yet waited for, as under a parent that is busy.
         wait_until(lambda: not left_after_a_command())
+
+
+@pytest.mark.parametrize(
+    ("first", "variables"),
+    [("tapeline.start('run.tape')", {}), ("pass", {"TAPELINE_TRACE": "run.tape"})],
+    ids=["own path", "environment"],
+)
+def test_any_recording_removes_what_a_killed_owner_left(script, first, variables):
+    with started(script(f"{TAPE}    {WAIT}")) as owner:
+        owner.stdout.readline()
+        owner.kill()
+    assert left()
+    later = "os.environ['TMPDIR'] = os.path.abspath('out'); print(tempfile.gettempdir())"
+    program = f"import os, tapeline, tempfile; {first}; {later}"
+    done = execute(sys.executable, "-c", program, env=variables)
+    assert (done.stdout, done.stderr) == (os.path.abspath("out") + "\n", "")
+    assert left() == []
+
+
+def test_a_sweep_that_fails_does_not_stop_a_recording(monkeypatch, capsys):
+    monkeypatch.setattr(scratch, "sweep", mock.Mock(side_effect=RecursionError))
+    with tapeline.profile("run.tape"):
+        assert tapeline.is_recording()
+    assert "Could not remove what ended processes left" in capsys.readouterr().err
 
 
 def test_an_export_removes_what_one_with_another_temporary_folder_left_beside_it(script):

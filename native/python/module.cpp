@@ -71,7 +71,10 @@ PyObject* reserve_room(PyObject*, PyObject* count) {
   const uint64_t bytes = PyLong_AsUnsignedLongLong(count);
   if (PyErr_Occurred()) return nullptr;
   const auto tape = current_tape();
-  return PyBool_FromLong(tape && tape->reserve_beside(bytes));
+  PyThreadState* thread = PyEval_SaveThread();
+  const bool has_room = tape && tape->reserve_beside(bytes);
+  PyEval_RestoreThread(thread);
+  return PyBool_FromLong(has_room);
 }
 
 PyObject* is_local(PyObject*, PyObject* path) {

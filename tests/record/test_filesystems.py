@@ -113,6 +113,41 @@ def test_steps_go_on_while_the_server_is_slow_to_hand_out_the_switch(mount):
         wait_until(lambda: not job.ask("tapeline.is_recording()"))
 
 
+@pytest.mark.parametrize("engine", ["native", "kineto"])
+def test_the_chosen_steps_begin_and_end_while_the_server_hangs(mount, torch, engine):
+    folder, server = mount(mounts.remote())
+    with driven("-o", folder / "run.tape", "--steps", "2:4", "--engine", engine) as job:
+        job.ask("!import torch")
+        server.send_signal(signal.SIGSTOP)
+        step = "(torch.ones(1).neg(), tapeline.step(), tapeline.is_recording())[2]"
+        assert [job.ask(step) for _ in range(5)] == [False, True, True, False, False]
+        server.send_signal(signal.SIGCONT)
+    trace = tapeline.load(folder / "run.tape")
+    assert column(trace, "select step from spans where name = 'aten::neg' order by 1") == [2, 3]
+    assert not list((folder / "run.tape").glob("*" + SWITCH_SUFFIX))
+    assert "tapeline:" not in job.errors
+
+
+FOLLOW = """
+import time
+ready, tell = os.pipe()
+def follow():
+    for wanted in (True, False):
+        while tapeline.is_recording() != wanted:
+            time.sleep(0.01)
+        os.write(tell, b".")
+"""
+
+
+def test_a_worker_follows_the_steps_on_a_server(mount):
+    folder, _ = mount(mounts.remote())
+    with driven("-o", folder / "run.tape", "--steps", "1:2") as job:
+        job.ask(f"!exec({FOLLOW!r})")
+        job.ask("os.fork() or (follow(), os._exit(0))")
+        assert [job.ask("tapeline.step() or len(os.read(ready, 1))") for _ in range(2)] == [1, 1]
+        assert job.ask("os.wait()[1]") == 0
+
+
 def test_a_long_hang_leaves_a_gap_that_is_counted_and_memory_stays_true(mount, torch):
     folder, server = mount(mounts.remote())
     with driven("-o", folder / "run.tape") as job:

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import signal
 from pathlib import Path
 
 import mounts
@@ -14,12 +15,14 @@ from support import (
     bytes_in,
     codes,
     column,
+    driven,
     execute,
     installed,
     line_of,
     numbers_in,
     rows,
     value,
+    wait_until,
 )
 
 import tapeline
@@ -176,8 +179,10 @@ def test_what_needs_the_native_recorder_is_refused(portable, script, option):
     assert "Linux" in message
 
 
-def test_the_bound_keeps_the_latest_events_and_workers(portable, script, mount):
-    tape = mount(mounts.small_disk(20_000_000)) / "run.tape"
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_the_bound_keeps_the_latest_events_and_workers(portable, script, mount, is_remote):
+    disk = mount(mounts.small_disk(20_000_000))
+    tape = (mount(mounts.remote(folder=disk))[0] if is_remote else disk) / "run.tape"
     program = script("""
         import subprocess, sys, tapeline
         worker = "import tapeline; [tapeline.mark('worker', n={}) for _ in range(8000)]"
@@ -201,3 +206,153 @@ def test_the_bound_keeps_the_latest_events_and_workers(portable, script, mount):
     workers = column(trace, "select distinct args.n::int from marks order by 1")
     dropped = value(trace, "select count from health where code = 'processes_dropped'")
     assert workers == list(range(dropped, 12))
+
+
+@pytest.fixture
+def job_on(environment):
+    def start(folder, *options):
+        launcher = (environment / "bin/tapeline", "run", "-q")
+        return driven("-o", folder / "run.tape", *options, launcher=launcher)
+
+    return start
+
+
+def losses(trace):
+    return rows(trace, "select code, count from health where code != 'no_sampler'")
+
+
+def test_on_a_local_disk_a_kill_loses_no_finished_span(job_on, mount):
+    folder = mount(mounts.small_disk(20_000_000))
+    with job_on(folder) as job:
+        job.ask("items(100), os.kill(os.getpid(), 9)")
+    trace = tapeline.load(folder / "run.tape")
+    assert numbers_in(trace) == list(range(100))
+    assert "spans are kept" in value(trace, "select message from health where code = 'died'")
+
+
+def test_on_a_server_events_arrive_by_themselves_and_a_kill_is_owned_up_to(job_on, mount):
+    folder, _ = mount(mounts.remote("--direct-io"))
+    with job_on(folder) as job:
+        last = job.ask("items(3000)")
+        wait_until(lambda: last in numbers_in(tapeline.load(folder / "run.tape")))
+        job.ask("items(3000), os.kill(os.getpid(), 9)")
+    trace = tapeline.load(folder / "run.tape")
+    numbers = numbers_in(trace)
+    assert numbers == list(range(max(len(numbers), 3000)))
+    assert "may not have reached" in value(trace, "select message from health where code = 'died'")
+
+
+def test_the_program_and_its_forks_go_on_while_the_server_hangs(job_on, mount):
+    folder, server = mount(mounts.remote())
+    (folder / "model.py").write_text("import tapeline\ndef work(): tapeline.mark('model')\n")
+    with job_on(folder, "--steps", "1:2") as job:
+        job.ask(f"!import sys; sys.path.append({str(folder.absolute())!r}); import model")
+        job.ask("!ready, tell = os.pipe()")
+        server.send_signal(signal.SIGSTOP)
+        last = job.ask("tapeline.step(), model.work(), items(5000)")[2]
+        child = "(tapeline.mark('child'), os.write(tell, b'.'), os._exit(0))"
+        assert job.ask(f"len(os.read(ready, 1)) if os.fork() else {child}") == 1
+        assert not job.ask("tapeline.step() or tapeline.is_recording()")
+        server.send_signal(signal.SIGCONT)
+        job.ask("os.wait()")
+    trace = tapeline.load(folder / "run.tape")
+    assert numbers_in(trace) == list(range(last + 1))
+    assert column(trace, "select name from marks order by 1") == ["child", "model"]
+    assert any(b"def work()" in file.read_bytes() for file in (folder / "run.tape").iterdir())
+    assert "stalled" not in codes(trace)
+
+
+def test_a_long_hang_leaves_a_gap_that_is_counted(job_on, mount):
+    folder, server = mount(mounts.remote())
+    with job_on(folder) as job:
+        job.ask("tapeline.step(), tapeline.push('cut')")
+        server.send_signal(signal.SIGSTOP)
+        job.ask("items(3000, padding=50_000), tapeline.pop()")
+        assert not job.ask("tapeline.is_recording()")
+        server.send_signal(signal.SIGCONT)
+        wait_until(lambda: job.ask("tapeline.is_recording()"))
+        last = job.ask("tapeline.step(), items(10), tapeline.step()")[1]
+    trace = tapeline.load(folder / "run.tape")
+    numbers = numbers_in(trace)
+    assert numbers == [*range(len(numbers) - 10), *range(last - 9, last + 1)]
+    assert 1300 < len(numbers) < 2000  # 64 MiB of them
+    assert losses(trace) == [("stalled", 1)]
+    assert column(trace, "select name from spans where not finished") == ["cut"]
+    assert column(trace, "select step from steps") == [0, 2]
+
+
+def test_the_end_gives_up_on_a_server_that_never_answers(environment, mount):
+    folder, server = mount(mounts.remote())
+    with driven(launcher=[environment / "bin/python"]) as job:
+        job.ask(f"!tapeline.start({str(folder / 'run.tape')!r}); items(10)")
+        job.ask("!tapeline.record.portable.writer._PATIENCE_SECONDS = 0.2")
+        server.send_signal(signal.SIGSTOP)
+        assert job.ask("tapeline.stop() and 'returned'") == "returned"
+        server.send_signal(signal.SIGCONT)
+    assert "its filesystem stopped answering" in job.errors
+
+
+@pytest.mark.parametrize("leave", ["os.execv('/bin/true', ['true'])", "os._exit(0)"])
+def test_leaving_without_exit_handlers_loses_no_finished_span(job_on, mount, leave):
+    folder, _ = mount(mounts.remote("--flush-ms", "20"))
+    with job_on(folder) as job:
+        job.ask(f"items(500), {leave}")
+    trace = tapeline.load(folder / "run.tape")
+    assert numbers_in(trace) == list(range(500))
+    assert losses(trace) == [("died", 1)] * ("_exit" in leave)
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_handlers_finalizers_and_threads_record_at_once(portable, script, mount, is_remote):
+    tape = (mount(mounts.remote())[0] if is_remote else Path()) / "run.tape"
+    program = script("""
+        import gc, signal, threading, tapeline
+        handled = []
+        def handle(*_):
+            handled.append(tapeline.mark("signal"))
+            signal.setitimer(signal.ITIMER_REAL, 0.001)
+        class Cycle:
+            def __init__(self): self.me = self
+            def __del__(self): tapeline.mark("finalizer")
+        def work():
+            for _ in range(2000):
+                with tapeline.span("work"):
+                    Cycle()
+        signal.signal(signal.SIGALRM, handle)
+        handle()
+        other = threading.Thread(target=work)
+        other.start(), work(), other.join()
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        gc.collect()
+        print(len(handled), threading.active_count())
+    """)
+    handled, threads = map(int, portable("run", "-q", "-o", tape, program).stdout.split())
+    trace = tapeline.load(tape)
+    assert threads == 1
+    assert rows(trace, "select name, count(*) from marks group by 1 order by 1") == [
+        ("finalizer", 4000),
+        ("signal", handled),
+    ]
+    assert value(trace, "select count(*) from spans where name = 'work'") == 4000
+    assert losses(trace) == []
+
+
+def test_a_signal_that_the_program_waits_for_is_not_taken_by_the_keeper(job_on, mount):
+    with job_on(mount(mounts.remote())[0]) as job:
+        job.ask("!import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])")
+        job.ask("os.kill(os.getpid(), signal.SIGTERM)")
+        assert job.ask("signal.sigwait([signal.SIGTERM])") == signal.SIGTERM
+
+
+def test_where_python_warns_of_threads_a_fork_finds_none_of_tapelines(job_on, mount):
+    folder, _ = mount(mounts.remote())
+    with job_on(folder) as job:
+        job.ask("!from tapeline.record import hidden_thread, portable")
+        job.ask("!portable.keeper.FORK_WARNS_OF_THREADS = True")
+        job.ask("!hidden_thread._SECONDS_BEFORE_FORK = 60")
+        threads = "len(os.listdir('/proc/self/task'))"
+        assert job.ask(threads) == 2
+        assert job.ask(f"tapeline.record.session._before_fork() or {threads}") == 1
+        assert job.ask(f"tapeline.record.session._after_fork_in_parent() or {threads}") == 2
+        last = job.ask("items(10)")
+        wait_until(lambda: last in numbers_in(tapeline.load(folder / "run.tape")))

@@ -42,6 +42,7 @@ class Recording:
         from tapeline.api.reading import load
 
         if session.is_open(self):
+            session.finish_errands()
             return load(self.path)
         self._trace = self._trace or load(self.path)
         return self._trace

@@ -70,6 +70,11 @@ def _parent_death_request() -> Callable[[], object] | None:
 
 
 def _run_on_windows(command: list[str], environment: dict[str, str]) -> int:
+    # Before the program starts, which leaves a kill little time to come between.
+    try:
+        from tapeline.cli.job_object import tied_to_this_process as tied
+    except ImportError:  # a Python without ctypes
+        tied = contextlib.nullcontext  # type: ignore[assignment]
     try:
         program = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
@@ -78,7 +83,8 @@ def _run_on_windows(command: list[str], environment: dict[str, str]) -> int:
     for name in ("SIGINT", "SIGBREAK"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    code = program.wait()
+    with tied(program.pid):
+        code = program.wait()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     return code
 

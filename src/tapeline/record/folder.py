@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from tapeline import system
 from tapeline.errors import ArgumentError, RecordingError
 from tapeline.liveness import is_being_written
+from tapeline.record import notes
 from tapeline.schema.layout import LEDGER_SUFFIX, PROCESS_SUFFIX, SWITCH_SUFFIX, is_tape_file
 from tapeline.system import host_in_file_names
 
@@ -41,6 +42,7 @@ class Existing(enum.Enum):
 @contextlib.contextmanager
 def claim(path: "str | os.PathLike[str]", existing: Existing, remedy: str) -> Iterator[str]:
     """The absolute path of a tape that is ready for new files, and in use while the block lasts."""
+    _sweep()
     path = os.fspath(path)
     if os.path.lexists(path) and not os.path.isdir(path):
         raise RecordingError(f"{path} is a file, and a tape is a folder. Choose another path.")
@@ -97,6 +99,13 @@ def ledger_of(tape: str) -> str:
 
 def unwritable(path: str, error: OSError) -> RecordingError:
     return RecordingError(f"Cannot record to {path}: {error.strerror}. Choose another path.")
+
+
+def _sweep() -> None:
+    with notes.contained("remove what ended processes left"):
+        from tapeline import scratch  # a process that only joins a job does without its imports
+
+        scratch.sweep()
 
 
 def _clear(path: str, existing: Existing, remedy: str) -> None:

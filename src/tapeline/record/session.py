@@ -11,6 +11,7 @@ from tapeline import _native, system
 from tapeline.errors import RecordingError
 from tapeline.record import exits, folder, notes, process, sources
 from tapeline.record.config import Config, engine_of, limit_of, step_range
+from tapeline.record.errands import Errands
 from tapeline.record.hooks import Hook
 from tapeline.record.hooks.groups import group_notes
 from tapeline.record.hooks.loader_spans import batch_links
@@ -38,9 +39,11 @@ class Session:
         self.owner = owner
         self.python = PythonHooks(config)
         self.is_hooked = False
-        self._torch = TorchHooks(config)
+        self._is_remote = not _native.is_local(os.fsencode(tape))
+        self.errands = Errands(self._is_remote)
+        self._torch = TorchHooks(config, self.errands)
         self._lasting: list[Hook] = []  # these stay through a pause
-        self._switch = Switch(tape, config)
+        self._switch = Switch(tape, config, self.errands)
         self.steps = StepCounter(self._on_step, counts_model_calls=config.steps is not None)
         self.file = ""  # this process's, within the tape
         self._leader = ""
@@ -49,16 +52,15 @@ class Session:
         if not engine_of(self.config).writes_tape:
             return self._torch.install("")
         sources.configure(self.config.source)
-        self._is_remote = not _native.is_local(os.fsencode(self.tape))
         _native.hold_watching(True)
         # Before the look, so that no change is missed in between.
         _native.watch([os.fsencode(path) for path in self._switch.paths], _on_switch)
         self._switch.look()
         self._open_file()
-        # The claim is about to end, and the file must be there to take its place.
-        if self.has_claim and (error := _native.flush()):
+        # The file must be there to tell of an early death, and to take the place of a claim.
+        if (error := _native.flush()) and self.has_claim:
             raise folder.unwritable(self.tape, OSError(error, _reason_for(error)))
-        self._lasting = [exits.exit_hooks(self._is_remote), group_notes(), batch_links()]
+        self._lasting = [exits.exit_hooks(self.errands), group_notes(), batch_links()]
         # Where the first steps are left out or dropped, the later ones need their numbers.
         if self.config.steps or limit_of(self.config)[0] in (Limit.JOB_BOUND, Limit.RING):
             self._lasting.append(self.steps)
@@ -74,6 +76,7 @@ class Session:
         self.python.remove()
         self.steps.start_over()
         self.has_claim = False
+        self.errands.continue_in_child()
         self._switch.continue_in_child()
         self._open_file()
         _native.hold_watching(False)
@@ -95,8 +98,11 @@ class Session:
                 self._switch.close()
                 if self.config.steps:
                     notes.describe_process(steps_counted=self.steps.finished)
+                self.errands.finish()
         finally:
             error = _native.stop(at_exit)
+        if error == errno.ETIMEDOUT:
+            self.has_claim = False  # giving it up would wait for ever, and the next job clears it
         if error:
             notes.say(f"recording to {self.tape} stopped early: {_reason_for(error)}.")
 
@@ -220,6 +226,11 @@ def is_open(owner: object) -> bool:
     return _current is not None and _current.owner is owner
 
 
+def finish_errands() -> None:
+    if _current:
+        _current.errands.finish()
+
+
 def note_declared_step() -> None:
     if _current:
         _current.steps.note_declared()
@@ -279,6 +290,8 @@ def _before_fork() -> None:
     # The child would inherit whatever lock these threads held, and Python warns about such forks.
     _native.hold_watching(True)
     _native.stop_sampling()
+    if _current:
+        _current.errands.before_fork()
     _native.hold_keeper(True)
 
 

@@ -4,10 +4,13 @@ Both are small files in the tape, so they reach every process on every host that
 """
 
 import contextlib
+import functools
 import os
+from collections.abc import Callable
 
 from tapeline import system
 from tapeline.record.config import Config, step_range
+from tapeline.record.errands import Errands
 from tapeline.schema.layout import SWITCH_SUFFIX
 
 _WORDS = {True: b"on", False: b"off"}
@@ -16,7 +19,8 @@ _WORDS = {True: b"on", False: b"off"}
 class Switch:
     """This process's view of whether it should be recording."""
 
-    def __init__(self, tape: str, config: Config) -> None:
+    def __init__(self, tape: str, config: Config, errands: Errands) -> None:
+        self._errands = errands
         self._by_command, self._by_steps = _path(tape, "pause"), _path(tape, "steps")
         self._starts_on = not config.paused
         self._steps = step_range(config)
@@ -56,14 +60,19 @@ class Switch:
             return False
         if ((before or 0) in self._steps) != (step in self._steps):
             self._leads, self._led_into_steps = True, step in self._steps
-            with contextlib.suppress(OSError):
-                _write(self._by_steps, step in self._steps)
+            self._tell_followers(functools.partial(_write, is_on=step in self._steps))
         return True
 
     def close(self) -> None:
         if self._leads:
+            self._tell_followers(os.remove)
+
+    def _tell_followers(self, change: Callable[[str], None]) -> None:
+        def errand() -> None:
             with contextlib.suppress(OSError):
-                os.remove(self._by_steps)
+                change(self._by_steps)
+
+        self._errands.run("pass the steps on", errand)
 
     def _is_in_steps(self) -> bool:
         if self._steps is None:

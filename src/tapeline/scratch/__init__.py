@@ -63,7 +63,7 @@ def sweep(folder: str | None = None) -> None:
     """Remove what this user's ended processes left, by default in the temporary folder."""
     with contextlib.suppress(OSError):
         # Elsewhere, one that is not hidden is a copy that somebody wanted.
-        start, folder = "." if folder else "", folder or tempfile.gettempdir()
+        start, folder = "." if folder else "", folder or _temporary_folder()
         for name in os.listdir(folder):
             if not (name.startswith(start) and _NAME.fullmatch(name)):
                 continue
@@ -144,6 +144,15 @@ def _at_multiprocessing_exit(owner: object, action: Callable[[], object]) -> Non
     """That comes after its children have ended, and also in one of them, which skips atexit."""
     if util := sys.modules.get("multiprocessing.util"):
         util.Finalize(owner, action, exitpriority=-sys.maxsize)
+
+
+def _temporary_folder() -> str:
+    """`tempfile` would remember its answer, and the program may yet set TMPDIR."""
+    chosen = tempfile.tempdir
+    try:
+        return tempfile.gettempdir()
+    finally:
+        tempfile.tempdir = chosen
 
 
 def _link_to(folder: str) -> str:

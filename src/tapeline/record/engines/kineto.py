@@ -5,6 +5,7 @@ this: torch keeps every event in memory, and only the profiled thread can stop i
 """
 
 import contextlib
+import errno
 import os
 import sys
 import threading
@@ -20,6 +21,8 @@ from tapeline.errors import RecordingError
 from tapeline.record import notes
 from tapeline.record.config import Config
 from tapeline.record.engines import kineto_file
+from tapeline.record.errands import Errands
+from tapeline.record.hidden_thread import is_on_hidden_thread
 from tapeline.record.patches import Patches
 from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import FORWARDED_SPAN, KINETO_SUFFIX, PROCESS_SUFFIX
@@ -38,14 +41,16 @@ _OTHER_THREAD = (
 class KinetoEngine:
     """Runs from when it is made. Raises RecordingError if it cannot."""
 
-    def __init__(self, torch: ModuleType, config: Config, patches: Patches, file: str) -> None:
+    def __init__(
+        self, torch: ModuleType, config: Config, patches: Patches, file: str, errands: Errands
+    ) -> None:
         if torch.autograd._profiler_enabled():
             raise RecordingError(_TAKEN)
         if config.steps and isinstance(threading.current_thread(), threading._DummyThread):
             # This is the thread that watches the switch, and torch would profile it alone.
             raise RecordingError("The Kineto engine cannot follow the steps of another process.")
         self.can_pause = False  # a second profile would replace the first
-        self._torch = torch
+        self._torch, self._errands = torch, errands
         self._path = file.removesuffix(PROCESS_SUFFIX) + KINETO_SUFFIX
         self._open_ranges: weakref.WeakSet[Any] = weakref.WeakSet()
         self._has_muted_torch = False
@@ -111,11 +116,9 @@ class KinetoEngine:
         if not self._can_stop():
             self._abandon()
             return _report_loss(_OTHER_THREAD)
-        with notes.contained("save torch's profile"):
-            try:
-                self._save(kineto_file.without_values(self._stop_and_export()))
-            except OSError as error:
-                _report_loss(f"Could not save them: {error.strerror}.")
+        with notes.contained("save torch's profile"), _reporting_loss():
+            profile = kineto_file.without_values(self._stop_and_export())
+            self._errands.run("save torch's profile", lambda: self._save(profile))
 
     def _stop_and_export(self) -> str:
         profiler = self._leave()
@@ -133,8 +136,13 @@ class KinetoEngine:
                 profiler.profiler = None
 
     def _save(self, profile: bytearray) -> None:
+        # Nobody waits for this, so it outlasts a server that is silent for a while.
+        while is_on_hidden_thread() and _native.flush() == errno.ETIMEDOUT:
+            pass
         if _native.reserve_room(len(profile)):
-            return kineto_file.write(self._path, profile)
+            with _reporting_loss():
+                kineto_file.write(self._path, profile)
+            return
         _report_loss(
             f"The tape has no room for their {len(profile) / 1e6:,.1f} MB. "
             "Record fewer with --steps, or pass --max-size unlimited."
@@ -184,6 +192,14 @@ def _options(torch: ModuleType, config: Config) -> dict[str, Any]:
 
 def _report_loss(reason: str) -> None:
     notes.report(HealthCode.NO_OPERATORS, f"Operators are missing. {reason}", aloud=True)
+
+
+@contextlib.contextmanager
+def _reporting_loss() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        _report_loss(f"Could not save them: {error.strerror}.")
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from tapeline.record.engines.kineto import KinetoEngine
 from tapeline.record.engines.native import NativeEngine, know_modules
 from tapeline.record.engines.nvtx import NvtxHooks
 from tapeline.record.engines.phase_spans import PhaseSpans
+from tapeline.record.errands import Errands
 from tapeline.record.hooks import compiler_spans
 from tapeline.record.hooks.gpu import GpuHooks
 from tapeline.record.patches import Patches
@@ -25,8 +26,8 @@ _BY_KINETO = "torch's own profiler can record a few steps: --engine kineto --ste
 class TorchHooks:
     """Starts the engine and the other hooks on torch, once the program has imported it."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, errands: Errands) -> None:
+        self._config, self._errands = config, errands
         self._patches = Patches()
         self._file = ""
         self._engine = engine_of(config)
@@ -97,4 +98,4 @@ class TorchHooks:
     def _start_engine(self, torch: ModuleType) -> Attachment:
         if self._engine.uses_shim:
             return NativeEngine(torch, self._config, self._gpu)
-        return KinetoEngine(torch, self._config, self._patches, self._file)
+        return KinetoEngine(torch, self._config, self._patches, self._file, self._errands)

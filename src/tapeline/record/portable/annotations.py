@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
+from tapeline.record.hidden_thread import is_on_hidden_thread
 from tapeline.record.portable.chunks import now
 from tapeline.record.portable.tape import CodeSettings, PortableTape
 from tapeline.schema.health import HealthCode
-from tapeline.schema.layout import ChunkKind, LabelKind, NoteKind
+from tapeline.schema.layout import ChunkKind, LabelKind, Loss, NoteKind
 
 _SPAN = struct.Struct("<qqqQIII")
 _OPEN_SPAN = struct.Struct("<qqq16xII80x")
@@ -161,7 +162,21 @@ def count_steps(finished: int) -> None:
 
 def is_recording() -> bool:
     """Whether this process is being recorded."""
-    return state.tape is not None and not state.is_paused and not state.tape.error
+    tape = state.tape
+    return tape is not None and not state.is_paused and not tape.writer.error and _keeps_up(tape)
+
+
+def _keeps_up(tape: PortableTape) -> bool:
+    """Pause while too much waits to be written, so that readers know of the gap."""
+    if tape.is_stalled:
+        if tape.writer.has_caught_up:
+            tape.note(NoteKind.RESUME, (now(),))
+            tape.is_stalled = False
+    elif tape.writer.is_behind and not tape.is_stalled:  # another thread may have come between
+        tape.is_stalled = True
+        tape.writer.tell(lambda file: file.count(Loss.STALL))
+        begin_gap(tape)
+    return not tape.is_stalled
 
 
 def on_collection(phase: str, info: dict[str, int]) -> None:
@@ -176,7 +191,9 @@ def _tape_with_lane() -> PortableTape | None:
     tape = state.tape if is_recording() else None
     if tape and _thread.tape is not tape:
         _thread.tape, _thread.lane, tid = tape, next(_lanes), threading.get_native_id()
-        tape.note(NoteKind.THREAD, (tid, now(), _thread.lane), threading.current_thread().name)
+        # A collection can happen on the keeper, which `threading` must not learn of.
+        name = "tapeline" if is_on_hidden_thread() else threading.current_thread().name
+        tape.note(NoteKind.THREAD, (tid, now(), _thread.lane), name)
         tape.append(ChunkKind.OPEN_SPANS, _thread.lane, bytes(_OPEN_SPAN.size), is_lasting=True)
     return tape
 
@@ -258,9 +275,8 @@ def _end(entry: _Entry) -> None:
     if entry.forwarded:
         with contextlib.suppress(Exception):
             entry.forwarded.__exit__(None, None, None)
-    if entry not in _open:
+    if not _take_open(entry):
         return
-    _open.discard(entry)
     end = max(now(), entry.start)
     duration = end - entry.start
     if entry.open_children:
@@ -282,8 +298,21 @@ def _point(kind: LabelKind, name: str, args: dict[str, object], value: float) ->
         tape.append(ChunkKind.POINTS, _thread.lane, record)
 
 
+def _take_open(entry: _Entry) -> bool:
+    """True only once, though one thread ends it while another pauses."""
+    try:
+        _open.remove(entry)
+    except KeyError:
+        return False
+    return True
+
+
+def begin_gap(tape: PortableTape) -> None:
+    leave_open_spans()
+    tape.note(NoteKind.PAUSE, (now(),))
+
+
 def leave_open_spans() -> None:
-    while _open:
-        one = _open.pop()
+    for one in filter(_take_open, _open.copy()):
         slot = _OPEN_SPAN.pack(one.start, one.parent_start, one.covered, one.label(), one.stack)
         one.tape.append(ChunkKind.OPEN_SPANS, one.lane, slot, is_lasting=True)

@@ -1,18 +1,20 @@
 """Starts and stops the tape, and turns down what only the native recorder can do."""
 
-import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
 
 from tapeline import system
-from tapeline.record.portable.annotations import leave_open_spans, state
-from tapeline.record.portable.chunks import now
+from tapeline.record.portable.annotations import begin_gap, leave_open_spans, state
+from tapeline.record.portable.chunks import ChunkFile, now, take_anchor
+from tapeline.record.portable.disks import is_local as is_local
 from tapeline.record.portable.room import Room
 from tapeline.record.portable.tape import PortableTape
-from tapeline.schema.layout import FileState, Limit, NoteKind
+from tapeline.schema.layout import FileState, Limit, NoteKind, Origin
 
 IS_NATIVE = KNOWS_FRAMES = USES_CPU_COUNTER = 0
+
+_closers: list[Callable[[], None]] = []  # of files that a fork has inherited
 
 
 def start(
@@ -26,9 +28,17 @@ def start(
     is_paused: bool,
     /,
 ) -> None:
-    tape = PortableTape(
-        path, Room(os.fsdecode(path), os.fsdecode(ledger), limit == Limit.UNLIMITED)
-    )
+    begun = take_anchor()
+
+    def open_file() -> ChunkFile:
+        while _closers:
+            _closers.pop()()
+        room = Room(os.fsdecode(path), os.fsdecode(ledger), limit == Limit.UNLIMITED)
+        return ChunkFile(path, room, begun, is_copied=is_remote)
+
+    tape = PortableTape(path, open_file, is_remote)
+    if not is_remote and (error := tape.writer.error):
+        raise OSError(error, os.strerror(error))
     state.tape, state.has_stacks, state.is_paused = tape, stacks, False
     if is_paused:
         state.is_paused = True
@@ -40,24 +50,31 @@ def stop(at_exit: bool, /) -> int:
     if not tape:
         return 0
     leave_open_spans()
-    with contextlib.suppress(OSError):
-        tape.define_profiled_files(state.code_settings)
-        tape.close(FileState.EXITED if at_exit else FileState.STOPPED)
-    return tape.error
+    return tape.close(FileState.EXITED if at_exit else FileState.STOPPED, state.code_settings)
+
+
+def flush() -> int:
+    return state.tape.writer.flush() if state.tape else 0
+
+
+def hold_keeper(held: bool, /) -> None:
+    if state.tape:
+        state.tape.writer.hold_keeper(held)
 
 
 def pause() -> None:
     if state.tape and not state.is_paused:
         state.is_paused = True
-        leave_open_spans()
-        state.tape.note(NoteKind.PAUSE, (now(),))
+        begin_gap(state.tape)
 
 
 def resume() -> bool:
     if state.tape and state.is_paused:
-        state.tape.note(NoteKind.RESUME, (now(),))
+        if not state.tape.is_stalled:
+            state.tape.note(NoteKind.RESUME, (now(),))
         state.is_paused = False
-    return bool(state.tape and not state.tape.error)
+    # Also during a stall: the hooks must be there when it ends, which nothing here announces.
+    return bool(state.tape and not state.tape.writer.error)
 
 
 def note(kind: int, number: int, first: str, second: str, /) -> None:
@@ -80,20 +97,20 @@ def set_code_origins(prefixes: dict[str, int], store_source: bool, /) -> None:
 
 
 def is_source_missing(file: str, /) -> bool:
-    return bool(state.tape and file in state.tape.files and not os.path.exists(file))
+    tape = state.tape
+    return bool(tape and tape.files.get(file) == Origin.USER and file not in tape.sources.found)
 
 
 def expect_exit(is_expected: bool, /) -> None:
-    if state.tape:
-        state.tape.expect_exit(is_expected)
+    if state.tape and is_expected:
+        state.tape.writer.tell(lambda file: file.set_state(FileState.EXITED))
+        flush()
+    elif state.tape:
+        state.tape.writer.tell(lambda file: file.set_state(FileState.RECORDING))
 
 
 def reserve_room(count: int, /) -> bool:
     return bool(state.tape and state.tape.reserve_beside(count))
-
-
-def is_local(path: bytes, /) -> bool:
-    return True
 
 
 def is_first_interpreter() -> bool:
@@ -102,7 +119,7 @@ def is_first_interpreter() -> bool:
 
 def take_unchecked_sources() -> list[tuple[str, bytes, dict[int, str]]]:
     if state.tape:
-        state.tape.sources.report_reloaded()
+        state.tape.sources.store_arrived()
     return []
 
 
@@ -114,14 +131,14 @@ def _absent(*arguments: object) -> None:
     pass
 
 
-can_sample = start_sampling = stop_sampling = watch = hold_watching = hold_keeper = flush = _absent
+can_sample = start_sampling = stop_sampling = watch = hold_watching = _absent
 detach_torch = end_optimizer_step = has_nvtx = stop_nvtx = has_nvidia_driver = _absent
 time_device = stop_timing = watch_cuda_memory = watch_sources = _absent
 
 
 def _forget_parent() -> None:
     if state.tape:
-        state.tape.abandon()
+        _closers.append(state.tape.writer.abandon())
     state.tape = None
 
 

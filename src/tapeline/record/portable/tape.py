@@ -1,61 +1,44 @@
 """A process's notes and records, where the native recorder is not built."""
 
 import contextlib
+import errno
+import functools
 import inspect
 import itertools
 import os
 import re
 import struct
 import sys
-import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 
-from tapeline.record.portable.chunks import ChunkFile
-from tapeline.record.portable.room import Room
+from tapeline.record.portable.chunks import ChunkFile, Stream
 from tapeline.record.portable.sources import Sources
+from tapeline.record.portable.writer import Writer
 from tapeline.schema import layout
 from tapeline.schema.layout import NOTE_HEADER, ChunkKind, FileState, NoteKind, Origin
 
 CodeSettings = tuple[dict[str, int], bool]  # each path prefix's origin, and whether to store source
 _MOST_DEFINED = 100_000
+_stream = functools.lru_cache(1024)(Stream)
 
 
 class PortableTape:
-    """One process's file, written by the program's own threads."""
+    """What goes into one process's file."""
 
-    def __init__(self, path: bytes, room: Room) -> None:
-        self._path, self._room = path, room
-        self.error = 0
+    def __init__(self, path: bytes, open_file: Callable[[], ChunkFile], is_remote: bool) -> None:
+        self._path = path
+        self.is_stalled = False
         self.files: dict[str, int] = {}  # those that events point at, and their origins
-        self.sources = Sources(self.note)
-        self._chunks = ChunkFile(path, room)
-        # Re-entrant, because a signal handler or a finalizer can record in the middle of a write.
-        self._lock = threading.RLock()
-        self._is_writing = False
-        self._pending: list[tuple[int, int, bytes, bool]] = []
         self._ids = itertools.count(1)
         self._defined: dict[object, int] = {}
         self._labels: dict[object, int] = {}
+        self.writer = Writer(open_file, is_remote, on_seam=self._labels.clear)
+        self.sources = Sources(self.note, self.writer)
 
     def append(self, kind: ChunkKind, lane: int, record: bytes, is_lasting: bool = False) -> None:
-        with self._lock:
-            self._pending.append((kind, lane, record, is_lasting))
-            if self._is_writing:
-                return
-            self._is_writing, stretch = True, self._chunks.stretch
-            try:
-                while self._pending and not self._chunks.file.closed:
-                    self._chunks.write(*self._pending.pop(0))
-            except OSError as error:
-                self.error = error.errno or 1
-                self.close(FileState.FAILED)
-            finally:
-                self._is_writing = False
-                self._pending.clear()
-            if self._chunks.stretch is not stretch:
-                self._labels.clear()
+        self.writer.put(_stream(kind, lane, is_lasting), record)
 
     def note(self, kind: NoteKind, numbers: Sequence[int], *texts: str | bytes) -> None:
         """Only labels are ever dropped. The rest grows with the program, and not with its run."""
@@ -80,16 +63,30 @@ class PortableTape:
         return identifier
 
     def reserve_beside(self, count: int) -> bool:
-        return self._room.make(self._chunks.size, count)
+        answers: list[bool] = []
+        self.writer.ask(lambda file: answers.append(file.reserve_beside(count)))
+        return any(answers)
 
     def define_stack(self, innermost: FrameType, settings: CodeSettings) -> int:
         stack = 0
         for frame, line in reversed(list(traceback.walk_stack(innermost))):
             code = frame.f_code
             stack = self._define_frame(stack, code.co_filename, code.co_qualname, line, settings)
+        self.sources.store_arrived()
         return stack
 
-    def define_profiled_files(self, settings: CodeSettings) -> None:
+    def close(self, state: FileState, settings: CodeSettings) -> int:
+        """Return 0 or an errno."""
+        # Only with a server that answers, since these read files on this thread.
+        if not (error := self.writer.flush()):
+            self._define_profiled_files(settings)
+            error = self.writer.flush()
+        if not error:
+            self.sources.store_arrived()
+            self.sources.report_reloaded()
+        return self.writer.close(state, waits=error != errno.ETIMEDOUT)
+
+    def _define_profiled_files(self, settings: CodeSettings) -> None:
         """torch's profile has only the end of each path, and no source."""
         profile = self._path.removesuffix(layout.PROCESS_SUFFIX.encode())
         with (
@@ -110,23 +107,11 @@ class PortableTape:
         if file not in self.files:
             self.files[file] = _origin_of(file, settings[0])
             if self.files[file] == Origin.USER and settings[1]:
-                self.sources.store(file)
+                self.sources.fetch(file)
         if self.files[file] == Origin.TAPELINE:
             return caller
         code = self.define(NoteKind.CODE, (0, self.files[file]), stored, function)
         return self.define(NoteKind.FRAME, (caller, code, line or 0, 0))
-
-    def close(self, state: FileState) -> None:
-        with self._lock, contextlib.suppress(OSError, ValueError), self._chunks.file:
-            self._chunks.write_header(state, self.error)
-
-    def expect_exit(self, is_expected: bool) -> None:
-        with self._lock, contextlib.suppress(OSError, ValueError):
-            self._chunks.write_header(FileState.EXITED if is_expected else FileState.RECORDING)
-
-    def abandon(self) -> None:
-        """In a forked child, which shares the parent's position in the file."""
-        self._chunks.file.close()
 
 
 def _origin_of(file: str, prefixes: dict[str, int]) -> int:
