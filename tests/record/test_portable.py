@@ -80,6 +80,17 @@ def test_source_is_masked_and_is_what_ran(portable, script):
     assert message.startswith("No source is shown for model.py: the text is not")
 
 
+def test_source_is_checked_quietly_in_a_program_that_has_not_imported_warnings(portable, script):
+    program = script("""
+        import os, sys, tapeline
+        assert "warnings" not in sys.modules and sys is not 1
+        os.utime(__file__)
+        tapeline.mark("after a change")
+    """)
+    assert portable("run", "-q", "-o", "run.tape", program).stderr.count("SyntaxWarning") == 1
+    assert any(b"os.utime" in file.read_bytes() for file in Path("run.tape").iterdir())
+
+
 def test_operators_come_from_torchs_profiler(portable, script):
     program = script("""
         import torch, tapeline
@@ -349,10 +360,10 @@ def test_where_python_warns_of_threads_a_fork_finds_none_of_tapelines(job_on, mo
     with job_on(folder) as job:
         job.ask("!from tapeline.record import hidden_thread, portable")
         job.ask("!portable.keeper.FORK_WARNS_OF_THREADS = True")
-        job.ask("!hidden_thread._SECONDS_BEFORE_FORK = 60")
+        job.ask("!hidden_thread._SECONDS_BEFORE_FORK = 60; import gc; gc.disable()")
         threads = "len(os.listdir('/proc/self/task'))"
         assert job.ask(threads) == 2
         assert job.ask(f"tapeline.record.session._before_fork() or {threads}") == 1
-        assert job.ask(f"tapeline.record.session._after_fork_in_parent() or {threads}") == 2
+        assert job.ask(f"tapeline.record.session._after_fork_in_parent() or {threads}") == 1
         last = job.ask("items(10)")
         wait_until(lambda: last in numbers_in(tapeline.load(folder / "run.tape")))

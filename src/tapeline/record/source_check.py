@@ -7,7 +7,6 @@ import os
 import sys
 import time
 import traceback
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
@@ -42,8 +41,10 @@ def is_unchanged(file: str) -> bool:
 
 def compiled_from(text: str | bytes) -> set[CodeType]:
     """Code objects are equal if their instructions, constants, names, lines and columns are."""
+    import warnings  # only now: it must be in sys.modules, which start-up has taken it out of
+
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(module=warnings, action="ignore"):
             return set(_with_nested(compile(text, "<source>", "exec", dont_inherit=True)))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return set()

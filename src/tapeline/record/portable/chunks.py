@@ -65,7 +65,7 @@ class ChunkFile:
 
     def __init__(self, path: bytes, room: Room, start: Anchor, is_copied: bool) -> None:
         self.size = _PAGE
-        self.writes = self._synced_writes = 0
+        self.written_at = self._synced_at = 0  # ticks
         self._room = room
         self._stretch = _Stretch(0)  # names must be defined anew in each
         self._stretches = collections.deque([self._stretch])
@@ -89,7 +89,7 @@ class ChunkFile:
 
     @property
     def has_news(self) -> bool:
-        return self.writes != self._synced_writes
+        return self.written_at != self._synced_at
 
     @property
     def needs_seam(self) -> bool:
@@ -143,7 +143,7 @@ class ChunkFile:
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # not every filesystem can
                 raise
-        self._synced_writes = self.writes
+        self._synced_at = self.written_at
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -189,4 +189,4 @@ class ChunkFile:
         self._file.seek(offset)
         while data:
             data = data[self._file.write(data) :]
-        self.writes += 1
+        self.written_at = now()

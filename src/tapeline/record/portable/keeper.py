@@ -10,7 +10,7 @@ _INTERVAL_SECONDS = 0.02  # as in docs/limits.md
 
 
 class Keeper:
-    """Does a round of work at once, and then at each interval."""
+    """Does a round of work at once, then at each interval, and a last one when told to stop."""
 
     def __init__(self, do_round: Callable[[], None]) -> None:
         self._do_round = do_round
@@ -46,8 +46,11 @@ class Keeper:
             self._asleep.release()
 
     def _run(self) -> None:
-        while self._goes_on():
+        while True:
+            is_last = not self.is_wanted
             self._do_round()
+            if is_last and not self._goes_on():
+                return
             self._asleep.acquire(timeout=_INTERVAL_SECONDS)
 
     def _goes_on(self) -> bool:

@@ -23,6 +23,8 @@ _POLL_SECONDS = 0.05
 _SYNC_SECONDS = 1
 _BYTES_AROUND_RECORD = 160  # Python's, while it waits
 _MOST_RECORDS_AT_ONCE = 50_000
+_RECORDS_BETWEEN_TURNS = 32
+_ANSWERING_NS = 100_000_000
 
 Task = Callable[[ChunkFile], object]
 
@@ -45,13 +47,12 @@ class Writer:
         self._file: ChunkFile | None = None
         self._queue: collections.deque[tuple[Stream, bytes] | _Request] = collections.deque()
         self._waiting_bytes = self._bytes_since_seam = 0
-        self._has_ended = self._is_writing = False
+        self._has_ended = self._is_writing = self._is_held = False
         # Re-entrant, because a signal handler or a finalizer can record in the middle of a write.
         self._lock = threading.RLock()
         self._next_sync = 0.0
         self._keeper = Keeper(self._do_round)
-        self.hold_keeper(False)
-        self._write_if_local()
+        self._get_written()
 
     @property
     def is_behind(self) -> bool:
@@ -70,30 +71,31 @@ class Writer:
         self._bytes_since_seam += size
         if self._bytes_since_seam > bytes_in_stretch(self._file.size if self._file else 0) // 2:
             self._make_seam()
-        self._write_if_local()
+        self._get_written()
 
     def tell(self, task: Task) -> None:
         """Have it done after all that was put so far."""
         if not self._has_ended:
             self._queue.append(_Request(task))
-            self._write_if_local()
+            self._get_written()
 
     def ask(self, task: Task) -> int:
         """As `tell`, and wait for as long as the server answers. Return 0 or an errno."""
         if self._has_ended:
             return self.error
         self._queue.append(request := _Request(task))
+        self._get_written()
         self._keeper.hurry()
         # In polls, since the clock runs on while the process is stopped.
-        silent_polls, answers = 0, 0
+        silent_polls = latest = 0
         while silent_polls * _POLL_SECONDS < _PATIENCE_SECONDS:
             if not self._keeper.is_running or self._keeper.is_current:
                 self._write_all()
                 return self.error
             if request.is_pending.acquire(timeout=_POLL_SECONDS) or self._has_ended:
                 return self.error
-            before, answers = answers, self._file.writes if self._file else 0
-            silent_polls = silent_polls + 1 if answers == before else 0
+            before, latest = latest, self._file.written_at if self._file else 0
+            silent_polls = silent_polls + 1 if latest == before else 0
         return errno.ETIMEDOUT
 
     def flush(self) -> int:
@@ -114,10 +116,10 @@ class Writer:
         return errno.ETIMEDOUT
 
     def hold_keeper(self, held: bool) -> None:
+        """It returns with the next record: Python 3.13.0 counts threads after the fork's hooks."""
+        self._is_held = held
         if held:
             self._keeper.stop_for_fork()
-        elif self._is_remote and not self._has_ended:
-            self._keeper.start()
 
     def abandon(self) -> Callable[[], None]:
         """In a forked child. What it returns closes the parent's file, and may wait for that."""
@@ -132,9 +134,18 @@ class Writer:
         ticks.append(now())
         self._on_seam()
 
-    def _write_if_local(self) -> None:
+    def _get_written(self) -> None:
         if not self._is_remote:
             self._write_all()
+        elif not (self._keeper.is_wanted or self._is_held or self._has_ended):
+            self._keeper.start()
+        elif len(self._queue) % _RECORDS_BETWEEN_TURNS == 0 and self._keeper_lacks_turns():
+            time.sleep(0)
+
+    def _keeper_lacks_turns(self) -> bool:
+        """After each system call it waits 5 ms for the GIL, unless a thread lets go of that."""
+        is_answering = self._file is not None and now() - self._file.written_at < _ANSWERING_NS
+        return is_answering and self._waiting_bytes > _MOST_WAITING_BYTES // 64
 
     def _do_round(self) -> None:
         # Other hosts see only what the server has, and a full disk shows no sooner.
@@ -152,8 +163,6 @@ class Writer:
                 self._file = file = self._file or self._open_file()
                 while self._queue and not self._has_ended:
                     self._write_some(file)
-                    if self._keeper.is_current and not self._keeper.is_wanted:
-                        return
                 self._waiting_bytes = 0  # without the GIL, threads can lose each other's sums
             except Exception as error:
                 self._meet(error)
