@@ -10,13 +10,8 @@ namespace {
 
 using detail::thread_state;
 
-// Some tens of microseconds. Longer is an interruption or a new chunk, which is timed on its own.
+// Some tens of microseconds. Longer is an interruption.
 constexpr Tick kLongestHook = 1 << 16;
-
-uint64_t definitions() {
-  const Lane* lane = current_lane();
-  return lane ? lane->definitions() : 0;
-}
 
 }  // namespace
 
@@ -29,7 +24,9 @@ int Stopwatch::time(RecorderTask task, void (*body)(void*), void* argument) {
 }
 
 [[gnu::noinline]] void Stopwatch::start() {
-  definitions_ = definitions();
+  const Lane* lane = current_lane();
+  definitions_ = lane ? lane->definitions() : 0;
+  chunks_ = lane ? lane->tape().chunks_added() : 0;
   // A timing takes microseconds, so they grow rare. Uneven gaps keep out of step with a loop.
   thread_state.widest_gap = std::min(thread_state.widest_gap + 32, 8192);
   thread_state.hooks_until_timed = mix(now(), uint64_t{0}) % thread_state.widest_gap;
@@ -41,6 +38,8 @@ int Stopwatch::time(RecorderTask task, void (*body)(void*), void* argument) {
 [[gnu::noinline]] void Stopwatch::stop(Tick ticks) {
   Lane* lane = current_lane();
   if (!lane || ticks > kLongestHook || clock_cost_ > kLongestHook) return;
+  // A new chunk is timed on its own, and would outweigh hundreds of other timings here.
+  if (lane->tape().chunks_added() != chunks_) return;
   // A name or stack is defined in the first step alone, but a span's arguments may be new each
   // time.
   if (task_ != RecorderTask::kBeginSpan && lane->definitions() != definitions_) return;

@@ -30,7 +30,7 @@ class Stopwatch {
 
   Tick start_ = 0;
   Tick clock_cost_;
-  uint64_t definitions_;
+  uint64_t definitions_, chunks_;
   const RecorderTask task_;
 };
 

@@ -36,6 +36,7 @@ class Tape final : public Keeper::Work, public std::enable_shared_from_this<Tape
   bool add_chunk(const std::shared_ptr<Chunk>& chunk, size_t needed, size_t wanted);
   void release(Chunk& chunk);
   void count(Loss loss);
+  uint64_t chunks_added() const { return chunks_; }
   void add_cost(RecorderTask task, Cost cost);
   // Whether the job has room for a file of this size beside this one. If so, it is booked.
   bool reserve_beside(uint64_t bytes);

@@ -28,7 +28,6 @@ std::atomic<bool> with_shapes{false}, with_memory{false};
 struct ThreadState {
   int optimizer_steps_open;
   int calls_until_timed;
-  bool times_second_rehearsal;
 };
 thread_local constinit ThreadState thread_state{};
 
@@ -154,9 +153,9 @@ Context begin_range(const RecordFunction& function, TorchEvent event) {
     rehearse_callback(call.function);
     call.context = begin(call.function, thread_state);
   };
-  // In the caches, torch's code is warmer than a rehearsal's first run and colder than its second.
-  thread_state.times_second_rehearsal ^= true;
-  if (thread_state.times_second_rehearsal) rehearse_callback(function);
+  // Torch's own code runs at every operator. The rehearsal's runs too seldom to stay in the caches,
+  // so that its first run takes several times as long.
+  rehearse_callback(function);
   thread_state.calls_until_timed = host->time(RecorderTask::kBeginOperator, body, &call);
   return std::move(call.context);
 }

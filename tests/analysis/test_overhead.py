@@ -9,6 +9,7 @@ from support import record
 
 import tapeline
 from tapeline.events import Frame, Label, Process
+from tapeline.schema.file_header import Header
 from tapeline.schema.layout import FILE_HEADER, Origin, RecorderTask
 
 US = 1000
@@ -97,6 +98,19 @@ def test_a_slow_hook_is_timed_as_it_really_runs():
     each_ns = recording.trace.summary().data["overhead"]["events"][0]["each_ns"]
     # Nearly all of the loop is the hook, which reads the argument.
     assert max(3 * US, whole_ns / 3) < each_ns < 2 * whole_ns
+
+
+def test_a_hook_that_opens_a_chunk_is_not_timed_as_well_as_the_chunk(tmp_path):
+    # A thread's first hook is always timed, and here it has to open a chunk.
+    for _ in range(100):
+        with tapeline.profile("run.tape", force=True, sample=False, stacks=False, memory=False):
+            tapeline.mark("a lane")
+            tapeline.push("first")
+        (file,) = tmp_path.glob("run.tape/*.tapeline")
+        tapeline.pop()
+        costs = Header.unpack(file.read_bytes()).costs
+        assert costs[RecorderTask.BEGIN_SPAN] == (0, 0)
+        assert costs[RecorderTask.ADD_CHUNK][1] > 0
 
 
 def test_timings_that_are_absent_or_damaged_give_no_estimate(tmp_path):
