@@ -47,7 +47,8 @@ def call_ns() -> int:
 @functools.cache
 def line_ns() -> int:
     """Only the user's lines are counted, so these pose as such, and are counted in memory."""
-    source = f"def work():\n for _ in range({_EVENTS // 2}):\n  pass"
+    # With some work in the line: tracing slows each of its instructions too.
+    source = f"def work():\n for number in range({_EVENTS // 2}):\n  _ = number + 1"
     names: dict[str, Any] = {}
     exec(compile(source, "/rehearsal.py", "exec"), names)
     return _added_ns(names["work"], lambda: _native.trace_lines(False), _native.untrace_lines)
