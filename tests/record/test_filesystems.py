@@ -168,6 +168,24 @@ def test_a_long_hang_leaves_a_gap_that_is_counted_and_memory_stays_true(mount, t
     assert column(trace, "select bytes from allocations where free_ns is null") == [222_222]
 
 
+def test_a_pool_worker_that_is_ended_may_have_lost_its_last_task(mount, script):
+    folder, _ = mount(mounts.remote())
+    program = script("""
+        import multiprocessing, time, tapeline
+        def task(started):
+            tapeline._native.flush()
+            started.send(None)
+            time.sleep(600)
+        started, waiting = multiprocessing.Pipe()
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply_async(task, [started])
+            waiting.recv()
+    """)
+    cli("run", "-q", "-o", folder / "run.tape", program)
+    died = "select message from health where code = 'died'"
+    assert "may not have reached" in value(tapeline.load(folder / "run.tape"), died)
+
+
 def test_a_recording_can_be_read_by_its_own_program(mount):
     folder, _ = mount(mounts.remote("--flush-ms", "20"))
     with tapeline.profile(folder / "run.tape") as recording:

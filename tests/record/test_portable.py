@@ -26,6 +26,8 @@ from support import (
 )
 
 import tapeline
+from tapeline.schema.file_header import Header
+from tapeline.schema.layout import FileState
 
 # What Python lacks on each. torch's Linux build needs the rest of what Windows lacks.
 IMITATION = """
@@ -346,6 +348,21 @@ def test_handlers_finalizers_and_threads_record_at_once(portable, script, mount,
     ]
     assert value(trace, "select count(*) from spans where name = 'work'") == 4000
     assert losses(trace) == []
+
+
+def test_a_signal_handler_can_stop_the_recording_in_the_middle_of_a_write(environment, script):
+    program = script("""
+        import signal, tapeline
+        signal.signal(signal.SIGALRM, lambda *_: tapeline.stop())
+        for number in range(100):
+            tapeline.start(f"{number}.tape", stacks=False, source=False)
+            signal.setitimer(signal.ITIMER_REAL, 0.001)
+            while tapeline.is_recording():
+                tapeline.mark("busy")
+    """)
+    assert execute(environment / "bin/python", program).stderr == ""
+    files = Path().glob("*.tape/*.tapeline")
+    assert [Header.unpack(file.read_bytes()).state for file in files] == [FileState.STOPPED] * 100
 
 
 def test_a_signal_that_the_program_waits_for_is_not_taken_by_the_keeper(job_on, mount):

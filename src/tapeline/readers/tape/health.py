@@ -58,9 +58,14 @@ def health_of(
     file: TapeFile, definitions: Definitions, windows: Windows
 ) -> Iterator[tuple[str, int, str]]:
     has_events = file.latest or file.count(ChunkKind.SAMPLES)
+    # A pool ends its workers straight after their last task, which may not be copied by then.
+    may_lack_tasks = file.flags & FileFlag.IS_COPIED and definitions.process.get("pool")
+    is_worth_telling = (may_lack_tasks and not file.is_live) or (
+        has_events and not _was_dismissed(file, definitions)
+    )
     if file.is_live and has_events:
         yield HealthCode.LIVE, 1, "Still recording: this is what it had written so far."
-    elif file.state == FileState.RECORDING and has_events and not _was_dismissed(file, definitions):
+    elif file.state == FileState.RECORDING and is_worth_telling:
         kept = "Finished spans are kept."
         if file.flags & FileFlag.IS_COPIED:
             kept = "Its last moments may not have reached the network filesystem."

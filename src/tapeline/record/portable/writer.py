@@ -8,8 +8,8 @@ import collections
 import contextlib
 import errno
 import threading
-import time
 from collections.abc import Callable
+from time import monotonic, sleep  # as they are now: gevent replaces them
 
 from tapeline.record.portable.chunks import ChunkFile, Stream, bytes_in_stretch, now
 from tapeline.record.portable.keeper import Keeper
@@ -140,7 +140,7 @@ class Writer:
         elif not (self._keeper.is_wanted or self._is_held or self._has_ended):
             self._keeper.start()
         elif len(self._queue) % _RECORDS_BETWEEN_TURNS == 0 and self._keeper_lacks_turns():
-            time.sleep(0)
+            sleep(0)
 
     def _keeper_lacks_turns(self) -> bool:
         """After each system call it waits 5 ms for the GIL, unless a thread lets go of that."""
@@ -149,8 +149,8 @@ class Writer:
 
     def _do_round(self) -> None:
         # Other hosts see only what the server has, and a full disk shows no sooner.
-        if self._file and self._file.has_news and time.monotonic() >= self._next_sync:
-            self._next_sync = time.monotonic() + _SYNC_SECONDS
+        if self._file and self._file.has_news and monotonic() >= self._next_sync:
+            self._next_sync = monotonic() + _SYNC_SECONDS
             self.tell(ChunkFile.sync)
         self._write_all()
 
@@ -191,7 +191,8 @@ class Writer:
 
     def _meet(self, error: Exception) -> None:
         code = error.errno if isinstance(error, OSError) else None
-        is_closed = self._has_ended and isinstance(error, ValueError)
+        # A signal handler can close the file and empty the queue in the middle of a write.
+        is_closed = self._has_ended and isinstance(error, ValueError | IndexError)
         if not (code or is_closed or self._keeper.is_current):
             raise error  # the program's own, from a signal handler
         if not self._has_ended:
