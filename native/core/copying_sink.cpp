@@ -153,6 +153,9 @@ class CopyingSink final : public Sink {
       std::memcpy(&head, source.as_copied.data(), sizeof head);
       news = std::string_view(source.as_copied).substr(sizeof head);
       head.used = news.size();
+    } else if (reading.is_final) {
+      head.first_tick = chunk.head_in_memory()->first_tick;
+      head.last_tick = chunk.head_in_memory()->last_tick;
     } else if (news.empty() && chunk.offset) {
       return 0;
     }

@@ -20,6 +20,11 @@
 // start) names a span: that is how a child points at its parent, and how a reader drops the slot of
 // a span that was appended just before the process died.
 //
+// A span's unit of work is that of the kTurn spans that are open on its thread as it starts, and a
+// sample's likewise. Turns that are open together share the time equally, as the requests in one
+// batch do. So a unit costs an operator nothing, and survives a kill or a ring as any span does.
+// The steps of a loop need no such spans: readers find them.
+//
 // A pause ends every lane: what was open then stays in its slot, and lasted until the pause as far
 // as anyone knows. Frees go unseen meanwhile, so a resume states the live allocations anew.
 //
@@ -41,7 +46,7 @@ namespace tapeline {
 using Tick = uint64_t;
 using Id = uint32_t;  // of something that a note defines; 0 is none
 
-inline constexpr uint32_t kFormatVersion = 1;
+inline constexpr uint32_t kFormatVersion = 2;
 inline constexpr char kFileMagic[8] = {'T', 'A', 'P', 'E', 'L', 'I', 'N', 'E'};
 inline constexpr uint32_t kChunkMagic = 0x4b4e4843;  // "CHNK"
 
@@ -156,12 +161,17 @@ struct ChunkHeader {
   uint32_t unused;
   Tick latest;        // in a lane's first kOpenSpans chunk: the start of its newest span
   uint64_t sequence;  // rises from chunk to chunk, or is 0 in all of them
-  uint8_t reserved[24];
+  // From the first start to the last end of its spans, points, samples, allocations or frees, so
+  // that a reader of a few steps can pass it over. `last_tick` is stored last, once the chunk is
+  // full. Where it is 0, as always in format 1, a reader finds the range from the records.
+  Tick first_tick;
+  Tick last_tick;
+  uint8_t reserved[8];
 };
 static_assert(sizeof(ChunkHeader) == 64);
 
 inline ChunkHeader chunk_header(ChunkKind kind, uint32_t lane) {
-  return {kChunkMagic, kind, 0, 0, lane, 0, 0, 0, {}};
+  return {kChunkMagic, kind, 0, 0, lane, 0, 0, 0, 0, 0, {}};
 }
 
 // A note is this header, int64 numbers, and UTF-8 texts that each follow their uint32 length.
@@ -204,6 +214,8 @@ enum class LabelKind : uint32_t {
   kResident,     // the process's resident size, in bytes
   kBusyThreads,  // how many of its threads, Python's or not, were running or ready to
   kStepCount,    // how many steps the program has finished, recorded or not
+  kUnit,         // a span that lasts as long as a unit of work; `link` is the unit's number
+  kTurn,         // a span in which its thread works for the unit that `link` names
 };
 
 // kRuntime is Python's standard library and torch.
@@ -258,15 +270,34 @@ struct PointRecord {
 };
 static_assert(sizeof(PointRecord) == 24);
 
+enum class SampleReason : uint8_t {
+  kUnknown,
+  kPython,
+  kLibrary,
+  kAutograd,
+  kOperator,
+  kDisk,
+  kNetwork,
+  kLock,
+  kGil,
+  kSleep,
+  kStarved,
+};
+
+// In format 1 it ends after `cpu_us`, and `reason` is 0.
 struct SampleRecord {
   Tick tick;
   uint64_t weight_ns;
   uint32_t tid;
   Id stack;
-  uint32_t running;  // or ready to, and waiting for a core
-  uint32_t cpu_us;   // used since the thread's last sample
+  bool running;  // or ready to, and waiting for a core
+  SampleReason reason;
+  uint16_t unused;
+  uint32_t cpu_us;     // used since the thread's last sample
+  uint32_t queued_us;  // spent waiting for a core since then, if `reason` is known
+  Id library;          // a kLabel with the name of the native library, for kLibrary
 };
-static_assert(sizeof(SampleRecord) == 32);
+static_assert(sizeof(SampleRecord) == 40);
 
 // Updated in place as the line runs.
 struct LineCountRecord {

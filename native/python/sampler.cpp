@@ -196,7 +196,8 @@ class Sampler {
       // Asking the kernel is the dearest part of a sample, and a thread that never paused runs.
       const bool never_paused = int64_t{cpu_us} * 1050 >= time_ns - followed.seen_ns;
       const bool running = never_paused || os::thread_is_runnable(tid);
-      followed.sample = {read_tick_, 0, tid, *stack, running, cpu_us};
+      followed.sample = {read_tick_, 0,      tid, *stack, running, SampleReason::kUnknown,
+                         0,          cpu_us, 0,   0};
       followed.cpu_ns = cpu_ns;
       followed.forgettings = lane.forgettings();
     }

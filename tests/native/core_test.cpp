@@ -124,6 +124,31 @@ void threads_lose_nothing() {
   for (Id label = 1; label <= kThreads; ++label) CHECK(counts[label] == kSpans);
 }
 
+void a_full_chunk_states_its_range_of_time() {
+  const std::string path = start();
+  const SpanHandle outer = begin(1);
+  for (int count = 0; count < 5000; ++count) {
+    end_span(begin(2));
+    if (count == 2500) end_span(outer);
+  }
+  stop_recording(FileState::kStopped);
+  const std::string file = *os::read_regular_file(path, 1 << 30);
+  size_t stated = 0, unstated = 0;
+  ChunkHeader chunk;
+  for (size_t at = header_of(path).header_bytes; at < file.size(); at += chunk.bytes) {
+    std::memcpy(&chunk, &file[at], sizeof chunk);
+    if (chunk.kind != ChunkKind::kSpans) continue;
+    std::vector<SpanRecord> spans(chunk.used / sizeof(SpanRecord));
+    std::memcpy(spans.data(), &file[at + sizeof chunk], chunk.used);
+    Tick first = ~Tick{0};
+    for (const SpanRecord& span : spans) first = std::min(first, Tick{span.start});
+    ++(chunk.last_tick ? stated : unstated);
+    CHECK(!chunk.last_tick || chunk.first_tick == first);
+    CHECK(!chunk.last_tick || chunk.last_tick == spans.back().start + spans.back().duration);
+  }
+  CHECK(stated > 2 && unstated == 1);
+}
+
 void spans_end_on_other_threads_while_theirs_goes_on() {
   const std::string path = start();
   for (int count = 0; count < 200; ++count) {
@@ -295,6 +320,7 @@ int main() {
   const auto tests = {children_cover_their_parent,
                       spans_can_end_out_of_order,
                       threads_lose_nothing,
+                      a_full_chunk_states_its_range_of_time,
                       spans_end_on_other_threads_while_theirs_goes_on,
                       recordings_come_and_go_under_busy_threads,
                       a_file_that_cannot_grow_ends_the_recording,

@@ -47,6 +47,7 @@ class Crowd(IntEnum):
     WITH_PHASE = auto()
     FORWARD = auto()
     BACKWARD = auto()
+    MODEL_WORK = auto()
     IN_MODEL = auto()  # apart for each model
     RUNNING = auto()  # samples
 
@@ -213,6 +214,7 @@ def _extents(excerpt: Excerpt) -> Extents:
         Crowd.WITH_PHASE: structure.evident_phase != Phase.NONE,
         Crowd.FORWARD: structure.evident_phase == Phase.FORWARD,
         Crowd.BACKWARD: structure.opened_phase == Phase.BACKWARD,
+        Crowd.MODEL_WORK: structure.is_model_work,
         Crowd.IN_MODEL: structure.is_in_model,
     }
     parts = []

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tapeline.events import NONE, Events, Points, Process
+from tapeline.events import NONE, Column, Events, Points, Process
 from tapeline.events.kinds import Kind
 from tapeline.events.nesting import Intervals
 from tapeline.events.traits import Trait
@@ -70,6 +70,11 @@ class Skeleton:
     def leads(self) -> set[int]:
         """The threads that lead a unit of work."""
         return set(np.unique(self.units.thread).tolist())
+
+    @cached_property
+    def model_threads(self) -> Column:
+        """Those that do a part of training or inference, as autograd's own does."""
+        return np.unique(self.landmarks.extents(Crowd.MODEL_WORK).thread)
 
     @cached_property
     def lives(self) -> dict[int, tuple[int, int]]:

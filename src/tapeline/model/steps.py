@@ -1,11 +1,12 @@
 """Finds a process's loops among its landmarks."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from tapeline.events import NONE, Column, Events, Points, Process, nesting
+from tapeline.events import NONE, Column, Events, Label, Points, Pool, Process, nesting
 from tapeline.events.kinds import Kind
 from tapeline.events.nesting import EVER, Intervals, at
 from tapeline.events.sums import totals_by
@@ -96,7 +97,10 @@ class LoopFinder:
     def _by_optimizer(self) -> _Edges:
         """A thread that runs a model and steps optimizers of its own has a loop of its own."""
         marks = self._landmarks.marks(Landmark.OPTIMIZER_STEP)
-        optimizer = marks.label.astype(np.int64) << 32 | marks.link
+        labels, label = np.unique(marks.label, return_inverse=True)
+        known: Pool[tuple[str, str]] = Pool()
+        numbers = [known.add(_optimizer_of(self._events.labels[one])) for one in labels.tolist()]
+        optimizer = np.array(numbers, np.int64)[label] << 32 | marks.link
         found: _Edges = []
         taken: set[int] = set()
         for thread, rows in sorted(nesting.rows_by(marks.thread).items(), key=lambda t: -len(t[1])):
@@ -111,7 +115,7 @@ class LoopFinder:
         return found
 
     def _counted_by(self, steps: Marks) -> int:
-        """Where the first rounds are missing: a row at which the recorder, which saw them, counted."""
+        """A row at which the recorder counted, where only it has seen the first rounds."""
         if not self._process.gaps:
             return NONE
         counts = self._points(Kind.STEP_COUNT)
@@ -156,6 +160,11 @@ class LoopFinder:
         backward = self._landmarks.extents(Crowd.BACKWARD)
         ends = np.concatenate([calls.end_ns[-1:], operators.end_ns[is_regular], backward.end_ns])
         return [(thread, np.append(start, ends.max()))]
+
+
+def _optimizer_of(label: Label) -> tuple[str, str]:
+    """Where no span's link tells two of one class apart, an argument does."""
+    return label.name, str(json.loads(label.args or "{}").get("optimizer"))
 
 
 def _round_ends(optimizers: Column, known_end: int) -> Column:

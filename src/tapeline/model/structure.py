@@ -173,7 +173,7 @@ class Structure:
 
     @cached_property
     def _nodes(self) -> list[tuple[Column, Makers, Column]]:
-        """For each process: its autograd nodes, the operators that are here, and which made each."""
+        """For each process: its autograd nodes, its makers, and which of those made each."""
         spans, found = self.spans, []
         is_node = self.glossary.of_labels(_is_node)[spans.label] & spans.has(SpanFlag.HAS_LINK)
         for rows in self.rows_of_process.values() if is_node.any() else ():

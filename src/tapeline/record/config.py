@@ -8,6 +8,7 @@ from typing import Any, Self
 from tapeline.errors import ArgumentError
 from tapeline.record.engines import ENGINES, Engine
 from tapeline.schema.layout import Limit
+from tapeline.schema.steps import parse_steps
 
 _GPU_MODES = ("auto", "cupti", "events", "off")
 _SMALLEST_BYTES = 1_000_000
@@ -99,13 +100,13 @@ def _asked_for(config: Config) -> set[str]:
 def step_range(config: Config) -> range | None:
     if config.steps is None:
         return None
-    bounds = re.fullmatch(r" *([0-9]{0,15}) *: *([0-9]{0,15}) *", str(config.steps))
-    if not bounds:
+    steps = parse_steps(config.steps)
+    if steps.step not in (None, 1) or min(steps.start or 0, steps.stop or 0) < 0:
         raise ArgumentError(
-            f"Cannot record steps {config.steps!r}. Give the first and the one after the last, "
-            "counted from 0, as in 100:110, 100: or :10."
+            f"Cannot record steps {config.steps!r}: a recording neither skips steps nor knows "
+            "which is the last. Count from 0, as in 100:110, 100: or :10."
         )
-    chosen = range(int(bounds[1] or 0), int(bounds[2] or 1 << 62))
+    chosen = range(1 << 62)[steps]
     if not chosen:
         raise ArgumentError(f"There is no step in {config.steps!r}. The end is not included.")
     return chosen

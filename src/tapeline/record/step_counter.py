@@ -1,21 +1,22 @@
 """Counts the program's steps as they happen, also while nothing is recorded.
 
-Like the reader, it goes by `tapeline.step()`, else by optimizer steps, else by model calls.
+It goes by `tapeline.step()`, else by optimizer steps, else by model calls, as `schema.steps` says.
 """
 
 import collections
 import gc
 import sys
 import threading
+import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from tapeline.record import compiling, imports
 from tapeline.record.patches import Patches
+from tapeline.schema.steps import MOST_REMEMBERED, Rounds, leading_model
 
 _NOT_YET, _BY_CALLS, _BY_OPTIMIZER, _DECLARED = range(4)
-_MOST_REMEMBERED = 1000  # a program can make a new loss module or optimizer for each step
 
 
 class StepCounter:
@@ -34,7 +35,9 @@ class StepCounter:
         self.finished = 0
         self._by = _NOT_YET
         self._calls: collections.Counter[int] = collections.Counter()
-        self._rounds = _Rounds()
+        self._busy_ns: collections.Counter[int] = collections.Counter()
+        self._leader = 0
+        self._rounds = Rounds()
 
     def install(self) -> None:
         self._is_installed = True
@@ -81,11 +84,12 @@ class StepCounter:
                 if is_compiling() or getattr(self._thread, "is_in_model", False):
                     return call(module, *args, **keywords)
                 self._note_model_call(torch, module)
-                self._thread.is_in_model = True
+                self._thread.is_in_model, start_ns = True, time.perf_counter_ns()
                 try:
                     return call(module, *args, **keywords)
                 finally:
                     self._thread.is_in_model = False
+                    self._busy_ns[id(module)] += time.perf_counter_ns() - start_ns
 
             compiling.hide(wrapper)
             return wrapper
@@ -102,7 +106,7 @@ class StepCounter:
         outer = stepping.f_back
         while outer and outer.f_code is not stepping.f_code:
             outer = outer.f_back
-        if not outer and self._go_by(_BY_OPTIMIZER) and self._rounds.ends(optimizer):
+        if not outer and self._go_by(_BY_OPTIMIZER) and self._rounds.ends(id(optimizer)):
             self._reach(self._rounds.finished)
 
     def _note_model_call(self, torch: ModuleType, module: object) -> None:
@@ -110,38 +114,17 @@ class StepCounter:
             self._go_by(_BY_OPTIMIZER)
         if not self._go_by(_BY_CALLS):
             return
-        if len(self._calls) > _MOST_REMEMBERED:
+        if len(self._calls) > MOST_REMEMBERED:
             self._calls = collections.Counter(dict(self._calls.most_common(10)))
-        before = self._calls[id(module)]
+            self._busy_ns = collections.Counter({one: self._busy_ns[one] for one in self._calls})
         self._calls[id(module)] += 1
-        if before > self.finished:
-            self._reach(before)
-
-
-class _Rounds:
-    """With several optimizers, as in a GAN, a step ends when the last of them has stepped."""
-
-    def __init__(self) -> None:
-        self.finished = 0
-        self._last: int | None = None
-        self._first_round: set[int] = set()
-        self._this_round: set[int] = set()
-
-    def ends(self, optimizer: object) -> bool:
-        one = id(optimizer)
-        if self._last in (None, one):
-            self.finished += 1
-        elif one in self._this_round:
-            self.finished += 2  # it has taken over from the last
-        elif self.finished > 1 or one in self._first_round:
-            if len(self._this_round) < _MOST_REMEMBERED:
-                self._this_round.add(one)
-            return False
-        if self.finished == 1:
-            self._first_round.add(one)
-        self._last = one
-        self._this_round.clear()
-        return True
+        leader, calls = leading_model(self._calls.copy(), self._busy_ns), self._calls[id(module)]
+        # A new leader may have been called less often than the last.
+        is_news = calls - 1 > self.finished or (leader != self._leader and calls <= self.finished)
+        self._leader = leader
+        # Models that are called as often as the leader are of its round, and may come before it.
+        if is_news and calls - self._calls[leader] in (0, 1):
+            self._reach(calls - 1)
 
 
 def _has_optimizer(torch: ModuleType) -> bool:

@@ -88,12 +88,13 @@ def _samples(database: Database) -> str:
         busy = Intervals.merged(spans.start_ns[mine := work[work_of[thread]]], spans.end_ns(mine))
         in_work[rows] = busy.index_of(samples.time_ns[rows]) != NONE
         sees_operators[rows] = events.sees_operators(thread)
-    found = samples.read_only(running=structure.is_running)
+    found = vars(samples) | {"running": structure.is_running}
+    columns = database.from_columns(**found, in_work=in_work, sees_operators=sees_operators)
     return f"""
         select process, tid, time_ns, weight_ns, if(running, 'running', 'waiting') as state,
             file, line, function, frames as stack,
             if(in_work or sees_operators, in_work, null) as in_operator
-        from {database.from_columns(**vars(found), in_work=in_work, sees_operators=sees_operators)} s
+        from {columns} s
             join _threads using (thread) join _sites on site = s.stack
             left join _stacks using (stack)"""
 

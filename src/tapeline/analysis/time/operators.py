@@ -10,7 +10,7 @@ import numpy as np
 from tapeline.analysis.scope import flop_rate, per_step, steady_step_count
 from tapeline.analysis.time.totals import summed
 from tapeline.events import NONE, nesting
-from tapeline.events.kinds import Kind
+from tapeline.events.kinds import DEVICE_WORK, Kind
 from tapeline.events.nesting import at
 from tapeline.events.sums import Sums, add_up
 from tapeline.events.traits import Trait
@@ -82,6 +82,9 @@ class CostsByName(Reduction[tuple[Sums, ...], Operators]):
         payer = np.arange(len(spans))
         payer[launches.work] = np.where(launches.launcher == NONE, launches.work, launches.launcher)
         is_listed = structure.is_on_host & ~structure.is_compiling
+        # A stream with no work that tapeline knows has at least its spans to show.
+        is_strange = ~structure.is_on_host & ~window.labels.are(*DEVICE_WORK).any()
+        is_listed |= is_strange
         is_outer = is_listed & ~structure.is_recursive
         is_listed[launches.work] = launches.launcher == NONE
         rows = np.flatnonzero(is_listed & window.is_own)
@@ -99,6 +102,7 @@ class CostsByName(Reduction[tuple[Sums, ...], Operators]):
             Sums(
                 {"label": label[rows]},
                 calls=np.ones(len(rows), np.int64),
+                self_ns=spans.self_ns[rows] * is_strange[rows],
                 total_ns=spans.dur_ns[rows] * is_outer[rows],
                 flops=structure.bears_flops[rows],  # calls, until it is multiplied
                 flop_ns=structure.flop_ns[rows] * structure.bears_flops[rows],
@@ -121,11 +125,12 @@ class CostsByName(Reduction[tuple[Sums, ...], Operators]):
         labels, flops = skeleton.events.labels, skeleton.glossary.label_flops
         used = np.setdiff1d(np.append(partial[0]["label"], partial[1]["label"]), [NONE])
         used = used[~labels.have(Trait.NO_ACTIVITY)[used]]
-        columns: dict[str, list[int]] = {}
+        totals = {name: np.zeros(len(used), np.int64) for name in _Totals._fields}
         for sums in partial:
             rows = nesting.find_rows(sums["label"], used)
-            columns |= {name: at(column, rows).tolist() for name, column in sums.values.items()}
-        used = used.tolist()
+            for name, column in sums.values.items():
+                totals[name] += at(column, rows)
+        columns = {name: column.tolist() for name, column in totals.items()}
         columns["flops"] = [
             (flops[one] or 0) * n for one, n in zip(used, columns["flops"], strict=True)
         ]
@@ -133,8 +138,8 @@ class CostsByName(Reduction[tuple[Sums, ...], Operators]):
             _Name(one.name, one.kind, one.shapes, one.dtypes)
             for one in map(labels.__getitem__, used)
         )
-        totals = map(_Totals, *(columns[name] for name in _Totals._fields))
-        return Operators(summed(zip(names, totals, strict=True)), steady_step_count(skeleton))
+        pairs = zip(names, map(_Totals, *columns.values()), strict=True)
+        return Operators(summed(pairs), steady_step_count(skeleton))
 
 
 def _ranked(processes: Sequence[Operators], by_shape: bool) -> list[tuple[_Name, dict[str, Any]]]:

@@ -48,7 +48,7 @@ class Bookkeeper:
             if is_alive and len((times := times_of(thread)).start):
                 found.append(self._of_thread(thread, Intervals.of(born, ended), times))
         timed = Timed.joined(found)
-        return self._charged(timed, elapsed_times(timed, self._structure, self._skeleton.units))
+        return self._charged(timed, elapsed_times(timed, self._structure, self._skeleton))
 
     def _of_thread(self, thread: int, life: Intervals, times: Intervals) -> Timed:
         excerpt, own = self._excerpt, self._own.take(self._own_of[thread])
