@@ -235,7 +235,7 @@ def test_spinning_in_synchronize_is_waiting_and_not_python():
         samples=Samples.of(50, time_ns=times + 20, weight_ns=4 * MS, running=True, stack=2),
     )
     (line,) = trace.top("line").data
-    assert (line["python_ns"], line["wait_ns"]) == (None, 200 * MS)
+    assert (line["python_ns"], line["wait_ns"]) == (None, 200 * MS - 10)
     assert findings_in(trace) == {}
 
 

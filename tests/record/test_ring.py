@@ -221,8 +221,9 @@ def test_max_size_keeps_the_first_spans_and_the_program_runs_on(script):
         ({"ring": "1GB", "max_size": "1GB"}, "Choose one"),
         ({"ring": "1GB", "lines": True}, "Choose one"),
         ({"ring": "1GB", "engine": "kineto"}, "native engine"),
-        ({"steps": "5"}, "as in 100:110"),
-        ({"steps": "-5:"}, "counted from 0"),
+        ({"steps": "soon"}, "as in 100:110"),
+        ({"steps": "0:10:2"}, "neither skips"),
+        ({"steps": "-5:"}, "which is the last"),
         ({"steps": "5:5"}, "no step"),
     ],
 )

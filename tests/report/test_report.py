@@ -16,6 +16,7 @@ from support import TESTS, cli, cli_json, refusal, value
 import tapeline
 from tapeline.analysis.memory.heaps import heaps
 from tapeline.events import NONE, Frame, Label, Process, SpanFlag
+from tapeline.model.selected import Selected
 from tapeline.model.selection import Selection
 from tapeline.report import assembly
 from tapeline.report.contents import curves, detail
@@ -103,8 +104,8 @@ def test_a_long_run_keeps_every_span_of_a_typical_step(trace):
 def test_chosen_steps_are_whole_with_the_kernels_that_they_launched(monkeypatch):
     monkeypatch.setattr(detail, "_AROUND_CHOSEN", 0)
     tables = gpu_trace()._whole
-    chosen = Selection(tables, "1:2", None)
-    timeline = detail.chosen_timeline(tables, chosen.spans, chosen.windows)
+    chosen = Selected(tables, Selection("1:2"))
+    timeline = detail.chosen_timeline(tables, chosen.spans, chosen.times)
     boxes, links = timeline.tracks.boxes, timeline.tracks.links
     assert boxes.id[boxes.merged == 0].tolist() == [0, 3, 4, 8, 10]
     assert (boxes.id[links.source].tolist(), boxes.id[links.target].tolist()) == ([4], [8])

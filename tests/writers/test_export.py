@@ -196,19 +196,23 @@ def test_folded_stacks_run_from_the_users_lines_to_operators_and_count_each_mome
         span(Label("op", "aten::linear"), 100, 400, parent=0, stack=3),
         span(Label("op", "aten::addmm"), 150, 350, parent=1, stack=3),
     ]
-    # The second sample is inside an operator, whose time is measured.
+    # The second sample is inside an operator, whose time is measured. The others share the rest.
     samples = Samples.of(
-        4, time_ns=[50, 200, 500, 900], weight_ns=250, running=[1, 1, 1, 0], stack=[1, 3, 1, 3]
+        4,
+        time_ns=[99, 250, 550, 999],
+        weight_ns=[99, 151, 301, 300],
+        running=[1, 1, 1, 0],
+        stack=[1, 3, 1, 3],
     )
     main = "train;main;main (train.py:3)"
     assert folded(made(spans, frames=frames, samples=samples)) == {
-        f"{main};[python]": 500,
-        f"{main};forward (model.py:7);[waiting]": 250,
+        f"{main};[python]": 399,
+        f"{main};forward (model.py:7);[waiting]": 299,
         f"{main};forward (model.py:7);aten::linear": 100,
         f"{main};forward (model.py:7);aten::linear;aten::addmm": 200,
     }
     assert folded(made(spans, frames=frames, samples=samples), time="300ns:600ns") == {
-        f"{main};[python]": 250,
+        f"{main};[python]": 200,
         f"{main};forward (model.py:7);aten::linear": 50,
         f"{main};forward (model.py:7);aten::linear;aten::addmm": 50,
     }

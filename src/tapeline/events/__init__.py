@@ -182,6 +182,7 @@ class Columns:
     @classmethod
     def of(cls, count: int = 0, **values: Any) -> Self:
         """Columns that are not given are zero, and single values are repeated."""
+        count = count or next((len(one) for one in values.values() if np.ndim(one)), 0)
         columns = {}
         for name, dtype in cls._dtypes().items():
             value = np.asarray(values.pop(name, 0)).astype(dtype, copy=False)

@@ -14,11 +14,11 @@ MOST_REMEMBERED = 1000  # a program can make a new loss module or optimizer for 
 Model = TypeVar("Model", bound=Hashable)
 
 
-def parse_steps(text: object) -> slice:
+def parse_steps(text: str) -> slice:
     """One step or a slice of them, as Python writes it."""
     try:
-        numbers = [int(part) if part.strip() else None for part in str(text).split(":")]
-    except ValueError:
+        numbers = [int(part) if part.strip() else None for part in text.split(":")]
+    except (ValueError, AttributeError):
         numbers = []
     match numbers:
         case [int(only)]:

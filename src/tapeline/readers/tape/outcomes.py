@@ -63,10 +63,10 @@ class Outcomes:
             rows = late.number[mine] - self._count
             free_ns[rows], replaced_ns[rows] = late.free_ns[mine], late.replaced_ns[mine]
             found = self._outcomes(made, free_ns, replaced_ns)
+            self._blocks_read += 1
+            self._count += len(made)
             self._made = _Moments.joined([self._made, made])
             self._found = AllocationOutcomes.joined([self._found, found])
-            self._blocks_read += 1
-            self._count += len(found)
 
     def _read(self, kind: ChunkKind, start_ns: int, end_ns: int) -> _Moments:
         reader, parts = self._reader, []
