@@ -8,7 +8,7 @@ from tapeline.events.kinds import FLOW_KINDS
 def span(label, start, end, parent=NONE, **columns):
     label = Label("user", label) if isinstance(label, str) else label
     given = {"label": label, "start_ns": start, "dur_ns": end - start, "parent": parent}
-    return {"thread": 0, "stack": 0, "flags": 0, **given, **columns}
+    return {"thread": 0, "stack": 0, "flags": 0, "link": 0, **given, **columns}
 
 
 def made(spans, *, processes=None, threads=None, frames=(), flows=(), points=(), samples=None):

@@ -8,7 +8,7 @@ import tapeline
 
 model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
 optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
-tapeline.start("format-1.tape", lines=True)
+tapeline.start("recorded.tape", lines=True)
 for step in range(3):
     model(torch.ones(2, 4)).sum().backward()
     optimizer.step()

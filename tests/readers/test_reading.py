@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import io
 import json
 import random
 import re
@@ -9,11 +10,16 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import ROOT, TESTS, cli, cli_json, column, execute, refusal, rows, value, verb
 
 import tapeline
 from tapeline import progress
+from tapeline.model.landmarks import Landmark
+from tapeline.readers.tape.chunks import chunks_in
+from tapeline.readers.tape.file import RECORDS, FileHeader, first_ticks, last_ticks
+from tapeline.schema.layout import CHUNK_HEADER, FORMAT_VERSION, ChunkKind, LabelKind, SampleReason
 
 # Written by program.py in the same folder. The folder names in its stacks are made up.
 FORMAT_1 = TESTS / "data" / "format-1.tape"
@@ -28,8 +34,11 @@ def copied():
     return file
 
 
-def test_a_tape_of_format_1_opens_whole():
-    trace = tapeline.load(FORMAT_1)
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_tape_of_each_format_opens_whole(version):
+    path = FORMAT_1.with_name(f"format-{version}.tape")
+    assert FileHeader(path / "example.tapeline").version == version
+    trace = tapeline.load(path)
     assert rows(trace, "select name, complete from processes") == [("program.py", True)]
     assert rows(
         trace, "select step, module, line, flops from spans where name = 'aten::addmm'"
@@ -43,6 +52,36 @@ def test_a_tape_of_format_1_opens_whole():
     assert value(trace, "select sum(weight_ns) from samples where line = 16") > 1e8
     assert rows(trace, "from health") == []
     assert "time.sleep(0.05)" in str(trace.lines())
+
+
+def test_format_2_has_each_chunks_times_each_spans_unit_and_each_samples_reason():
+    data = bytearray((TESTS / "data/format-2.tape/example.tapeline").read_bytes())
+    stated = 0
+    for chunk in chunks_in(io.BytesIO(data), 4096):
+        if (dtype := RECORDS.get(chunk.kind)) is None:
+            continue
+        count, offset = chunk.used // dtype.itemsize, chunk.offset + CHUNK_HEADER.size
+        records = np.frombuffer(data, dtype, count, offset)
+        if chunk.last_tick:
+            assert chunk.first_tick == first_ticks(records).min()
+            assert chunk.last_tick == last_ticks(records).max()
+            stated += 1
+        if chunk.kind == ChunkKind.SAMPLES:
+            records["reason"] = SampleReason.DISK
+    assert stated
+
+    # A label's kind comes just before the length of its name. These two become a unit and a turn.
+    for name, kind in ((b"pause", LabelKind.UNIT), (b"aten::relu", LabelKind.TURN)):
+        for found in re.finditer(re.escape(len(name).to_bytes(4, "little") + name), bytes(data)):
+            data[found.start() - 8] = kind
+    Path("changed.tapeline").write_bytes(data)
+    run = tapeline.load("changed.tapeline")._run
+    assert set(run.events.samples.reason.tolist()) == {SampleReason.DISK}
+    units = run.skeleton(0).units
+    assert ((units.end_ns - units.start_ns)[units.step_count :] >= 50_000_000).tolist() == [
+        True
+    ] * 3
+    assert len(run.skeleton(0).landmarks.marks(Landmark.TURN)) == 3
 
 
 @pytest.fixture

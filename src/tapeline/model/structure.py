@@ -220,7 +220,7 @@ class Structure:
         launcher, launched = self.events.flows.of_kind(FlowKind.LAUNCH)
         # A maker that an earlier excerpt had stands in a row of its own, after the spans.
         old_nodes, old_sites = self._made_earlier
-        if not len(nodes) + len(launched) + len(old_nodes) + len(self._carried.rows):
+        if not len(launched) and not (self.opened_phase == Phase.BACKWARD).any() and not len(nodes):
             return spans.stack
         stacks = np.concatenate([spans.stack, old_sites])
         stacks[self._carried.rows] = self._carried.sites
@@ -236,8 +236,10 @@ class Structure:
 
         # The engine wraps each node in a span that also sums the node's results.
         is_wrapper = self.with_trait(Trait.NODE_WRAPPER)
-        wrapped = at(is_wrapper, spans.parent[nodes])
-        source[spans.parent[nodes[wrapped]]] = forward[wrapped]
+        wrapped = np.sort(nodes[at(is_wrapper, spans.parent[nodes])])[::-1]
+        # Only a damaged file has a node's maker inside the wrapper, and that would make a loop.
+        wrapped = wrapped[(source[wrapped] < spans.parent[wrapped]) | (source[wrapped] > wrapped)]
+        source[spans.parent[wrapped]] = source[wrapped]
         # A gradient is stored straight after the node that made it, and has no number of its own.
         wrappers = np.flatnonzero(is_wrapper)
         wrappers = wrappers[np.argsort(spans.thread[wrappers], kind="stable")]

@@ -45,12 +45,13 @@ def elapsed_times(timed: Timed, structure: Structure, skeleton: Skeleton) -> Col
         return Intervals(timed.start_ns[rows] + by, timed.end_ns[rows] + by)
 
     root = structure.outermost[timed.row[helping]]
-    claims, claimant = _claims(np.unique(root), structure, skeleton, shift)
+    claims, claimant = _claims(np.flatnonzero(structure.is_outermost), structure, skeleton, shift)
     leads_work = Intervals.merged(*laid_out(np.flatnonzero(works & is_lead)))
     held = claims.without(leads_work)
     start, end = laid_out(helping)
+    end = np.minimum(end, structure.spans.end_ns(root) + shift[timed.unit[helping]])
     claim = claims.index_of(end - 1)
-    mine = Intervals(np.maximum(start, at(claims.start, claim)), end)
+    mine = Intervals(np.maximum(start, at(claims.start, claim)).clip(max=end), end)
     elapsed_ns[helping] = held.within(mine) * (at(claimant, claim, NONE) == root)
 
     waiting = np.flatnonzero(is_lead & ~works)
