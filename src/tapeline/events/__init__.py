@@ -207,6 +207,8 @@ class Columns:
         return cls.joined([replace(part) for part in parts])
 
     def take(self, rows: Column | slice) -> Self:
+        if not isinstance(rows, slice) and rows.dtype == bool:
+            rows = np.flatnonzero(rows)  # once, and not for each column
         return type(self)(**{name: column[rows] for name, column in vars(self).items()})
 
     def read_only(self, **changed: Column) -> Self:

@@ -17,7 +17,7 @@ def follow(target: Column) -> Column:
     target = np.append(target, np.int32(NONE))  # so that NONE points to itself
     # Each round halves every chain. The limit ends a loop, which only a damaged file can hold.
     for _ in range(32):
-        jumped = target[target]
+        jumped = target.take(target)
         if np.array_equal(jumped, target):
             break
         target = jumped
@@ -35,7 +35,7 @@ def at(values: Column, rows: Column, default: int = 0) -> Column:
     """`values[rows]`, with the default where a row is NONE."""
     if not len(values):
         return np.full(len(rows), default, values.dtype)
-    found: Column = values[rows]
+    found: Column = values.take(rows)
     found[rows == NONE] = default
     return found
 

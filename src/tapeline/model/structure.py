@@ -67,13 +67,18 @@ class Structure:
         return np.array([value(label) for label in self.events.labels], dtype)[self.spans.label]
 
     def of_kind(self, *kinds: Kind) -> Column:
-        return self.events.labels.are(*kinds)[self.spans.label]
+        return self._where_label(self.events.labels.are(*kinds))
 
     def with_trait(self, trait: Trait) -> Column:
-        return self.events.labels.have(trait)[self.spans.label]
+        return self._where_label(self.events.labels.have(trait))
+
+    def _where_label(self, is_chosen: Column) -> Column:
+        if not is_chosen.any():
+            return np.zeros(len(self.spans), bool)
+        return is_chosen.take(self.spans.label)
 
     def by_site(self, field: str, stacks: Column) -> Column:
-        return self.glossary.of_sites(field)[stacks]
+        return self.glossary.of_sites(field).take(stacks)
 
     @cached_property
     def is_on_host(self) -> Column:

@@ -9,7 +9,7 @@ from tapeline.events import NONE, AllocationOutcomes, Allocations, Column, Sampl
 from tapeline.events.cursor import Fetched, cuts_among
 from tapeline.events.nesting import EVER, at
 from tapeline.readers.tape.device import devices_of
-from tapeline.readers.tape.file import RECORDS
+from tapeline.readers.tape.file import RECORDS, joined_records
 from tapeline.readers.tape.outcomes import Outcomes, sort_by
 from tapeline.readers.tape.process import ProcessReader
 from tapeline.readers.tape.spans import open_records
@@ -27,7 +27,7 @@ class TapeCursor:
         # Of what was fetched last: each lane's rows and records, and then the device's work.
         self.start_ns: Column = np.zeros(0, np.int64)
         self._rows: dict[int, slice] = {}
-        self._records: dict[int, Column] = {}
+        self._records: dict[int, tuple[Column, Column]] = {}  # and the order of their rows
         self._work: Column = np.zeros(0, np.int64)
         self._opened: dict[int, Column] = {}
 
@@ -73,13 +73,13 @@ class TapeCursor:
         opened = self._open_records(lane, records if end_ns == EVER == -self._end_ns else None)
         opened_ns = reader.clock.ns(opened["start"])
         opened = opened[(opened_ns >= self._end_ns) & (opened_ns < end_ns)]
-        old = self._records.pop(lane, records[:0])
-        old = old[kept[(kept >= rows.start) & (kept < rows.stop)] - rows.start]
+        old, order = self._records.pop(lane, (records, kept))
+        old = old.take(order[kept[(kept >= rows.start) & (kept < rows.stop)] - rows.start])
         if len(old) or len(opened):
-            records = np.concatenate([old, records, opened])
+            records = joined_records(old, records, opened)
         spans, order = reader.spans_from(records, lane)
         if end_ns != EVER:
-            self._records[lane] = records[order]
+            self._records[lane] = records, order
         return spans, np.flatnonzero(order < len(old))
 
     def _open_records(self, lane: int, every_record: Column | None) -> Column:

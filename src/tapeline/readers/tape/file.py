@@ -176,7 +176,7 @@ class TapeFile(FileHeader):
         if not self.horizon or lane == RESTATED_LANE:
             return records
         is_kept = last_ticks(records) >= self.horizon
-        return records if is_kept.all() else records[is_kept]
+        return records if is_kept.all() else records.compress(is_kept)
 
     def batches(self, kind: ChunkKind, lane: int) -> Iterator[Column]:
         for first in range(0, len(self._chunks.get((kind, lane), ())), 16):
@@ -248,6 +248,11 @@ class TapeFile(FileHeader):
                         break
                     yield note
                     at += length
+
+
+def joined_records(*parts: Column) -> Column:
+    """As bytes, since NumPy would copy each field on its own, and take ten times as long."""
+    return np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)
 
 
 def first_ticks(records: Column) -> Column:

@@ -31,6 +31,7 @@ from tapeline.readers.tape.device import DeviceWork
 from tapeline.readers.tape.file import (
     TapeFile,
     first_ticks,
+    joined_records,
     last_ticks,
 )
 from tapeline.readers.tape.health import health_of, state_of
@@ -163,7 +164,7 @@ class ProcessReader:
         # What began after the open spans were read may have a parent that was not seen.
         newest = self.file.latest.get(lane) if self.file.is_live else None
         spans, order = tape_spans.spans_from(records, newest, self.definitions, self.clock)
-        spans.thread = self._threads_at(lane, records["start"][order])
+        spans.thread = self._threads_at(lane, records["start"])[order]
         return spans, order
 
     def records_between(self, kind: ChunkKind, lane: int, start_ns: int, end_ns: int) -> Column:
@@ -175,7 +176,7 @@ class ProcessReader:
         chunks = np.flatnonzero((to_ns(first) < end_ns) & (to_ns(last) >= start_ns))
         records = self.file.records(kind, lane, chunks.tolist())
         times = to_ns(first_ticks(records))
-        return records[(times >= start_ns) & (times < end_ns)]
+        return records.compress((times >= start_ns) & (times < end_ns))
 
     def alloc_ns(self, ticks: Column) -> Column:
         return np.where(ticks <= self.coverage.first_tick, NONE, self.clock.ns(ticks))
@@ -184,7 +185,7 @@ class ProcessReader:
         for lane in self.lanes:
             records = self.file.records(ChunkKind.SPANS, lane, LATEST_CHUNKS)
             opened = tape_spans.open_records(self.file, lane, self.coverage, records["start"])
-            spans, _ = self.spans_from(np.append(records, opened), lane)
+            spans, _ = self.spans_from(joined_records(records, opened), lane)
             spans.parent[:] = NONE
             is_kept = spans.has(SpanFlag.UNFINISHED)
             is_kept[np.argsort(np.where(is_kept, NONE, spans.end_ns(slice(None))))[-1:]] = True
