@@ -80,7 +80,7 @@ def test_threads_that_work_side_by_side_make_no_line_longer_than_its_step():
     assert per_line(summary["lines"]) == {4: 800, 1: 200}
     assert summary["steps"]["parts_ns"]["forward"] == summary["modules"][0]["total_ns"] == 800
     # Each thread's own time is still whole.
-    assert per_line(trace.top("line").data) == {4: 4 * 3 * 800, 1: 2999}
+    assert per_line(trace.top("line").data) == {4: 4 * 3 * 800, 1: 3000}
     assert per_line(trace.top("line").data, "self_per_step_ns") == {4: 800, 1: 200}
 
 
@@ -164,7 +164,9 @@ def test_two_threads_that_each_train_a_model_have_a_loop_each():
     spans = []
     for thread, length, line in ((0, 1000, 4), (1, 400, 5)):
         for start in range(0, 4000, length):
-            spans.append(span(MM, start, start + length - 100, stack=line, thread=thread))
+            spans.append(
+                span(MM, start, start + length - 100, stack=line, thread=thread, flags=NEW_CALL)
+            )
             times = start + length - 100, start + length
             spans.append(span("Optimizer.step#SGD.step", *times, thread=thread, link=thread))
     trace = run_of(spans, threads=2)

@@ -41,18 +41,18 @@ JOB = """
             return checkpoint(self.second, self.first(x).relu(), use_reentrant=True)
 
     def background():
-        while True:
+        while not is_done.is_set():
             with tapeline.span("poll"):
                 torch.ones(4).sum()
                 time.sleep(0.003)
 
-    model, kept = Net(), []
+    model, kept, is_done = Net(), [], threading.Event()
     if "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.Adam(model.parameters())
     loader = torch.utils.data.DataLoader(torch.ones(int(sys.argv[1]), 8), num_workers=1)
-    threading.Thread(target=background, daemon=True).start()
+    threading.Thread(target=background).start()
     with tapeline.span("epoch"):
         for step, batch in enumerate(loader):
             time.sleep(0.06 if step == 6 else 0.002 * int(os.environ.get("RANK", 0)))
@@ -62,7 +62,11 @@ JOB = """
             optimizer.zero_grad()
             kept.append(torch.ones(1000))
             torch.empty(20 << 20, dtype=torch.uint8)
-        os._exit(0)
+        if sys.argv[2:] == ["die"]:
+            os._exit(0)
+    is_done.set()
+    if "RANK" in os.environ:
+        torch.distributed.destroy_process_group()
 """
 
 
@@ -104,9 +108,8 @@ def check(trace, seeds=(1, 2), count=12):
 )
 def test_a_recorded_job(script, options, monkeypatch):
     monkeypatch.setattr(outcomes, "BLOCK", 100)
-    is_ring, is_kineto = "--ring" in options, "kineto" in options
-    program = script(JOB.replace("os._exit(0)", "pass") if is_kineto else JOB)
-    cli("run", "-q", "-o", "job.tape", *options, program, 100 if is_ring else 12)
+    arguments = 100 if "--ring" in options else 12, "exit" if "kineto" in options else "die"
+    cli("run", "-q", "-o", "job.tape", *options, script(JOB), *arguments)
     summary = check(tapeline.load("job.tape"))["summary"]
     assert summary["steps"]["count"] > 3
     assert summary["peak"]["bytes"] > 20 << 20
@@ -114,7 +117,7 @@ def test_a_recorded_job(script, options, monkeypatch):
 
 def test_two_ranks(script):
     launcher = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2)
-    cli("run", "-q", "-o", "job.tape", *launcher, script(JOB.replace("os._exit(0)", "pass")), 12)
+    cli("run", "-q", "-o", "job.tape", *launcher, script(JOB), 12)
     ranks = check(tapeline.load("job.tape"))["ranks"]["ranks"]
     assert [rank["collectives"] > 10 for rank in ranks] == [True, True]
 

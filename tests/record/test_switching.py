@@ -50,6 +50,53 @@ def test_only_the_chosen_steps_are_recorded(torch, sign, steps, expected):
     assert column(trace, "select code from health") == []
 
 
+def test_one_step_is_chosen_as_it_is_for_an_export():
+    with tapeline.profile(steps="2") as recording:
+        for step in range(4):
+            tapeline.counter("step", step)
+            tapeline.step()
+    assert steps_and_counters(recording.trace) == [(2, 2)]
+
+
+def test_a_small_model_that_is_called_more_often_does_not_set_the_steps_numbers(torch):
+    class Slow(torch.nn.Linear):
+        def forward(self, x):
+            x = super().forward(x)
+            tapeline.counter("step", step)
+            return (x @ torch.ones(3, 1000) @ torch.ones(1000, 1000)).sum()
+
+    gc.collect()
+    scale, model, found = torch.nn.Tanh(), Slow(3, 3), []
+    for steps in (None, "12:15"):
+        with tapeline.profile(steps=steps) as recording, torch.no_grad():
+            for step in range(16):  # noqa: B007
+                model(scale(scale(scale(torch.ones(1000, 3)))))
+        found.append(steps_and_counters(recording.trace))
+    assert found[0][12:15] == found[1] == [(12, 12), (13, 13), (14, 14)]
+
+
+@pytest.mark.parametrize("resumes_after", [0, 1])
+def test_steps_keep_their_ends_when_a_recording_resumes_between_two_optimizers(
+    torch, resumes_after
+):
+    weights = [torch.ones(2, requires_grad=True) for _ in range(2)]
+    optimizers = [
+        kind([w]) for kind, w in zip((torch.optim.SGD, torch.optim.Adam), weights, strict=True)
+    ]
+    with tapeline.profile(paused=True) as recording:
+        for step in range(8):
+            for index, (weight, optimizer) in enumerate(zip(weights, optimizers, strict=True)):
+                tapeline.counter("step", step)
+                weight.sum().backward()
+                optimizer.step()
+                if (step, index) == (3, resumes_after):
+                    switch.turn(recording.path, True)
+                    wait_until(tapeline.is_recording)
+                    time.sleep(0.3)  # for the hooks, which the watching thread sets
+    pairs = steps_and_counters(recording.trace)
+    assert pairs[-6:] == [(step, step) for step in (5, 5, 6, 6, 7, 7)]
+
+
 def test_counting_model_calls_leaves_torch_compile_alone(torch, recwarn):
     graphs = []
     layers = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.ReLU())

@@ -35,13 +35,13 @@ def scopes(run: Run) -> list[Scope]:
     if found:
         processes = run.events.processes
         return sorted(found, key=lambda s: (processes[s.process].rank or 0, -s.step_ns * s.count))
-    candidates = [
-        (-_total_ns(one, Crowd.OUTERMOST_OPERATOR, thread), one.process.process, thread)
+    busy_ns = {
+        (one.process.process, thread): _total_ns(one, Crowd.OUTERMOST_OPERATOR, thread)
         for one in run.skeletons
         for thread in _leading_first(one)
         if not one.process.is_worker
-    ]
-    _, process, thread = min(candidates, key=lambda one: one[:2], default=(0, 0, 0))
+    }
+    process, thread = max(busy_ns, key=busy_ns.__getitem__, default=(0, 0))
     return [Scope(process, thread, NONE, recorded(run.events.processes[process]), None)]
 
 

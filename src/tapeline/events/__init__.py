@@ -89,6 +89,11 @@ class Module(NamedTuple):
     path: str
     class_name: str | None
 
+    @property
+    def name(self) -> tuple[str, str] | tuple[None, None]:
+        """Its model and path. The first of a trace's modules stands for none."""
+        return (self.model, self.path) if self.model or self.path else (None, None)
+
 
 class Frame(NamedTuple):
     """One line of a stack. Its caller comes before it in the pool; 0 is no frame."""

@@ -9,6 +9,7 @@ from math import prod
 from typing import Any
 
 from tapeline.events import Label
+from tapeline.events.traits import short_name
 
 Shape = list[int]
 Formula = Callable[[list[Shape], list[Any]], int]
@@ -17,7 +18,7 @@ _MOST_DIMENSIONS = 64
 
 
 def flops_of(label: Label) -> int | None:
-    formula = _FORMULAS.get(label.name.removeprefix("aten::")) if label.shapes else None
+    formula = _FORMULAS.get(short_name(label.name)) if label.shapes else None
     if not formula or not label.shapes:
         return None
     try:

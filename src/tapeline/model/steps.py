@@ -10,6 +10,7 @@ from tapeline.events import NONE, Column, Events, Label, Points, Pool, Process, 
 from tapeline.events.kinds import Kind
 from tapeline.events.nesting import EVER, Intervals, at
 from tapeline.events.sums import totals_by
+from tapeline.events.traits import PROFILER_STEP_NAME
 from tapeline.model.glossary import Glossary
 from tapeline.model.landmarks import Crowd, Landmark, Landmarks, Marks
 from tapeline.model.structure import Structure
@@ -45,7 +46,7 @@ class LoopFinder:
         for found_by, find in (
             (stated[0] if stated else "", self._stated),
             ("tapeline.step()", self._declared),
-            ("ProfilerStep", self._by_profiler_steps),
+            (PROFILER_STEP_NAME, self._by_profiler_steps),
             ("optimizer steps", self._by_optimizer),
             (_BY_CALLS, self._by_model_calls),
         ):

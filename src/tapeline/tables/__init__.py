@@ -111,7 +111,7 @@ def _allocations(database: Database) -> str:
     devices = database.from_rows("device int, name varchar", enumerate(database.events.devices))
     holders = database.from_rows(
         "holder int, holder_model varchar, holder_module varchar",
-        ((index, *module[:2]) for index, module in enumerate(database.events.modules) if index),
+        ((index, *module.name) for index, module in enumerate(database.events.modules)),
     )
     return f"""
         select process, devices.name as device, bytes,

@@ -12,12 +12,10 @@ def _threads(database: Database) -> str:
 
 
 def _labels(database: Database) -> str:
-    schema = (
-        "label int, kind varchar, name varchar, shapes varchar, dtypes varchar, args varchar, "
-        "category varchar, flops bigint"
-    )
+    texts = ("kind", "name", "shapes", "dtypes", "args", "category")
+    schema = f"label int, {', '.join(f'{name} varchar' for name in texts)}, flops bigint"
     rows = (
-        (index, *label[:6], database.run.glossary.label_flops[index])
+        (index, *(getattr(label, name) for name in texts), database.run.glossary.label_flops[index])
         for index, label in enumerate(database.events.labels)
     )
     return "from " + database.from_rows(schema, rows)
@@ -41,7 +39,7 @@ def _sites(database: Database) -> str:
             index,
             *place(site.own),
             *place(site.library),
-            *(events.modules[site.module][:2] if site.module else (None, None)),
+            *events.modules[site.module].name,
         )
         for index, site in enumerate(database.run.glossary.sites)
     )

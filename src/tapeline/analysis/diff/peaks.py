@@ -79,7 +79,7 @@ def _peak(scope: Scope, heap: Heap, steps: int) -> _Peak:
     sums = Sums(keys, bytes=alive.bytes)
     pieces = []
     for phase, module, own, label, _ in sums.rows():
-        model, path = events.modules[module][:2] if module else (None, None)
+        model, path = events.modules[module].name
         file, line = (events.frames[own].file, events.frames[own].line) if own else (None, None)
         name = events.labels[label].name if label else None
         pieces.append(

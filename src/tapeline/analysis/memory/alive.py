@@ -64,8 +64,7 @@ def alive_at(skeleton: Skeleton, device: str, time_ns: int, blocks: Blocks) -> A
         lines[(line.file, line.line) if line else None] += size
     modules: Counter[tuple[str, str] | tuple[None, None]] = Counter()
     for index, size in Sums({"module": blocks.module}, size=sizes).rows():
-        module = events.modules[index]
-        modules[(module.model, module.path) if index else (None, None)] += size
+        modules[events.modules[index].name] += size
     roles = Counter(dict(Sums({"role": blocks.role}, size=sizes).rows()))
 
     # Pages become resident as they are written, so look until something of this is freed.

@@ -15,8 +15,8 @@ from tapeline.model.landmarks import Landmark
 from tapeline.model.skeleton import Skeleton
 from tapeline.model.structure import Phase
 
-# Where two claim a moment, the earlier has it. A thread that leads is waiting for its helpers, so
-# some of their claims count for it too.
+# Where two claim a moment, the earlier has it. A loop's thread waits for its helpers, so some of
+# their claims count for it too.
 _OWN, _HELPERS = False, True
 _CLAIMS = (
     (Part.COMPILE, _OWN),
@@ -46,6 +46,7 @@ class Parts:
 
     def __init__(self, excerpt: Excerpt, skeleton: Skeleton, phase: Column) -> None:
         self._skeleton, self._spans = skeleton, excerpt.structure.spans
+        self._loop_threads = {loop.thread for loop in skeleton.loops}
         self._bounds = excerpt.start_ns, excerpt.end_ns
         structure, opened = excerpt.structure, excerpt.structure.opened_phase
         communicates = structure.with_trait(Trait.COMMUNICATION) & structure.is_on_host
@@ -71,7 +72,7 @@ class Parts:
             if whose == _OWN:
                 claim = self._passes(part, thread).union(self._spans_of(part, thread))
             else:
-                claim = self._of_helpers[part] if thread in self._skeleton.leads else NO_INTERVALS
+                claim = self._of_helpers[part] if thread in self._loop_threads else NO_INTERVALS
             if len(claim.start):
                 found.append((claim.without(taken), part))
                 taken = taken.union(claim)

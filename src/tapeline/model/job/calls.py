@@ -47,6 +47,11 @@ class CollectiveKind(NamedTuple):
     device: str | None  # a group has a backend, and a series of numbers, for each type of device
     bytes: int | None
 
+    @property
+    def series(self) -> tuple[str | None, str | None]:
+        """What numbers its calls."""
+        return self.group, self.device
+
 
 @dataclass
 class Calls(Columns):
@@ -201,8 +206,8 @@ def _joined(spans: Iterable[tuple[CollectiveSpan, _Meaning]]) -> list[_Call]:
         if part is _Part.HOST_WORK and not call:
             # A backend takes the calls in turn, so unnumbered work is that of the oldest.
             call = numbered.get((kind.group, kind.device, seq)) if seq else None
-            while not seq and queues[kind[:2]] and (not call or call.has_work):
-                call = queues[kind[:2]].popleft()
+            while not seq and queues[kind.name, kind.group] and (not call or call.has_work):
+                call = queues[kind.name, kind.group].popleft()
             call = None if call and call.has_work and not seq else call
         if call:
             call.learn(kind, seq)
@@ -215,7 +220,7 @@ def _joined(spans: Iterable[tuple[CollectiveSpan, _Meaning]]) -> list[_Call]:
             if part is _Part.CALL:
                 latest[thread] = call
                 if not seq:
-                    queues[kind[:2]].append(call)
+                    queues[kind.name, kind.group].append(call)
         # A monitored barrier is the one call that does its work itself.
         if part in (_Part.HOST_WORK, _Part.DEVICE_WORK) or kind.name == "monitored_barrier":
             call.add_work(start, end, span.is_finished)

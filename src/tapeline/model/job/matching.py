@@ -72,7 +72,7 @@ class _Board:
         self._groups.clear()
 
     def add(self, log: Log, must: bool) -> Match | None:
-        if not must and self._groups.keys().isdisjoint(kind[1:3] for kind in log.kinds):
+        if not must and self._groups.keys().isdisjoint(kind.series for kind in log.kinds):
             return None if log.kinds else self._add_idle(log)
         series = self._series_of(log)
         shared = {group: mine for group, mine in series.items() if group in self._groups}
@@ -106,8 +106,10 @@ class _Board:
 
     def _series_of(self, log: Log) -> dict[_Group, Series]:
         """Their ids are rows of the log."""
-        calls, groups = log.calls, list(dict.fromkeys(kind[1:3] for kind in log.kinds))
-        signatures = (kind[:3] if kind.name in _SIZES_DIFFER else kind for kind in log.kinds)
+        calls, groups = log.calls, list(dict.fromkeys(kind.series for kind in log.kinds))
+        signatures = (
+            kind._replace(bytes=NONE) if kind.name in _SIZES_DIFFER else kind for kind in log.kinds
+        )
         sorts = [self._sorts.setdefault(one, len(self._sorts)) for one in signatures]
         every = Series.of(
             id=np.arange(len(calls)),
@@ -118,7 +120,7 @@ class _Board:
             is_timed=calls.is_timed,
             holds_all=~log.is_rooted,
         )
-        group = np.array([groups.index(kind[1:3]) for kind in log.kinds], int)[calls.kind]
+        group = np.array([groups.index(kind.series) for kind in log.kinds], int)[calls.kind]
         parts = {name: every.take(group == index) for index, name in enumerate(groups)}
         return {name: replace(part, key=_keys(part.key)) for name, part in parts.items()}
 

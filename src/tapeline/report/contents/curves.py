@@ -102,7 +102,7 @@ def counter_curves(run: Run, most: int, points: int) -> tuple[list[CounterCurve]
     names: dict[tuple[str, str], int] = {}
     number = np.array(
         [
-            names.setdefault(label[:2], len(names))
+            names.setdefault((label.kind, label.name), len(names))
             if label.kind in (Kind.COUNTER, Kind.RESIDENT)
             else NONE
             for label in labels
@@ -118,10 +118,10 @@ def counter_curves(run: Run, most: int, points: int) -> tuple[list[CounterCurve]
         rows = order[part]
         each = points // min(len(series), most)
         kept = rows[_extremes(np.nan_to_num(values.value[rows]), each)]
-        kind, name = labels[values.label[rows[0]]][:2]
+        label = labels[values.label[rows[0]]]
         finite = [v if math.isfinite(v) else None for v in values.value[kept].tolist()]
-        is_resident, is_thinned = kind == Kind.RESIDENT, len(kept) < len(rows)
-        name = "resident" if is_resident else name
+        is_resident, is_thinned = label.kind == Kind.RESIDENT, len(kept) < len(rows)
+        name = "resident" if is_resident else label.name
         found.append(
             CounterCurve(one >> 32, name, is_resident, values.time_ns[kept], finite, is_thinned)
         )

@@ -180,7 +180,7 @@ def _flame(run: Run, costs: list[_Cost], measure: str, is_folded: bool) -> Flame
         node = node_of(cost.thread, cost.site)
         for kind, name in cost.path:
             # The engine wraps each autograd node in a span that only repeats its name.
-            if (kind, name) != nodes[node][1:3]:
+            if (kind, name) != (nodes[node].kind, nodes[node].name):
                 phase = cost.phase if kind in (Kind.OPERATOR, Kind.RUNTIME, *DEVICE_WORK) else None
                 node = nodes.add(Node(node, kind, name, phase=phase))
         leaves.append(node)

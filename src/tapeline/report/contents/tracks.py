@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tapeline.events import NONE, Column, SpanFlag, nesting
+from tapeline.events import NONE, Column, Label, SpanFlag, nesting
 from tapeline.events.kinds import FLOW_KINDS
 from tapeline.events.nesting import at
 from tapeline.model.whole import Whole
@@ -81,11 +81,15 @@ def tracks_of(whole: Whole, is_wanted: Column, others: int) -> Tracks:
         Boxes(rows, spans.thread[rows], lane, start, dur, inner, step, merged, look),
         Looks(**{**vars(looks), "label": label}),
         _links(whole, rows, is_kept),
-        [(*labels[index][:5], flops[index]) for index in used.tolist()],
+        [_shown(labels[index], flops[index]) for index in used.tolist()],
         _frames(whole, np.union1d(looks.site, looks.stack)),
         merged=int(counts.sum()),
         merged_below_ns=below_ns,
     )
+
+
+def _shown(label: Label, flops: int | None) -> tuple[object, ...]:
+    return label.kind, label.name, label.shapes, label.dtypes, label.args, flops
 
 
 def _threshold(durations: Column, count: int) -> int:
@@ -176,6 +180,6 @@ def _frames(whole: Whole, stacks: Column) -> dict[int, tuple[object, ...]]:
             if index in found:
                 break
             frame, site = events.frames[index], sites[index]
-            module = events.modules[site.module][:2] if site.module else (None, None)
+            module = events.modules[site.module].name
             found[index] = (caller, frame.file, frame.function, frame.line, site.own, *module)
     return found
