@@ -123,6 +123,13 @@ def test_forward_between_two_backward_passes_on_autograds_thread_is_forward():
     assert rows(trace, "select forward_ns, backward_ns, other_ns from steps") == [(400, 500, 100)]
 
 
+def test_what_autograds_thread_does_between_nodes_is_backward():
+    spans = [span(MM, 0, 200), span(NODE, 200, 500, thread=1), span(MM, 500, 600, thread=1)]
+    trace = run_of(spans, (1000,), threads=2)
+    trace._events.threads.add(Thread(0, 7, None, "cuda:0", 7))
+    assert rows(trace, "select forward_ns, backward_ns from steps") == [(200, 400)]
+
+
 def test_every_view_gives_a_compilation_the_same_time():
     spans = [span(Label("compile", "compile"), 0, 600, stack=4), span(MM, 100, 200, 0, stack=4)]
     trace = run_of([*spans, span(MM, 600, 1000, stack=4)])

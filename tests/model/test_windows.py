@@ -10,7 +10,7 @@ from device_support import Machine
 from export_support import made, span
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import TESTS, cli
+from support import TESTS, cli, driven
 
 import tapeline
 from tapeline.analysis.ranks import ranks_of
@@ -113,6 +113,16 @@ def test_a_recorded_job(script, options, monkeypatch):
     summary = check(tapeline.load("job.tape"))["summary"]
     assert summary["steps"]["count"] > 3
     assert summary["peak"]["bytes"] > 20 << 20
+
+
+def test_a_job_that_is_still_running():
+    with driven("-o", "live.tape") as job:
+        job.ask("exec('import torch, tapeline; weight = torch.ones(4, requires_grad=True)')")
+        job.ask("tapeline.push('still open')")
+        job.ask("len([((weight * 2).sum().backward(), tapeline.step()) for _ in range(300)])")
+        summary = check(tapeline.load("live.tape"))["summary"]
+    assert [problem["code"] for problem in summary["health"]] == ["live"]
+    assert summary["steps"]["count"] + summary["steps"]["warm_up"] == 300
 
 
 def test_two_ranks(script):

@@ -36,7 +36,7 @@ def scopes(run: Run) -> list[Scope]:
         processes = run.events.processes
         return sorted(found, key=lambda s: (processes[s.process].rank or 0, -s.step_ns * s.count))
     busy_ns = {
-        (one.process.process, thread): _total_ns(one, Crowd.OUTERMOST_OPERATOR, thread)
+        (one.process.process, thread): one.landmarks.total_ns(Crowd.OUTERMOST_OPERATOR, thread)
         for one in run.skeletons
         for thread in _leading_first(one)
         if not one.process.is_worker
@@ -50,13 +50,11 @@ def loop_scopes(skeleton: Skeleton) -> list[Scope]:
     return [Scope(loop.process, loop.thread, index, loop.steady, loop) for index, loop in loops]
 
 
-def _total_ns(skeleton: Skeleton, what: Crowd, thread: int) -> int:
-    return int(skeleton.landmarks.extents(what, thread).total_ns.sum())
-
-
 def _leading_first(skeleton: Skeleton) -> list[int]:
     def order(thread: int) -> tuple[bool, int]:
-        return not skeleton.events.is_main(thread), -_total_ns(skeleton, Crowd.RUNNING, thread)
+        return not skeleton.events.is_main(thread), -skeleton.landmarks.total_ns(
+            Crowd.RUNNING, thread
+        )
 
     return sorted(skeleton.lives, key=order)
 

@@ -109,6 +109,9 @@ class Landmarks:
         every = self.all_extents
         return every.take((every.what == what) & (thread is None or every.thread == thread))
 
+    def total_ns(self, what: Crowd, thread: int) -> int:
+        return int(self.extents(what, thread).total_ns.sum())
+
     def times(self, what: Landmark, thread: int) -> Intervals:
         return self._times.get((what, thread), NO_INTERVALS)
 

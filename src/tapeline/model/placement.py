@@ -56,6 +56,8 @@ class Placement:
         if skeleton.loops:
             is_open &= self.unit != NONE
         phase[is_open] = Phase.DATA if skeleton.process.is_worker else Phase.FORWARD
+        if skeleton.autograd_threads:
+            phase[is_open & np.isin(self._spans.thread, skeleton.autograd_threads)] = Phase.BACKWARD
         is_call = structure.events.labels.are(Kind.RUNTIME)[self._spans.label]
         parent = self._spans.parent - rows.start
         inherits = (phase == Phase.NONE) & is_call & (parent >= 0) & (parent < len(phase))

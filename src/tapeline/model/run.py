@@ -56,6 +56,12 @@ def _added(earlier: Any, later: Any) -> Any:
     return tuple(map(_added, earlier, later)) if isinstance(earlier, tuple) else earlier + later
 
 
+def _merge_down(reduction: Reduction[Partial, Any], partials: list[Partial], count: int) -> None:
+    while len(partials) > count:
+        later = partials.pop()
+        partials[-1] = reduction.merge(partials[-1], later)
+
+
 class Run:
     """`cuts` gives the times at which to cut a process. By default, windows are of one size."""
 
@@ -106,19 +112,21 @@ class Run:
         for one in asked:
             needs |= one.needs
         times, alive = self._times[process] if self._times else ALWAYS, Blocks.of()
-        partials: dict[object, Any] = {}
-        for excerpt in self._excerpts(process, with_charges=Need.SITES in needs):
+        partials: dict[object, list[Any]] = {one: [] for one in asked}
+        for count, excerpt in enumerate(self._excerpts(process, Need.SITES in needs), 1):
             progress.announce(f"adding up process {process:,}")
             window = Window(excerpt, skeleton, times, alive)
             for one in asked:
                 window.needs = one.needs
-                partial = one.reduce(window)
-                partials[one] = one.merge(partials[one], partial) if one in partials else partial
+                partials[one].append(one.reduce(window))
+                # In pairs of one size, or partials that grow would make this quadratic.
+                _merge_down(one, partials[one], count.bit_count())
             if Need.BLOCKS in needs:
                 alive = window.still_alive()
             del window, excerpt  # before the next is read
         for one in asked:
-            self._results[process, one] = one.finish(partials[one], skeleton)
+            _merge_down(one, partials[one], 1)
+            self._results[process, one] = one.finish(partials[one][0], skeleton)
 
     def result(self, reduction: Reduction[Any, Result], process: int) -> Result:
         self.gather(process, reduction)

@@ -77,6 +77,23 @@ class Skeleton:
         return np.unique(self.landmarks.extents(Crowd.MODEL_WORK).thread)
 
     @cached_property
+    def autograd_threads(self) -> list[int]:
+        """The engine has a thread for each device, which does nothing but backward passes."""
+        if self.process.process not in self.glossary.processes_with_devices:
+            return []
+        total_ns = self.landmarks.total_ns
+        return [
+            thread
+            for thread in np.unique(self.landmarks.extents(Crowd.BACKWARD).thread).tolist()
+            if not (
+                thread in self.leads
+                or self.events.is_main(thread)
+                or total_ns(Crowd.IN_MODEL, thread)
+            )
+            and 2 * total_ns(Crowd.BACKWARD, thread) > total_ns(Crowd.OUTERMOST_OPERATOR, thread)
+        ]
+
+    @cached_property
     def lives(self) -> dict[int, tuple[int, int]]:
         """From each thread's first sign of life to its last."""
         spans, samples = self.landmarks.extents(Crowd.ANY), self.landmarks.marks(Landmark.SAMPLED)

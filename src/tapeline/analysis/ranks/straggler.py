@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tapeline.analysis.ranks.digest import Spot
+from tapeline.analysis.ranks.rank_time import Spot
 from tapeline.analysis.ranks.rows import Cause, Straggler
 from tapeline.analysis.ranks.standing import Standing
 from tapeline.units import duration, share

@@ -90,7 +90,10 @@ class CostsByName(Reduction[tuple[Sums, ...], Operators]):
         rows = np.flatnonzero(is_listed & window.is_own)
         work = window.device_time
         work_ns = work.of(spans.dur_ns)
-        below = np.flatnonzero(~(structure.is_recursive | structure.is_compiling) & launches.any)
+        inner_ns = launches.with_inner(add_up(payer[work.row], work_ns, len(spans)))
+        callers = np.flatnonzero(
+            ~(structure.is_recursive | structure.is_compiling) & (inner_ns > 0)
+        )
         is_steady = window.units.steady_loop(entries.unit) != NONE
         allocations, _ = window.allocations
         return (
@@ -112,12 +115,7 @@ class CostsByName(Reduction[tuple[Sums, ...], Operators]):
                 device_ns=work_ns,
                 device_steady_ns=work_ns * (work.loop != NONE),
             ),
-            Sums(
-                {"label": label[below]},
-                device_total_ns=launches.with_inner(add_up(payer[work.row], work_ns, len(spans)))[
-                    below
-                ],
-            ),
+            Sums({"label": label[callers]}, device_total_ns=inner_ns[callers]),
             Sums({"label": owner_labels(structure, allocations)}, alloc_bytes=allocations.bytes),
         )
 

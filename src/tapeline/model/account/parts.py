@@ -54,8 +54,11 @@ class Parts:
         chosen = {
             Part.COMPILE: structure.of_kind(Kind.COMPILE),
             Part.DATA: opened == Phase.DATA,
-            # A model's own are in its passes, which are fewer.
+            # Those that are in a pass are left to it.
             Part.FORWARD: computes & (phase == Phase.FORWARD) & ~structure.is_in_model,
+            Part.BACKWARD: computes
+            & (phase == Phase.BACKWARD)
+            & (structure.evident_phase != phase),
             # Gradient clipping has no range.
             Part.OPTIMIZER: (opened == Phase.OPTIMIZER) | (computes & (phase == Phase.OPTIMIZER)),
             Part.COMM: communicates,

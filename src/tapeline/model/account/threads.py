@@ -75,7 +75,8 @@ class Bookkeeper:
             pieces = pieces.during(times)
 
         parts, roster = self._parts.of(thread), self._skeleton.units.roster(thread)
-        pieces = pieces.cut(np.union1d(np.append(*parts.times), roster.edges))
+        edges = roster.edges[slice(*roster.edges.searchsorted([excerpt.start_ns, excerpt.end_ns]))]
+        pieces = pieces.cut(np.union1d(np.append(*parts.times), edges))
         part, shares = parts.at(pieces.start_ns), roster.at(pieces.start_ns)
         if thread not in self._skeleton.leads and not self._events.is_main(thread):
             pieces.reason[(pieces.reason == Reason.WAITING) & (part != Part.DATA)] = Reason.IDLE
