@@ -24,6 +24,7 @@ void Keeper::run() {
   work = work_;
   const auto without_lock = [&](auto function) {
     lock.unlock();
+    os::QuietThread::accept_faults();
     function();
     lock.lock();
   };

@@ -64,7 +64,8 @@ template <size_t kIndex>
 void on_bus_error(int number, siginfo_t* info, void* context) {
   const os::KeepErrno keep;
   const bool is_fault = info->si_code > 0;
-  if (is_fault && replace_mapping_at(info->si_addr)) return;
+  if (is_fault ? replace_mapping_at(info->si_addr) : os::QuietThread::hand_back(*info, context))
+    return;
   const struct sigaction& next = successors[kIndex];
   if (next.sa_handler == SIG_DFL || (next.sa_handler == SIG_IGN && is_fault)) {
     signal(number, SIG_DFL);
@@ -104,6 +105,7 @@ void guard_mappings() {
     current.sa_sigaction = kBusHandlers[index];
     current.sa_flags = (current.sa_flags & SA_RESTART) | SA_SIGINFO | SA_ONSTACK | SA_NODEFER;
     sigaction(SIGBUS, &current, nullptr);
+    os::QuietThread::note_fault_handler();
   }
   is_installing = false;
 }

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <sstream>
 
@@ -31,6 +32,16 @@ std::string first_line(const std::string& path) {
 
 std::string task_file(uint32_t tid, const char* name) {
   return first_line("/proc/self/task/" + std::to_string(tid) + "/" + name);
+}
+
+std::atomic<bool> has_fault_handler{false};
+thread_local constinit std::atomic<bool> accepts_faults{false};  // only ever on a QuietThread
+
+void mask_bus_errors(int how) {
+  sigset_t bus;
+  sigemptyset(&bus);
+  sigaddset(&bus, SIGBUS);
+  pthread_sigmask(how, &bus, nullptr);
 }
 
 }  // namespace
@@ -130,7 +141,6 @@ void at_fork(void (*before)(), void (*in_parent)(), void (*in_child)()) {
 bool QuietThread::start(void* (*function)(void*), void* argument) {
   sigset_t all, previous;
   sigfillset(&all);
-  sigdelset(&all, SIGBUS);  // a blocked fault ends the process, whatever its handler
   pthread_sigmask(SIG_SETMASK, &all, &previous);
   pthread_t thread;
   if (pthread_create(&thread, nullptr, function, argument) == 0) {
@@ -154,6 +164,30 @@ void QuietThread::join() {
 void QuietThread::abandon() {
   if (handle_) pthread_detach(static_cast<pthread_t>(*handle_));
   handle_.reset();
+}
+
+void QuietThread::accept_faults() {
+  if (accepts_faults || !has_fault_handler) return;
+  sigset_t pending;
+  if (sigpending(&pending) != 0 || sigismember(&pending, SIGBUS)) return;
+  accepts_faults = true;
+  mask_bus_errors(SIG_UNBLOCK);
+}
+
+void QuietThread::note_fault_handler() { has_fault_handler = true; }
+
+bool QuietThread::hand_back(const siginfo_t& info, void* context) {
+  sigset_t& mask_on_return = static_cast<ucontext_t*>(context)->uc_sigmask;
+  // The mask comes first: a thread's first use of a thread-local allocates, which no handler may.
+  if (info.si_code == SI_TKILL || !sigismember(&mask_on_return, SIGSEGV) || !accepts_faults) {
+    return false;
+  }
+  mask_bus_errors(SIG_BLOCK);
+  sigaddset(&mask_on_return, SIGBUS);
+  accepts_faults = false;
+  // This goes to the whole process. Only under its own id may a thread keep the sender's name.
+  if (syscall(SYS_rt_sigqueueinfo, thread_id(), SIGBUS, &info) != 0) kill(getpid(), SIGBUS);
+  return true;
 }
 
 bool use_private_descriptors() {

@@ -1,6 +1,8 @@
 // Calls to the operating system, but for those about files and mappings.
 #pragma once
 
+#include <signal.h>
+
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
@@ -44,7 +46,7 @@ int usable_cores();
 void at_thread_exit(void (*function)(void*), void* value);
 void at_fork(void (*before)(), void (*in_parent)(), void (*in_child)());
 
-// A thread that takes no signals but for its own faults, so that the program's threads get them.
+// A thread that starts with every signal blocked, so that the program's threads get them.
 class QuietThread {
  public:
   bool start(void* (*function)(void*), void* argument);
@@ -53,6 +55,15 @@ class QuietThread {
   // Lets it end in its own time.
   void abandon();
   ~QuietThread() { abandon(); }
+
+  // A blocked fault ends the process, whatever its handler. So such a thread calls this before each
+  // round of work on a mapped file. It unblocks SIGBUS, unless one is waiting for the program.
+  static void accept_faults();
+  // Says that SIGBUS has a handler which calls `hand_back`. Until then, no thread accepts faults.
+  static void note_fault_handler();
+  // If such a thread has caught a SIGBUS that was sent to the process, sends it there again, and
+  // blocks it on this thread until the program has taken it. The arguments are the handler's.
+  static bool hand_back(const siginfo_t& info, void* context);
 
  private:
   std::optional<uintptr_t> handle_;
@@ -73,6 +84,7 @@ int with_descriptors(Work work) {
   } call{work, work()};
   const auto again = [](void* argument) -> void* {
     Call& call = *static_cast<Call*>(argument);
+    QuietThread::accept_faults();
     try {
       if (use_private_descriptors()) call.error = call.work();
     } catch (const std::bad_alloc&) {

@@ -90,11 +90,13 @@ class Flusher {
     std::unique_lock lock(mutex_);
     while (!changed_.wait_for(lock, std::chrono::seconds(1), [&] { return is_stopping_; })) {
       lock.unlock();
+      os::QuietThread::accept_faults();
       // Not forced: that would give up the records of work that is still running.
       api.cuptiActivityFlushAll(0);
       lock.lock();
     }
     lock.unlock();
+    os::QuietThread::accept_faults();
     is_own_thread = true;
     synchronize_devices();
     disable_activities();

@@ -112,6 +112,7 @@ class Sampler {
 
   void run() {
     os::use_private_descriptors();
+    os::QuietThread::accept_faults();
     Pace pace;
     std::minstd_rand random;
     std::unique_lock lock(mutex_);
@@ -121,6 +122,7 @@ class Sampler {
       const int64_t mean_ns = pace.next_interval_ns(os::monotonic_ns() < cores_full_until_ns_);
       const std::chrono::nanoseconds pause(mean_ns / 2 + random() % mean_ns);
       const bool stopping = wake_.wait_for(lock, pause, [&] { return stopping_; });
+      os::QuietThread::accept_faults();
       contained(*lane, [&] {
         if (stacks_ && !stopping) {
           sample_threads(*lane);

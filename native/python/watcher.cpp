@@ -112,6 +112,7 @@ class Watcher {
     is_watcher = true;
     Watched& watched = *shared.watched;
     while (const std::optional<Look> look = next_look(shared)) {
+      os::QuietThread::accept_faults();
       if (look->contents.size() != watched.paths.size()) continue;
       const PyGILState_STATE gil = PyGILState_Ensure();
       if (tell(watched, *look)) watched.handled = look->state;

@@ -72,6 +72,32 @@ def test_a_bus_signal_that_is_sent_still_ends_the_program():
     record("-c", "import os; os.kill(os.getpid(), 7); os._exit(0)", status=-signal.SIGBUS)
 
 
+def threads_open_to_bus_errors(pid):
+    masks = [
+        int(status.read_text().partition("SigBlk:")[2].split()[0], 16)
+        for status in Path(f"/proc/{pid}/task").glob("*/status")
+    ]
+    return sum(not mask >> (signal.SIGBUS - 1) & 1 for mask in masks)
+
+
+def test_a_bus_signal_that_the_program_blocks_waits_for_it_and_the_guard_returns():
+    with driven("-o", "run.tape") as job:
+        job.ask("!import os, signal; bus = {signal.SIGBUS}")
+        job.ask("!signal.pthread_sigmask(signal.SIG_BLOCK, bus)")
+        pid, file = job.ask("os.getpid()"), process_file()
+        wait_until(lambda: threads_open_to_bus_errors(pid) == 3)  # keeper, sampler and watcher
+        os.kill(pid, signal.SIGBUS)
+        wait_until(lambda: threads_open_to_bus_errors(pid) == 0)
+        wait_until(lambda: job.ask("list(signal.sigpending())"))
+        job.ask("os.waitpid(os.fork() or os._exit(0), 0)")  # starts tapeline's threads anew
+        assert job.ask("list(signal.sigpending())") == [signal.SIGBUS]
+        assert job.ask("signal.sigwaitinfo(bus).si_pid") == os.getpid()
+        wait_until(lambda: threads_open_to_bus_errors(pid) == 3)
+        file.write_bytes(b"")
+        wait_until(lambda: job.ask("tapeline.is_recording()") is not True)
+    assert job.returncode == 0
+
+
 @pytest.mark.parametrize("options", [(), ("--ring", "16MB")])
 def test_a_program_that_runs_out_of_descriptors_loses_no_span(options):
     with driven("-o", "run.tape", *options) as job:
