@@ -157,7 +157,7 @@ void QuietThread::join() {
   if (!handle_) return;
   pthread_join(static_cast<pthread_t>(*handle_), nullptr);
   handle_.reset();
-  const int64_t deadline_ns = monotonic_ns() + 20'000'000;  // a debugger can keep it for longer
+  const int64_t deadline_ns = monotonic_ns() + 100'000'000;  // a debugger can keep it for longer
   while (syscall(SYS_tgkill, getpid(), tid_, 0) == 0 && monotonic_ns() < deadline_ns) sched_yield();
 }
 

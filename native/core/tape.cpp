@@ -88,6 +88,7 @@ void Tape::do_round(bool has_private_descriptors) {
 
 int Tape::flush() {
   if (!options_.is_remote) return 0;
+  start_keeper();  // a fork's hook or a signal handler can get here while it is held
   const uint64_t round = keeper_.hurry();
   for (uint64_t writes = os::writes_done(); !keeper_.wait_for_round(round, kPatienceWithServer);) {
     if (std::exchange(writes, os::writes_done()) == os::writes_done()) return ETIMEDOUT;

@@ -3,6 +3,7 @@
 #include "python/annotations.h"
 #include "python/calls.h"
 #include "python/codes.h"
+#include "python/forks.h"
 #include "python/lines.h"
 #include "python/modules.h"
 #include "python/objects.h"
@@ -54,16 +55,6 @@ PyObject* flush(PyObject*, PyObject*) {
 
 PyObject* expect_exit(PyObject*, PyObject* is_expected) {
   if (const auto tape = current_tape()) tape->expect_exit(is_expected == Py_True);
-  Py_RETURN_NONE;
-}
-
-PyObject* hold_keeper(PyObject*, PyObject* held) {
-  const auto tape = current_tape();
-  if (tape && held != Py_True) tape->start_keeper();
-  // From 3.12 on, Python warns of a fork beside other threads. Ours must not be the cause.
-  if (tape && held == Py_True && PY_VERSION_HEX >= 0x030c0000 && os::thread_count() == 2) {
-    tape->stop_keeper();
-  }
   Py_RETURN_NONE;
 }
 
@@ -160,7 +151,6 @@ PyMethodDef functions[] = {{"start", start, METH_VARARGS, nullptr},
                            {"stop", stop, METH_O, nullptr},
                            {"flush", flush, METH_NOARGS, nullptr},
                            {"expect_exit", expect_exit, METH_O, nullptr},
-                           {"hold_keeper", hold_keeper, METH_O, nullptr},
                            {"reserve_room", reserve_room, METH_O, nullptr},
                            {"is_local", is_local, METH_O, nullptr},
                            {"is_first_interpreter", is_first_interpreter, METH_NOARGS, nullptr},
@@ -185,7 +175,7 @@ PyMODINIT_FUNC PyInit__native() {
   Owned module(PyModule_Create(&definition));
   if (!module || !add_annotations(module.get())) return nullptr;
   for (PyMethodDef* group : {torch_host_functions, call_functions, line_functions, source_functions,
-                             watcher_functions}) {
+                             watcher_functions, fork_functions}) {
     if (PyModule_AddFunctions(module.get(), group) < 0) return nullptr;
   }
   if (PyModule_AddIntConstant(module.get(), "IS_NATIVE", 1) < 0 ||

@@ -3,6 +3,7 @@
 #include <condition_variable>
 
 #include "core/hash.h"
+#include "python/forks.h"
 #include "python/objects.h"
 
 namespace tapeline {
@@ -73,8 +74,9 @@ class Watcher {
     shared_->stopping = true;
     shared_->changed.notify_all();
     // A look at a remote file can take any time. The thread then ends by itself, without Python.
-    if (!shared_->changed.wait_for(lock, std::chrono::milliseconds(5),
-                                   [&] { return !shared_->is_looking; })) {
+    // But on a busy machine a local look can wait for a core, and a fork would find the thread.
+    const std::chrono::milliseconds patience(kForkWarnsOfThreads ? 100 : 5);
+    if (!shared_->changed.wait_for(lock, patience, [&] { return !shared_->is_looking; })) {
       return;
     }
     lock.unlock();

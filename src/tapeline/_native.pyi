@@ -56,6 +56,9 @@ def expect_exit(is_expected: bool, /) -> None:
 def hold_keeper(held: bool, /) -> None:
     """Around a fork: end the tape's own thread if Python would warn of it, or start it again."""
 
+def call_after_fork(function: Callable[[], None], /) -> None:
+    """From a fork's hook in the parent: call it as soon as new threads can cause no warning."""
+
 def reserve_room(count: int, /) -> bool:
     """Book room in the job's bound for a file beside this process's, if there is any."""
 

@@ -156,3 +156,54 @@ def test_a_forked_child_stops_when_its_parent_does(script):
     """)
     execute(sys.executable, program)
     assert value(tapeline.load("run.tape"), "select count(*) from marks") < 1000
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "pass",
+        "os.register_at_fork(after_in_parent=lambda: [abs(n) for n in range(100)])",
+        "import numpy",  # whose OpenBLAS ends its threads within the fork
+    ],
+)
+def test_a_fork_warns_of_threads_only_if_it_does_without_tapeline(script, before):
+    program = script(f"""
+        import os, sys, warnings, tapeline
+        if sys.argv[1:]:
+            tapeline.start("run.tape")
+        {before}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(20):
+                os.waitpid(os.fork() or os._exit(0), 0)
+        print(len(caught))
+    """)
+    alone = execute(sys.executable, program).stdout
+    assert execute(sys.executable, program, "recorded").stdout == alone
+
+
+@pytest.mark.parametrize("call", ["fork_and_wait()", "other.start(); other.join()"])
+def test_a_parent_that_waits_straight_after_a_fork_has_tapelines_threads_back(script, call):
+    program = script(f"""
+        import os, time, tapeline
+        from threading import Thread
+
+        def threads_of(pid):
+            return len(os.listdir(f"/proc/{{pid}}/task"))
+
+        def leave_when_parent_has(threads):
+            deadline = time.monotonic() + 60
+            while threads_of(os.getppid()) < threads and time.monotonic() < deadline:
+                time.sleep(0.01)
+            os._exit(threads_of(os.getppid()) < threads)
+
+        def fork_and_wait():
+            threads = threads_of("self")
+            print(os.waitpid(os.fork() or leave_when_parent_has(threads), 0)[1])
+
+        tapeline.start("run.tape")
+        os.register_at_fork(after_in_parent=lambda: None)
+        other = Thread(target=fork_and_wait)
+        {call}
+    """)
+    assert execute(sys.executable, program).stdout == "0\n"

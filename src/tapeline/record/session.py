@@ -296,11 +296,17 @@ def _before_fork() -> None:
 
 
 def _after_fork_in_parent() -> None:
-    _native.hold_keeper(False)
-    if _current:
-        _native.hold_watching(False)
-        if _current.is_hooked:
-            _current.python.start_sampler()
+    # Some Pythons, such as 3.13.0, count the threads only after these hooks.
+    _native.call_after_fork(_restart_threads)
+
+
+def _restart_threads() -> None:
+    with notes.contained("carry on after a fork"):
+        _native.hold_keeper(False)
+        if _current:
+            _native.hold_watching(False)
+            if _current.is_hooked:
+                _current.python.start_sampler()
 
 
 def _after_fork_in_child() -> None:

@@ -62,6 +62,10 @@ def hold_keeper(held: bool, /) -> None:
         state.tape.writer.hold_keeper(held)
 
 
+def call_after_fork(function: Callable[[], None], /) -> None:
+    function()  # it starts no thread here: the keeper returns with the next record
+
+
 def pause() -> None:
     if state.tape and not state.is_paused:
         state.is_paused = True

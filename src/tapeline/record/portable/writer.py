@@ -116,7 +116,7 @@ class Writer:
         return errno.ETIMEDOUT
 
     def hold_keeper(self, held: bool) -> None:
-        """It returns with the next record: Python 3.13.0 counts threads after the fork's hooks."""
+        """It returns with the next record, by when the fork has returned too."""
         self._is_held = held
         if held:
             self._keeper.stop_for_fork()
