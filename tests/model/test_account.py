@@ -23,7 +23,9 @@ MM, STEP = Label("op", "aten::mm"), Label("step", "step")
 NODE = Label("op", "MmBackward0", is_autograd_node=True)
 NEW_CALL = SpanFlag.STARTS_MODEL_CALL
 # Stack N is line N of train.py. Lines 4 and 5 are in a model.
+WAITING = 6  # for another thread, from line 1
 FRAMES = [Frame(0, "train.py", "main", n, Origin.USER, int(n > 3)) for n in range(1, 6)]
+FRAMES.append(Frame(1, "/lib/threading.py", "wait", 9, Origin.RUNTIME))
 
 
 def run_of(spans, step_ends=(), threads=1, samples=None):
@@ -74,7 +76,7 @@ def test_threads_that_work_side_by_side_make_no_line_longer_than_its_step():
         for thread in (1, 2, 3, 4)
         for start in (0, 1000, 2000)
     ]
-    waiting = Samples.of(time_ns=np.arange(49, 3000, 50), weight_ns=50, stack=1)
+    waiting = Samples.of(time_ns=np.arange(49, 3000, 50), weight_ns=50, stack=WAITING)
     trace = run_of(spans, (1000, 2000, 3000), threads=5, samples=waiting)
     summary = trace.summary().data
     assert per_line(summary["lines"]) == {4: 800, 1: 200}
@@ -90,6 +92,41 @@ def test_a_thread_in_the_background_takes_none_of_the_steps_time():
     trace = run_of(background, (1000, 2000, 3000), threads=2, samples=running)
     assert per_line(trace.summary().data["lines"]) == {1: 1000}
     assert per_line(trace.top("line").data)[2] == 3000
+
+
+@pytest.mark.parametrize("running", [True, False], ids=["python", "sleep"])
+def test_a_model_that_the_loop_does_not_wait_for_takes_none_of_it_either(running):
+    samples = Samples.of(time_ns=np.arange(100, 3001, 100), weight_ns=100, running=running, stack=1)
+    background = [span(MM, start, start + 400, stack=4, thread=1) for start in range(0, 3000, 500)]
+    summary = run_of(background, (1000, 2000, 3000), threads=2, samples=samples).summary().data
+    assert per_line(summary["lines"]) == {1: 1000}
+    assert summary["steps"]["parts_ns"]["other"] == 1000
+
+
+def test_the_python_of_a_model_that_the_loop_waits_for_is_the_steps():
+    times = np.tile(np.arange(50, 3001, 50), 2)
+    helper = np.repeat([0, 1], len(times) // 2)
+    columns = {"thread": helper, "running": helper, "stack": np.where(helper, 5, WAITING)}
+    spans = [span(MM, start + 900, start + 1000, stack=4, thread=1) for start in (0, 1000, 2000)]
+    samples = Samples.of(time_ns=times, weight_ns=50, **columns)
+    summary = run_of(spans, (1000, 2000, 3000), threads=2, samples=samples).summary().data
+    assert per_line(summary["lines"]) == {5: 900, 4: 100}
+
+
+def test_concurrent_ranges_keep_their_own_time_and_share_the_steps():
+    spans = [span("request", start, 5000, flags=SpanFlag.OVERLAPS) for start in range(500)]
+    trace = run_of(spans, range(10, 5001, 10))
+    (row,) = trace.top().data
+    assert (row["self_ns"], row["self_per_step_ns"]) == (sum(range(4501, 5001)), 10)
+
+    class Size(ByUnit):
+        def reduce(self, window):
+            return len(window.account)
+
+        def finish(self, partial, skeleton):
+            return partial
+
+    assert trace._run.result(Size(), 0) < 10 * len(spans)
 
 
 def test_samples_are_scaled_to_the_time_between_operators():
@@ -181,6 +218,16 @@ def test_two_threads_that_each_train_a_model_have_a_loop_each():
     assert rows(trace, steps) == [(10, 4, 1000, 900), (11, 10, 400, 300)]
     summary = trace.summary().data
     assert (summary["steps"]["mean_ns"], per_line(summary["lines"])) == (400, {5: 300})
+    assert per_line(trace.top("line").data, "self_per_step_ns") == {4: None, 5: 300}
+
+
+def test_one_optimizer_that_a_pools_threads_step_in_turn_is_one_loop():
+    spans = [
+        span("Optimizer.step#SGD.step", start + 900, start + 1000, thread=thread)
+        for thread in range(3)
+        for start in range(1000 * thread, 9000, 3000)
+    ]
+    assert rows(run_of(spans, threads=3), "select max(step), max(dur_ns) from steps") == [(8, 1000)]
 
 
 def test_a_reduction_gets_only_what_it_declares():

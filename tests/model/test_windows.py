@@ -21,6 +21,7 @@ from tapeline.api.reading import Trace
 from tapeline.events import NONE, Frame, Label, Module, Process, Samples, SpanFlag, Thread
 from tapeline.events.traits import TURN, UNIT
 from tapeline.execution import ask_each_file, pool
+from tapeline.model import excerpts
 from tapeline.model import run as run_module
 from tapeline.model.account.entries import PARTS
 from tapeline.model.job.loading import as_one_job
@@ -200,14 +201,17 @@ def random_run(chance):
         time_ns=times,
         weight_ns=chance.choices([30, 100], k=len(times)),
         running=chance.choices([0, 1], k=len(times)),
-        stack=chance.choices(range(1, 6), k=len(times)),
+        stack=chance.choices([1, 2, 3, 4, 5, 6, 6, 6], k=len(times)),
     )
     step_ends = sorted(chance.sample(range(100, 2000), chance.choice([0, 6])))
     trace = made(
         spans,
         processes=[Process(0, pid=10, rank=0, end_ns=2200)],
         threads=[Thread(0, 10 + index, None) for index in range(3)],
-        frames=[Frame(n // 2, "a.py", "f", n, Origin.USER, int(n > 3)) for n in range(1, 6)],
+        frames=[
+            *(Frame(n // 2, "a.py", "f", n, Origin.USER, int(n > 3)) for n in range(1, 6)),
+            Frame(1, "/threading.py", "wait", 9, Origin.RUNTIME),
+        ],
         points=[(Label("step", "step"), end, 0) for end in step_ends],
         samples=samples,
     )
@@ -229,6 +233,23 @@ def test_random_runs(seed, times):
     if step := whole["summary"]["steps"]:
         lines = whole["summary"]["lines"]
         assert sum(line["self_ns"] for line in lines) <= step["mean_ns"] + len(lines) + len(PARTS)
+
+
+@pytest.mark.parametrize("has_device", [False, True])
+def test_a_thread_that_hangs_in_a_backward_pass_holds_up_no_window(has_device, monkeypatch):
+    monkeypatch.setattr(excerpts, "_MOST_SPANS_HELD", 250)
+    spans = [span(LABELS[1], 0, 10_000), span(LABELS[3], 1, 10_000, parent=0)]
+    spans += [span(LABELS[0], start, start + 5, thread=1) for start in range(0, 10_000, 10)]
+    threads = [
+        Thread(0, 10, None),
+        Thread(0, 11, None),
+        *[Thread(0, 7, None, "cuda:0")] * has_device,
+    ]
+    trace = made(spans, threads=threads)
+    run, cuts = trace._run, range(1000, 10_000, 1000)
+    found = excerpts.excerpts(run.events, run.glossary, 0, run.events.cursor(0), cuts, True)
+    assert max(len(one.is_own) for one in found) < 400
+    assert answers(cut_at(trace, cuts)) == answers(trace)
 
 
 def test_a_long_tape_is_never_in_memory_whole(script, monkeypatch):

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,34 @@ def test_steps_keep_their_ends_when_a_recording_resumes_between_two_optimizers(
                     time.sleep(0.3)  # for the hooks, which the watching thread sets
     pairs = steps_and_counters(recording.trace)
     assert pairs[-6:] == [(step, step) for step in (5, 5, 6, 6, 7, 7)]
+
+
+@pytest.mark.parametrize("threads", ["a pool", "two loops"])
+def test_steps_on_several_threads_keep_their_numbers(torch, threads):
+    models = [torch.nn.Linear(2, 2) for _ in range(2)]
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in models]
+
+    def train(index, step):
+        models[index](torch.ones(2)).sum().backward()
+        tapeline.counter(f"step of {index}", step)
+        optimizers[index].step()
+
+    with (
+        ThreadPoolExecutor(1) as first,
+        ThreadPoolExecutor(1) as second,
+        tapeline.profile(steps="5:8") as recording,
+    ):
+        for step in range(10):
+            (second if threads == "a pool" and step % 2 else first).submit(train, 0, step).result()
+            for inner in (2 * step, 2 * step + 1) if threads == "two loops" else ():
+                second.submit(train, 1, inner).result()
+    numbers = """select name[9:]::int, step, value::int from counters join steps
+        on time_ns between start_ns and start_ns + dur_ns
+        where (select count(distinct tid) from steps) = 1 or steps.tid = counters.tid
+        order by all"""
+    expected = [(0, step, step) for step in (5, 6, 7)]
+    expected += [(1, step, step) for step in range(9, 14)] * (threads == "two loops")
+    assert rows(recording.trace, numbers) == expected
 
 
 def test_counting_model_calls_leaves_torch_compile_alone(torch, recwarn):

@@ -60,7 +60,8 @@ def _leading_first(skeleton: Skeleton) -> list[int]:
 
 
 def steady_step_count(skeleton: Skeleton) -> int:
-    return sum(int((~loop.is_warm_up).sum()) for loop in skeleton.loops)
+    """A ranking's figures per step are those of each process's main loop."""
+    return len(skeleton.main_loop.steady.start) if skeleton.main_loop else 0
 
 
 def per_step(total: int | None, steps: int) -> int | None:

@@ -123,6 +123,15 @@ class Health(NamedTuple):
     message: str
 
 
+class StatedSteps(NamedTuple):
+    """As an export gives them."""
+
+    found_by: str
+    thread: int
+    edges: list[int]
+    numbers: list[int]  # of the step between each two edges; NONE for a hole
+
+
 @dataclass
 class Process:
     """What a trace says about one of its processes."""
@@ -156,8 +165,7 @@ class Process:
     event_costs_ns: dict[str, int] = field(default_factory=dict)
     # The threads whose operators were recorded, if not all. On others, a sample may be in one.
     operator_tids: frozenset[int | None] | None = None
-    # By an export: how found, thread, edges, and the number between each two (NONE for a hole).
-    stated_steps: tuple[str, int, list[int], list[int]] | None = None
+    stated_steps: StatedSteps | None = None
 
     @property
     def main_thread_id(self) -> int | None:
@@ -196,8 +204,8 @@ class Columns:
         return cls(**columns)
 
     @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        """Empties the parts as it goes, so that the rows are never in memory twice."""
+    def drained(cls, parts: Sequence[Self]) -> Self:
+        """As `joined`, but empties the parts, so that the rows are never in memory twice."""
         parts = [part for part in parts if len(part)]
         if len(parts) < 2:
             return parts[0] if parts else cls.of()
@@ -207,9 +215,8 @@ class Columns:
         )
 
     @classmethod
-    def stacked(cls, parts: Sequence[Self]) -> Self:
-        """As `joined`, and leaves the parts whole."""
-        return cls.joined([replace(part) for part in parts])
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls.drained([replace(part) for part in parts])
 
     def take(self, rows: Column | slice) -> Self:
         if not isinstance(rows, slice) and rows.dtype == bool:

@@ -49,7 +49,7 @@ def moved(process: Process, ns: int) -> Process:
         end_ns=process.end_ns + ns,
         gaps=[(start + ns, end + ns) for start, end in process.gaps],
         epoch_ns=None if process.epoch_ns is None else process.epoch_ns - ns,
-        stated_steps=stated and (*stated[:2], [edge + ns for edge in stated[2]], stated[3]),
+        stated_steps=stated and stated._replace(edges=[edge + ns for edge in stated.edges]),
     )
 
 

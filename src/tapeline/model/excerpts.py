@@ -20,6 +20,8 @@ from tapeline.model.glossary import Glossary
 from tapeline.model.makers import Makers
 from tapeline.model.structure import Carried, Structure
 
+_MOST_SPANS_HELD = 1_000_000  # as in docs/limits.md
+
 
 class Excerpt(NamedTuple):
     structure: Structure
@@ -64,9 +66,11 @@ def excerpts(
     for cut in (*cuts, EVER):
         fetched, part = cursor.advance(cut, kept), _Between(events, cursor, start_ns)
         part.spans, part.flows, due_ns = fetched.spans, fetched.flows, fetched.due_ns
-        structure = Structure(part, glossary, Carried(fetched.kept[is_settled], sites, makers))
-        # An excerpt ends early rather than part an operator that can only be understood whole.
-        bundle = _bundles(structure, has_device) if cut != EVER else None
+        carried = Carried(fetched.kept[is_settled], sites, makers)
+        structure = Structure(
+            part, glossary, carried, has_charges=with_charges or start_ns == -EVER
+        )
+        bundle = _bundles(structure, has_device, start_ns, cut) if cut != EVER else None
         end_ns = cut if bundle is None else max(start_ns, _settled_until(structure, bundle, cut))
         part.times = start_ns, end_ns
         is_own = (due_ns >= start_ns) & (due_ns < end_ns)
@@ -81,22 +85,27 @@ def excerpts(
         start_ns = end_ns
 
 
-def _bundles(structure: Structure, has_device: bool) -> Column:
-    """For each span, the outermost one around it that must be read whole, or NONE.
+def _bundles(structure: Structure, has_device: bool, start_ns: int, cut: int) -> Column:
+    """For each span, the operator around it that must be read whole, or NONE.
 
-    The engine's span around a node is charged as the node is, and an operator's rate depends on
-    all the device work that was launched inside it.
+    On a device, an operator's rate depends on all the work that was launched inside it.
     """
-    is_whole = structure.with_trait(Trait.NODE_WRAPPER)
-    if has_device:
-        is_whole |= structure.is_outermost & structure.is_operator
-    parent = structure.spans.parent
-    return nesting.nearest(is_whole & ~nesting.is_inside(is_whole, parent), parent)
+    spans = structure.spans
+    if not has_device:
+        return np.full(len(spans), NONE)
+    is_whole = structure.is_outermost & structure.is_operator
+    # One that never ends, as on a thread that hangs, must not hold up the whole process.
+    is_given_up = (spans.start_ns < start_ns) | (len(spans) > _MOST_SPANS_HELD)
+    is_whole &= ~is_given_up | (spans.end_ns(slice(None)) < cut)
+    return nesting.nearest(is_whole, spans.parent)
 
 
 def _settled_until(structure: Structure, bundle: Column, cut: int) -> int:
-    rows = np.flatnonzero(bundle == np.arange(len(bundle)))
-    return int(structure.spans.start_ns[rows][structure.spans.end_ns(rows) >= cut].min(initial=cut))
+    """An excerpt ends early rather than part a bundle, or a node from the span around it."""
+    spans, rows = structure.spans, np.arange(len(bundle))
+    is_childless = structure.first_child == rows
+    rows = rows[(bundle == rows) | (structure.with_trait(Trait.NODE_WRAPPER) & is_childless)]
+    return int(spans.start_ns[rows][spans.end_ns(rows) >= cut].min(initial=cut))
 
 
 def _needed_after(structure: Structure, bundle: Column, due_ns: Column, time_ns: int) -> Column:
@@ -111,6 +120,8 @@ def _needed_after(structure: Structure, bundle: Column, due_ns: Column, time_ns:
     ):
         rows = np.flatnonzero(is_followed & (due_ns < time_ns))
         is_kept[rows[np.diff(spans.thread[rows], append=NONE) != 0]] = True
+    # A wrapper whose children had all gone would be waited for again.
+    is_kept[structure.first_child[is_kept & structure.with_trait(Trait.NODE_WRAPPER)]] = True
     launcher, launched = structure.events.flows.of_kind(FlowKind.LAUNCH)
     is_kept[launched] |= is_open[launcher] | at(is_open, bundle[launcher])
     is_kept[launcher[is_kept[launched]]] = True

@@ -19,6 +19,7 @@ from tapeline.model.structure import Phase, Structure
 
 # A sample's time and its weight come from two readings of the clock.
 _SAMPLE_SLACK_NS = 1_000_000
+_LONGEST_SAMPLE_GAP_NS = 20_000_000
 
 
 class Landmark(IntEnum):
@@ -36,6 +37,8 @@ class Landmark(IntEnum):
     FORWARD_PASS = auto()  # a model's operators, with the Python between them
     BACKWARD_PASS = auto()
     SAMPLED = auto()  # what the thread's samples stand for
+    RUNNING = auto()  # and those of them that ran, or were waiting for another thread
+    AWAITING = auto()
 
 
 class Crowd(IntEnum):
@@ -197,7 +200,17 @@ def _passes(excerpt: Excerpt) -> list[Marks]:
 def _sampled(structure: Structure) -> list[Marks]:
     samples = structure.events.samples
     since = samples.time_ns - samples.weight_ns - _SAMPLE_SLACK_NS
-    return _stretches(Landmark.SAMPLED, samples.thread, since, samples.time_ns)
+    found = _stretches(Landmark.SAMPLED, samples.thread, since, samples.time_ns)
+    # What a sample saw may have gone on until the next.
+    until = samples.time_ns + samples.weight_ns.clip(max=_LONGEST_SAMPLE_GAP_NS)
+    awaits = structure.by_site("awaits_thread", samples.stack)
+    for what, rows in (
+        (Landmark.RUNNING, structure.is_running),
+        (Landmark.AWAITING, awaits & ~samples.running),
+    ):
+        start = samples.time_ns - samples.weight_ns
+        found += _stretches(what, samples.thread[rows], start[rows], until[rows])
+    return found
 
 
 def _stretches(what: Landmark, threads: Column, start: Column, end: Column) -> list[Marks]:

@@ -30,7 +30,7 @@ class Makers(Columns):
         return found.take(np.lexsort((found.start_ns, found.link)))
 
     def followed_by(self, later: Self) -> Self:
-        found = self.stacked([self, later])
+        found = self.joined([self, later])
         if (excess := len(found) - MOST_REMEMBERED) > 0:
             found = found.take(found.start_ns >= np.partition(found.start_ns, excess)[excess])
         return found.take(np.argsort(found.link, kind="stable"))

@@ -5,6 +5,12 @@ from typing import NamedTuple
 from tapeline.events import Events, Frame
 from tapeline.schema.layout import Origin
 
+# Where Python and torch wait for another thread: in a join, a future, a queue, an event loop, a
+# backward pass or TorchScript's fork.
+_WAITS_FOR_THREADS = (
+    *("/threading.py", "/concurrent/futures/thread.py", "/selectors.py"),
+    *("/autograd/graph.py", "/autograd/__init__.py", "/jit/_async.py"),
+)
 _CELLS = ("<ipython-input-", "<python-input-", "<stdin", "<cell")
 
 
@@ -23,6 +29,7 @@ class Site(NamedTuple):
     in_checkpoint: bool = False
     is_recomputed: bool = False  # model code that a checkpoint runs
     awaits_device: bool = False
+    awaits_thread: bool = False  # if it waits here
 
 
 def sites_of(events: Events) -> list[Site]:
@@ -47,6 +54,7 @@ def sites_of(events: Events) -> list[Site]:
                 in_checkpoint=outer.in_checkpoint or frame.file.endswith("utils/checkpoint.py"),
                 is_recomputed=outer.is_recomputed or (outer.in_checkpoint and is_model_code),
                 awaits_device=_awaits_device(frame),
+                awaits_thread=_awaits_thread(frame),
             )
         )
     return sites
@@ -75,6 +83,10 @@ def _makes_parameter(frame: Frame) -> bool:
 
 def _awaits_device(frame: Frame) -> bool:
     return frame.function.rpartition(".")[2] == "synchronize" and "torch/" in frame.file
+
+
+def _awaits_thread(frame: Frame) -> bool:
+    return frame.origin == Origin.RUNTIME and frame.file.endswith(_WAITS_FOR_THREADS)
 
 
 def _runs_backward(frame: Frame) -> bool:

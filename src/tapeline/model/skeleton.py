@@ -7,7 +7,7 @@ import numpy as np
 
 from tapeline.events import NONE, Column, Events, Points, Process
 from tapeline.events.kinds import Kind
-from tapeline.events.nesting import Intervals
+from tapeline.events.nesting import ALWAYS, Intervals
 from tapeline.events.traits import Trait
 from tapeline.model.glossary import Glossary
 from tapeline.model.job.calls import Log, log_of
@@ -32,6 +32,7 @@ class Skeleton:
         """`events` is the whole trace, for its lists. `points` are the process's, by time."""
         self.events, self.glossary, self.process = events, glossary, process
         self.landmarks, self._points = landmarks, points
+        self._awaiting: dict[int, Intervals] = {}
         finder = LoopFinder(events, glossary, process, landmarks, self.points, read_until)
         self.loops = finder.loops()
         self.units = Units(self.loops, self._stated(Landmark.UNIT), self._stated(Landmark.TURN))
@@ -92,6 +93,15 @@ class Skeleton:
             )
             and 2 * total_ns(Crowd.BACKWARD, thread) > total_ns(Crowd.OUTERMOST_OPERATOR, thread)
         ]
+
+    def awaiting(self, thread: int) -> Intervals:
+        """When it may have been waiting for another thread's work. A batch is not such work."""
+        if thread not in self._awaiting:
+            times = self.landmarks.times
+            is_sampled = len(times(Landmark.SAMPLED, thread).start)
+            found = times(Landmark.AWAITING, thread) if is_sampled else ALWAYS
+            self._awaiting[thread] = found.without(times(Landmark.FETCH, thread))
+        return self._awaiting[thread]
 
     @cached_property
     def lives(self) -> dict[int, tuple[int, int]]:

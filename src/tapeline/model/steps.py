@@ -3,6 +3,8 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,11 +19,17 @@ from tapeline.model.structure import Structure
 from tapeline.model.units import Loop
 from tapeline.model.whole_steps import whole_steps
 from tapeline.schema.layout import PROFILE_START_MARK
-from tapeline.schema.steps import Rounds, leading_model
+from tapeline.schema.steps import Loops, Rounds, leading_model
 
 _BY_CALLS = "model calls"
 
-_Edges = list[tuple[int, Column]]  # for each loop, its thread and the edges of its steps
+
+class _Found(NamedTuple):
+    """A loop, before its steps have numbers."""
+
+    thread: int
+    edges: Column
+    counts: Points | None = None  # the recorder's, if it has not counted this loop alone
 
 
 class LoopFinder:
@@ -41,40 +49,42 @@ class LoopFinder:
         self._landmarks, self._points, self._read_until = landmarks, points, read_until
 
     def loops(self) -> list[Loop]:
-        """The one with the most steps first."""
+        """The main one first, whose steps took the longest."""
         stated = self._process.stated_steps
         for found_by, find in (
-            (stated[0] if stated else "", self._stated),
+            (stated.found_by if stated else "", self._stated),
             ("tapeline.step()", self._declared),
             (PROFILER_STEP_NAME, self._by_profiler_steps),
             ("optimizer steps", self._by_optimizer),
             (_BY_CALLS, self._by_model_calls),
         ):
             if not self._process.is_worker and (found := find()):
-                loops = (self._loop(thread, edges, found_by) for thread, edges in found)
-                return [loop for loop in loops if loop]
+                loops = filter(None, (self._loop(one, found_by) for one in found))
+                return sorted(loops, key=lambda loop: -loop.steady.ns)
         return []
 
-    def _loop(self, thread: int, edges: Column, found_by: str) -> Loop | None:
-        process, edges = self._process, np.maximum.accumulate(edges)
+    def _loop(self, found: _Found, found_by: str) -> Loop | None:
+        process, edges = self._process, np.maximum.accumulate(found.edges)
         steps, numbers = Intervals(edges[:-1], edges[1:]), np.arange(len(edges) - 1)
         if stated := process.stated_steps:
-            numbers = np.array(stated[3], np.int64)
+            numbers = np.array(stated.numbers, np.int64)
             steps, numbers = steps.take(numbers != NONE), numbers[numbers != NONE]
         elif process.gaps:
-            counts = self._points(Kind.STEP_COUNT)
+            counts = self._points(Kind.STEP_COUNT) if found.counts is None else found.counts
+            if found.counts is not None and process.first_step not in counts.value[:1]:
+                process = replace(process, first_step=None)  # that was another loop's
             steps, numbers = whole_steps(edges, process, counts, found_by == _BY_CALLS)
         if not len(numbers):
             return None
         compiling = self._landmarks.marks(Landmark.COMPILATION).intervals
         is_warm_up = _warm_up(steps, compiling, numbers[0] == 0)
-        return Loop(process.process, int(thread), found_by, steps, is_warm_up, numbers)
+        return Loop(process.process, int(found.thread), found_by, steps, is_warm_up, numbers)
 
-    def _stated(self) -> _Edges:
+    def _stated(self) -> list[_Found]:
         stated = self._process.stated_steps
-        return [(stated[1], np.array(stated[2], np.int64))] if stated else []
+        return [_Found(stated.thread, np.array(stated.edges, np.int64))] if stated else []
 
-    def _declared(self) -> _Edges:
+    def _declared(self) -> list[_Found]:
         if not len(ends := self._points(Kind.STEP)):
             return []
         # A profile's first step leaves out the time that the recorder took to start.
@@ -82,9 +92,9 @@ class LoopFinder:
         names = [self._events.labels[label].name for label in marks.label]
         is_ready = names == [PROFILE_START_MARK] and marks.time_ns[0] < ends.time_ns[0]
         start_ns = marks.time_ns[0] if is_ready else self._process.start_ns
-        return [(ends.thread[0], np.append(start_ns, ends.time_ns))]
+        return [_Found(ends.thread[0], np.append(start_ns, ends.time_ns))]
 
-    def _by_profiler_steps(self) -> _Edges:
+    def _by_profiler_steps(self) -> list[_Found]:
         steps = self._landmarks.marks(Landmark.PROFILER_STEP)
         # Beside tapeline, torch's profiler marks only the steps that it records.
         if not self._events.is_imported or not len(steps):
@@ -93,37 +103,44 @@ class LoopFinder:
         operators = self._landmarks.extents(Crowd.OPERATOR).last_start_ns
         if len(steps) > 1 and len(operators) and operators.max() < steps.start_ns[-1]:
             steps = steps.take(slice(-1))
-        return [(steps.thread[0], np.append(steps.start_ns, steps.end_ns.max()))]
+        return [_Found(steps.thread[0], np.append(steps.start_ns, steps.end_ns.max()))]
 
-    def _by_optimizer(self) -> _Edges:
-        """A thread that runs a model and steps optimizers of its own has a loop of its own."""
+    def _by_optimizer(self) -> list[_Found]:
+        """Beside the loop with the most steps, only those count that run a model."""
         marks = self._landmarks.marks(Landmark.OPTIMIZER_STEP)
         labels, label = np.unique(marks.label, return_inverse=True)
         known: Pool[tuple[str, str]] = Pool()
         numbers = [known.add(_optimizer_of(self._events.labels[one])) for one in labels.tolist()]
         optimizer = np.array(numbers, np.int64)[label] << 32 | marks.link
-        found: _Edges = []
-        taken: set[int] = set()
-        for thread, rows in sorted(nesting.rows_by(marks.thread).items(), key=lambda t: -len(t[1])):
-            mine = set(optimizer[rows].tolist())
-            runs_model = len(self._landmarks.extents(Crowd.FORWARD, thread)) and len(rows) > 1
-            if not found or (runs_model and taken.isdisjoint(mine)):
-                steps = marks.take(rows)
-                ends = steps.take(_round_ends(optimizer[rows], self._counted_by(steps)))
-                start_ns = self._first_start(thread, int(ends.start_ns[0]))
-                found.append((thread, np.append(start_ns, ends.end_ns)))
-            taken |= mine
+        loop_of = map(Loops().of, marks.thread.tolist(), optimizer.tolist())
+        loops = sorted(nesting.rows_by(np.fromiter(loop_of, int)).values(), key=len, reverse=True)
+        found: list[_Found] = []
+        every_count = self._points(Kind.STEP_COUNT)
+        for rows in loops:
+            steps = marks.take(rows)
+            thread = int(np.bincount(steps.thread).argmax())
+            if found and not (
+                len(rows) > 1 and len(self._landmarks.extents(Crowd.FORWARD, thread))
+            ):
+                continue
+            counts = every_count.take(np.isin(every_count.thread, steps.thread))
+            ends = steps.take(_round_ends(optimizer[rows], self._counted_by(steps, counts)))
+            start_ns = self._first_start(int(ends.thread[0]), int(ends.start_ns[0]))
+            found.append(
+                _Found(thread, np.append(start_ns, ends.end_ns), counts if len(loops) > 1 else None)
+            )
         return found
 
-    def _counted_by(self, steps: Marks) -> int:
+    def _counted_by(self, steps: Marks, counts: Points) -> int:
         """A row at which the recorder counted, where only it has seen the first rounds."""
-        if not self._process.gaps:
+        if (
+            not self._process.gaps
+            or not len(counts)
+            or (counts.value[0] <= 1 and not self._process.first_step)
+        ):
             return NONE
-        counts = self._points(Kind.STEP_COUNT)
         rows = Intervals(steps.start_ns, steps.end_ns + 1).index_of(counts.time_ns)
-        rows = rows[rows != NONE][:1]
-        is_first_round = len(counts) and counts.value[0] <= 1 and not self._process.first_step
-        return int(rows[0]) if len(rows) and not is_first_round else NONE
+        return int(next(iter(rows[rows != NONE]), NONE))
 
     def _first_start(self, thread: int, optimizer_ns: int) -> int:
         """The first step starts with its batch or its model call, and not with the imports."""
@@ -140,7 +157,7 @@ class LoopFinder:
         rows = rows[(rows != NONE) & (spans.thread[rows] == thread)]
         return int(spans.start_ns[rows].min(initial=min(first, optimizer_ns)))
 
-    def _by_model_calls(self) -> _Edges:
+    def _by_model_calls(self) -> list[_Found]:
         calls = self._landmarks.marks(Landmark.MODEL_CALL)
         if not len(calls):
             return []
@@ -160,7 +177,7 @@ class LoopFinder:
         is_regular = np.isin(operators.model, [one for one in counts if counts[one] >= rounds])
         backward = self._landmarks.extents(Crowd.BACKWARD)
         ends = np.concatenate([calls.end_ns[-1:], operators.end_ns[is_regular], backward.end_ns])
-        return [(thread, np.append(start, ends.max()))]
+        return [_Found(thread, np.append(start, ends.max()))]
 
 
 def _optimizer_of(label: Label) -> tuple[str, str]:

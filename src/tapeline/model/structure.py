@@ -49,8 +49,14 @@ class Structure:
     """What each span is part of, and is charged to. Each column has a value for each span."""
 
     def __init__(
-        self, events: Events, glossary: Glossary | None = None, carried: Carried | None = None
+        self,
+        events: Events,
+        glossary: Glossary | None = None,
+        carried: Carried | None = None,
+        has_charges: bool = True,
     ) -> None:
+        """Without `has_charges`, earlier excerpts have not left what `charged_stack` needs."""
+        self._has_charges = has_charges
         self.events, self.glossary = events, glossary or Glossary(events)
         self._carried = carried or Carried(np.zeros(0, int), np.zeros(0, int), Makers.of())
         self.launches = Launches(events)
@@ -115,6 +121,16 @@ class Structure:
     def outermost(self) -> Column:
         """The outermost of those at or around each span, or NONE."""
         return nesting.nearest(self.is_outermost, self.spans.parent)
+
+    @cached_property
+    def first_child(self) -> Column:
+        """Or the span itself, if it has none."""
+        first, children = (
+            np.arange(len(self.spans)),
+            np.flatnonzero(self.spans.parent != NONE)[::-1],
+        )
+        first[self.spans.parent[children]] = children
+        return first
 
     @cached_property
     def opened_phase(self) -> Column:
@@ -220,6 +236,8 @@ class Structure:
     @cached_property
     def charged_stack(self) -> Column:
         """The span's own stack; in the backward pass, that of its forward operator."""
+        if not self._has_charges:
+            raise TypeError("A reduction that uses charges must declare Need.SITES.")
         spans = self.spans
         forward, nodes = self.backward_links
         launcher, launched = self.events.flows.of_kind(FlowKind.LAUNCH)
@@ -241,9 +259,8 @@ class Structure:
 
         # The engine wraps each node in a span that also sums the node's results.
         is_wrapper = self.with_trait(Trait.NODE_WRAPPER)
-        wrapped = np.sort(nodes[at(is_wrapper, spans.parent[nodes])])[::-1]
-        # Only a damaged file has a node's maker inside the wrapper, and that would make a loop.
-        wrapped = wrapped[(source[wrapped] < spans.parent[wrapped]) | (source[wrapped] > wrapped)]
+        is_first = at(self.first_child, spans.parent[nodes], NONE) == nodes
+        wrapped = nodes[at(is_wrapper, spans.parent[nodes]) & is_first]
         source[spans.parent[wrapped]] = source[wrapped]
         # A gradient is stored straight after the node that made it, and has no number of its own.
         wrappers = np.flatnonzero(is_wrapper)

@@ -13,6 +13,8 @@ import numpy as np
 from tapeline.events import NONE, Column, Columns, Int32s, Int64s, nesting
 from tapeline.events.nesting import Intervals, at
 
+MAIN_LOOP = 0  # among a process's
+
 
 @dataclass(eq=False)
 class Loop:
@@ -102,7 +104,7 @@ class Units:
             for loop in loops
         ]
         stated = stated.take(np.argsort(stated.unit, kind="stable"))
-        every = Stretches.stacked([*steps, stated])
+        every = Stretches.joined([*steps, stated])
         self.number, self.thread = every.unit, every.thread
         self.start_ns, self.end_ns = every.start_ns, every.end_ns
         self._steady_loop = np.full(len(every), NONE, np.int32)
@@ -140,7 +142,7 @@ class Units:
             is_led = self._steps.thread == key
             steps = self._steps.take(is_led) if is_led.any() else self._steps
             turns = self._turns.take(self._turns_of[key])
-            self._rosters[key] = Roster(Stretches.stacked([steps, turns]))
+            self._rosters[key] = Roster(Stretches.joined([steps, turns]))
         return self._rosters[key]
 
     def at(self, threads: Column, times: Column) -> Shares:

@@ -149,7 +149,7 @@ class Window:
         new = blocks_of(
             self.structure, self.phase, self.skeleton, events.allocations, events.outcomes
         )
-        found = Blocks.stacked([self._alive, new])
+        found = Blocks.joined([self._alive, new])
         if (found.device[1:] < found.device[:-1]).any():
             found = found.take(np.argsort(found.device, kind="stable"))
         return found

@@ -64,10 +64,10 @@ class TapeWithProfiles(View):
     def _merge(self, parts: "list[View | _Profile]", is_own_kept: Column) -> None:
         """Puts the spans in order, and gives whatever refers to one its new row."""
         # First, since the tape finds these from its spans, and joining empties the parts.
-        flows = Flows.joined([part.flows for part in parts])
-        allocations = Allocations.joined([part.allocations for part in parts])
-        outcomes = AllocationOutcomes.joined([part.outcomes for part in parts])
-        spans = Spans.joined([part.spans for part in parts])
+        flows = Flows.drained([part.flows for part in parts])
+        allocations = Allocations.drained([part.allocations for part in parts])
+        outcomes = AllocationOutcomes.drained([part.outcomes for part in parts])
+        spans = Spans.drained([part.spans for part in parts])
 
         is_kept = np.append(is_own_kept, np.ones(len(spans) - len(is_own_kept), bool))
         rows = np.flatnonzero(is_kept)

@@ -12,9 +12,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from tapeline import _native
 from tapeline.record import compiling, imports
 from tapeline.record.patches import Patches
-from tapeline.schema.steps import MOST_REMEMBERED, Rounds, leading_model
+from tapeline.schema.steps import MOST_REMEMBERED, Loops, Rounds, leading_model
 
 _NOT_YET, _BY_CALLS, _BY_OPTIMIZER, _DECLARED = range(4)
 
@@ -37,7 +38,8 @@ class StepCounter:
         self._calls: collections.Counter[int] = collections.Counter()
         self._busy_ns: collections.Counter[int] = collections.Counter()
         self._leader = 0
-        self._rounds = Rounds()
+        self._loops = Loops()
+        self._rounds: dict[int, Rounds] = {}
 
     def install(self) -> None:
         self._is_installed = True
@@ -106,8 +108,13 @@ class StepCounter:
         outer = stepping.f_back
         while outer and outer.f_code is not stepping.f_code:
             outer = outer.f_back
-        if not outer and self._go_by(_BY_OPTIMIZER) and self._rounds.ends(id(optimizer)):
-            self._reach(self._rounds.finished)
+        if outer or not self._go_by(_BY_OPTIMIZER):
+            return
+        loop = self._loops.of(threading.get_native_id(), id(optimizer))
+        rounds = self._rounds.setdefault(min(loop, MOST_REMEMBERED), Rounds())
+        if rounds.ends(id(optimizer)):
+            # The session goes by the first loop. The others' steps only need their numbers.
+            (_native.count_steps if loop else self._reach)(rounds.finished)
 
     def _note_model_call(self, torch: ModuleType, module: object) -> None:
         if self._by == _NOT_YET and _has_optimizer(torch):

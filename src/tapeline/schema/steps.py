@@ -1,7 +1,7 @@
 """How a program's steps are numbered and named, for the recorder and the reader alike.
 
-The recorder applies these rules as the program runs, and the reader to what was recorded, so
-`run --steps 100:110` records the steps that `export --steps 100:110` would choose.
+The recorder applies these rules as the program runs, and the reader to what was recorded. So a
+step has one number, whether or not the steps before it were recorded.
 """
 
 from collections.abc import Hashable, Mapping
@@ -60,6 +60,25 @@ class Rounds:
         self._last = optimizer
         self._this_round.clear()
         return True
+
+
+class Loops:
+    """Which loop an optimizer's step is of: that of the optimizer, else that of its thread."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._of_optimizer: dict[Hashable, int] = {}
+        self._of_thread: dict[int, int] = {}
+
+    def of(self, thread: int, optimizer: Hashable) -> int:
+        """They are numbered from 0 as they begin."""
+        loop = self._of_optimizer.get(optimizer, self._of_thread.get(thread, self._count))
+        self._count = max(self._count, loop + 1)
+        for known in (self._of_optimizer, self._of_thread):
+            if len(known) > MOST_REMEMBERED:
+                known.clear()
+        self._of_optimizer[optimizer] = self._of_thread[thread] = loop
+        return loop
 
 
 def leading_model(calls: Mapping[Model, int], busy_ns: Mapping[Model, int]) -> Model:

@@ -100,7 +100,7 @@ def _samples(database: Database) -> str:
 
 
 def _allocations(database: Database) -> str:
-    blocks = Blocks.stacked(list(database.whole.blocks.values()))
+    blocks = Blocks.joined(list(database.whole.blocks.values()))
     columns = database.from_columns(
         **vars(database.events.allocations),
         site=blocks.site,

@@ -74,7 +74,7 @@ def device_times(run: Run) -> Iterator[DeviceTime]:
 def time_by_kernel(run: Run) -> list[KernelTime]:
     """Kernels, copies and fills by name, with the most time on the device first."""
     return _by_name(
-        run.events.labels, Work.stacked([device_of(run, one).work for one in run.processes])
+        run.events.labels, Work.joined([device_of(run, one).work for one in run.processes])
     )
 
 

@@ -141,14 +141,14 @@ class HostBeforeLaunches(Reduction[tuple[Sums, Tally], HostTime]):
         )
 
     def finish(self, partial: tuple[Sums, Tally], skeleton: Skeleton) -> HostTime:
-        found = HostTime(Counter(), Counter())
-        for label, ns in partial[0].rows():
+        (names, places), found = partial, HostTime(Counter(), Counter())
+        for label, ns in names.rows():
             if label != NONE:
                 found.by_name[skeleton.events.labels[label].name] += ns
         waited_ns = int((self.gaps.launched - self.gaps.start).sum())
         found.by_name[OUTSIDE_SPANS] += waited_ns - found.by_name.total()
         sampled = set(skeleton.landmarks.marks(Landmark.SAMPLED).thread.tolist())
-        for row in partial[1].filled().rows():
+        for row in places.filled().rows():
             if row.reason != (Reason.RANGE if row.thread in sampled else Reason.UNSEEN):
                 found.by_place[skeleton.glossary.places[row.place]] += row.ns
         return HostTime(+found.by_name, +found.by_place)

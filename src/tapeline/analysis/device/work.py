@@ -69,11 +69,12 @@ class DeviceWork(Reduction[_Partial, Device]):
         return [_work(window)], [_stalls(window)], [np.unique(window.spans.thread[calls])]
 
     def finish(self, partial: _Partial, skeleton: Skeleton) -> Device:
-        work, stalls = Work.joined(partial[0]), Stalls.joined(partial[1])
+        all_work, all_stalls, calling_threads = partial
+        work, stalls = Work.joined(all_work), Stalls.joined(all_stalls)
         return Device(
             work.take(np.lexsort((work.launch_ns, work.stream, work.start_ns))),
             stalls.take(np.lexsort((stalls.thread, stalls.start_ns))),
-            np.unique(np.concatenate(partial[2])),
+            np.unique(np.concatenate(calling_threads)),
         )
 
 

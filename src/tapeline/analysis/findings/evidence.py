@@ -78,7 +78,7 @@ Batches = tuple[Handovers, Handovers]  # workers' fetches, and row for row the w
 
 
 def batches_of(run: Run) -> Batches:
-    every = Handovers.stacked([skeleton.landmarks.handovers for skeleton in run.skeletons])
+    every = Handovers.joined([skeleton.landmarks.handovers for skeleton in run.skeletons])
     return batch_links(run.events, every)
 
 

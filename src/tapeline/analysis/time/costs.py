@@ -19,6 +19,7 @@ from tapeline.model.glossary import Line, Place
 from tapeline.model.run import Reduction, Run
 from tapeline.model.skeleton import Skeleton
 from tapeline.model.structure import Phase
+from tapeline.model.units import MAIN_LOOP
 from tapeline.model.window import Need, Window
 
 
@@ -32,7 +33,7 @@ class Totals(NamedTuple):
     wait_ns: int = 0
     compile_ns: int = 0
     collection_ns: int = 0
-    steady_ns: int = 0  # elapsed in steps past warm-up
+    steady_ns: int = 0  # elapsed in the main loop's steps past warm-up
     operators: int = 0
     flops: int = 0
     flop_ns: int = 0
@@ -78,7 +79,7 @@ class TimeCost(NamedTuple):
         field = _FIELD_OF_REASON[self.reason]  # type: ignore[index]
         if self.reason == Reason.OPERATOR:
             field = _FIELD_OF_PHASE.get(self.phase, field)  # type: ignore[call-overload]
-        return Totals(**{field: self.ns}, steady_ns=self.elapsed_ns * (self.loop != NONE))
+        return Totals(**{field: self.ns}, steady_ns=self.elapsed_ns * (self.loop == MAIN_LOOP))
 
 
 class OtherCost(NamedTuple):
@@ -121,7 +122,7 @@ class Costs:
         if not scope.loop:
             return self
         rows = (row for row in self.time if row.loop == scope.index and row.elapsed_ns)
-        time = [row._replace(ns=row.elapsed_ns) for row in rows]
+        time = [row._replace(ns=row.elapsed_ns, loop=MAIN_LOOP) for row in rows]
         others = [row for row in self.others if row.loop == scope.index]
         return type(self)(time, others, [], scope.count, scope.count)
 
@@ -199,7 +200,7 @@ class CostsByPlace(Reduction[_Partial, Costs]):
                 device_ns=row.ns,
                 device_forward_ns=row.ns * (row.phase == Phase.FORWARD),
                 device_backward_ns=row.ns * (row.phase == Phase.BACKWARD),
-                device_steady_ns=row.ns * (row.loop != NONE),
+                device_steady_ns=row.ns * (row.loop == MAIN_LOOP),
             )
             others.append(((row.place, row.loop), totals))
         others += [((row.place, NONE), Totals(alloc_bytes=row.bytes)) for row in allocated.rows()]

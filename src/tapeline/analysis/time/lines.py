@@ -15,7 +15,10 @@ from tapeline.model.glossary import Line, Place
 
 _COMPREHENSION = re.compile(r"(\.<locals>)?\.<(genexpr|(list|set|dict)comp)>.*")
 
-FileLine = tuple[str, int]
+
+class FileLine(NamedTuple):
+    file: str
+    line: int
 
 
 @dataclass(frozen=True)
@@ -173,8 +176,8 @@ def line_costs(costs: Costs, library: bool = False) -> dict[FileLine, LineCost]:
     functions: defaultdict[FileLine, set[str]] = defaultdict(set)
 
     def key_of(line: Line) -> FileLine:
-        functions[line.file, line.line].add(line.function)
-        return line.file, line.line
+        functions[key := FileLine(line.file, line.line)].add(line.function)
+        return key
 
     charged = summed(
         (key_of(line), totals)
@@ -225,20 +228,24 @@ def annotated_lines(
         )
         file = _find_file(sorted(own_files | files), file)
         found = found if file in own_files else in_libraries
-    rows = [(key, row) for one in found for key, row in one.items() if file in (None, key[0])]
+    rows = [(key, row) for one in found for key, row in one.items() if file in (None, key.file)]
     totals = summed((key, row.totals) for key, row in rows)
-    measured = summed((key, (row.hits or 0, row.time_ns or 0)) for key, row in rows)
-    files_totals = summed((key[0], row.totals) for key, row in rows)
+    hits: Counter[FileLine] = Counter()
+    time_ns: Counter[FileLine] = Counter()
+    for key, row in rows:
+        hits[key] += row.hits or 0
+        time_ns[key] += row.time_ns or 0
+    files_totals = summed((key.file, row.totals) for key, row in rows)
 
     def order(key: FileLine) -> tuple[object, ...]:
-        return -files_totals[key[0]].device_ns, -files_totals[key[0]].host_ns, key
+        return -files_totals[key.file].device_ns, -files_totals[key.file].host_ns, key
 
     return [
         AnnotatedLine(
             *key,
             source_line(sources, *key),
-            hits=measured[key][0] or None,
-            time_ns=measured[key][1] or None,
+            hits=hits[key] or None,
+            time_ns=time_ns[key] or None,
             forward_ns=totals[key].forward_ns or None,
             backward_ns=totals[key].backward_ns or None,
             flops=totals[key].flops or None,

@@ -17,6 +17,7 @@ from tapeline.events.traits import Trait
 from tapeline.model.blocks import owner_labels
 from tapeline.model.run import Reduction
 from tapeline.model.skeleton import Skeleton
+from tapeline.model.units import MAIN_LOOP
 from tapeline.model.window import Need, Window
 
 
@@ -94,7 +95,7 @@ class CostsByName(Reduction[tuple[Sums, ...], Operators]):
         callers = np.flatnonzero(
             ~(structure.is_recursive | structure.is_compiling) & (inner_ns > 0)
         )
-        is_steady = window.units.steady_loop(entries.unit) != NONE
+        is_steady = window.units.steady_loop(entries.unit) == MAIN_LOOP
         allocations, _ = window.allocations
         return (
             Sums(
@@ -113,7 +114,7 @@ class CostsByName(Reduction[tuple[Sums, ...], Operators]):
             Sums(
                 {"label": label[payer[work.row]]},
                 device_ns=work_ns,
-                device_steady_ns=work_ns * (work.loop != NONE),
+                device_steady_ns=work_ns * (work.loop == MAIN_LOOP),
             ),
             Sums({"label": label[callers]}, device_total_ns=inner_ns[callers]),
             Sums({"label": owner_labels(structure, allocations)}, alloc_bytes=allocations.bytes),
@@ -121,7 +122,8 @@ class CostsByName(Reduction[tuple[Sums, ...], Operators]):
 
     def finish(self, partial: tuple[Sums, ...], skeleton: Skeleton) -> Operators:
         labels, flops = skeleton.events.labels, skeleton.glossary.label_flops
-        used = np.setdiff1d(np.append(partial[0]["label"], partial[1]["label"]), [NONE])
+        times, calls, *_ = partial
+        used = np.setdiff1d(np.append(times["label"], calls["label"]), [NONE])
         used = used[~labels.have(Trait.NO_ACTIVITY)[used]]
         totals = {name: np.zeros(len(used), np.int64) for name in _Totals._fields}
         for sums in partial:

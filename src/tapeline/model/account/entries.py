@@ -43,7 +43,7 @@ class Reason(IntEnum):
     WAITING = 7
     IDLE = 8  # a helper's wait, which holds nobody up
     TRACED = 9  # a Python call, in a file that has no samples
-    # A second view of BETWEEN and UNSEEN: the own time of ranges and of calls into a runtime.
+    # A second view, mostly of BETWEEN: the own time of ranges and of calls into a runtime.
     RANGE = 10
 
 

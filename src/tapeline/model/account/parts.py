@@ -76,6 +76,8 @@ class Parts:
                 claim = self._passes(part, thread).union(self._spans_of(part, thread))
             else:
                 claim = self._of_helpers[part] if thread in self._loop_threads else NO_INTERVALS
+            if whose == _HELPERS and part == Part.FORWARD and len(claim.start):
+                claim = claim.both(self._skeleton.awaiting(thread).between(*self._bounds))
             if len(claim.start):
                 found.append((claim.without(taken), part))
                 taken = taken.union(claim)

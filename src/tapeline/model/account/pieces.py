@@ -1,12 +1,14 @@
 """Stretches of one thread's time, and the few things that are done to them."""
 
-from dataclasses import dataclass
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from tapeline.events import NONE, Column, Columns, Int32s, Int64s, Spans, Uint8s, nesting
-from tapeline.events.nesting import Intervals
+from tapeline.events.nesting import EVER, Intervals
 
 
 @dataclass
@@ -39,7 +41,7 @@ class Pieces(Columns):
         later.end_ns = np.where(
             edge + 1 < last[rows], edges.take(edge + 1, mode="clip"), later.end_ns
         )
-        found = self.stacked([self, later])
+        found = self.joined([self, later])
         found.end_ns[crosses] = edges[first]
         return found
 
@@ -47,14 +49,36 @@ class Pieces(Columns):
         found = self.cut(np.unique(np.append(*times)))
         return found.take(times.index_of(found.start_ns) != NONE)
 
-    def exclusive(self) -> Self:
-        """In order of time. Where several overlap, the span that began last has the moment."""
-        found = self.take(np.argsort(self.start_ns, kind="stable"))
+    @property
+    def times(self) -> Intervals:
+        return Intervals.merged(self.start_ns, self.end_ns)
+
+    def exclusive(self, rank: Column) -> Self:
+        """In order of time. Where several overlap, the one that ranks highest has the moment."""
+        order = np.argsort(self.start_ns, kind="stable")
+        found = self.take(order)
         if (found.start_ns[1:] >= found.end_ns[:-1]).all():
             return found
-        found = found.cut(np.unique(np.append(found.start_ns, found.end_ns)))
-        found = found.take(np.lexsort((found.row, found.start_ns)))
-        return found.take(np.append(found.start_ns[1:] != found.start_ns[:-1], True))
+        columns = (column.tolist() for column in (found.start_ns, found.end_ns, rank[order]))
+        rows, start_ns, end_ns = np.array(list(_highest(*columns)), np.int64).reshape(-1, 3).T
+        return replace(found.take(rows), start_ns=start_ns, end_ns=end_ns)
+
+
+def _highest(
+    starts: list[int], ends: list[int], ranks: list[int]
+) -> Iterator[tuple[int, int, int]]:
+    """Which piece has each stretch of time, with the stretch's start and end."""
+    begun: list[tuple[int, int]] = []
+    now = starts[0]
+    for index, next_start in enumerate([*starts[1:], EVER]):
+        heapq.heappush(begun, (-ranks[index], index))
+        while begun and now < next_start:
+            _, top = begun[0]
+            if ends[top] <= now:
+                heapq.heappop(begun)
+            else:
+                yield top, now, (now := min(ends[top], next_start))
+        now = next_start
 
 
 def own_times(spans: Spans, is_chosen: Column, start_ns: int, end_ns: int) -> Pieces:

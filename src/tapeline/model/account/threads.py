@@ -7,6 +7,7 @@ import numpy as np
 from tapeline.events import NONE, Column, nesting
 from tapeline.events.kinds import Kind
 from tapeline.events.nesting import ALWAYS, Intervals, at
+from tapeline.events.sums import Sums
 from tapeline.model.account.elapsed import Timed, elapsed_times
 from tapeline.model.account.entries import Entries, Part, Reason, is_sample, is_work
 from tapeline.model.account.parts import Parts
@@ -46,14 +47,19 @@ class Bookkeeper:
         for thread, (born, ended) in self._skeleton.lives.items():
             is_alive = born < excerpt.end_ns and ended >= excerpt.start_ns
             if is_alive and len((times := times_of(thread)).start):
-                found.append(self._of_thread(thread, Intervals.of(born, ended), times))
+                found += self._of_thread(thread, Intervals.of(born, ended), times)
         timed = Timed.joined(found)
         return self._charged(timed, elapsed_times(timed, self._structure, self._skeleton))
 
-    def _of_thread(self, thread: int, life: Intervals, times: Intervals) -> Timed:
+    def _of_thread(self, thread: int, life: Intervals, times: Intervals) -> list[Timed]:
         excerpt, own = self._excerpt, self._own.take(self._own_of[thread])
-        work, beside = own.take(is_work(own.reason)).exclusive(), own.take(~is_work(own.reason))
-        busy = Intervals.merged(work.start_ns, work.end_ns)
+        work, ranges = own.take(is_work(own.reason)), own.take(~is_work(own.reason))
+        # Of spans that overlap, as those of coroutines do, the last to begin has the moment.
+        work = work.exclusive(work.row)
+        busy = work.times
+        beside = ranges.exclusive(ranges.row)
+        if busy.within(Intervals(beside.start_ns, beside.end_ns)).any():
+            beside = beside.during(ALWAYS.without(busy))
         gaps = life.between(excerpt.start_ns, excerpt.end_ns).without(busy)
         seen = self._skeleton.landmarks.times(Landmark.SAMPLED, thread)
         if not len(seen.start) and self._events.is_imported:
@@ -88,7 +94,8 @@ class Bookkeeper:
             share = shares.of(pieces.start_ns + weight) - shares.of(pieces.start_ns)
             pieces, part, weight = pieces.take(shares.row), part[shares.row], weight[shares.row]
         columns = {"unit": shares.unit, "part": part, "weight_ns": weight, "ns": share}
-        return Timed.of(len(pieces), thread=thread, **vars(pieces), **columns)
+        timed = Timed.of(len(pieces), thread=thread, **vars(pieces), **columns)
+        return [timed, _overlapped(thread, ranges, beside, times)]
 
     def _samples(self, thread: int, busy: Intervals) -> Pieces:
         samples, rows = self._events.samples, self._samples_of[thread]
@@ -115,3 +122,12 @@ class Bookkeeper:
         return Entries.of(
             span=span, sample=sample, stack=stack, site=site, elapsed_ns=elapsed_ns, **shared
         )
+
+
+def _overlapped(thread: int, ranges: Pieces, won: Pieces, times: Intervals) -> Timed:
+    """The own time that each range lost to another. It still has that, though no unit does."""
+    if (ranges.end_ns - ranges.start_ns).sum() == (won.end_ns - won.start_ns).sum():
+        return Timed.of()
+    whole_ns, won_ns = (times.within(Intervals(one.start_ns, one.end_ns)) for one in (ranges, won))
+    lost = Sums({"row": np.append(ranges.row, won.row)}, ns=np.append(whole_ns, -won_ns))
+    return Timed.of(thread=thread, unit=NONE, reason=Reason.RANGE, row=lost["row"], ns=lost["ns"])

@@ -149,8 +149,8 @@ class _Board:
         expected = [host or Clock.steady(0), guess]
         offsets = [clock.offset_ns for clock in expected]
         offset = likeliest_offset(
-            Series.joined([replace(part) for part in mine.values()]),
-            Series.joined([replace(self._groups[group]) for group in mine]),
+            Series.joined(list(mine.values())),
+            Series.joined([self._groups[group] for group in mine]),
             offsets,
         )
         return expected[offsets.index(offset)] if offset in offsets else Clock.steady(offset)

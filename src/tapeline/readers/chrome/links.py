@@ -43,7 +43,9 @@ class Linker:
         spans, records = self._spans, self._records
         # Launch arrows only repeat the correlation ids, and half of them have no start.
         stated = self._stated(with_launches=not len(work))
-        flows = Flows.joined([Flows.of(len(work), source=calls, target=work, kind=_LAUNCH), stated])
+        flows = Flows.drained(
+            [Flows.of(len(work), source=calls, target=work, kind=_LAUNCH), stated]
+        )
         is_launch = flows.kind == _LAUNCH
         # tapeline's own arrow starts at a call if there was one, and else at the launcher itself.
         at_call = is_launch & (self._is_call[flows.source] | (not records.is_own))

@@ -82,8 +82,8 @@ class Records:
         self.header, self.losses = document.header, losses
         self.is_own = isinstance(self.header.get("tapeline"), dict)
         reducer = _Reducer(self.is_own)
-        rows = Rows.joined([reducer.rows(batch) for batch in document.batches() if batch])
-        self.templates, self.memory = reducer.templates(), MemoryRows.joined(reducer.memory)
+        rows = Rows.drained([reducer.rows(batch) for batch in document.batches() if batch])
+        self.templates, self.memory = reducer.templates(), MemoryRows.drained(reducer.memory)
 
         is_known = self.by_template(lambda t: t.ph in _KNOWN)[rows.template]
         is_blank = self.by_template(lambda t: not t.ph)[rows.template]

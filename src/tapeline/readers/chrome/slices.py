@@ -34,7 +34,7 @@ def slices_of(records: Records, last_ns: int) -> Slices:
     )[rows.template]
     overlapping = _paired(records, rows, combined(keys, rows.number), last_ns)
     overlapping.flags |= np.uint8(SpanFlag.OVERLAPS)
-    return Slices.joined([*parts, overlapping])
+    return Slices.drained([*parts, overlapping])
 
 
 def combined(first: Column, second: Column) -> Column:

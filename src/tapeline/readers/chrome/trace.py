@@ -75,11 +75,11 @@ class ChromeTrace(Events):
             except limits.Refusal as refusal:
                 raise TraceError(f"{file.path} {refusal}") from None
         self.health += [Health(None, *row) for row in self.sources.problems()]
-        self.spans = Spans.joined([spans for spans, _, _ in self._parts])
-        self.flows = Flows.joined([flows for _, flows, _ in self._parts])
-        self.points = Points.joined([points for _, _, points in self._parts])
-        self.allocations = Allocations.joined([allocations for allocations, _ in self._heaps])
-        self.outcomes = AllocationOutcomes.joined([outcomes for _, outcomes in self._heaps])
+        self.spans = Spans.drained([spans for spans, _, _ in self._parts])
+        self.flows = Flows.drained([flows for _, flows, _ in self._parts])
+        self.points = Points.drained([points for _, _, points in self._parts])
+        self.allocations = Allocations.drained([allocations for allocations, _ in self._heaps])
+        self.outcomes = AllocationOutcomes.drained([outcomes for _, outcomes in self._heaps])
         del self._parts, self._heaps
 
     def _add(self, file: "_File", zero_ns: int) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from tapeline.events import NONE, Events, Process, Thread
+from tapeline.events import NONE, Events, Process, StatedSteps, Thread
 from tapeline.events.kinds import DEVICE_WORK, Kind
 from tapeline.readers.chrome.event import Id, text_of, whole
 from tapeline.readers.chrome.labels import args_of
@@ -126,7 +126,7 @@ class Tracks:
                 self._records.losses.add(HealthCode.DAMAGED)
                 continue
             thread = self.thread_of(Template("X", None, None, pid, tid, None, b"{}"))
-            process.stated_steps = (
+            process.stated_steps = StatedSteps(
                 found_by,
                 thread,
                 [min(max(e + shift_ns, 0), 2**62) for e in edges],

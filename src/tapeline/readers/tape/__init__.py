@@ -103,10 +103,10 @@ class Tape(Events):
             flows.append(fetched.flows)
             first_row += len(fetched.spans)
         del fetched
-        whole = Spans.joined(spans)
+        whole = Spans.drained(spans)
         for cursor in cursors:
             cursor.start_ns = whole.start_ns
-        return whole, Flows.joined(flows), cursors
+        return whole, Flows.drained(flows), cursors
 
     @cached_property
     def spans(self) -> Spans:
@@ -118,29 +118,29 @@ class Tape(Events):
 
     @cached_property
     def latest_spans(self) -> Spans:
-        return Spans.joined([part for one in self._readers for part in one.read_latest_spans()])
+        return Spans.drained([part for one in self._readers for part in one.read_latest_spans()])
 
     @cached_property
     def points(self) -> Points:
-        return Points.joined([part for reader in self._readers for part in reader.read_points()])
+        return Points.drained([part for reader in self._readers for part in reader.read_points()])
 
     @cached_property
     def samples(self) -> Samples:
-        return Samples.joined([reader.read_samples(-EVER, EVER) for reader in self._readers])
+        return Samples.drained([reader.read_samples(-EVER, EVER) for reader in self._readers])
 
     @cached_property
     def line_counts(self) -> LineCounts:
-        return LineCounts.joined([part for reader in self._readers for part in reader.line_counts])
+        return LineCounts.drained([part for reader in self._readers for part in reader.line_counts])
 
     @cached_property
     def allocations(self) -> Allocations:
         progress.announce("reading allocations")
-        return Allocations.joined([cursor.allocations(-EVER, EVER) for cursor in self._whole[2]])
+        return Allocations.drained([cursor.allocations(-EVER, EVER) for cursor in self._whole[2]])
 
     @cached_property
     def outcomes(self) -> AllocationOutcomes:
         progress.announce("matching frees to allocations")
-        return AllocationOutcomes.joined(
+        return AllocationOutcomes.drained(
             [cursor.outcomes(-EVER, EVER) for cursor in self._whole[2]]
         )
 

@@ -50,7 +50,7 @@ class TapeCursor:
             parts.append(spans)
             now_at.append(rows + count)
             count += len(spans)
-        spans, device = Spans.joined(parts), self._reader.device
+        spans, device = Spans.drained(parts), self._reader.device
 
         kept_work, launch_ns = self._work[kept[kept >= first_work] - first_work], device.launch_ns
         is_due = (launch_ns >= self._end_ns) & (launch_ns < end_ns)
@@ -60,7 +60,7 @@ class TapeCursor:
         flows, due_ns = device.flows(spans, self._work), spans.start_ns
         if len(self._work):
             due_ns = np.append(due_ns, launch_ns[self._work])
-            spans = Spans.joined([spans, device.spans.take(self._work)])
+            spans = Spans.drained([spans, device.spans.take(self._work)])
         for rows in (spans.parent, flows.source, flows.target) if first_row else ():
             rows[rows != NONE] += first_row
         self.start_ns = spans.start_ns
@@ -120,7 +120,7 @@ class TapeCursor:
                     stack=reader.definitions.frames(records["stack"]),
                 )
             )
-        allocations = Allocations.joined(parts)
+        allocations = Allocations.drained(parts)
         sort_by(allocations.alloc_ns, *vars(allocations).values())
         sort_by(allocations.device, *vars(allocations).values())
         return allocations

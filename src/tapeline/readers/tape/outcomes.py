@@ -65,8 +65,8 @@ class Outcomes:
             found = self._outcomes(made, free_ns, replaced_ns)
             self._blocks_read += 1
             self._count += len(made)
-            self._made = _Moments.joined([self._made, made])
-            self._found = AllocationOutcomes.joined([self._found, found])
+            self._made = _Moments.drained([self._made, made])
+            self._found = AllocationOutcomes.drained([self._found, found])
 
     def _read(self, kind: ChunkKind, start_ns: int, end_ns: int) -> _Moments:
         reader, parts = self._reader, []
@@ -81,7 +81,7 @@ class Outcomes:
                     device=devices_of(reader.events, records["bytes"]) if is_made else 0,
                 )
             )
-        found = _Moments.joined(parts)
+        found = _Moments.drained(parts)
         sort_by(found.time_ns, found.time_ns, found.address, found.device)
         return found
 
@@ -99,7 +99,7 @@ class Outcomes:
         for times in itertools.pairwise(edges if len(edges) > 2 else ()):
             made, old = self._read(kind, *times), len(alive)
             made.number, count = np.arange(len(made)) + count, count + len(made)
-            made = _Moments.joined([alive, made])
+            made = _Moments.drained([alive, made])
             free_ns, replaced_ns = self._local_frees(made, *times), np.full(len(made), EVER)
             unfreed = np.flatnonzero(free_ns == NONE)
             replaced_ns[unfreed] = _replaced_ns(made, unfreed)

@@ -217,7 +217,7 @@ class ProcessReader:
                     reason=records["reason"].copy(),
                 )
             )
-        return Samples.joined(parts)
+        return Samples.drained(parts)
 
     def _read_line_counts(self) -> Iterator[LineCounts]:
         codes = self.definitions.codes

@@ -131,8 +131,8 @@ class _CostsByPath(Reduction[tuple[Tally, Sums], tuple[list[_Cost], list[_Cost]]
     def finish(
         self, partial: tuple[Tally, Sums], skeleton: Skeleton
     ) -> tuple[list[_Cost], list[_Cost]]:
-        host = []
-        for row in partial[0].filled().rows():
+        (tally, work), host = partial, []
+        for row in tally.filled().rows():
             steady_ns = row.elapsed_ns * (row.loop != NONE)
             if row.path and (is_work(row.reason) or not self.has_python):
                 host.append(self._cost(row, steady_ns))
@@ -140,7 +140,7 @@ class _CostsByPath(Reduction[tuple[Tally, Sums], tuple[list[_Cost], list[_Cost]]
                 host.append(
                     _Cost(row.thread, row.site, [(state, f"[{state}]")], None, row.ns, steady_ns)
                 )
-        return host, [self._cost(row, row.steady_ns) for row in partial[1].rows()]
+        return host, [self._cost(row, row.steady_ns) for row in work.rows()]
 
     def _cost(self, row: Any, steady_ns: int) -> _Cost:
         names, index = [], row.path
@@ -185,7 +185,7 @@ def _flame(run: Run, costs: list[_Cost], measure: str, is_folded: bool) -> Flame
                 node = nodes.add(Node(node, kind, name, phase=phase))
         leaves.append(node)
     times = np.zeros((len(nodes), 2), np.int64)
-    np.add.at(times, leaves, [cost[-2:] for cost in costs])
+    np.add.at(times, leaves, [(cost.ns, cost.steady_ns) for cost in costs])
     for index in range(len(nodes) - 1, 0, -1):
         times[nodes[index].parent] += times[index]
     # A parent is at least as long as its child and comes before it, so it is never the one cut.

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -72,7 +73,13 @@ def _own_ns(lines: dict[FileLine, LineCost], file: str) -> dict[int, int]:
     return {line: one.device_ns if on_device else one.host_ns for line, one in totals.items()}
 
 
-_ByLine = dict[tuple[Line, str], tuple[int, int, int]]  # calls, self time and device time
+class _Amounts(NamedTuple):
+    calls: int
+    self_ns: int
+    device_ns: int
+
+
+_ByLine = dict[tuple[Line, str], _Amounts]
 
 
 @dataclass(frozen=True)
@@ -99,7 +106,7 @@ class _OperatorsByLine(Reduction[Sums, _ByLine]):
     def finish(self, partial: Sums, skeleton: Skeleton) -> _ByLine:
         places, labels = skeleton.glossary.places, skeleton.events.labels
         return summed(
-            ((line, labels[row.label].name), (row.calls, row.self_ns, row.device_ns))
+            ((line, labels[row.label].name), _Amounts(row.calls, row.self_ns, row.device_ns))
             for row in partial.rows()
             for line in {places[row.place].line, places[row.place].library_line}
             if line
@@ -114,7 +121,7 @@ def _operators(run: Run) -> dict[str, dict[int, list[_Operator]]]:
     )
     found: dict[str, dict[int, list[_Operator]]] = defaultdict(lambda: defaultdict(list))
     for (file, line, name), (calls, self_ns, device_ns) in sorted(
-        totals.items(), key=lambda item: (-item[1][2], -item[1][1], item[0])
+        totals.items(), key=lambda item: (-item[1].device_ns, -item[1].self_ns, item[0])
     ):
         if len(listed := found[file][line]) < _OPERATORS:
             listed.append((name, calls, self_ns, device_ns))
