@@ -12,7 +12,7 @@ from support import MIB, MS, line_of, record, rows
 from torch import nn
 
 import tapeline
-from tapeline.events import Label, Process
+from tapeline.events import Label, Process, StatedSteps
 
 pytestmark = [pytest.mark.alone, pytest.mark.usefixtures("torch")]
 Found = collections.namedtuple("Found", "line cost_ns cost_bytes message")
@@ -73,7 +73,7 @@ def test_recompile_counts_only_what_was_compiled_again(again_ms, cost_ms):
             spans.append(span(Label("compile", "recompile"), now, now := now + again_ms * MS))
         spans.append(span(Label("op", "aten::mm"), now, now + 10 * MS))
         edges.append(now + 10 * MS)
-    steps = ("tapeline.step()", 0, edges, list(range(20)))
+    steps = StatedSteps("tapeline.step()", 0, edges, list(range(20)))
     trace = made(spans, processes=[Process(0, pid=10, end_ns=edges[-1], stated_steps=steps)])
     found = findings_in(trace).get("recompile")
     assert (found and found.cost_ns / MS) == cost_ms
