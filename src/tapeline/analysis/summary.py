@@ -1,7 +1,9 @@
 """The one screen that answers first."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +24,7 @@ from tapeline.events import NONE, Process
 from tapeline.events.kinds import Kind
 from tapeline.events.nesting import Intervals
 from tapeline.events.traits import Trait, has_trait
-from tapeline.model.run import Run
+from tapeline.model.run import Reduction, Run
 from tapeline.model.skeleton import Skeleton, recorded
 
 _ROWS = 5
@@ -75,11 +77,12 @@ class Summary:
     health: list[Problem]
 
 
-def summarize(run: Run) -> Summary:
+def summarize(run: Run, also: Sequence[Reduction[Any, Any]] = ()) -> Summary:
+    """`also` are answered in the same pass, for a caller that will ask them next."""
     events, scope = run.events, scopes(run)[0]
     main = events.processes[scope.process]
     for_overhead = [RecordedEvents(scope)] if main.event_costs_ns else []
-    gather_evidence(run, lambda one: [CostsByName(), *for_overhead * (one == scope.process)])
+    gather_evidence(run, lambda one: [CostsByName(), *also, *for_overhead * (one == scope.process)])
     everywhere = costs_of(run)
     costs = costs_of(run, scope) if scope.loop else everywhere
     lines = time_by_line(costs, events.sources)

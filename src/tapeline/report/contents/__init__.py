@@ -13,11 +13,12 @@ from tapeline.analysis.ranks.rows import Ranks
 from tapeline.analysis.summary import Summary, summarize
 from tapeline.analysis.time.modules import ModuleTime, paths_down_to
 from tapeline.analysis.time.rankings import RANKINGS
+from tapeline.analysis.time.threads import CostsByThread
 from tapeline.events import Thread
 from tapeline.model.whole import Whole
 from tapeline.report.contents import curves
-from tapeline.report.contents.flame import Flame, flames
-from tapeline.report.contents.source import SourceFile, source_files
+from tapeline.report.contents.flame import CostsByPath, Flame, flames
+from tapeline.report.contents.source import OperatorsByLine, SourceFile, source_files
 
 _RANKED_BY = {
     "op": "self_ns",
@@ -77,7 +78,8 @@ class Report:
 
 
 def report_of(whole: Whole) -> Report:
-    run, events, summary = whole.run, whole.events, summarize(whole.run)
+    run, events = whole.run, whole.events
+    summary = summarize(run, also=[CostsByThread(), CostsByPath.of(run), OperatorsByLine()])
     progress.announce("working out the page's views")
     modules, every_heap = list(RANKINGS["module"](run, False)), heaps(whole)
     shown = every_heap[:_HEAPS]

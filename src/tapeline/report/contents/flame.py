@@ -62,9 +62,7 @@ class _Cost(NamedTuple):
 def flames(run: Run) -> list[Flame]:
     """Of host time and of device time; and again unfolded, if that shows more."""
     found = []
-    # With no stacks or samples, the ranges around the operators are the only outline there is.
-    has_python = len(run.events.frames) > 1 or len(run.events.samples) > 0
-    processes = run.results(_CostsByPath(has_python))
+    processes = run.results(CostsByPath.of(run))
     for index, measure in enumerate(("host", "device")):
         costs = [cost for process in processes for cost in process[index]]
         if costs:
@@ -77,13 +75,18 @@ def flames(run: Run) -> list[Flame]:
 _Path = tuple[int, tuple[str, str]]  # its parent, and the kind and name of its last span
 
 
-@dataclass(frozen=True, eq=False)
-class _CostsByPath(Reduction[tuple[Tally, Sums], tuple[list[_Cost], list[_Cost]]]):
+@dataclass(frozen=True)
+class CostsByPath(Reduction[tuple[Tally, Sums], tuple[list[_Cost], list[_Cost]]]):
     """The host's, and the device's under what launched them."""
 
     has_python: bool
-    paths: Pool[_Path] = field(default_factory=lambda: Pool((0, ("", ""))))
+    paths: Pool[_Path] = field(default_factory=lambda: Pool((0, ("", ""))), compare=False)
     needs = Need.ACCOUNT
+
+    @classmethod
+    def of(cls, run: Run) -> "CostsByPath":
+        """With no stacks or samples, the ranges around the operators are the only outline."""
+        return cls(len(run.events.frames) > 1 or len(run.events.samples) > 0)
 
     def reduce(self, window: Window) -> tuple[Tally, Sums]:
         structure, spans, entries = window.structure, window.spans, window.account

@@ -83,7 +83,7 @@ _ByLine = dict[tuple[Line, str], _Amounts]
 
 
 @dataclass(frozen=True)
-class _OperatorsByLine(Reduction[Sums, _ByLine]):
+class OperatorsByLine(Reduction[Sums, _ByLine]):
     needs = Need.ACCOUNT
 
     def reduce(self, window: Window) -> Sums:
@@ -116,7 +116,7 @@ class _OperatorsByLine(Reduction[Sums, _ByLine]):
 def _operators(run: Run) -> dict[str, dict[int, list[_Operator]]]:
     totals = summed(
         ((line.file, line.line, name), amounts)
-        for one in run.results(_OperatorsByLine())
+        for one in run.results(OperatorsByLine())
         for (line, name), amounts in one.items()
     )
     found: dict[str, dict[int, list[_Operator]]] = defaultdict(lambda: defaultdict(list))
