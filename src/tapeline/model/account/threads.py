@@ -25,21 +25,23 @@ class Bookkeeper:
         self._structure = structure = excerpt.structure
         self._events, spans = structure.events, structure.spans
         self._parts = Parts(excerpt, skeleton, phase)
+        # What a compilation traces does no work of its own, and a range in an operator is its.
+        self._rows = np.arange(len(spans), dtype=np.int32)
+        self._payer = np.where(structure.work == NONE, self._rows, structure.work)
         self._own = own_times(spans, structure.is_on_host, excerpt.start_ns, excerpt.end_ns)
         self._own.reason = self._reasons()[self._own.row]
         self._own_of = nesting.rows_by(spans.thread[self._own.row])
         self._samples_of = nesting.rows_by(self._events.samples.thread)
 
     def _reasons(self) -> Column:
-        labels, structure = self._events.labels, self._structure
+        labels = self._events.labels
         reason = np.full(len(labels), Reason.RANGE, np.uint8)
         for kind in (Kind.OPERATOR, Kind.COMPILE, Kind.GARBAGE_COLLECTION):
             reason[labels.are(kind)] = Reason[kind.name]
         # A tape's traced calls know their function, but not the line that each is at.
         if self._events.is_imported:
             reason[labels.are(Kind.PYTHON)] = Reason.TRACED
-        rows = np.where(structure.work == NONE, np.arange(len(structure.work)), structure.work)
-        return reason[structure.spans.label[rows]]
+        return reason[self._structure.spans.label[self._payer]]
 
     def entries(self, times_of: Callable[[int], Intervals]) -> Entries:
         """`times_of` says which of each thread's moments count."""
@@ -106,18 +108,15 @@ class Bookkeeper:
         return Pieces.of(row=rows, reason=reason, start_ns=times, end_ns=times + 1)
 
     def _charged(self, timed: Timed, elapsed_ns: Column) -> Entries:
-        structure, spans = self._structure, self._structure.spans
+        structure, spans, payer = self._structure, self._structure.spans, self._payer
         sampled = np.flatnonzero(is_sample(timed.reason))
         span, sample = timed.row, np.full(len(timed), NONE, np.int32)
         sample[sampled], span[sampled] = span[sampled], NONE
-        # What a compilation traces does no work of its own, and a range in an operator is its.
-        rows = np.arange(len(spans), dtype=np.int32)
-        payer = np.where(structure.work == NONE, rows, structure.work)
         stack = at(spans.stack[payer], span)
         site = at(structure.charged_stack[payer], span)
         stack[sampled] = site[sampled] = self._events.samples.stack[sample[sampled]]
         if structure.is_compiling.any():
-            span = at(np.where(structure.is_compiling, payer, rows), span, NONE)
+            span = at(np.where(structure.is_compiling, payer, self._rows), span, NONE)
         shared = {name: getattr(timed, name) for name in ("thread", "unit", "part", "reason", "ns")}
         return Entries.of(
             span=span, sample=sample, stack=stack, site=site, elapsed_ns=elapsed_ns, **shared
