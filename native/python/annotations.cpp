@@ -290,6 +290,13 @@ PyObject* step(PyObject*, PyObject*) {
   return add_point(LabelKind::kStep, name, nullptr, 0);
 }
 
+PyObject* count_steps(PyObject*, PyObject* args) {
+  PyObject* name;
+  double finished;
+  if (!PyArg_ParseTuple(args, "Ud", &name, &finished)) return nullptr;
+  return add_point(LabelKind::kStepCount, name, nullptr, finished);
+}
+
 PyObject* recording_is_on(PyObject*, PyObject*) { return PyBool_FromLong(records_here()); }
 
 PyObject* set_annotation_helpers(PyObject*, PyObject* args) {
@@ -324,6 +331,7 @@ PyMethodDef functions[] = {
     {"counter", as_method(counter), METH_VARARGS | METH_KEYWORDS,
      "counter(name, value)\n--\n\nRecord a number."},
     {"step", step, METH_NOARGS, "step()\n--\n\nEnd the current step and begin the next."},
+    {"count_steps", count_steps, METH_VARARGS, nullptr},
     {"is_recording", recording_is_on, METH_NOARGS,
      "is_recording()\n--\n\nWhether this process is being recorded."},
     {"forward_spans", forward_spans, METH_O, nullptr},

@@ -87,15 +87,6 @@ PyObject* pause(PyObject*, PyObject*) {
 
 PyObject* resume(PyObject*, PyObject*) { return PyBool_FromLong(resume_recording()); }
 
-PyObject* count_steps(PyObject*, PyObject* count) {
-  const double value = PyFloat_AsDouble(count);
-  if (PyErr_Occurred()) return nullptr;
-  if (Lane* lane = current_lane()) {
-    contained(*lane, [&] { record_gauge(*lane, LabelKind::kStepCount, value); });
-  }
-  Py_RETURN_NONE;
-}
-
 PyObject* end_optimizer_step(PyObject*, PyObject*) {
   Lane* lane = current_lane();
   OpenSpan* span = lane ? lane->top() : nullptr;
@@ -156,7 +147,6 @@ PyMethodDef functions[] = {{"start", start, METH_VARARGS, nullptr},
                            {"is_first_interpreter", is_first_interpreter, METH_NOARGS, nullptr},
                            {"pause", pause, METH_NOARGS, nullptr},
                            {"resume", resume, METH_NOARGS, nullptr},
-                           {"count_steps", count_steps, METH_O, nullptr},
                            {"end_optimizer_step", end_optimizer_step, METH_NOARGS, nullptr},
                            {"note", note, METH_VARARGS, nullptr},
                            {"set_code_origins", set_code_origins, METH_VARARGS, nullptr},

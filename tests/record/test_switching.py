@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,14 @@ from support import MS, TAPELINE, cli, column, record, refusal, rows, value, wai
 
 import tapeline
 from tapeline.record import switch
+
+
+@pytest.fixture(autouse=True)
+def without_earlier_optimizers():
+    """One that an earlier test left behind would say that this program trains."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def steps_and_counters(trace):
@@ -29,12 +38,10 @@ def steps_and_counters(trace):
 )
 @pytest.mark.parametrize("sign", ["step()", "optimizer", "two optimizers", "both", "model calls"])
 def test_only_the_chosen_steps_are_recorded(torch, sign, steps, expected):
-
-    gc.collect()  # an earlier test's optimizer would say that this is training
     model = torch.nn.Linear(3, 3)
     model.register_forward_hook(lambda *_: tapeline.counter("step", step))
     count = {"optimizer": 1, "both": 1, "two optimizers": 2}.get(sign, 0)
-    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for _ in range(count)]
+    optimizers = [torch.optim.SGD([one], lr=0.1) for one in model.parameters()][:count]
     with tapeline.profile(steps=steps) as recording:
         for step in range(10):
             model(torch.ones(step + 1, 3)).sum().backward()
@@ -49,6 +56,129 @@ def test_only_the_chosen_steps_are_recorded(torch, sign, steps, expected):
     ) == [(step, str(step + 1)) for step in expected]
     assert column(trace, "select name from spans where not finished") == []
     assert column(trace, "select code from health") == []
+
+
+def numbers_in_part_and_whole(program, steps="10:13", **options):
+    found = []
+    for chosen in (steps, None):
+        with tapeline.profile(steps=chosen, **options) as recording:
+            program()
+        found.append(steps_and_counters(recording.trace))
+        assert column(recording.trace, "select code from health") == []
+    return found
+
+
+def counted(*steps):
+    return [(step, step) for step in range(*steps)]
+
+
+@pytest.mark.parametrize("engine", ["native", "kineto"])
+@pytest.mark.parametrize("new", ["optimizer", "optimizer, kept", "model", "pair of optimizers"])
+def test_a_new_optimizer_for_each_step_counts_as_the_same(torch, new, engine):
+    def train():
+        model, kept = torch.nn.Linear(2, 2), []
+        for step in range(15):
+            model = torch.nn.Linear(2, 2) if new == "model" else model
+            groups = [[model.weight], [model.bias]] if "pair" in new else [model.parameters()]
+            optimizers = [torch.optim.SGD(group, lr=0.1) for group in groups]
+            kept += optimizers * ("kept" in new)
+            model(torch.ones(2)).sum().backward()
+            tapeline.counter("step", step)
+            for optimizer in optimizers:
+                optimizer.step()
+
+    torch.optim.SGD([torch.ones(1)])  # the first imports much, which keeps it alive for a while
+    assert numbers_in_part_and_whole(train, engine=engine) == [counted(10, 13), counted(15)]
+
+
+def test_a_second_pair_of_optimizers_takes_over_without_losing_a_step(torch):
+    def train():
+        weights = [torch.ones(2, requires_grad=True) for _ in range(4)]
+        optimizers = [torch.optim.SGD([weight]) for weight in weights]
+        for step in range(15):
+            first, second = optimizers[:2] if step < 6 else optimizers[2:]
+            first.step()
+            tapeline.counter("step", step)
+            second.step()
+
+    assert numbers_in_part_and_whole(train) == [counted(10, 13), counted(15)]
+
+
+def test_an_optimizer_that_never_steps_leaves_the_count_to_model_calls(torch):
+    model = torch.nn.Linear(2, 2)
+    model.register_forward_hook(lambda _, inputs, __: tapeline.counter("step", inputs[0][0]))
+    model.unused = torch.optim.SGD(model.parameters())
+
+    def evaluate():
+        for batch in torch.arange(15.0).expand(2, 15).T.unbind():
+            model(batch)
+
+    part, whole = numbers_in_part_and_whole(evaluate)
+    assert (part, whole[:14]) == (counted(10, 13), counted(14))
+
+
+@pytest.mark.parametrize("engine", ["native", "kineto"])
+@pytest.mark.parametrize(("steps", "expected"), [("3:5", [3, 4]), ("4:", [4, 5]), (":2", [0, 1])])
+def test_calls_before_training_begins_are_not_taken_for_its_steps(torch, steps, expected, engine):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    with tapeline.profile(steps=steps, engine=engine) as recording:
+        for _ in range(8):
+            model(torch.ones(7, 2)).exp()
+        for step in range(6):
+            model(torch.ones(2)).sum().backward()
+            tapeline.counter("step", step)
+            optimizer.step()
+    trace = recording.trace
+    assert steps_and_counters(trace) == [(step, step) for step in expected]
+    assert value(trace, "select count(*) from spans where name = 'aten::exp'") == 8 * (
+        0 in expected
+    )
+    assert value(trace, "select count(*) from allocations where bytes = 56") == 24 * (0 in expected)
+    assert column(trace, "select code from health") == []
+
+
+def test_a_call_that_is_slow_to_reach_its_first_operator_keeps_its_number(torch):
+    class Late(torch.nn.Linear):
+        def forward(self, x, step):
+            time.sleep(0.05 * (step == 12))
+            x = super().forward(x)
+            tapeline.counter("step", step)
+            return x.neg()
+
+    def infer():
+        model, x = Late(2, 2), torch.ones(2)
+        for step in range(13):
+            model(x, step)
+
+    assert numbers_in_part_and_whole(infer, "10:") == [counted(10, 13), counted(13)]
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+def test_calls_on_a_pool_of_threads_are_numbered_as_they_begin(torch, at_once):
+    begun = []
+
+    class Model(torch.nn.Linear):
+        def forward(self, x, step):
+            x = super().forward(x)
+            tapeline.counter("step", step)
+            begun[step].set()
+            if at_once and step < 15:
+                begun[step + 1].wait()
+            return x.neg()
+
+    def serve():
+        model, x = Model(2, 2), torch.ones(2)
+        begun[:] = [threading.Event() for _ in range(16)]
+        with ThreadPoolExecutor(1) as even, ThreadPoolExecutor(1) as odd:
+            for step in range(16):
+                call = (odd if step % 2 else even).submit(model, x, step)
+                begun[step].wait() if at_once else call.result()
+
+    part, whole = numbers_in_part_and_whole(serve, "6:12")
+    # Calls that overlap do not follow one another, so the steps are those of one thread.
+    expected = [(step - step % 2 * at_once, step) for step in range(16)]
+    assert (sorted(part), sorted(whole)) == (expected[6:12], expected)
 
 
 def test_one_step_is_chosen_as_it_is_for_an_export():
@@ -66,7 +196,6 @@ def test_a_small_model_that_is_called_more_often_does_not_set_the_steps_numbers(
             tapeline.counter("step", step)
             return (x @ torch.ones(3, 1000) @ torch.ones(1000, 1000)).sum()
 
-    gc.collect()
     scale, model, found = torch.nn.Tanh(), Slow(3, 3), []
     for steps in (None, "12:15"):
         with tapeline.profile(steps=steps) as recording, torch.no_grad():
@@ -133,7 +262,6 @@ def test_counting_model_calls_leaves_torch_compile_alone(torch, recwarn):
         layers, backend=lambda graph, _: graphs.append(1) or graph, fullgraph=True
     )
     call = torch.nn.Module._call_impl
-    gc.collect()
     with tapeline.profile(steps="2:4") as recording, torch.no_grad():
         for _ in range(6):
             model(torch.ones(3))
@@ -180,6 +308,31 @@ def test_loader_workers_follow_the_steps_of_their_parent(script):
     assert links
     assert all(index == step for index, step in links)
     assert not list(Path("run.tape").glob("*switch"))
+
+
+def test_a_workers_own_modules_and_its_parents_false_start_leave_no_trace(script):
+    program = script("""
+        import time, torch, tapeline
+        class Data(torch.utils.data.Dataset):
+            transform = torch.nn.Tanh()
+            def __len__(self): return 400
+            def __getitem__(self, index):
+                with tapeline.span("item", index=index):
+                    return self.transform(torch.ones(2))
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters())
+        loader = torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context="fork")
+        for index, batch in zip(range(60), loader):
+            model(batch).sum().backward()
+            time.sleep(0.06)
+            if index >= 30:
+                optimizer.step()
+    """)
+    trace = record("--steps", "5:25", program)
+    assert column(trace, "select step from steps") == list(range(5, 25))
+    items = column(trace, "select args.index::int from spans where name = 'item'")
+    assert 35 <= min(items) < max(items)
+    assert column(trace, "select code from health") == []
 
 
 def turn(is_on):

@@ -8,6 +8,7 @@ import numpy as np
 
 from tapeline.events import Column, Events, Label, Module, Pool
 from tapeline.events.kinds import DEVICE_WORK
+from tapeline.events.traits import Trait
 from tapeline.model.flops import flops_of
 from tapeline.model.sites import Site, sites_of, starts_process
 
@@ -66,6 +67,10 @@ class Glossary:
         if self._events.labels.are(*DEVICE_WORK).any() and not self.is_stream.any():
             return {thread.process for thread in threads}  # a file need not name its streams
         return {thread.process for thread in threads if thread.device is not None}
+
+    @cached_property
+    def has_collectives(self) -> bool:
+        return bool(self._events.labels.have(Trait.COLLECTIVE_PART).any())
 
     @cached_property
     def label_flops(self) -> list[int | None]:

@@ -11,7 +11,6 @@ import numpy as np
 from tapeline import progress
 from tapeline.events import Column, Events, nesting
 from tapeline.events.nesting import ALWAYS, Intervals
-from tapeline.events.traits import Trait
 from tapeline.model.blocks import Blocks
 from tapeline.model.excerpts import Excerpt, excerpts
 from tapeline.model.glossary import Glossary
@@ -83,8 +82,7 @@ class Run:
     def skeleton(self, process: int) -> Skeleton:
         if process not in self._skeletons:
             progress.announce(f"finding the steps of process {process:,}")
-            has_collectives = bool(self.events.labels.have(Trait.COLLECTIVE_PART).any())
-            parts = list(map(landmarks_in, self._excerpts(process, with_charges=has_collectives)))
+            parts = list(map(landmarks_in, self._excerpts(process, self.glossary.has_collectives)))
             self._skeletons[process] = Skeleton(
                 self.events,
                 self.glossary,

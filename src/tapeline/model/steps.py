@@ -2,8 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Hashable
-from dataclasses import replace
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,27 +12,25 @@ from tapeline.events.kinds import Kind
 from tapeline.events.nesting import EVER, Intervals, at
 from tapeline.events.sums import totals_by
 from tapeline.events.traits import PROFILER_STEP_NAME
+from tapeline.model import boundaries
+from tapeline.model.boundaries import Boundaries
 from tapeline.model.glossary import Glossary
 from tapeline.model.landmarks import Crowd, Landmark, Landmarks, Marks
 from tapeline.model.structure import Structure
 from tapeline.model.units import Loop
-from tapeline.model.whole_steps import whole_steps
 from tapeline.schema.layout import PROFILE_START_MARK
-from tapeline.schema.steps import Loops, Rounds, leading_model
-
-_BY_CALLS = "model calls"
+from tapeline.schema.steps import Loops, Rounds, Sign, leading_model
 
 
 class _Found(NamedTuple):
-    """A loop, before its steps have numbers."""
+    """A loop, with steps that may not all be whole."""
 
-    thread: int
-    edges: Column
-    counts: Points | None = None  # the recorder's, if it has not counted this loop alone
+    boundaries: Boundaries
+    has_numbers: bool = True  # else they are only in order, since what a gap hid was not counted
 
 
 class LoopFinder:
-    """Goes by the surest sign of steps that the process has."""
+    """Goes by the surest sign of steps that the process has, and by the recorder's count of it."""
 
     def __init__(
         self,
@@ -56,7 +53,7 @@ class LoopFinder:
             ("tapeline.step()", self._declared),
             (PROFILER_STEP_NAME, self._by_profiler_steps),
             ("optimizer steps", self._by_optimizer),
-            (_BY_CALLS, self._by_model_calls),
+            ("model calls", self._by_model_calls),
         ):
             if not self._process.is_worker and (found := find()):
                 loops = filter(None, (self._loop(one, found_by) for one in found))
@@ -64,35 +61,51 @@ class LoopFinder:
         return []
 
     def _loop(self, found: _Found, found_by: str) -> Loop | None:
-        process, edges = self._process, np.maximum.accumulate(found.edges)
-        steps, numbers = Intervals(edges[:-1], edges[1:]), np.arange(len(edges) - 1)
-        if stated := process.stated_steps:
-            numbers = np.array(stated.numbers, np.int64)
-            steps, numbers = steps.take(numbers != NONE), numbers[numbers != NONE]
-        elif process.gaps:
-            counts = self._points(Kind.STEP_COUNT) if found.counts is None else found.counts
-            if found.counts is not None and process.first_step not in counts.value[:1]:
-                process = replace(process, first_step=None)  # that was another loop's
-            steps, numbers = whole_steps(edges, process, counts, found_by == _BY_CALLS)
+        steps, numbers = boundaries.whole_steps(found.boundaries, self._process)
         if not len(numbers):
             return None
+        numbers = numbers if found.has_numbers else np.arange(len(numbers))
         compiling = self._landmarks.marks(Landmark.COMPILATION).intervals
         is_warm_up = _warm_up(steps, compiling, numbers[0] == 0)
-        return Loop(process.process, int(found.thread), found_by, steps, is_warm_up, numbers)
+        thread = _most_common(found.boundaries.thread)
+        return Loop(self._process.process, thread, found_by, steps, is_warm_up, numbers)
+
+    def _counts(self, sign: Sign, marks: Marks) -> list[Points]:
+        """The recorder's, for each loop."""
+        counts, labels = self._points(Kind.STEP_COUNT), self._events.labels
+        # Format 1 does not say what it counted, and did so only to bridge gaps.
+        takes_unnamed = bool(self._process.gaps and len(marks))
+        return [
+            counts.take(rows)
+            for label, rows in nesting.rows_by(counts.label).items()
+            if sign.names(labels[label].name) or (takes_unnamed and not labels[label].name)
+        ]
+
+    def _ended_by(self, marks: Marks, counts: Points) -> Boundaries:
+        return boundaries.at_ends(boundaries.settled(counts, self._process), marks, self._process)
 
     def _stated(self) -> list[_Found]:
-        stated = self._process.stated_steps
-        return [_Found(stated.thread, np.array(stated.edges, np.int64))] if stated else []
+        if not (stated := self._process.stated_steps):
+            return []
+        numbers = [*stated.numbers, NONE]
+        found = Boundaries.of(
+            len(numbers), thread=stated.thread, time_ns=stated.edges, number=numbers
+        )
+        return [_Found(found)]
 
     def _declared(self) -> list[_Found]:
-        if not len(ends := self._points(Kind.STEP)):
+        ends = self._points(Kind.STEP)
+        marks = Marks.of(thread=ends.thread, start_ns=ends.time_ns, end_ns=ends.time_ns)
+        counted = self._counts(Sign.DECLARED, marks)
+        counts = counted[0] if counted else ends.read_only(value=np.arange(len(ends)) + 1.0)
+        if not len(found := self._ended_by(marks, counts)):
             return []
         # A profile's first step leaves out the time that the recorder took to start.
-        marks = self._points(Kind.MARK).take(slice(1))
-        names = [self._events.labels[label].name for label in marks.label]
-        is_ready = names == [PROFILE_START_MARK] and marks.time_ns[0] < ends.time_ns[0]
-        start_ns = marks.time_ns[0] if is_ready else self._process.start_ns
-        return [_Found(ends.thread[0], np.append(start_ns, ends.time_ns))]
+        first = self._points(Kind.MARK).take(slice(1))
+        names = [self._events.labels[label].name for label in first.label]
+        is_ready = names == [PROFILE_START_MARK] and first.time_ns[0] < found.time_ns[0]
+        start_ns = first.time_ns[0] if is_ready else self._process.start_ns
+        return [_Found(boundaries.from_the_start(found, start_ns, self._process), bool(counted))]
 
     def _by_profiler_steps(self) -> list[_Found]:
         steps = self._landmarks.marks(Landmark.PROFILER_STEP)
@@ -103,44 +116,42 @@ class LoopFinder:
         operators = self._landmarks.extents(Crowd.OPERATOR).last_start_ns
         if len(steps) > 1 and len(operators) and operators.max() < steps.start_ns[-1]:
             steps = steps.take(slice(-1))
-        return [_Found(steps.thread[0], np.append(steps.start_ns, steps.end_ns.max()))]
+        edges = np.append(steps.start_ns, steps.end_ns.max())
+        numbers = np.arange(len(edges))
+        return [_Found(Boundaries.of(time_ns=edges, thread=steps.thread[0], number=numbers))]
 
     def _by_optimizer(self) -> list[_Found]:
         """Beside the loop with the most steps, only those count that run a model."""
         marks = self._landmarks.marks(Landmark.OPTIMIZER_STEP)
+        counted = self._counts(Sign.OPTIMIZER_STEPS, marks)
+        found: list[_Found] = []
+        for counts in sorted(counted or self._rounds_of(marks), key=len, reverse=True):
+            forward = self._landmarks.extents(Crowd.FORWARD, _most_common(counts.thread))
+            if found and not (len(counts) > 1 and len(forward)):
+                continue
+            if len(ends := self._ended_by(marks, counts)):
+                thread, end_ns = int(ends.thread[0]), int(ends.time_ns[0])
+                starts = marks.start_ns[(marks.thread == thread) & (marks.start_ns < end_ns)]
+                start_ns = self._first_start(thread, int(starts[-1]) if len(starts) else end_ns)
+                ends = boundaries.from_the_start(ends, start_ns, self._process)
+                found.append(_Found(ends, bool(counted)))
+        return found
+
+    def _rounds_of(self, marks: Marks) -> list[Points]:
+        """The counts that a recorder would have written."""
         labels, label = np.unique(marks.label, return_inverse=True)
         known: Pool[tuple[str, str]] = Pool()
         numbers = [known.add(_optimizer_of(self._events.labels[one])) for one in labels.tolist()]
         optimizer = np.array(numbers, np.int64)[label] << 32 | marks.link
         loop_of = map(Loops().of, marks.thread.tolist(), optimizer.tolist())
-        loops = sorted(nesting.rows_by(np.fromiter(loop_of, int)).values(), key=len, reverse=True)
-        found: list[_Found] = []
-        every_count = self._points(Kind.STEP_COUNT)
-        for rows in loops:
-            steps = marks.take(rows)
-            thread = int(np.bincount(steps.thread).argmax())
-            if found and not (
-                len(rows) > 1 and len(self._landmarks.extents(Crowd.FORWARD, thread))
-            ):
-                continue
-            counts = every_count.take(np.isin(every_count.thread, steps.thread))
-            ends = steps.take(_round_ends(optimizer[rows], self._counted_by(steps, counts)))
-            start_ns = self._first_start(int(ends.thread[0]), int(ends.start_ns[0]))
-            found.append(
-                _Found(thread, np.append(start_ns, ends.end_ns), counts if len(loops) > 1 else None)
+        return [
+            Points.of(
+                thread=marks.thread[rows],
+                time_ns=marks.start_ns[rows],
+                value=list(map(Rounds().count_after, optimizer[rows].tolist())),
             )
-        return found
-
-    def _counted_by(self, steps: Marks, counts: Points) -> int:
-        """A row at which the recorder counted, where only it has seen the first rounds."""
-        if (
-            not self._process.gaps
-            or not len(counts)
-            or (counts.value[0] <= 1 and not self._process.first_step)
-        ):
-            return NONE
-        rows = Intervals(steps.start_ns, steps.end_ns + 1).index_of(counts.time_ns)
-        return int(next(iter(rows[rows != NONE]), NONE))
+            for rows in nesting.rows_by(np.fromiter(loop_of, int)).values()
+        ]
 
     def _first_start(self, thread: int, optimizer_ns: int) -> int:
         """The first step starts with its batch or its model call, and not with the imports."""
@@ -158,46 +169,60 @@ class LoopFinder:
         return int(spans.start_ns[rows].min(initial=min(first, optimizer_ns)))
 
     def _by_model_calls(self) -> list[_Found]:
-        calls = self._landmarks.marks(Landmark.MODEL_CALL)
+        calls, process = self._landmarks.marks(Landmark.MODEL_CALL), self._process
         if not len(calls):
             return []
-        thread = int(np.bincount(calls.thread).argmax())
-        calls = calls.take(calls.thread == thread)
+        found, end_ns = self._rounds_of_calls(calls)
+        # With the whole run at hand, the leading model is known from the first call on.
+        counted = self._counts(Sign.MODEL_CALLS, calls) if process.gaps else []
+        if counted:
+            found = boundaries.at_starts(boundaries.settled(counted[0], process), calls)
+        else:  # the first operator after a gap may be from the middle of a call
+            found = found.take(~boundaries.after_resumes(found, process))
+        if not len(found):
+            return []
+        if self._overlap(threads := np.unique(found.thread).tolist()):
+            threads = [_most_common(found.thread)]
+            found = found.take(found.thread == threads[0])
+            end_ns = int(self._landmarks.extents(Crowd.ANY, threads[0]).end_ns.max(initial=0))
+
+        fetches = self._landmarks.marks(Landmark.FETCH)
+        fetch_ns, start = fetches.start_ns[np.isin(fetches.thread, threads)], found.time_ns
+        latest = at(fetch_ns, np.searchsorted(fetch_ns, start) - 1, NONE)
+        since = np.maximum(np.append(NONE, start[:-1]), boundaries.resumed_ns(process, start))
+        found = found.read_only(time_ns=np.where(latest > since, latest, start))
+        if end_ns >= start[-1] and not boundaries.ends_paused(process):
+            last = Boundaries.of(1, thread=found.thread[-1], time_ns=end_ns, number=NONE)
+            found = Boundaries.joined([found, last])
+        return [_Found(found, bool(counted) or not process.gaps)]
+
+    def _rounds_of_calls(self, calls: Marks) -> tuple[Boundaries, int]:
+        """Where each round of calls starts, on any thread, and when the last one's work ends."""
         model = self._glossary.of_sites("outermost_module")[calls.stack]
-        operators = self._landmarks.extents(Crowd.IN_MODEL, thread)
+        operators = self._landmarks.extents(Crowd.IN_MODEL)
         counts = Counter(sorted(model.tolist()))
         rounds = counts[leading_model(counts, totals_by(operators.model, operators.total_ns))]
         # Others that are called as often belong to the same round, which starts with the first.
         calls = calls.take(model == next(one for one in model.tolist() if counts[one] == rounds))
-
-        fetches = self._landmarks.marks(Landmark.FETCH)
-        fetch_ns, start = fetches.start_ns[fetches.thread == thread], calls.start_ns
-        latest = at(fetch_ns, np.searchsorted(fetch_ns, start) - 1, NONE)
-        start = np.where(latest > np.append(NONE, start[:-1]), latest, start)
         is_regular = np.isin(operators.model, [one for one in counts if counts[one] >= rounds])
         backward = self._landmarks.extents(Crowd.BACKWARD)
         ends = np.concatenate([calls.end_ns[-1:], operators.end_ns[is_regular], backward.end_ns])
-        return [_Found(thread, np.append(start, ends.max()))]
+        found = Boundaries.of(thread=calls.thread, time_ns=calls.start_ns, number=np.arange(rounds))
+        return found, int(ends.max())
+
+    def _overlap(self, threads: list[int]) -> bool:
+        """Whether they run models at the same time, so that one call does not follow another."""
+        passes = [self._landmarks.times(Landmark.FORWARD_PASS, one) for one in threads]
+        return sum(one.ns for one in passes) > Intervals.all_of(passes).ns
+
+
+def _most_common(threads: Column) -> int:
+    return int(np.bincount(threads).argmax())
 
 
 def _optimizer_of(label: Label) -> tuple[str, str]:
     """Where no span's link tells two of one class apart, an argument does."""
     return label.name, str(json.loads(label.args or "{}").get("optimizer"))
-
-
-def _round_ends(optimizers: Column, known_end: int) -> Column:
-    """The rows at which a step ends."""
-    rounds = Rounds(None if known_end == NONE else int(optimizers[known_end]))
-    ends: list[int] = []
-    previous: dict[Hashable, int] = {}
-    for row, optimizer in enumerate(optimizers.tolist()):
-        before = rounds.finished
-        if rounds.ends(optimizer):
-            if rounds.finished == before:
-                ends.pop()
-            ends += [previous[optimizer], row] if rounds.finished == before + 2 else [row]
-        previous[optimizer] = row
-    return np.array(ends)
 
 
 def _warm_up(steps: Intervals, compiling: Intervals, from_the_first: bool) -> Column:

@@ -10,7 +10,7 @@ from typing import Any
 from tapeline import _native, system
 from tapeline.errors import RecordingError
 from tapeline.record import exits, folder, notes, process, sources
-from tapeline.record.config import Config, engine_of, limit_of, step_range
+from tapeline.record.config import Config, engine_of, step_range
 from tapeline.record.errands import Errands
 from tapeline.record.hooks import Hook
 from tapeline.record.hooks.groups import group_notes
@@ -20,7 +20,7 @@ from tapeline.record.hooks.torch import TorchHooks
 from tapeline.record.step_counter import StepCounter
 from tapeline.record.switch import Switch
 from tapeline.schema.health import HealthCode
-from tapeline.schema.layout import Limit
+from tapeline.schema.steps import Sign
 
 
 class Session:
@@ -44,9 +44,10 @@ class Session:
         self._torch = TorchHooks(config, self.errands)
         self._lasting: list[Hook] = []  # these stay through a pause
         self._switch = Switch(tape, config, self.errands)
-        self.steps = StepCounter(self._on_step, counts_model_calls=config.steps is not None)
+        self.steps = StepCounter(self._on_count, step_range(config))
         self.file = ""  # this process's, within the tape
         self._leader = ""
+        self._false_starts = 0  # that the file need not be told of
 
     def open(self) -> None:
         if not engine_of(self.config).writes_tape:
@@ -60,10 +61,7 @@ class Session:
         # The file must be there to tell of an early death, and to take the place of a claim.
         if (error := _native.flush()) and self.has_claim:
             raise folder.unwritable(self.tape, OSError(error, _reason_for(error)))
-        self._lasting = [exits.exit_hooks(self.errands), group_notes(), batch_links()]
-        # Where the first steps are left out or dropped, the later ones need their numbers.
-        if self.config.steps or limit_of(self.config)[0] in (Limit.JOB_BOUND, Limit.RING):
-            self._lasting.append(self.steps)
+        self._lasting = [exits.exit_hooks(self.errands), group_notes(), batch_links(), self.steps]
         for hook in self._lasting:
             hook.install()
         self._set_hooks(_native.is_recording())
@@ -115,8 +113,10 @@ class Session:
         self.follow_switch()
 
     def follow_switch(self) -> None:
+        if self._switch.false_starts > self._false_starts:
+            self._void_what_is_recorded()
         is_on = self._switch.is_on()
-        is_pause = not is_on and not self._switch.is_past_steps
+        is_pause = not is_on and not self._switch.has_left_steps
         if is_pause and not self._torch.can_pause:
             return notes.report(
                 HealthCode.NOT_PAUSED, "The Kineto engine cannot pause, and recorded on."
@@ -130,14 +130,20 @@ class Session:
             if not is_on:
                 _native.pause()
 
+    def _void_what_is_recorded(self) -> None:
+        self._false_starts = self._switch.false_starts
+        self._set_hooks(False)
+        _native.pause()
+        self._torch.start_over()
+        notes.describe_process(false_starts=self._false_starts)
+
     def _open_file(self) -> None:
         notes.begin_file()
+        self._false_starts = self._switch.false_starts
         is_paused = not self._switch.is_on()
         self.file = process.open_file(
             self.tape, self.config, self._leader, self._is_remote, is_paused
         )
-        if steps := step_range(self.config):
-            notes.describe_process(first_step=steps.start)
 
     def _set_hooks(self, wanted: bool) -> None:
         was_hooked, self.is_hooked = self.is_hooked, wanted
@@ -152,18 +158,18 @@ class Session:
             if self.config.source:
                 sources.store_remaining()
 
-    def _on_step(self, finished: int, is_within_optimizer: bool) -> None:
+    def _on_count(self, sign: Sign, count: float) -> None:
         with _lock, notes.contained("count a step"):
             if self is not _current:
                 return
             was_recording = _native.is_recording()
-            if self._switch.move_to_step(finished):
-                if was_recording and self._switch.is_past_steps and is_within_optimizer:
+            if self._switch.move_to_step(int(count)):
+                if was_recording and self._switch.has_left_steps and sign == Sign.OPTIMIZER_STEPS:
                     _native.end_optimizer_step()
-                _native.count_steps(finished)
+                _native.count_steps(sign.count_name(), count)
                 self.follow_switch()
             # After a resume, this marks the start of the first step, without tapeline's set-up.
-            _native.count_steps(finished)
+            _native.count_steps(sign.count_name(), count)
 
 
 _lock = threading.RLock()

@@ -4,7 +4,6 @@ It goes by `tapeline.step()`, else by optimizer steps, else by model calls, as `
 """
 
 import collections
-import gc
 import sys
 import threading
 import time
@@ -13,19 +12,18 @@ from types import ModuleType
 from typing import Any
 
 from tapeline import _native
-from tapeline.record import compiling, imports
+from tapeline.record import compiling, imports, notes
+from tapeline.record.optimizers import Seats, has_optimizer
 from tapeline.record.patches import Patches
-from tapeline.schema.steps import MOST_REMEMBERED, Loops, Rounds, leading_model
-
-_NOT_YET, _BY_CALLS, _BY_OPTIMIZER, _DECLARED = range(4)
+from tapeline.schema.steps import MOST_REMEMBERED, Loops, Rounds, Sign, leading_model
 
 
 class StepCounter:
     """Tells the session of each step that ends."""
 
-    def __init__(self, on_step: Callable[[int, bool], None], counts_model_calls: bool) -> None:
-        """`on_step` gets the number of finished steps, and whether an optimizer is stepping."""
-        self._on_step, self._counts_model_calls = on_step, counts_model_calls
+    def __init__(self, on_count: Callable[[Sign, float], None], chosen: range | None) -> None:
+        """`on_count` gets the number of finished steps. Only `chosen` steps need model calls."""
+        self._on_count, self._chosen = on_count, chosen
         self._is_installed = False
         self._patches = Patches()
         self._optimizer_hook: Any = None
@@ -34,11 +32,12 @@ class StepCounter:
 
     def start_over(self) -> None:
         self.finished = 0
-        self._by = _NOT_YET
+        self._lock = threading.RLock()  # so that counts from several threads come in order
+        self._by = 0
         self._calls: collections.Counter[int] = collections.Counter()
         self._busy_ns: collections.Counter[int] = collections.Counter()
         self._leader = 0
-        self._loops = Loops()
+        self._seats, self._loops = Seats(), Loops()
         self._rounds: dict[int, Rounds] = {}
 
     def install(self) -> None:
@@ -53,19 +52,20 @@ class StepCounter:
             self._optimizer_hook.remove()
 
     def note_declared(self) -> None:
-        if self._is_installed and self._go_by(_DECLARED):
-            self._reach(self.finished + 1)
+        with self._lock:
+            if self._is_installed and self._go_by(Sign.DECLARED):
+                self._reach(Sign.DECLARED, self.finished + 1)
 
-    def _go_by(self, sign: int) -> bool:
-        if sign > self._by:
+    def _go_by(self, sign: Sign) -> bool:
+        if sign > self._by and not notes.fact("worker"):  # whose transforms may be modules
             self._by, self.finished = sign, 0
-            if sign > _BY_CALLS:
+            if sign > Sign.MODEL_CALLS:
                 self._patches.undo()
         return sign == self._by
 
-    def _reach(self, finished: int) -> None:
-        self.finished = finished
-        self._on_step(finished, self._by == _BY_OPTIMIZER)
+    def _reach(self, sign: Sign, count: float) -> None:
+        self.finished = int(count)
+        self._on_count(sign, count)
 
     def _attach(self, torch: ModuleType) -> None:
         is_compiling = compiling.compiler_test(torch)
@@ -76,7 +76,8 @@ class StepCounter:
                 # Around compiled code, the compiler would take up each function that this calls.
                 compiler = set_compiler(None)
                 try:
-                    self._note_optimizer_step(optimizer)
+                    with self._lock, notes.contained("count a step"):
+                        self._note_optimizer_step(optimizer)
                 finally:
                     set_compiler(compiler)
 
@@ -85,7 +86,8 @@ class StepCounter:
             def wrapper(module: object, /, *args: Any, **keywords: Any) -> Any:
                 if is_compiling() or getattr(self._thread, "is_in_model", False):
                     return call(module, *args, **keywords)
-                self._note_model_call(torch, module)
+                with self._lock:
+                    self._note_model_call(torch, module)
                 self._thread.is_in_model, start_ns = True, time.perf_counter_ns()
                 try:
                     return call(module, *args, **keywords)
@@ -99,7 +101,7 @@ class StepCounter:
         compiling.hide(after_step)
         optimizers = sys.modules[torch.optim.Optimizer.__module__]
         self._optimizer_hook = optimizers.register_optimizer_step_post_hook(after_step)
-        if self._counts_model_calls and self._by <= _BY_CALLS:
+        if self._chosen and self._by <= Sign.MODEL_CALLS:
             self._patches.wrap(torch.nn.Module, "_call_impl", counting)
 
     def _note_optimizer_step(self, optimizer: object) -> None:
@@ -108,33 +110,32 @@ class StepCounter:
         outer = stepping.f_back
         while outer and outer.f_code is not stepping.f_code:
             outer = outer.f_back
-        if outer or not self._go_by(_BY_OPTIMIZER):
+        if outer or not self._go_by(Sign.OPTIMIZER_STEPS):
             return
-        loop = self._loops.of(threading.get_native_id(), id(optimizer))
-        rounds = self._rounds.setdefault(min(loop, MOST_REMEMBERED), Rounds())
-        if rounds.ends(id(optimizer)):
-            # The session goes by the first loop. The others' steps only need their numbers.
-            (_native.count_steps if loop else self._reach)(rounds.finished)
+        thread = threading.get_native_id()
+        seat = self._seats.of(optimizer, thread)
+        loop = min(self._loops.of(thread, seat), MOST_REMEMBERED)
+        count = self._rounds.setdefault(loop, Rounds()).count_after(seat)
+        if loop:  # the session goes by the first loop, and the others only need their numbers
+            _native.count_steps(Sign.OPTIMIZER_STEPS.count_name(loop), count)
+        else:
+            self._reach(Sign.OPTIMIZER_STEPS, count)
 
     def _note_model_call(self, torch: ModuleType, module: object) -> None:
-        if self._by == _NOT_YET and _has_optimizer(torch):
-            self._go_by(_BY_OPTIMIZER)
-        if not self._go_by(_BY_CALLS):
+        # A recording that calls have begun too early can begin again at an optimizer's step. One
+        # that they have ended too early cannot go back to step 0.
+        if not self._by and 0 in (self._chosen or ()) and has_optimizer(torch):
+            self._go_by(Sign.OPTIMIZER_STEPS)
+        if not self._go_by(Sign.MODEL_CALLS):
             return
         if len(self._calls) > MOST_REMEMBERED:
             self._calls = collections.Counter(dict(self._calls.most_common(10)))
             self._busy_ns = collections.Counter({one: self._busy_ns[one] for one in self._calls})
         self._calls[id(module)] += 1
-        leader, calls = leading_model(self._calls.copy(), self._busy_ns), self._calls[id(module)]
+        leader, calls = leading_model(self._calls, self._busy_ns), self._calls[id(module)]
         # A new leader may have been called less often than the last.
         is_news = calls - 1 > self.finished or (leader != self._leader and calls <= self.finished)
-        self._leader = leader
+        is_first, self._leader = not self._leader, leader
         # Models that are called as often as the leader are of its round, and may come before it.
-        if is_news and calls - self._calls[leader] in (0, 1):
-            self._reach(calls - 1)
-
-
-def _has_optimizer(torch: ModuleType) -> bool:
-    # By exact type: isinstance() would wake every lazy proxy on the heap.
-    types = {id(kind): kind for kind in map(type, gc.get_objects())}
-    return any(type.__subclasscheck__(torch.optim.Optimizer, kind) for kind in types.values())
+        if is_first or (is_news and calls - self._calls[leader] in (0, 1)):
+            self._reach(Sign.MODEL_CALLS, calls - 1)

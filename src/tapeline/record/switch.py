@@ -27,6 +27,9 @@ class Switch:
         self._step: int | None = None  # until this process has counted one itself
         self._leads = False
         self._commanded = self._led_into_steps = True
+        # The count can start again, and reach the steps anew. What was recorded before is void.
+        self.false_starts = 0
+        self.has_left_steps = False
 
     def look(self) -> None:
         self.learn([_read(path) for path in self.paths])
@@ -36,17 +39,15 @@ class Switch:
         self._commanded = _says_on(contents[0], self._starts_on)
         if self._steps:
             self._led_into_steps = _says_on(contents[1], 0 in self._steps)
+            if self._step is None and (number := contents[1].partition(b" ")[2]).isdigit():
+                self.false_starts = int(number)
 
     def continue_in_child(self) -> None:
-        self._step, self._leads = None, False
+        self._step, self._leads, self.has_left_steps = None, False, False
 
     @property
     def paths(self) -> list[str]:
         return [self._by_command, *([self._by_steps] if self._steps else [])]
-
-    @property
-    def is_past_steps(self) -> bool:
-        return bool(self._steps and self._step is not None and self._step >= self._steps.stop)
 
     def is_on(self) -> bool:
         return self._commanded and self._is_in_steps()
@@ -58,9 +59,11 @@ class Switch:
             before is not None and (before in self._steps) == (step in self._steps)
         ):
             return False
-        if ((before or 0) in self._steps) != (step in self._steps):
-            self._leads, self._led_into_steps = True, step in self._steps
-            self._tell_followers(functools.partial(_write, is_on=step in self._steps))
+        if ((before or 0) in self._steps) != (is_in := step in self._steps):
+            self.false_starts += self.has_left_steps
+            self._leads, self._led_into_steps, self.has_left_steps = True, is_in, not is_in
+            content = b"%s %d" % (_WORDS[is_in], self.false_starts)
+            self._tell_followers(functools.partial(_write, content=content))
         return True
 
     def close(self) -> None:
@@ -84,7 +87,7 @@ class Switch:
 
 
 def turn(tape: str, is_on: bool) -> None:
-    _write(_path(tape, "pause"), is_on)
+    _write(_path(tape, "pause"), _WORDS[is_on])
 
 
 def _path(tape: str, name: str) -> str:
@@ -98,12 +101,12 @@ def _read(path: str) -> bytes:
 
 
 def _says_on(content: bytes, default: bool) -> bool:
-    return content.strip() != _WORDS[False] if content else default
+    return content.split()[:1] != [_WORDS[False]] if content else default
 
 
-def _write(path: str, is_on: bool) -> None:
+def _write(path: str, content: bytes) -> None:
     """In one go, so that no process reads it empty."""
     draft = f"{path}.{os.urandom(4).hex()}{SWITCH_SUFFIX}"
     with open(draft, "xb", opener=system.open_private) as file:
-        file.write(_WORDS[is_on])
+        file.write(content)
     os.replace(draft, path)

@@ -1,10 +1,12 @@
 """How a program's steps are numbered and named, for the recorder and the reader alike.
 
-The recorder applies these rules as the program runs, and the reader to what was recorded. So a
-step has one number, whether or not the steps before it were recorded.
+The recorder applies these rules as the program runs, also while it records nothing, and writes
+its counts into the tape. A reader goes by those. It applies the rules itself only to a trace that
+has no counts, such as an imported one.
 """
 
 from collections.abc import Hashable, Mapping
+from enum import IntEnum
 from typing import TypeVar
 
 from tapeline.errors import ArgumentError
@@ -12,6 +14,21 @@ from tapeline.errors import ArgumentError
 MOST_REMEMBERED = 1000  # a program can make a new loss module or optimizer for each step
 
 Model = TypeVar("Model", bound=Hashable)
+
+
+class Sign(IntEnum):
+    """What steps are counted by. At the first sign of a surer kind, the count starts again."""
+
+    MODEL_CALLS = 1
+    OPTIMIZER_STEPS = 2
+    DECLARED = 3
+
+    def count_name(self, loop: int = 0) -> str:
+        """Of the points in a tape that say how many steps a loop has finished."""
+        return f"{self.name.lower()} {loop}"
+
+    def names(self, count: str) -> bool:
+        return count.partition(" ")[0] == self.name.lower()
 
 
 def parse_steps(text: str) -> slice:
@@ -36,30 +53,36 @@ def parse_steps(text: str) -> slice:
 class Rounds:
     """With several optimizers, as in a GAN, a step ends when the last of them has stepped."""
 
-    def __init__(self, last: Hashable = None) -> None:
-        """`last` is the optimizer that ends steps, for a count that starts in the middle."""
-        self.finished = 0 if last is None else 2
-        self._last = last
+    def __init__(self) -> None:
+        self._finished = 0
+        self._last: Hashable = None
         self._first_round: set[Hashable] = set()
-        self._this_round: set[Hashable] = set()
+        self._this_round: dict[Hashable, None] = {}  # in order
 
-    def ends(self, optimizer: Hashable) -> bool:
-        """Whether a step ends here. `finished` rises by 1; by 0 if the first step has only grown
-        longer; and by 2 if this optimizer's last step turns out to have ended one too.
+    def count_after(self, optimizer: Hashable) -> float:
+        """How many steps are finished, and a half more within a round.
+
+        Rounded up, that says which step this is a part of. A step ends with the last such part,
+        which is known only later: the first round can grow, and any can lack its last optimizer.
         """
+        if optimizer in self._this_round:
+            self._end_round(next(reversed(self._this_round)))
         if self._last in (None, optimizer):
-            self.finished += 1
-        elif optimizer in self._this_round:
-            self.finished += 2  # it has taken over from the last
-        elif self.finished > 1 or optimizer in self._first_round:
+            self._end_round(optimizer)
+        elif self._finished == 1 and optimizer not in self._first_round:
+            self._last = optimizer
+        else:
             if len(self._this_round) < MOST_REMEMBERED:
-                self._this_round.add(optimizer)
-            return False
-        if self.finished == 1 and len(self._first_round) < MOST_REMEMBERED:
+                self._this_round[optimizer] = None
+            return self._finished + 0.5
+        if self._finished == 1 and len(self._first_round) < MOST_REMEMBERED:
             self._first_round.add(optimizer)
-        self._last = optimizer
+        return self._finished
+
+    def _end_round(self, last: Hashable) -> None:
+        self._finished += 1
+        self._last = last
         self._this_round.clear()
-        return True
 
 
 class Loops:

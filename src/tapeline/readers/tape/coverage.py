@@ -27,9 +27,9 @@ class Coverage:
         self._starts, self._ends = np.array(edges[::2]), np.array(edges[1::2])
 
         kept = [
-            (max(start, file.horizon), end)
+            (max(start, file.kept_from), end)
             for start, end in zip(edges[::2], edges[1::2], strict=True)
-            if end > max(start, file.horizon) or not switches
+            if end > max(start, file.kept_from) or not switches
         ]
         self.is_empty = not kept
         kept = kept or [(born, born)]

@@ -48,7 +48,7 @@ class DeviceWork:
             for identifier, (device, stream) in notes.streams.items()
         }
         # A ring drops launches by design, and a live file is too large to go through each time.
-        if self._threads and not (file.horizon or file.is_live) and (count := self._orphans()):
+        if self._threads and not (file.kept_from or file.is_live) and (count := self._orphans()):
             message = "Device work has no line or module, because its launch was not seen."
             events.health.append(Health(process.process, HealthCode.NO_LAUNCH, count, message))
 

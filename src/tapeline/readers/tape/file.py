@@ -130,6 +130,7 @@ class TapeFile(FileHeader):
         with self._open() as file:
             if may_go or (self.ring_bytes and self.is_live):
                 self._copy(file, only_latest)
+            self.kept_from = self.horizon  # what ended before this tick is left out
             # In this order, so that a live span is found open or finished, and its label defined.
             self._chunks = self._scan(file)
             self.latest = {
@@ -173,9 +174,9 @@ class TapeFile(FileHeader):
             records = self._read(file, kind, lane, chunks)
             if not self._copies:
                 self._check_unchanged(file)
-        if not self.horizon or lane == RESTATED_LANE:
+        if not self.kept_from or (lane == RESTATED_LANE and self.kept_from == self.horizon):
             return records
-        is_kept = last_ticks(records) >= self.horizon
+        is_kept = last_ticks(records) >= self.kept_from
         return records if is_kept.all() else records.compress(is_kept)
 
     def batches(self, kind: ChunkKind, lane: int) -> Iterator[Column]:

@@ -57,6 +57,7 @@ class Definitions:
         self.roles: list[tuple[int, int, int, int]] = []  # tick, address, role, module
         self.codes: dict[int, tuple[str, str, Origin]] = {}
         self.switches: list[tuple[int, bool]] = []  # tick, and whether it resumed or paused
+        self.void_until = 0  # the tick after a false start of `--steps`
         self.streams: dict[int, tuple[str, int]] = {}  # device and stream
         self.damaged = 0
         self._events = events
@@ -98,6 +99,8 @@ class Definitions:
         match note.kind:
             case NoteKind.PROCESS:
                 self.process.update(**json.loads(texts[0]))  # which takes only an object
+                if self.process.pop("false_starts", None) and self.switches:
+                    self.void_until = self.switches[-1][0] + 1
             case NoteKind.THREAD:
                 tid, since, lane = (*numbers, note.lane)[:3]
                 self.tenures[lane].append((since, tid))

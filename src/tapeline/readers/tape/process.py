@@ -51,6 +51,7 @@ class ProcessReader:
         self.events, self.file, self.number = events, file, number
         self.definitions = definitions = Definitions(events, file.notes, bool(file.horizon))
         self.path = file.path
+        file.kept_from = max(file.kept_from, definitions.void_until)
         file.notes.clear()
         anchors = [file.calibration, *definitions.anchors, *([file.end] if file.end.tick else [])]
         try:
@@ -110,7 +111,6 @@ class ProcessReader:
             gaps=[(self.clock.ns_at(a), self.clock.ns_at(b)) for a, b in self.coverage.gaps],
             has_dropped_start=bool(file.horizon),
             job_age_ns=job_age_ns if knows_age else 0,
-            first_step=fact("first_step", int),
             state=state_of(file),
             cores=fact("cores", int),
             is_worker=bool(fact("worker", bool)),

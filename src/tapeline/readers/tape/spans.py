@@ -51,7 +51,7 @@ def open_records(file: TapeFile, lane: int, coverage: Coverage, appended: Column
     slots = file.open_spans.get(lane)
     if slots is None or not slots["start"].any():
         return np.zeros(0, RECORDS[ChunkKind.SPANS])
-    slots = slots[(slots["start"] != 0) & (coverage.end_of(slots["start"]) >= file.horizon)]
+    slots = slots[(slots["start"] != 0) & (coverage.end_of(slots["start"]) >= file.kept_from)]
     slots = slots[~np.isin(slots["start"], appended[np.isin(appended, slots["start"])])]
 
     has_ended = slots["ended"] != 0

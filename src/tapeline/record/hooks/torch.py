@@ -62,6 +62,10 @@ class TorchHooks:
         """Any engine can until it has begun."""
         return not self._attachment or self._attachment.can_pause
 
+    def start_over(self) -> None:
+        """After `remove`. What the next engine records may replace what the last one did."""
+        self._attachment = None
+
     def flush_devices(self) -> None:
         self._gpu.flush()
 

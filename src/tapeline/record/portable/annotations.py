@@ -156,8 +156,8 @@ def step() -> None:
     _point(LabelKind.STEP, "step", {}, 0)
 
 
-def count_steps(finished: int) -> None:
-    _point(LabelKind.STEP_COUNT, "", {}, finished)
+def count_steps(name: str, finished: float, /) -> None:
+    _point(LabelKind.STEP_COUNT, name, {}, finished)
 
 
 def is_recording() -> bool:
