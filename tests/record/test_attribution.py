@@ -209,6 +209,7 @@ def test_a_decorated_function_can_be_scripted():
     assert torch.jit.script(double)(X).equal(2 * X)
 
 
+@pytest.mark.alone
 def test_python_time_in_a_layer_counts_for_it():
     class Sleepy(Block):
         def forward(self, x):

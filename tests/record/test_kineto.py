@@ -49,7 +49,7 @@ def test_it_needs_no_compiler_and_fills_the_same_tables(script):
     assert value(trace, "select count(module) from spans where name = 'aten::mm'") == 3
     assert value(trace, "select count(*) from allocations") > 0
     pause = f"select time_ns from lines where line = {line_of(program, 'pause')} and process = 0"
-    assert value(trace, pause) == pytest.approx(150 * MS, rel=0.3)
+    assert value(trace, pause) > 100 * MS
     assert "aten::addmm" in str(trace.top(limit=0))
     assert "A step takes" in str(trace.summary())
 

@@ -137,7 +137,8 @@ def test_by_default_steps_and_phases_are_recorded_without_torchs_profiler(portab
 
 def test_annotations_are_recorded_and_every_verb_reads_them(portable, script):
     program = script("""
-        import asyncio, sys, threading, time, tapeline
+        import asyncio, gc, sys, threading, time, tapeline
+        gc.disable()  # a collection would be one more child
         @tapeline.span("task")
         async def task():
             with tapeline.span("inner"):

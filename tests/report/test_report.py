@@ -159,7 +159,9 @@ def test_the_flame_graph_charges_each_line_as_the_ranking_does(trace):
             while above.kind == "library":
                 above = flame.nodes[above.parent]
             own[above.file, above.line] -= ns
-    assert +own == {(row["file"], row["line"]): row["self_ns"] for row in trace.top("line").data}
+    ranked = Counter({(row["file"], row["line"]): row["self_ns"] for row in trace.top("line").data})
+    # Each rounds down the samples of its own rows.
+    assert +own == pytest.approx(+ranked, abs=100)
 
 
 def test_library_frames_fold_into_one_and_torch_s_are_left_out():
