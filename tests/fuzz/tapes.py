@@ -15,7 +15,7 @@ TEXTS = [
     *(b"null", b"1", b'"x"', b"[]", b"{}", b"[1]", b"[null]", b'["x"]', b"[[[1]], 2]", b"NaN"),
     *(b"[[-1, 99999999999999999999], [2, 3]]", b'[["x"], [999999999999, 999999999999]]'),
     *(b'{"batch": [], "pid": {}}', b'{"inputs": 5}', b'{"x": NaN}', b'["\\ud800"]', b"[" * 5000),
-    *(b'{"rank": -1, "cores": 0, "first_step": 2000000000, "config": {"sample": []}}',),
+    *(b'{"rank": -1, "cores": 0, "false_starts": 2000000000, "config": {"sample": []}}',),
     *(b'{"engine": "kineto"}', b'{"worker": true}', b"# coding: rot13\nx", b"# coding: hex\nx"),
     *(b"Optimizer.step#", b"enumerate(DataLoader)#", b"DataLoader fetch", b"DataLoader receive"),
     *(b"autograd::engine::evaluate_function", b"aten::mm", b"c10d::allreduce_", b"recompile"),

@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import MS, TAPELINE, cli, column, record, refusal, rows, value, wait_until
 
 import tapeline
@@ -102,6 +104,23 @@ def test_a_second_pair_of_optimizers_takes_over_without_losing_a_step(torch):
             second.step()
 
     assert numbers_in_part_and_whole(train) == [counted(10, 13), counted(15)]
+
+
+@settings(max_examples=15)
+@given(order=st.lists(st.integers(0, 2), min_size=12, max_size=30), first=st.integers(1, 3))
+def test_a_step_holds_the_same_work_in_a_part_as_in_the_whole(torch, order, first):
+    optimizers = [torch.optim.SGD([torch.ones(1)]) for _ in range(3)]
+    found = []
+    for steps in (f"{first}:{first + 3}", None):
+        with tapeline.profile(steps=steps, memory=False) as recording:
+            for index, optimizer in enumerate([0, 0, *order, 0, 0]):
+                tapeline.counter("index", index)
+                optimizers[optimizer].step()
+        found.append(set(steps_and_counters(recording.trace)))
+    part, whole = found
+    numbers = {step for step, _ in part}
+    assert numbers
+    assert part == {(step, index) for step, index in whole if step in numbers}
 
 
 def test_an_optimizer_that_never_steps_leaves_the_count_to_model_calls(torch):
