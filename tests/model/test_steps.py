@@ -1,5 +1,6 @@
 """Steps and phases, found without annotations."""
 
+import itertools
 import time
 
 import pytest
@@ -7,7 +8,7 @@ from export_support import made, span
 from support import MS, column, line_of, record, rows, value
 
 import tapeline
-from tapeline.events import Frame, Label
+from tapeline.events import Frame, Label, Process, StatedSteps
 from tapeline.schema.layout import Origin
 
 PARTS = "data_ns, forward_ns, backward_ns, optimizer_ns, comm_ns, other_ns"
@@ -193,3 +194,15 @@ def test_counting_steps_gives_the_compiler_nothing_to_compile(torch):
     before = frames_after_training()
     with tapeline.profile():
         assert frames_after_training() == before > 0
+
+
+@pytest.mark.parametrize(
+    ("first", "lengths", "warm_up"),
+    [(0, [10, 90, 10, 10, 10], 2), (7, [10, 90, 10, 10, 10], 0), (7, [90, 90, 10, 10, 10], 1)],
+)
+def test_of_a_part_of_a_run_only_a_slow_first_step_is_warm_up(first, lengths, warm_up):
+    edges = [0, *itertools.accumulate(lengths)]
+    stated = StatedSteps("optimizer steps", 0, edges, list(range(first, first + 5)))
+    process = Process(0, pid=10, end_ns=edges[-1], stated_steps=stated)
+    trace = made([span("work", 0, edges[-1])], processes=[process])
+    assert trace.summary().data["steps"]["warm_up"] == warm_up

@@ -229,7 +229,10 @@ def _warm_up(steps: Intervals, compiling: Intervals, from_the_first: bool) -> Co
     """The first step, the slow ones straight after it, and any that compiled; never all."""
     duration = steps.end - steps.start
     is_slow = duration > 1.5 * np.median(duration)
-    is_slow[0] = from_the_first
+    if from_the_first:
+        is_slow[0] = True
+    else:  # the program is warm, but the recorder may be reading its files for the first time
+        is_slow[1:] = False
     is_warm_up: Column = np.logical_and.accumulate(is_slow) | (compiling.within(steps) > 0)
     if is_warm_up.all():
         is_warm_up[1 if len(duration) > 1 else 0 :] = False
