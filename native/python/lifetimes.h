@@ -35,6 +35,8 @@ enum class Key : uint64_t {
   kSource,
   kModuleAddress,
   kModuleContent,
+  kSharedModule,
+  kMethodDepth,
   kAnnotation,
   kCallLabel,
   kCallStack,

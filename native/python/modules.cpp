@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "python/lifetimes.h"
+#include "python/module_tree.h"
 #include "python/objects.h"
 
 namespace tapeline {
@@ -13,12 +14,13 @@ namespace {
 
 struct Model {
   std::string name;
-  bool root_is_alive = true;
+  PyObject* root;  // null once it has died
 };
 
 struct Home {
   std::shared_ptr<Model> model;  // outlives its root: a backward pass can run the layers again
-  std::string path;
+  std::string path;              // the first, which its parameters are listed under
+  bool is_shared = false;        // several parents hold it, or a module above it
 };
 
 struct Watched {
@@ -36,7 +38,7 @@ PyObject* on_module_death(PyObject* address, PyObject*) {
   auto* module = static_cast<PyObject*>(PyLong_AsVoidPtr(address));
   ++deaths_near(module);
   const auto entry = watched.extract(module);
-  if (entry && entry.mapped().model) entry.mapped().model->root_is_alive = false;
+  if (entry && entry.mapped().model) entry.mapped().model->root = nullptr;
   Py_RETURN_NONE;
 }
 
@@ -51,70 +53,10 @@ Watched& watch(PyObject* module) {
   return entry;
 }
 
-std::string class_of(PyObject* module) {
-  // Scripted modules all share one Python class, and keep the original's name in C++.
-  PyObject* scripted = own_attribute(module, "_c");
-  if (scripted && std::string_view(Py_TYPE(scripted)->tp_name).ends_with("ScriptModule")) {
-    const Owned type(PyObject_CallMethod(scripted, "_type", nullptr));
-    const Owned name(type ? PyObject_CallMethod(type.get(), "name", nullptr) : nullptr);
-    if (name) return utf8(name.get());
-    PyErr_Clear();
-  }
-  return Py_TYPE(module)->tp_name;
-}
-
-PyObject* children_of(PyObject* module) {
-  if (PyObject* traced = own_attribute(module, "_actual_script_module")) module = traced;
-  PyObject* children = own_attribute(module, "_modules");
-  if (children && !PyDict_Check(children)) children = own_attribute(children, "_python_modules");
-  return children && PyDict_Check(children) ? children : nullptr;
-}
-
-// A model has the same names with and without DDP, FSDP, checkpointing or torch.compile around it.
-PyObject* unwrapped(PyObject* module) {
-  PyObject* children = children_of(module);
-  if (!children || PyDict_GET_SIZE(children) != 1) return module;
-  const bool parallel =
-      class_of(module) == "DistributedDataParallel" || class_of(module) == "DataParallel";
-  for (const char* name : {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module",
-                           parallel ? "module" : ""}) {
-    PyObject* inner = PyDict_GetItemString(children, name);
-    if (inner && inner != module) return unwrapped(inner);
-  }
-  return module;
-}
-
-bool is_empty(PyObject* module, const char* group) {
-  PyObject* members = own_attribute(module, group);
-  return members && PyDict_Check(members) && !PyDict_GET_SIZE(members);
-}
-
-using Tree = std::vector<std::pair<PyObject*, std::string>>;
-
-// In the order of named_modules(), so that a shared module gets the same path as there.
-Tree tree_of(PyObject* root, const std::string& root_path) {
-  Tree tree, pending{{root, root_path}};
-  std::unordered_set<PyObject*> seen;
-  while (!pending.empty()) {
-    const auto [module, path] = std::move(pending.back());
-    pending.pop_back();
-    if (!seen.insert(module).second) continue;
-    tree.emplace_back(module, path);
-    const size_t first_child = pending.size();
-    PyObject *children = children_of(module), *name, *child;
-    for (Py_ssize_t at = 0; children && PyDict_Next(children, &at, &name, &child);) {
-      if (child == Py_None) continue;
-      pending.emplace_back(unwrapped(child), path.empty() ? utf8(name) : path + '.' + utf8(name));
-    }
-    std::reverse(pending.begin() + first_child, pending.end());
-  }
-  return tree;
-}
-
-const Home* home_of(PyObject* module, const Model* in_model = nullptr) {
+Home* home_of(PyObject* module, const Model* in_model = nullptr) {
   const auto entry = watched.find(module);
   if (entry == watched.end()) return nullptr;
-  const std::vector<Home>& homes = entry->second.homes;
+  std::vector<Home>& homes = entry->second.homes;
   const auto found = std::find_if(homes.rbegin(), homes.rend(), [&](const Home& home) {
     return !in_model || home.model.get() == in_model;
   });
@@ -123,19 +65,18 @@ const Home* home_of(PyObject* module, const Model* in_model = nullptr) {
 
 // What a program builds anew for each call, such as a loss or a slice of its layers, has none.
 bool has_new_parameters(const Tree& tree) {
-  return std::ranges::any_of(tree, [](const auto& member) {
-    return !is_empty(member.first, "_parameters") && !home_of(member.first);
+  return std::ranges::any_of(tree.members, [](const Member& member) {
+    return has_own_parameters(member.module) && !home_of(member.module);
   });
 }
 
 auto& models_of_class = *new std::unordered_map<std::string, int>;
 
 std::shared_ptr<Model> new_model(PyObject* root, const Tree& tree) {
-  PyObject* traced = own_attribute(root, "_actual_script_module");
-  std::string name = class_of(traced ? traced : root);
+  std::string name = class_of(root);
   const int number = has_new_parameters(tree) ? ++models_of_class[name] : 1;
   if (number > 1) name += '#' + std::to_string(number);
-  return watch(root).model = std::make_shared<Model>(std::move(name));
+  return watch(root).model = std::make_shared<Model>(std::move(name), root);
 }
 
 Id define_module(Lane& lane, Id within, std::string_view model, std::string_view path,
@@ -145,32 +86,110 @@ Id define_module(Lane& lane, Id within, std::string_view model, std::string_view
   return id ? id : lane.define(key, NoteKind::kModule, {within}, {model, path, class_name});
 }
 
-}  // namespace
+Id define_member(Lane& lane, const Model& model, const Member& member) {
+  return define_module(lane, 0, model.name, member.path, class_of(member.module));
+}
 
-Id name_module(Lane& lane, std::span<PyObject* const> holders, Id enclosing, OnModuleFound found) {
-  for (PyObject* holder : holders) watch(holder);
-  PyObject* const module = unwrapped(holders.back());
-  for (PyObject* holder : holders) {
-    holder = unwrapped(holder);
-    const Home* home = home_of(holder);
-    auto model = home ? home->model : nullptr;
-    if (!model || !home_of(module, model.get())) {
-      const Tree tree = tree_of(holder, home ? home->path : "");
-      if (std::ranges::find(tree, module, &Tree::value_type::first) == tree.end()) continue;
-      if (!model && enclosing && !has_new_parameters(tree)) return enclosing;
-      if (!model) model = new_model(holder, tree);
-      for (const auto& [member, path] : tree) {
-        if (home_of(member, model.get())) continue;
-        std::vector<Home>& homes = watch(member).homes;
-        std::erase_if(homes, [](const Home& old) { return !old.model->root_is_alive; });
-        homes.push_back({model, path});
-        found(member, define_module(lane, 0, model->name, path, class_of(member)));
+// A second name within one parent does not count: no stack tells those apart.
+void mark_shared(const Model& model, const Tree& tree) {
+  std::unordered_set<PyObject*> marked;
+  for (const auto* group : {&tree.members, &tree.repeats}) {
+    for (const auto& [module, path] : *group) {
+      const Home& home = *home_of(module, &model);
+      const bool is_shared = home.is_shared || parent_of(home.path) != parent_of(path);
+      if (!is_shared || marked.contains(module)) continue;
+      for (const Member& inner : tree_of(module, "").members) {
+        marked.insert(inner.module);
+        if (Home* inner_home = home_of(inner.module, &model)) inner_home->is_shared = true;
       }
     }
-    return define_module(lane, 0, model->name, home_of(module, model.get())->path,
-                         class_of(module));
   }
-  return enclosing;
+}
+
+void settle(Lane& lane, const std::shared_ptr<Model>& model, const Tree& tree,
+            OnModuleFound found) {
+  for (const Member& member : tree.members) {
+    if (home_of(member.module, model.get())) continue;
+    std::vector<Home>& homes = watch(member.module).homes;
+    std::erase_if(homes, [](const Home& old) { return !old.model->root; });
+    homes.push_back({model, member.path});
+    found(member.module, define_member(lane, *model, member));
+  }
+  mark_shared(*model, tree);
+}
+
+// The model of the outermost holder that has the last one in it. Null for a module that a forward
+// method has made on the spot.
+std::shared_ptr<Model> model_of(Lane& lane, std::span<const Holder> holders, bool is_in_call,
+                                OnModuleFound found) {
+  PyObject* const module = unwrapped(holders.back().module);
+  for (const Holder& outer : holders) {
+    PyObject* const holder = unwrapped(outer.module);
+    const Home* home = home_of(holder);
+    auto model = home ? home->model : nullptr;
+    if (model && home_of(module, model.get())) return model;
+    const Tree tree = tree_of(holder, home ? home->path : "");
+    if (std::ranges::find(tree.members, module, &Member::module) == tree.members.end()) continue;
+    if (!model && is_in_call && !has_new_parameters(tree)) return nullptr;
+    if (!model) model = new_model(holder, tree);
+    settle(lane, model, tree, found);
+    return model;
+  }
+  return nullptr;
+}
+
+// Beneath the innermost of its callers that holds it.
+std::string shared_path(Lane& lane, const Model& model, std::span<const Member> callers,
+                        PyObject* module) {
+  for (auto caller = callers.rbegin(); caller != callers.rend(); ++caller) {
+    if (caller->module == module) return caller->path;
+  }
+  for (auto caller = callers.rbegin(); caller != callers.rend(); ++caller) {
+    const std::vector<Member> way = way_down(*caller, module);
+    if (way.empty()) continue;
+    // For the classes of the lists on the way, and so that the reader finds TorchScript's layers.
+    for (const Member& member : way) {
+      if (member.module) define_member(lane, model, member);
+    }
+    if (is_scripted(module)) {
+      for (const Member& inner : tree_of(module, way.back().path).members) {
+        define_member(lane, model, inner);
+      }
+    }
+    return way.back().path;
+  }
+  return home_of(module, &model)->path;
+}
+
+Id name_by_callers(Lane& lane, const Model& model, std::span<const Holder> holders) {
+  std::vector<Member> callers;
+  if (model.root) callers.push_back({model.root, ""});
+  for (const Holder& holder : holders) {
+    PyObject* const module = unwrapped(holder.module);
+    const Home* home = home_of(module, &model);
+    if (!home) continue;
+    callers.push_back(
+        {module, home->is_shared ? shared_path(lane, model, callers, module) : home->path});
+  }
+  return define_member(lane, model, callers.back());
+}
+
+}  // namespace
+
+ModuleName name_module(Lane& lane, std::span<const Holder> holders, const ModuleName& enclosing,
+                       OnModuleFound found) {
+  for (const Holder& holder : holders) watch(holder.module);
+  const auto model = model_of(lane, holders, enclosing.id, found);
+  if (!model) return enclosing;
+  PyObject* const module = unwrapped(holders.back().module);
+  if (const Home& home = *home_of(module, model.get()); !home.is_shared) {
+    const Id id = define_member(lane, *model, {module, home.path});
+    return {id, id, false};
+  }
+  std::vector<Holder> called(holders.begin(), holders.end());
+  std::erase_if(called, [](const Holder& holder) { return !holder.is_called; });
+  const Id id = name_by_callers(lane, *model, holders);
+  return {id, called.size() == holders.size() ? id : name_by_callers(lane, *model, called), true};
 }
 
 Id name_submodule(Lane& lane, Id within, std::string_view path) {

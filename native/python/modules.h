@@ -13,9 +13,22 @@ namespace tapeline {
 // Called once for each module of a newly seen model, with the module's id.
 using OnModuleFound = void (*)(PyObject* module, Id id);
 
-// `holders` are the modules whose methods are running, outermost first, and end with the one to
-// name. `enclosing` is the id of the module whose call this call is inside.
-Id name_module(Lane& lane, std::span<PyObject* const> holders, Id enclosing, OnModuleFound found);
+// A module that has a method running.
+struct Holder {
+  PyObject* module;
+  bool is_called;  // through Module.__call__, and not as `module.method()`
+};
+
+struct ModuleName {
+  Id id = 0;
+  Id of_chain = 0;         // as far as the called holders alone tell
+  bool is_shared = false;  // it has several paths, and is named by that of this call
+};
+
+// `holders` are outermost first, and end with the one to name, which is called. `enclosing` is the
+// module whose call this call is inside.
+ModuleName name_module(Lane& lane, std::span<const Holder> holders, const ModuleName& enclosing,
+                       OnModuleFound found);
 
 // A submodule that the TorchScript interpreter runs. The reader works out its whole path.
 Id name_submodule(Lane& lane, Id within, std::string_view path);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "python/codes.h"
@@ -24,12 +25,17 @@ bool is_module_call(const Frame& frame) {
   return cpython::code_of(frame) == stack_settings.module_call.load(std::memory_order_relaxed);
 }
 
+// Without the GIL, good only as an address: another thread can rebind a cell.
+PyObject* first_argument(const Frame& frame) {
+  if (cpython::code_of(frame)->co_argcount == 0) return nullptr;
+  PyObject* first = cpython::local_of(frame, kSelf);
+  return first && PyCell_Check(first) ? PyCell_GET(first) : first;
+}
+
 // The module whose method the frame runs. `model.generate()` and `model.forward()` have no call
 // frame for the model, and are known only by this. Needs the GIL.
 PyObject* module_running(const Frame& frame) {
-  if (cpython::code_of(frame)->co_argcount == 0) return nullptr;
-  PyObject* first = cpython::local_of(frame, kSelf);
-  if (first && PyCell_Check(first)) first = PyCell_GET(first);
+  PyObject* first = first_argument(frame);
   return first && PyType_IsSubtype(Py_TYPE(first), stack_settings.module_type) ? first : nullptr;
 }
 
@@ -48,8 +54,11 @@ class StackDefinition {
   }
 
   Id stack = 0;
-  Id module = 0;
+  ModuleName module;
   bool is_whole = true;
+  // Of the methods that a shared layer was called from, where their module was not called itself.
+  // Counted from the innermost frame, which is 1.
+  std::set<Id> method_depths;
 
  private:
   void add(size_t depth) {
@@ -57,34 +66,47 @@ class StackDefinition {
     if (is_module_call(frame)) enter_module(depth);
     const PyCodeObject* code = cpython::code_of(frame);
     const int line = line_of(lane_, code, cpython::instruction_of(frame)).value_or(0);
-    const auto defined = line ? define_code(lane_, code, module != 0) : std::nullopt;
+    const auto defined = line ? define_code(lane_, code, module.id != 0) : std::nullopt;
     if (defined && defined->origin != CodeOrigin::kTapeline) {
-      stack = define_frame(lane_, stack, defined->id, line, module);
+      stack = define_frame(lane_, stack, defined->id, line, module.id);
     }
   }
 
   void enter_module(size_t depth) {
     modules_key_ = extend_chain(modules_key_, cpython::local_of(*frames_[depth], kSelf));
-    if (const Id known = lane_.find(modules_key_)) {
-      module = known;
-      return;
-    }
+    const uint64_t shared_key = key_of(Key::kSharedModule, modules_key_);
+    const Id known = lane_.find(modules_key_);
+    if (known) module = {known, known, lane_.find(shared_key) != 0};
+    if (known && !module.is_shared) return;
     if (may_take_gil_ && !gil_) gil_.emplace();
     if (!gil_ || !*gil_) {
       is_whole = false;
       return;
     }
-    std::vector<PyObject*> holders;
+    // `Module.__call__` can be given anything.
+    if (module_running(*frames_[depth])) name_module_at(depth);
+    if (known || !module.id) return;
+    lane_.remember(modules_key_, module.of_chain);
+    if (module.is_shared) lane_.remember(shared_key, 1);
+    publish_chain(modules_key_, module.of_chain);
+  }
+
+  void name_module_at(size_t depth) {
+    std::vector<Holder> holders;
+    std::vector<Id> depths;
     for (size_t outer = 0; outer <= depth; ++outer) {
       PyObject* holder = module_running(*frames_[outer]);
-      if (holder && (holders.empty() || holders.back() != holder)) holders.push_back(holder);
+      if (!holder) continue;
+      if (holders.empty() || holders.back().module != holder) {
+        holders.push_back({holder, false});
+        depths.push_back(frames_.size() - outer);
+      }
+      holders.back().is_called |= is_module_call(*frames_[outer]);
     }
-    if (!holders.empty()) {
-      module = name_module(lane_, holders, module, stack_settings.on_module_found);
+    module = name_module(lane_, holders, module, stack_settings.on_module_found);
+    for (size_t at = 0; module.is_shared && at < holders.size(); ++at) {
+      if (!holders[at].is_called) method_depths.insert(depths[at]);
     }
-    if (!module) return;
-    lane_.remember(modules_key_, module);
-    publish_chain(modules_key_, module);
   }
 
   Lane& lane_;
@@ -94,9 +116,32 @@ class StackDefinition {
   uint64_t modules_key_ = 0;
 };
 
+// A stack's key has only the modules that were called. That of `block.forward(x)` is the same for
+// every block, and yet a layer that they share has another name in each. Such a stack is kept under
+// a longer key, with the `self` of those methods. The lane has their depths, each after the last.
+uint64_t key_with_methods(const Lane& lane, uint64_t key, const Frame* frame) {
+  uint64_t longer = key;
+  frame = next_real(frame);
+  for (Id depth = 1, wanted = 0;
+       (wanted = lane.find(key_of(Key::kMethodDepth, key, uint64_t{wanted})));) {
+    for (; frame && depth < wanted; ++depth) frame = next_real(frame->previous);
+    if (frame) longer = mix(longer, identity(first_argument(*frame)));
+  }
+  return longer;
+}
+
 [[gnu::noinline]] Id define_stack(Lane& lane, uint64_t key, const Frame* frame, bool may_take_gil) {
+  if (const Id known = lane.find(key_with_methods(lane, key, frame))) return known;
   const StackDefinition definition(lane, frame, may_take_gil);
-  if (definition.stack && definition.is_whole) lane.remember(key, definition.stack);
+  if (!definition.stack || !definition.is_whole) return definition.stack;
+  uint64_t previous = 0;
+  for (const Id depth : definition.method_depths) {
+    const uint64_t depth_key = key_of(Key::kMethodDepth, key, std::exchange(previous, depth));
+    if (!lane.find(depth_key)) lane.remember(depth_key, depth);
+  }
+  // A cache that has just filled up has forgotten the depths.
+  const uint64_t longer = key_with_methods(lane, key, frame);
+  if (longer != key || !previous) lane.remember(longer, definition.stack);
   return definition.stack;
 }
 
@@ -187,7 +232,7 @@ Id extend_stack(Lane& lane, Id stack, const ScriptPosition& position) {
   const uint64_t key = key_of(Key::kModuleAddress, uint64_t{stack});
   Id known = lane.find(key);
   if (!known) {
-    known = StackDefinition(lane, cpython::current_frame(), true).module + 1;
+    known = StackDefinition(lane, cpython::current_frame(), true).module.id + 1;
     lane.remember(key, known);
   }
   const Id module = name_submodule(lane, known - 1, position.module_path);
