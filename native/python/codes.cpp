@@ -32,6 +32,17 @@ std::optional<std::string> copy_text(const PyObject* text, ReadMemory read) {
   return utf8(width, data.data(), length);
 }
 
+// Inductor's cache can be anywhere, and can move while the program runs. Its files are named by a
+// hash, in a folder that has that hash's first two letters: ".../ab/cab<49 more>.py".
+bool is_from_inductor(std::string_view file) {
+  constexpr size_t kTailLength = sizeof "/ab/c.py" - 1 + 51;
+  if (file.size() < kTailLength || !file.ends_with(".py")) return false;
+  const std::string_view tail = file.substr(file.size() - kTailLength);
+  const std::string_view hash = tail.substr(5, 51);
+  return tail[0] == '/' && tail.substr(3, 2) == "/c" && hash.starts_with(tail.substr(1, 2)) &&
+         hash.find_first_not_of("abcdefghijklmnopqrstuvwxyz234567") == hash.npos;
+}
+
 #if PY_VERSION_HEX >= 0x030c0000
 int on_code_event(PyCodeEvent event, PyCodeObject* code) {
   if (event == PY_CODE_EVENT_DESTROY) ++deaths_near(code);
@@ -71,6 +82,7 @@ void watch_code_deaths() {
 }
 
 CodeOrigin origin_of(std::string_view file) {
+  if (is_from_inductor(file)) return CodeOrigin::kRuntime;
   size_t longest = 0;
   CodeOrigin origin = CodeOrigin::kUser;
   for (const std::string_view folder : {"/site-packages/", "/dist-packages/"}) {
@@ -92,7 +104,10 @@ bool stores_source() { return settings.load()->store_source; }
 
 Code define_code(Lane& lane, std::string_view file, std::string_view function, int first_line,
                  bool in_model, const PyCodeObject* code) {
-  const CodeOrigin origin = origin_of(file);
+  // Text that exec() is running is its caller's, and the reader sees who that is. A function that
+  // the text defined can be called by anyone.
+  const bool is_exec = file == "<string>" && function == "<module>";
+  const CodeOrigin origin = is_exec ? CodeOrigin::kUser : origin_of(file);
   const bool is_wanted =
       origin == CodeOrigin::kUser || (origin == CodeOrigin::kLibrary && in_model);
   const uint64_t source_key = key_of(Key::kSource, file, identity(code));

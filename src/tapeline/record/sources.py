@@ -10,7 +10,7 @@ from tapeline.masking import WORDS, Word, mask_source
 from tapeline.record import notes, source_check
 from tapeline.record.invocation import invocation
 from tapeline.schema.health import HealthCode
-from tapeline.schema.layout import NoteKind, Origin
+from tapeline.schema.layout import CELL_FILES, NoteKind, Origin
 
 # Running as the recording began. A module's code dies when it ends, and may be needed for a check.
 _outer_codes: set[CodeType] = set()
@@ -23,7 +23,9 @@ def configure(store_source: bool) -> None:
         os.path.join(sys.prefix, "bin"): Origin.LIBRARY,
         os.path.dirname(os.path.dirname(__file__)): Origin.TAPELINE,
     }
-    prefixes: dict[str, int] = dict.fromkeys(("<frozen ", "<eval_with_key>"), Origin.RUNTIME)
+    # Code with no file was generated, unless a person typed it.
+    typed = (*CELL_FILES, "<string>") if _command() else CELL_FILES
+    prefixes: dict[str, int] = {"<": Origin.RUNTIME, **dict.fromkeys(typed, Origin.USER)}
     if torch := sys.modules.get("torch"):
         folders[os.path.dirname(torch.__file__ or "")] = Origin.RUNTIME
         # Where torch.compile writes the Python that it generates.
@@ -38,9 +40,14 @@ def configure(store_source: bool) -> None:
 
 
 def store_command() -> None:
-    text = invocation().command
-    if text and not text.startswith("from multiprocessing."):
+    if text := _command():
         _store("<string>", text)
+
+
+def _command() -> str:
+    """The user's program, if it was given with `-c`."""
+    text = invocation().command
+    return "" if text.startswith("from multiprocessing.") else text
 
 
 def store_remaining() -> None:

@@ -31,6 +31,8 @@ FORWARD_SPAN = "forward pass"
 BACKWARD_SPAN = "backward pass"
 # The mark with which a stand-in for torch's profiler says that it is ready.
 PROFILE_START_MARK = "profiler start"
+# How the names begin that prompts and notebooks give to what is typed into them.
+CELL_FILES = ("<ipython-input-", "<python-input-", "<stdin", "<cell")
 
 # Where launchers put a process's rank and the job's size, surest first.
 RANK_VARIABLES = {
