@@ -28,6 +28,7 @@ void Lane::give_to_calling_thread() {
   owned_.clear();
   has_owners_ = false;
   model_call = 0;
+  handover = {};
   thread_is_named = false;
   const uint32_t tid = os::thread_id();
   latest_ = std::max(latest_ + 1, now());

@@ -97,6 +97,7 @@ class Lane {
   bool has_owners() const { return has_owners_; }
   OpenSpan* top_of(const void* owner) const;
   Tape& tape() const { return *tape_; }
+  uint32_t number() const { return number_; }
   uint64_t generation() const { return generation_; }
 
  private:
@@ -123,6 +124,11 @@ class Lane {
   bool thread_is_named = false;
   uint64_t model_call = 0;
   uint64_t changes_seen = 0;
+  struct Handover {
+    const void* outermost_operator = nullptr;  // its token, while the thread has one open
+    Id lent_stack = 0;
+    bool is_in_pool = false;
+  } handover;
 
  private:
   InternCache interned_;

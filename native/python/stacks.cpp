@@ -228,14 +228,18 @@ uint32_t stepping_optimizer(const Frame* frame) {
   return 0;
 }
 
-Id extend_stack(Lane& lane, Id stack, const ScriptPosition& position) {
+Id module_of_stack(Lane& lane, Id stack) {
   const uint64_t key = key_of(Key::kModuleAddress, uint64_t{stack});
   Id known = lane.find(key);
   if (!known) {
     known = StackDefinition(lane, cpython::current_frame(), true).module.id + 1;
     lane.remember(key, known);
   }
-  const Id module = name_submodule(lane, known - 1, position.module_path);
+  return known - 1;
+}
+
+Id extend_stack(Lane& lane, Id stack, Id module, const ScriptPosition& position) {
+  module = name_submodule(lane, module, position.module_path);
   for (const ScriptFrame& frame : std::span(position.frames, position.count)) {
     const Code code = define_code(lane, frame.file, frame.function, 0, true);
     stack = define_frame(lane, stack, code.id, frame.line, module);

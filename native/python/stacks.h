@@ -41,7 +41,10 @@ const void* owner_of_range(const cpython::Frame* frame);
 // Within the range that torch opens around an optimizer's step: a number for that optimizer.
 uint32_t stepping_optimizer(const cpython::Frame* frame);
 
-// Adds the TorchScript interpreter's frames and submodule to the calling thread's stack.
-Id extend_stack(Lane& lane, Id stack, const ScriptPosition& position);
+// The innermost module of `stack`, which is the calling thread's Python stack.
+Id module_of_stack(Lane& lane, Id stack);
+
+// Adds the TorchScript interpreter's frames to a stack. `module` is where its module path starts.
+Id extend_stack(Lane& lane, Id stack, Id module, const ScriptPosition& position);
 
 }  // namespace tapeline

@@ -4,6 +4,7 @@
 
 #include "core/recorder.h"
 #include "core/stopwatch.h"
+#include "python/handover.h"
 #include "python/lifetimes.h"
 #include "python/objects.h"
 #include "python/sampler.h"
@@ -31,15 +32,24 @@ bool records_memory = false;
   const cpython::Frame* frame = needs_frame ? cpython::current_frame() : nullptr;
   const OpenSpan* top = lane.top();
   Placement placement;
-  if (python_is_still_at(top, frame)) {
+  // A script that waited is ended by another thread, and may look open as the next call begins.
+  if (python_is_still_at(top, frame) && !(top->flags & event.flags & kRunsScript)) {
     placement.stack = top->stack;
     placement.resumed = top->resumed;
-    if (with_stack && top->flags & kRunsScript && !(event.flags & kRunsScript)) [[unlikely]] {
-      placement.stack = extend_stack(lane, placement.stack, shim->script_position());
+    if (with_stack && top->flags & kRunsScript) [[unlikely]] {
+      const Id module = module_of_stack(lane, top->stack);
+      placement.stack = extend_stack(lane, top->stack, module, shim->script_position());
     }
   } else if (needs_frame) {
     placement = place(lane, frame, event.flags & kRunsScript ? Event::kOperator : kind);
+    if (with_stack && !frame) [[unlikely]] {
+      placement.stack = borrow_stack(lane, *shim, event);
+    } else if (with_stack && event.flags & kRunsScript) [[unlikely]] {
+      shim->note_script_caller(event.token, placement.stack,
+                               module_of_stack(lane, placement.stack));
+    }
   }
+  if (with_stack && kind == Event::kOperator) lend_stack(lane, event.token, placement.stack);
   placement.flags |= event.flags;
   placement.detached = event.asynchronous;
   const bool is_range = kind == Event::kRange;
@@ -61,7 +71,10 @@ void begin_operator(const TorchEvent& event) {
 void end_operator(const void* token) {
   const Stopwatch watch(RecorderTask::kEndOperator);
   const Tick tick = now();
-  if (Lane* lane = current_lane()) lane->end_matching(token, tick);
+  if (Lane* lane = current_lane()) {
+    lane->end_matching(token, tick);
+    end_loan(*lane, token);
+  }
 }
 
 RangeHandle begin_range(const TorchEvent& event) {
@@ -87,6 +100,8 @@ void allocated(const void* address, size_t bytes) {
       const Placement placement = place(*lane, frame, Event::kAllocation);
       stack = placement.stack;
       span = lane->enclosing(placement.resumed);
+    } else if (!frame && !span && shim->is_in_parallel_region()) {
+      stack = stack_lent_to_pool(*lane);
     }
     lane->allocations.append(
         AllocationRecord{now(), number_of(address), bytes, span ? span->start : 0, stack});

@@ -26,6 +26,13 @@ struct ScriptPosition {
   std::string_view module_path;
 };
 
+// A call of TorchScript from Python, and the path from its module to the one that it has forked.
+struct ScriptCaller {
+  Id stack = 0, module = 0;
+  std::string_view forked_path;
+  bool knows_layers = false;  // the interpreter's module path starts at the end of `forked_path`
+};
+
 struct TorchEvent {
   uint64_t key;  // equal for events with equal kind and description
   const void* token;
@@ -80,6 +87,10 @@ struct Shim {
   void (*detach)();
   Description (*describe)(const void* token);
   ScriptPosition (*script_position)();
+  // For threads with no Python. The tokens are those of events that are beginning.
+  bool (*is_in_parallel_region)();
+  void (*note_script_caller)(const void* token, Id stack, Id module);
+  ScriptCaller (*script_caller)(const void* token);
   void (*adopt)(const void* tensor_impl, Role role);
   void (*note_parameter)(const void* tensor_impl, Id module);
   void (*poll)();  // for frees that nothing reports; from any thread

@@ -1,4 +1,5 @@
 // The part of tapeline that is compiled against the user's torch: hands its events to the host.
+#include <ATen/Parallel.h>
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
@@ -12,6 +13,7 @@
 #include "torch/nvtx.h"
 #include "torch/rehearsal.h"
 #include "torch/script.h"
+#include "torch/script_calls.h"
 #include "torch/storages.h"
 
 namespace tapeline {
@@ -174,12 +176,15 @@ void on_end(const RecordFunction& function, at::ObserverContext* context) {
   }
   const auto& range = *static_cast<Range*>(context);
   if (range.optimizer_steps == &thread_state.optimizer_steps_open) --*range.optimizer_steps;
+  if (function.scope() == RecordScope::TORCHSCRIPT_FUNCTION)
+    ScriptCalls::instance().close(function);
   host->end_range(range.handle);
 }
 
 void detach() {
   if (callback == at::INVALID_CALLBACK_HANDLE) return;
   at::removeCallback(std::exchange(callback, at::INVALID_CALLBACK_HANDLE));
+  ScriptCalls::instance().forget();
   if (!with_memory) return;
   WatchingAllocator::instance().stop();
   KnownStorages::instance().poll(*host);
@@ -216,6 +221,14 @@ void note_parameter(const void* tensor_impl, Id module) {
   KnownStorages::instance().note_parameter(*host, tensor, module);
 }
 
+void note_script_caller(const void* token, Id stack, Id module) {
+  ScriptCalls::instance().open(*static_cast<const RecordFunction*>(token), stack, module);
+}
+
+ScriptCaller script_caller(const void* token) {
+  return ScriptCalls::instance().caller_of(*static_cast<const RecordFunction*>(token));
+}
+
 void poll() { KnownStorages::instance().poll(*host); }
 
 void without_overrides(void (*function)(void*), void* argument) {
@@ -229,8 +242,19 @@ void without_overrides(void (*function)(void*), void* argument) {
 }  // namespace
 
 extern "C" __attribute__((visibility("default")))
-const Shim tapeline_shim = {attach,         detach,         describe,      script_position,
-                            adopt,          note_parameter, poll,          without_overrides,
-                            time_operators, send_to_nvtx,   &kTorchDevices};
+const Shim tapeline_shim = {attach,
+                            detach,
+                            describe,
+                            script_position,
+                            at::in_parallel_region,
+                            note_script_caller,
+                            script_caller,
+                            adopt,
+                            note_parameter,
+                            poll,
+                            without_overrides,
+                            time_operators,
+                            send_to_nvtx,
+                            &kTorchDevices};
 
 }  // namespace tapeline
