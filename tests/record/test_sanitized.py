@@ -23,6 +23,6 @@ def test_walking_frames_touches_no_freed_memory(torch, tmp_path):
         "PYTHONMALLOC": "malloc",
     }
     options = ("-q", "-s", "-p", "no:cacheprovider", "-m", "not alone and not slow")
-    tests = TESTS / "record" / "test_attribution.py"
-    done = execute(tmp_path / "env/bin/python", "-m", "pytest", *options, tests, env=settings)
+    tests = [TESTS / "record" / f"test_{name}.py" for name in ("attribution", "shared_layers")]
+    done = execute(tmp_path / "env/bin/python", "-m", "pytest", *options, *tests, env=settings)
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 5

@@ -1,5 +1,6 @@
 """A layer that several parents hold is charged to the one that called it."""
 
+import gc
 import threading
 
 import pytest
@@ -101,8 +102,12 @@ def test_samples_follow_the_calls(call, expected):
             return y
 
     paths = list(expected)
-    with tapeline.profile("run.tape"):
-        Calling(call, Waits())(X)
+    gc.disable()  # a collection would count as the layer's Python too
+    try:
+        with tapeline.profile("run.tape"):
+            Calling(call, Waits())(X)
+    finally:
+        gc.enable()
     assert sampled() == set(expected)
 
 
@@ -193,7 +198,8 @@ def test_tied_embeddings():
     trace = trained(Tied(), torch.arange(2))
     assert layers(trace, "aten::embedding") == ["embedding", "encoder.shared", "decoder.shared"]
     assert layers(trace, "aten::linear") == ["head"]
-    weights = "select module from allocations where role = 'parameter' and bytes = 8 * 4 * 4"
+    weights = """select module from allocations
+        where role = 'parameter' and model = 'Tied' and bytes = 8 * 4 * 4"""
     assert column(trace, weights) == ["encoder.shared"]
 
 
