@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tapeline.events import Events, Frame
-from tapeline.schema.layout import Origin
+from tapeline.schema.layout import CELL_FILES, Origin
 
 # Where Python and torch wait for another thread: in a join, a future, a queue, an event loop, a
 # backward pass or TorchScript's fork.
@@ -11,7 +11,6 @@ _WAITS_FOR_THREADS = (
     *("/threading.py", "/concurrent/futures/thread.py", "/selectors.py"),
     *("/autograd/graph.py", "/autograd/__init__.py", "/jit/_async.py"),
 )
-_CELLS = ("<ipython-input-", "<python-input-", "<stdin", "<cell")
 
 
 class Site(NamedTuple):
@@ -71,7 +70,7 @@ def _is_own(events: Events, frame: Frame, outer: Site) -> bool:
     if not frame.file.startswith("<"):
         return True
     # Libraries generate code too. Code with no file is the user's if theirs ran it, or is a cell.
-    if frame.file.startswith(_CELLS) or (frame.caller and outer.own == frame.caller):
+    if frame.file.startswith(CELL_FILES) or (frame.caller and outer.own == frame.caller):
         return True
     return frame.caller == 0 and frame.file.startswith("<string") and frame.file in events.sources
 
