@@ -8,7 +8,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS native/core/*.cpp native/gpu/*.cpp native/python/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS native/core/*.cpp native/gpu/*.cpp native/kernel/*.cpp
+  native/python/*.cpp)
 Python_add_library(_native MODULE WITH_SOABI ${sources})
 target_include_directories(_native PRIVATE native)
 target_compile_options(_native PRIVATE -Wall -fno-plt -fno-strict-aliasing)
@@ -16,6 +17,12 @@ target_compile_options(_native PRIVATE -Wall -fno-plt -fno-strict-aliasing)
 target_precompile_headers(_native PRIVATE <algorithm> <atomic> <condition_variable> <deque> <map>
   <memory> <mutex> <optional> <span> <string> <thread> <unordered_map> <vector>)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+# A Python too new for the script is too new for cpython.h, and then the table is not used.
+set(write_opcodes ${PROJECT_SOURCE_DIR}/native/python/write_opcodes.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${write_opcodes})
+execute_process(COMMAND ${Python_EXECUTABLE} ${write_opcodes} ${PROJECT_BINARY_DIR}/opcodes.inc)
+target_include_directories(_native PRIVATE ${PROJECT_BINARY_DIR})
 
 # NVTX is only headers. They come from the nvidia-nvtx wheel, or else from a CUDA toolkit. Without
 # them everything else still works, and asking for NVTX is an error.

@@ -83,7 +83,7 @@ $(VENV)/.tools: pyproject.toml
 	$(BIN)/pip install --quiet $(TORCH) --group dev
 	touch $@
 
-$(VENV)/.built: $(VENV)/.tools CMakeLists.txt $(NATIVE)
+$(VENV)/.built: $(VENV)/.tools CMakeLists.txt native/python/write_opcodes.py $(NATIVE)
 	$(BIN)/pip install --quiet --no-build-isolation -C build-dir=build/{wheel_tag} --editable .
 	touch $@
 

@@ -129,6 +129,16 @@ std::optional<std::string> read_regular_file(const std::string& path, size_t mos
   return text;
 }
 
+std::string read_generated_file(const std::string& path) {
+  const File file(path, File::Mode::kRead);
+  std::string text;
+  char piece[4096];
+  while (const size_t bytes = file.error() ? 0 : file.read(piece, sizeof piece, text.size())) {
+    text.append(piece, bytes);
+  }
+  return text;
+}
+
 void remove(const std::string& path) { unlink(path.c_str()); }
 
 size_t count_files(const std::string& folder, std::string_view suffix) {

@@ -58,6 +58,8 @@ Status status_of(const std::string& path);
 // Changes when the file is made, replaced, written or removed.
 uint64_t version_of(const std::string& path);
 std::optional<std::string> read_regular_file(const std::string& path, size_t most_bytes);
+// One of the kernel's, which states no size. Empty if it cannot be read.
+std::string read_generated_file(const std::string& path);
 void remove(const std::string& path);
 size_t count_files(const std::string& folder, std::string_view suffix);
 // Whether the path is on a filesystem that is known to have no server behind it.

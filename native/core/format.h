@@ -149,6 +149,7 @@ enum class ChunkKind : uint32_t {
   kLineCounts,
   kAllocations,
   kFrees,
+  kCoreUse,
   kDeviceWork = 16,  // see gpu/format.h, which also has note and label kinds from 32 to 47
 };
 
@@ -216,6 +217,7 @@ enum class LabelKind : uint32_t {
   kStepCount,    // how many steps the program has finished, recorded or not
   kUnit,         // a span that lasts as long as a unit of work; `link` is the unit's number
   kTurn,         // a span in which its thread works for the unit that `link` names
+  kLibrary,      // the native code that a sample found its thread in
 };
 
 // kRuntime is Python's standard library and torch.
@@ -275,13 +277,15 @@ enum class SampleReason : uint8_t {
   kPython,
   kLibrary,
   kAutograd,
-  kOperator,
+  kOperator,  // never written: the spans say so
   kDisk,
   kNetwork,
   kLock,
   kGil,
   kSleep,
   kStarved,
+  kPipe,   // or a Unix socket
+  kChild,  // for a process to end
 };
 
 // In format 1 it ends after `cpu_us`, and `reason` is 0.
@@ -292,12 +296,30 @@ struct SampleRecord {
   Id stack;
   bool running;  // or ready to, and waiting for a core
   SampleReason reason;
-  uint16_t unused;
+  bool knows_queued;
+  uint8_t unused;
   uint32_t cpu_us;     // used since the thread's last sample
-  uint32_t queued_us;  // spent waiting for a core since then, if `reason` is known
-  Id library;          // a kLabel with the name of the native library, for kLibrary
+  uint32_t queued_us;  // the part of its weight that it waited for a core
+  Id library;          // a kLabel that names the native library that it ran or waited in
 };
 static_assert(sizeof(SampleRecord) == 40);
+
+// Who had the cores that the process may use, in the interval that ends at `tick`. Times are sums
+// over threads or cores.
+struct CoreUseRecord {
+  static constexpr uint32_t kUnknown = ~0U;
+  Tick tick;
+  uint32_t interval_us;
+  uint32_t cores;
+  uint32_t own_us;                // by this process
+  uint32_t busy_us = kUnknown;    // by any process, or by the kernel
+  uint32_t stolen_us = kUnknown;  // by a hypervisor
+  // Of the cgroup with the tightest quota. Both are unknown where none has one.
+  uint32_t throttled_us = kUnknown;
+  uint32_t quota_millicores = kUnknown;
+  uint32_t unused = 0;
+};
+static_assert(sizeof(CoreUseRecord) == 40);
 
 // Updated in place as the line runs.
 struct LineCountRecord {

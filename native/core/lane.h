@@ -136,7 +136,7 @@ class Lane {
   const Tick created_;
 
  public:
-  Stream samples, line_counts, allocations, frees, device_work;
+  Stream samples, line_counts, allocations, frees, core_use, device_work;
 };
 
 [[gnu::always_inline]] inline OpenSpan* Lane::begin(Id label, const Placement& placement,

@@ -13,6 +13,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <memory>
 #include <sstream>
 
 namespace tapeline::os {
@@ -107,16 +108,17 @@ bool thread_is_runnable(uint32_t tid) {
   return name_end != std::string::npos && status[name_end + 2] == 'R';
 }
 
-int other_runnable_threads() {
-  DIR* threads = opendir("/proc/self/task");
-  if (!threads) return 0;
-  int count = 0;
-  while (const dirent* entry = readdir(threads)) {
+int64_t process_cpu_ns() { return clock_ns(CLOCK_PROCESS_CPUTIME_ID); }
+
+std::vector<uint32_t> other_runnable_threads() {
+  const std::unique_ptr<DIR, int (*)(DIR*)> threads(opendir("/proc/self/task"), closedir);
+  const uint32_t own = thread_id();
+  std::vector<uint32_t> runnable;
+  while (const dirent* entry = threads ? readdir(threads.get()) : nullptr) {
     const uint32_t tid = std::atoi(entry->d_name);
-    count += tid && tid != thread_id() && thread_is_runnable(tid);
+    if (tid && tid != own && thread_is_runnable(tid)) runnable.push_back(tid);
   }
-  closedir(threads);
-  return count;
+  return runnable;
 }
 
 int usable_cores() {
@@ -195,6 +197,8 @@ bool use_private_descriptors() {
   return syscall(kCloseRange, 0U, ~0U, kUnshare) == 0;
 }
 
+long most_descriptors() { return sysconf(_SC_OPEN_MAX); }
+
 bool read_memory(void* into, const void* from, size_t bytes) {
   const iovec local{into, bytes}, remote{const_cast<void*>(from), bytes};
   return process_vm_readv(getpid(), &local, 1, &remote, 1, 0) == static_cast<ssize_t>(bytes);
@@ -206,22 +210,30 @@ int64_t resident_bytes() {
   return gap == std::string::npos ? -1 : std::atoll(&pages[gap]) * page_bytes();
 }
 
-uint64_t most_memory_bytes() {
-  uint64_t most = sysconf(_SC_PHYS_PAGES) * page_bytes();
-  char text[4096];
-  std::istringstream groups(
-      std::string(text, File("/proc/self/cgroup", File::Mode::kRead).read(text, sizeof text)));
+std::vector<std::string> cgroup_folders(const std::string& controller) {
+  std::vector<std::string> folders;
+  std::istringstream groups(read_generated_file("/proc/self/cgroup"));
   for (std::string line; std::getline(groups, line);) {
+    const size_t names_at = line.find(':') + 1, group_at = line.find(':', names_at) + 1;
+    const std::string names = "," + line.substr(names_at, group_at - names_at - 1) + ",";
     const bool is_unified = line.starts_with("0::");
-    if (!is_unified && line.find(":memory:") == line.npos) continue;
-    std::string group = line.substr(line.find(':', line.find(':') + 1) + 1) + "/";
+    if (!is_unified && names.find("," + controller + ",") == names.npos) continue;
+    std::string group = line.substr(group_at);
+    if (!group.ends_with('/')) group += '/';
     for (size_t end; (end = group.rfind('/')) != group.npos;) {
       group.resize(end);
-      const std::string limit =
-          first_line(is_unified ? "/sys/fs/cgroup" + group + "/memory.max"
-                                : "/sys/fs/cgroup/memory" + group + "/memory.limit_in_bytes");
-      if (const uint64_t bytes = std::strtoull(limit.c_str(), nullptr, 10))
-        most = std::min(most, bytes);
+      folders.push_back("/sys/fs/cgroup" + (is_unified ? "" : "/" + controller) + group);
+    }
+  }
+  return folders;
+}
+
+uint64_t most_memory_bytes() {
+  uint64_t most = sysconf(_SC_PHYS_PAGES) * page_bytes();
+  for (const std::string& folder : cgroup_folders("memory")) {
+    for (const char* name : {"/memory.max", "/memory.limit_in_bytes"}) {
+      const uint64_t bytes = std::strtoull(first_line(folder + name).c_str(), nullptr, 10);
+      if (bytes) most = std::min(most, bytes);
     }
   }
   return most;

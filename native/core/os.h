@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "core/file.h"
 #include "core/format.h"
@@ -40,7 +41,8 @@ std::string thread_name(uint32_t tid);
 // Negative when the thread is gone.
 int64_t thread_cpu_ns(uint32_t tid);
 bool thread_is_runnable(uint32_t tid);
-int other_runnable_threads();
+int64_t process_cpu_ns();
+std::vector<uint32_t> other_runnable_threads();
 int usable_cores();
 // Calls `function(value)` when the calling thread ends. One function per process.
 void at_thread_exit(void (*function)(void*), void* value);
@@ -73,6 +75,7 @@ class QuietThread {
 // Gives the calling thread an empty table of descriptors, where the kernel can. What it opens then
 // takes no number from the program, and cannot be closed by it.
 bool use_private_descriptors();
+long most_descriptors();
 
 // Runs `work`, which returns an errno. If the program has used up its descriptors, runs it again on
 // a thread that has its own.
@@ -99,6 +102,8 @@ int with_descriptors(Work work) {
 // Copies this process's own memory, and fails where a plain read would crash.
 bool read_memory(void* into, const void* from, size_t bytes);
 int64_t resident_bytes();
+// Those of this process's cgroup and of the ones above it, in both versions. Some may not exist.
+std::vector<std::string> cgroup_folders(const std::string& controller);
 // The machine's memory, or the limit of this process's cgroup or of one above it.
 uint64_t most_memory_bytes();
 

@@ -32,6 +32,7 @@ void state_range(ChunkKind kind, ChunkHeader& head, uint32_t used) {
   if (kind == ChunkKind::kSamples) state_range<SampleRecord>(head, used);
   if (kind == ChunkKind::kAllocations) state_range<AllocationRecord>(head, used);
   if (kind == ChunkKind::kFrees) state_range<FreeRecord>(head, used);
+  if (kind == ChunkKind::kCoreUse) state_range<CoreUseRecord>(head, used);
 }
 
 }  // namespace

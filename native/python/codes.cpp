@@ -12,26 +12,6 @@ constexpr size_t kCodeHeadBytes = offsetof(PyCodeObject, co_code_adaptive);
 // Replaced, never freed or locked: threads read it without the GIL, and across forks.
 std::atomic<const CodeSettings*> settings{new CodeSettings};
 
-bool copy_code(PyCodeObject& copy, const PyCodeObject* code, ReadMemory read) {
-  auto* object = reinterpret_cast<PyObject*>(&copy);
-  return read(&copy, code, kCodeHeadBytes) && Py_TYPE(object) == &PyCode_Type && Py_REFCNT(object);
-}
-
-std::optional<std::string> copy_text(const PyObject* text, ReadMemory read) {
-  PyASCIIObject head;
-  if (!read(&head, text, sizeof head) || head.ob_base.ob_type != &PyUnicode_Type) {
-    return read == read_live_memory ? std::optional(utf8(const_cast<PyObject*>(text)))
-                                    : std::nullopt;
-  }
-  if (!head.state.compact || head.length < 0) return std::nullopt;
-  const size_t length = std::min<size_t>(head.length, kLongestText);
-  const size_t offset = head.state.ascii ? sizeof head : sizeof(PyCompactUnicodeObject);
-  std::vector<Py_UCS4> data(length + 1);
-  const size_t width = std::min<size_t>(head.state.kind, sizeof(Py_UCS4));
-  if (!read(data.data(), reinterpret_cast<const char*>(text) + offset, length * width)) return {};
-  return utf8(width, data.data(), length);
-}
-
 #if PY_VERSION_HEX >= 0x030c0000
 int on_code_event(PyCodeEvent event, PyCodeObject* code) {
   if (event == PY_CODE_EVENT_DESTROY) ++deaths_near(code);
@@ -52,6 +32,38 @@ bool read_live_memory(void* into, const void* from, size_t bytes) {
   return true;
 }
 
+bool copy_code(PyCodeObject& copy, const PyCodeObject* code, ReadMemory read) {
+  auto* object = reinterpret_cast<PyObject*>(&copy);
+  return read(&copy, code, kCodeHeadBytes) && Py_TYPE(object) == &PyCode_Type && Py_REFCNT(object);
+}
+
+std::optional<std::string> copy_text(const PyObject* text, ReadMemory read) {
+  PyASCIIObject head;
+  if (!read(&head, text, sizeof head) || head.ob_base.ob_type != &PyUnicode_Type) {
+    return read == read_live_memory ? std::optional(utf8(const_cast<PyObject*>(text)))
+                                    : std::nullopt;
+  }
+  if (!head.state.compact || head.length < 0) return std::nullopt;
+  const size_t length = std::min<size_t>(head.length, kLongestText);
+  const size_t offset = head.state.ascii ? sizeof head : sizeof(PyCompactUnicodeObject);
+  std::vector<Py_UCS4> data(length + 1);
+  const size_t width = std::min<size_t>(head.state.kind, sizeof(Py_UCS4));
+  if (!read(data.data(), reinterpret_cast<const char*>(text) + offset, length * width)) return {};
+  return utf8(width, data.data(), length);
+}
+
+std::optional<std::string> copy_bytes(const PyObject* object, ReadMemory read) {
+  constexpr ptrdiff_t kLargest = 16 << 20;
+  PyVarObject head;
+  if (!read(&head, object, sizeof head) || head.ob_base.ob_type != &PyBytes_Type ||
+      head.ob_size < 0 || head.ob_size > kLargest) {
+    return std::nullopt;
+  }
+  std::string bytes(head.ob_size, '\0');
+  const char* first = reinterpret_cast<const char*>(object) + offsetof(PyBytesObject, ob_sval);
+  return read(bytes.data(), first, bytes.size()) ? std::optional(std::move(bytes)) : std::nullopt;
+}
+
 void configure_codes(CodeSettings next) {
   const CodeSettings& current = *settings;
   if (next.prefixes != current.prefixes || next.store_source != current.store_source) {
@@ -70,15 +82,17 @@ void watch_code_deaths() {
 #endif
 }
 
-CodeOrigin origin_of(std::string_view file) {
-  size_t longest = 0;
-  CodeOrigin origin = CodeOrigin::kUser;
+size_t start_of_package(std::string_view file) {
+  size_t start = 0;
   for (const std::string_view folder : {"/site-packages/", "/dist-packages/"}) {
-    if (const size_t at = file.rfind(folder); at != file.npos) {
-      longest = at + folder.size();
-      origin = CodeOrigin::kLibrary;
-    }
+    if (const size_t at = file.rfind(folder); at != file.npos) start = at + folder.size();
   }
+  return start;
+}
+
+CodeOrigin origin_of(std::string_view file) {
+  size_t longest = start_of_package(file);
+  CodeOrigin origin = longest ? CodeOrigin::kLibrary : CodeOrigin::kUser;
   for (const auto& [prefix, prefix_origin] : settings.load()->prefixes) {
     if (prefix.size() > longest && file.starts_with(prefix)) {
       longest = prefix.size();
@@ -131,7 +145,7 @@ std::optional<int> line_of(Lane& lane, const PyCodeObject* code, const void* ins
   const uint64_t key = key_of(Key::kLine, identity(code), instruction);
   if (const Id known = lane.find(key)) return known - 1;
 
-  constexpr ptrdiff_t kUnitBytes = 2, kLargestTable = 16 << 20;
+  constexpr ptrdiff_t kUnitBytes = 2;
   PyCodeObject copy;
   if (!copy_code(copy, code, read)) return std::nullopt;
   const ptrdiff_t offset =
@@ -140,15 +154,13 @@ std::optional<int> line_of(Lane& lane, const PyCodeObject* code, const void* ins
 
   int line = 0;
   if (offset >= copy._co_firsttraceable * kUnitBytes) {
-    PyVarObject head;
-    if (!read(&head, copy.co_linetable, sizeof head) || head.ob_base.ob_type != &PyBytes_Type ||
-        head.ob_size < 0 || head.ob_size > kLargestTable) {
-      return std::nullopt;
-    }
-    const size_t bytes = offsetof(PyBytesObject, ob_sval) + head.ob_size;
-    std::vector<uint64_t> table(bytes / 8 + 4);
-    if (!read(table.data(), copy.co_linetable, bytes)) return std::nullopt;
-    std::memcpy(table.data(), &head, sizeof head);
+    const auto bytes = copy_bytes(copy.co_linetable, read);
+    if (!bytes) return std::nullopt;
+    std::vector<uint64_t> table((sizeof(PyBytesObject) + bytes->size()) / 8 + 4);
+    auto* object = reinterpret_cast<PyBytesObject*>(table.data());
+    object->ob_base.ob_base.ob_type = &PyBytes_Type;
+    object->ob_base.ob_size = bytes->size();
+    bytes->copy(reinterpret_cast<char*>(object) + offsetof(PyBytesObject, ob_sval), bytes->size());
     copy.co_linetable = reinterpret_cast<PyObject*>(table.data());
     cpython::drop_line_caches(copy);
     line = PyCode_Addr2Line(&copy, offset);

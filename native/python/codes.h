@@ -16,6 +16,12 @@ namespace tapeline {
 using ReadMemory = bool (*)(void* into, const void* from, size_t bytes);
 bool read_live_memory(void* into, const void* from, size_t bytes);
 
+// Each fails unless it finds an object of that type. Of code, only the part before its
+// instructions.
+bool copy_code(PyCodeObject& copy, const PyCodeObject* code, ReadMemory read);
+std::optional<std::string> copy_text(const PyObject* text, ReadMemory read);
+std::optional<std::string> copy_bytes(const PyObject* object, ReadMemory read);
+
 struct CodeSettings {
   std::vector<std::pair<std::string, CodeOrigin>> prefixes;  // the longest match decides
   bool store_source = false;
@@ -24,6 +30,8 @@ struct CodeSettings {
 void configure_codes(CodeSettings settings);
 void watch_code_deaths();
 
+// Where the part of a path begins that an installer chose. 0 if the file was not installed.
+size_t start_of_package(std::string_view file);
 CodeOrigin origin_of(std::string_view file);
 bool stores_source();
 

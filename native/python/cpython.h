@@ -6,6 +6,7 @@
 #include <Python.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #if PY_VERSION_HEX < 0x030f0000 && !defined(Py_GIL_DISABLED) && !defined(TAPELINE_NO_FRAMES)
 #define TAPELINE_KNOWS_FRAMES 1
@@ -58,6 +59,11 @@ inline PyObject* local_of(const Frame& frame, int index) {
   return object_in((&frame.localsplus[0])[index]);
 }
 
+using Local = std::remove_extent_t<decltype(Frame::localsplus)>;
+inline const Local* address_of_local(const Frame* frame, int index) {
+  return &frame->localsplus[0] + index;
+}
+
 inline Frame* const* current_frame_slot(const PyThreadState& thread) {
 #if PY_VERSION_HEX >= 0x030d0000
   return &thread.current_frame;
@@ -108,6 +114,9 @@ inline const void* instruction_of(const Frame&) { return nullptr; }
 inline bool is_placeholder(const Frame&) { return true; }
 inline bool is_resumable(const Frame&) { return false; }
 inline PyObject* local_of(const Frame&, int) { return nullptr; }
+using Local = PyObject*;
+inline PyObject* object_in(Local local) { return local; }
+inline const Local* address_of_local(const Frame*, int) { return nullptr; }
 inline Frame* const* current_frame_slot(const PyThreadState&) {
   static Frame* const none = nullptr;
   return &none;

@@ -32,6 +32,8 @@ enum class Key : uint64_t {
   kCodeContent,
   kOrigin,
   kLine,
+  kOperands,
+  kLibrary,
   kSource,
   kModuleAddress,
   kModuleContent,

@@ -7,9 +7,13 @@
 #include <unordered_map>
 
 #include "core/recorder.h"
+#include "kernel/core_use.h"
+#include "kernel/queueing.h"
 #include "python/codes.h"
 #include "python/lifetimes.h"
 #include "python/objects.h"
+#include "python/reasons.h"
+#include "python/snapshot.h"
 #include "python/stacks.h"
 
 namespace tapeline {
@@ -18,45 +22,7 @@ namespace {
 using cpython::Frame;
 
 constexpr int64_t kMillisecond = 1'000'000;
-
-// A thread's frames lie next to each other, so a few whole pages are quicker to read than each
-// frame on its own, and closer to one moment.
-class Snapshot {
- public:
-  void clear() { used_ = 0; }
-
-  template <class Value>
-  bool read(Value& value, const void* from) {
-    auto address = reinterpret_cast<uintptr_t>(from);
-    auto* into = reinterpret_cast<char*>(&value);
-    for (size_t left = sizeof value; left;) {
-      const size_t offset = address % kPageBytes, bytes = std::min(left, kPageBytes - offset);
-      const char* page = page_at(address - offset);
-      if (!page) return false;
-      into = std::copy_n(page + offset, bytes, into);
-      address += bytes;
-      left -= bytes;
-    }
-    return true;
-  }
-
- private:
-  static constexpr size_t kPageBytes = 4096, kPages = 16;
-
-  const char* page_at(uintptr_t address) {
-    for (size_t index = 0; index < std::min(used_, kPages); ++index) {
-      if (addresses_[index] == address) return pages_[index];
-    }
-    const size_t index = used_++ % kPages;
-    const bool ok = os::read_memory(pages_[index], reinterpret_cast<void*>(address), kPageBytes);
-    addresses_[index] = ok ? address : 1;
-    return ok ? pages_[index] : nullptr;
-  }
-
-  size_t used_ = 0;
-  uintptr_t addresses_[kPages];
-  char pages_[kPages][kPageBytes];
-};
+constexpr int64_t kCoreUseIntervalNs = 500 * kMillisecond;  // the kernel counts in steps of 10 ms
 
 // Short runs need dense samples and long ones a small file. And while the program keeps every core
 // busy, the sampler's time is taken from it, so then it keeps to a share of one core.
@@ -97,6 +63,10 @@ class Sampler {
 
  private:
   struct Followed {
+    explicit Followed(uint32_t tid) : files(tid) {}
+
+    kernel::ThreadFiles files;
+    kernel::Queueing queueing;
     SampleRecord sample{};  // its weight is the time that has not been written yet
     int64_t seen_ns = 0;
     int64_t cpu_ns = -1;
@@ -104,19 +74,28 @@ class Sampler {
     uint64_t forgettings = 0;
   };
 
-  struct Position {
-    const PyCodeObject* code;
-    const void* instruction;
-    const void* first_local;
+  struct Reading {
+    uint32_t tid;
+    const PyThreadState* thread;
+    int64_t cpu_ns, time_ns;
   };
 
   void run() {
-    os::use_private_descriptors();
+    // Each takes two descriptors, and some must be left for the tape's file.
+    if (os::use_private_descriptors())
+      threads_to_keep_open_ = std::min(os::most_descriptors() / 4, 64L);
     os::QuietThread::accept_faults();
+    sample_until_stopped();
+    // Their descriptors are this thread's. On another, the same numbers are the program's.
+    followed_.clear();
+  }
+
+  void sample_until_stopped() {
     Pace pace;
     std::minstd_rand random;
     std::unique_lock lock(mutex_);
     while (Lane* lane = current_lane()) {
+      if (stacks_ && !core_use_) contained(*lane, [&] { core_use_.emplace(); });
       if (resident_size_) contained(*lane, [&] { record_resident_size(*lane); });
       // The jitter keeps the sampler from falling into step with a loop.
       const int64_t mean_ns = pace.next_interval_ns(os::monotonic_ns() < cores_full_until_ns_);
@@ -128,6 +107,7 @@ class Sampler {
           sample_threads(*lane);
           record_busy_threads(*lane);
         }
+        if (core_use_) record_core_use(*lane, stopping);
         lane->keep_time(now());
         if (const auto poll = poll_for_frees.load()) poll();
       });
@@ -150,12 +130,24 @@ class Sampler {
     const int64_t before = os::monotonic_ns();
     if (before < next_census_ns_) return;
     const int64_t cpu_before = os::thread_cpu_ns(os::thread_id());
-    const int busy = os::other_runnable_threads();
+    const std::vector<uint32_t> runnable = os::other_runnable_threads();
+    const int busy = runnable.size();
+    if (core_use_) core_use_->include_cores_of(runnable);
     record_gauge(lane, LabelKind::kBusyThreads, busy);
     if (busy >= cores_) cores_full_until_ns_ = before + 500 * kMillisecond;
     // A file is read for each thread, so a process with hundreds is counted less often.
     const int64_t cost = os::thread_cpu_ns(os::thread_id()) - cpu_before;
     next_census_ns_ = before + std::max(100 * kMillisecond, 1000 * cost);
+  }
+
+  void record_core_use(Lane& lane, bool is_last) {
+    const int64_t before = os::monotonic_ns();
+    if (before < next_core_use_ns_ && !is_last) return;
+    const int64_t cpu_before = os::thread_cpu_ns(os::thread_id());
+    lane.core_use.append(core_use_->measure(now()));
+    // It costs more with each core that the machine has.
+    const int64_t cost = os::thread_cpu_ns(os::thread_id()) - cpu_before;
+    next_core_use_ns_ = before + std::clamp(2000 * cost, kCoreUseIntervalNs, 10'000 * kMillisecond);
   }
 
   void sample_threads(Lane& lane) {
@@ -169,7 +161,9 @@ class Sampler {
       if (thread.native_thread_id) sample_thread(lane, thread.native_thread_id, address);
     }
     for (auto& [tid, followed] : followed_) {
-      if (followed.round != round_) flush(lane, followed);
+      if (followed.round == round_) continue;
+      flush(lane, followed);
+      close_files(followed);
     }
     std::erase_if(followed_, [&](const auto& entry) { return entry.second.round != round_; });
     previous_round_ns_ = os::monotonic_ns();
@@ -179,37 +173,109 @@ class Sampler {
     constexpr uint64_t kLongestIdleSampleNs = 100 * kMillisecond;
     const int64_t cpu_ns = os::thread_cpu_ns(tid), time_ns = os::monotonic_ns();
     if (cpu_ns < 0) return;
-    Followed& followed = followed_[tid];
+    Followed& followed = followed_.try_emplace(tid, tid).first->second;
     if (std::exchange(followed.round, round_) == round_) return;
     if (!followed.seen_ns) followed.seen_ns = previous_round_ns_;
+    SampleRecord& sample = followed.sample;
 
     // A thread that was waiting and has used no CPU since is where it was.
     const bool is_defined = followed.forgettings == lane.forgettings();
-    const bool idle = cpu_ns == followed.cpu_ns && !followed.sample.running && is_defined;
-    if (idle) {
-      followed.sample.tick = now();
-    } else {
-      flush(lane, followed);
-      std::optional<Id> stack;
-      for (int attempt = 0; !stack && attempt < 8; ++attempt) stack = read_stack(lane, thread);
-      // Its time goes to this thread's next sample.
-      if (!stack) return lane.tape().count(Loss::kTornSample);
-      const uint32_t cpu_us = followed.cpu_ns < 0 ? 0 : (cpu_ns - followed.cpu_ns) / 1000;
-      // Asking the kernel is the dearest part of a sample, and a thread that never paused runs.
-      const bool never_paused = int64_t{cpu_us} * 1050 >= time_ns - followed.seen_ns;
-      const bool running = never_paused || os::thread_is_runnable(tid);
-      followed.sample = {read_tick_, 0,      tid, *stack, running, SampleReason::kUnknown,
-                         0,          cpu_us, 0,   0};
-      followed.cpu_ns = cpu_ns;
-      followed.forgettings = lane.forgettings();
+    if (cpu_ns != followed.cpu_ns || sample.running || !is_defined) {
+      return take_sample(lane, followed, {tid, thread, cpu_ns, time_ns});
     }
-    followed.sample.weight_ns += time_ns - std::exchange(followed.seen_ns, time_ns);
-    if (!idle || followed.sample.weight_ns > kLongestIdleSampleNs) flush(lane, followed);
+    sample.tick = now();
+    sample.weight_ns += time_ns - std::exchange(followed.seen_ns, time_ns);
+    if (sample.weight_ns <= kLongestIdleSampleNs) return;
+    flush(lane, followed);
+    close_files(followed);
+    // It may have been woken, and have had no core since.
+    sample.running = followed.files.state().is_runnable;
+  }
+
+  void take_sample(Lane& lane, Followed& followed, const Reading& reading) {
+    const int64_t weight_ns = reading.time_ns - followed.seen_ns;
+    const int64_t used_ns = followed.cpu_ns < 0 ? 0 : reading.cpu_ns - followed.cpu_ns;
+    if (followed.cpu_ns >= 0) keep_files_open(followed);
+    kernel::Queueing& queueing = followed.queueing;
+    queueing.update(followed.files.queued_ns());
+    end_wait(lane, followed, weight_ns - used_ns);
+
+    std::optional<Id> stack;
+    for (int attempt = 0; !stack && attempt < 8; ++attempt)
+      stack = read_stack(lane, reading.thread);
+    // Its time goes to this thread's next sample.
+    if (!stack) return lane.tape().count(Loss::kTornSample);
+    // Asking the kernel is the dearest part of a sample, and a thread that never paused runs.
+    const bool never_paused = used_ns * 105 >= weight_ns * 100;
+    const kernel::ThreadState state =
+        never_paused ? kernel::ThreadState{true, {}} : followed.files.state();
+    Finding finding;
+    if (!positions_.empty()) {
+      const Sighting sighting{lane, reading.thread, snapshot_, positions_.front()};
+      finding = state.is_runnable ? reasons_.of_running(sighting)
+                                  : reasons_.of_waiting(sighting, followed.files, state.blocked_in);
+    }
+
+    const bool had_no_core = reading.cpu_ns == followed.cpu_ns && followed.sample.running &&
+                             state.is_runnable && queueing.is_known();
+    const int64_t queued_ns =
+        had_no_core ? queueing.take_ahead(weight_ns) : queueing.take(weight_ns - used_ns);
+    if (queueing.calls_starved(state.is_runnable, weight_ns, queued_ns) || had_no_core) {
+      finding.reason = SampleReason::kStarved;
+    }
+    followed.sample = {.tick = read_tick_,
+                       .weight_ns = static_cast<uint64_t>(weight_ns),
+                       .tid = reading.tid,
+                       .stack = *stack,
+                       .running = state.is_runnable,
+                       .reason = finding.reason,
+                       .knows_queued = queueing.is_known(),
+                       .cpu_us = static_cast<uint32_t>(used_ns / 1000),
+                       .queued_us = static_cast<uint32_t>(queued_ns / 1000),
+                       .library = label_of_library(lane, finding.library)};
+    followed.cpu_ns = reading.cpu_ns;
+    followed.seen_ns = reading.time_ns;
+    followed.forgettings = lane.forgettings();
+    flush(lane, followed);
+  }
+
+  // A thread that is woken uses no CPU until it gets a core, and so seems to wait on.
+  static void end_wait(Lane& lane, Followed& followed, int64_t off_core_since_ns) {
+    SampleRecord& sample = followed.sample;
+    const int64_t queued_ns =
+        std::min<int64_t>(followed.queueing.beyond(off_core_since_ns), sample.weight_ns);
+    if (queued_ns < kMillisecond) return flush(lane, followed);
+    SampleRecord queued = sample;
+    sample.weight_ns -= queued_ns;
+    flush(lane, followed);
+    queued.weight_ns = followed.queueing.take_ahead(queued_ns);
+    queued.queued_us = queued_ns / 1000;
+    queued.reason = SampleReason::kStarved;
+    if (queued.stack) lane.samples.append(queued);
+  }
+
+  static Id label_of_library(Lane& lane, std::string_view name) {
+    if (name.empty()) return 0;
+    const uint64_t key = key_of(Key::kLibrary, name);
+    const Id label = lane.find(key);
+    return label ? label : lane.define_label(key, LabelKind::kLibrary, name);
+  }
+
+  void keep_files_open(Followed& followed) {
+    if (followed.files.is_kept_open() || !threads_to_keep_open_) return;
+    --threads_to_keep_open_;
+    followed.files.keep_open();
+  }
+
+  void close_files(Followed& followed) {
+    threads_to_keep_open_ += followed.files.is_kept_open();
+    followed.files.close();
   }
 
   static void flush(Lane& lane, Followed& followed) {
-    if (followed.sample.weight_ns && followed.sample.stack) lane.samples.append(followed.sample);
-    followed.sample.weight_ns = followed.sample.cpu_us = 0;
+    SampleRecord& sample = followed.sample;
+    if (sample.weight_ns && sample.stack) lane.samples.append(sample);
+    sample.weight_ns = sample.cpu_us = sample.queued_us = 0;
   }
 
   std::optional<Id> read_stack(Lane& lane, const PyThreadState* address) {
@@ -229,8 +295,8 @@ class Sampler {
       if (next == passed || !snapshot_.read(frame, next)) return std::nullopt;
       if (std::has_single_bit(steps)) passed = next;
       if (cpython::is_placeholder(frame)) continue;
-      positions_.push_back(
-          {cpython::code_of(frame), cpython::instruction_of(frame), cpython::local_of(frame, 0)});
+      positions_.push_back({next, cpython::code_of(frame), cpython::instruction_of(frame),
+                            cpython::local_of(frame, 0)});
     }
     if (next) lane.tape().count(Loss::kStackCut);
     // A generator with no caller has yielded since the thread's state was read.
@@ -239,7 +305,7 @@ class Sampler {
     Id stack = 0, module = 0;
     uint64_t chain = 0;
     for (auto position = positions_.rbegin(); position != positions_.rend(); ++position) {
-      const auto [code, instruction, first_local] = *position;
+      const auto [frame_address, code, instruction, first_local] = *position;
       if (code == stack_settings.module_call) {
         chain = extend_chain(chain, first_local);
         if (const Id named = published_module(chain)) module = named;
@@ -258,8 +324,12 @@ class Sampler {
   const bool stacks_, resident_size_;
   PyInterpreterState* const interpreter_;
   std::unordered_map<uint32_t, Followed> followed_;
-  std::vector<Position> positions_;
+  std::vector<FramePosition> positions_;
   Snapshot snapshot_;
+  Reasons reasons_;
+  std::optional<kernel::CoreUse> core_use_;
+  int threads_to_keep_open_ = 0;
+  int64_t next_core_use_ns_ = os::monotonic_ns() + kCoreUseIntervalNs;
   Tick read_tick_ = 0;
   uint64_t round_ = 0;
   int64_t previous_round_ns_ = os::monotonic_ns();

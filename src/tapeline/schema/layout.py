@@ -104,6 +104,7 @@ class ChunkKind(IntEnum):
     LINE_COUNTS = 6
     ALLOCATIONS = 7
     FREES = 8
+    CORE_USE = 9
     WORK = 16
 
 
@@ -141,6 +142,7 @@ class LabelKind(IntEnum):
     STEP_COUNT = 13
     UNIT = 14
     TURN = 15
+    LIBRARY = 16
     RUNTIME = 32
     KERNEL = 33
     MEMCPY = 34
@@ -162,6 +164,8 @@ class SampleReason(IntEnum):
     GIL = 8
     SLEEP = 9
     STARVED = 10
+    PIPE = 11
+    CHILD = 12
 
 
 class Origin(IntEnum):
