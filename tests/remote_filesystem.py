@@ -1,6 +1,6 @@
 """A folder behind FUSE, which stands for a network filesystem.
 
-Usage: remote_filesystem.py FOLDER MOUNT [--flush-ms N] [--direct-io] [--append-only]
+Usage: remote_filesystem.py FOLDER MOUNT [--flush-ms N] [--read-ms N] [--direct-io] [--append-only]
 
 A file is not opened for as long as FOLDER has one of its name with `.held` at the end.
 """
@@ -61,6 +61,7 @@ class Remote(mfusepy.Operations):
         return os.open(self.real(path), flags, mode)
 
     def read(self, path, size, offset, fh):
+        time.sleep(self.options.read_ms / 1000)
         return os.pread(fh, size, offset)
 
     def write(self, path, data, offset, fh):
@@ -83,6 +84,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=os.path.abspath)
     parser.add_argument("mount")
     parser.add_argument("--flush-ms", type=float, default=0)
+    parser.add_argument("--read-ms", type=float, default=0)
     parser.add_argument("--direct-io", action="store_true")
     parser.add_argument("--append-only", action="store_true")
     options = parser.parse_args()

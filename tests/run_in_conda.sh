@@ -14,4 +14,4 @@ fi
 # shellcheck disable=SC2086
 "$prefix/bin/python" -m pytest -q -m "${MARKS:-not slow}" ${TESTS:-tests/record/test_annotations.py \
   tests/record/test_attribution.py tests/record/test_python_time.py \
-  tests/record/test_recording.py}
+  tests/record/test_reasons.py tests/record/test_recording.py}

@@ -116,7 +116,7 @@ std::optional<Operands> find_operands(const PyCodeObject* code, const void* inst
   const int depth =
       is_call ? depths->after - opcode.callable_below : depths->before - opcode.operands_below;
   if (depth < 0) return std::nullopt;
-  const uint32_t count = is_call ? std::min(depths->before - depth, 3) : opcode.operands;
+  const uint32_t count = is_call ? 2 + (current.argument != 0) : opcode.operands;
   return Operands{is_call, count, static_cast<uint32_t>(copy.co_nlocalsplus + depth)};
 }
 

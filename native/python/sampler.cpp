@@ -133,6 +133,13 @@ class Sampler {
     const std::vector<uint32_t> runnable = os::other_runnable_threads();
     const int busy = runnable.size();
     if (core_use_) core_use_->include_cores_of(runnable);
+    for (const uint32_t tid : runnable) {
+      // One that was woken may get no core for a long time, and so use no CPU.
+      const auto found = followed_.find(tid);
+      if (found == followed_.end()) continue;
+      flush(lane, found->second);
+      found->second.sample.running = true;
+    }
     record_gauge(lane, LabelKind::kBusyThreads, busy);
     if (busy >= cores_) cores_full_until_ns_ = before + 500 * kMillisecond;
     // A file is read for each thread, so a process with hundreds is counted less often.
@@ -188,8 +195,6 @@ class Sampler {
     if (sample.weight_ns <= kLongestIdleSampleNs) return;
     flush(lane, followed);
     close_files(followed);
-    // It may have been woken, and have had no core since.
-    sample.running = followed.files.state().is_runnable;
   }
 
   void take_sample(Lane& lane, Followed& followed, const Reading& reading) {

@@ -1,0 +1,506 @@
+"""Why a thread was where it was, against planted causes. Nothing here depends on how long it took."""
+
+import asyncio
+import contextlib
+import ctypes
+import fcntl
+import functools
+import mmap
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+import time
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mounts import remote
+from reason_support import UNKNOWN, core_use_in, samples_in, time_by_reason
+from support import MS, TAPELINE, cli, codes, column, execute, record
+
+import tapeline
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a sampler")
+
+ENOUGH_SAMPLES = 40
+
+
+def found_in(work, function=None):
+    """The time by reason and library while `work` is called, again and again.
+
+    A busy machine gives few samples in a set time, so this goes on until it has enough.
+    """
+    function = function or work.__name__
+    samples = []
+    while sum(one.reason != "starved" for one in samples) < ENOUGH_SAMPLES:
+        with tapeline.profile("run.tape", force=True):
+            deadline = time.monotonic() + 0.4
+            while time.monotonic() < deadline:
+                work()
+        samples += [one for one in samples_in("run.tape") if function in one.functions]
+    return time_by_reason(samples, function)
+
+
+def main_reason(work, function=None):
+    return found_in(work, function).most_common(1)[0][0]
+
+
+@pytest.fixture
+def connection():
+    """A loopback connection on which nothing is sent."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as client,
+    ):
+        yield client
+
+
+@pytest.fixture
+def pipe():
+    ends = os.pipe()
+    yield ends[0]
+    for end in ends:
+        os.close(end)
+
+
+@contextlib.contextmanager
+def beside(function):
+    """Calls it again and again on another thread."""
+    done = threading.Event()
+
+    def repeat():
+        while not done.is_set():
+            function()
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def count():
+    total = 0
+    for number in range(200_000):
+        total += number * number
+
+
+# Waiting
+
+
+@pytest.mark.parametrize(
+    "sleep",
+    [time.sleep, lambda s: select.select([], [], [], s), lambda s: select.poll().poll(1000 * s)],
+    ids=["sleep", "empty select", "empty poll"],
+)
+def test_a_sleep(sleep):
+    assert main_reason(lambda: sleep(0.03)) == ("sleep", None)
+
+
+def test_a_lock_is_not_the_gil():
+    with (lock := threading.Lock()):
+        assert main_reason(lambda: lock.acquire(timeout=0.03)) == ("lock", None)
+
+
+def test_a_lock_on_a_file():
+    def hold():
+        with open("lock", "w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            time.sleep(0.03)
+
+    def wait():
+        with open("lock", "w") as file:
+            time.sleep(0.001)
+            take(file)
+
+    def take(file):
+        fcntl.flock(file, fcntl.LOCK_EX)
+
+    with beside(hold):
+        assert main_reason(wait, "take") == ("lock", None)
+
+
+def test_a_thread_that_wakes_from_a_lock_then_waits_for_the_gil():
+    def wait():
+        lock.acquire(timeout=0.005)
+
+    def hold_gil():
+        ctypes.PyDLL(None).usleep(60_000)
+
+    with (lock := threading.Lock()), beside(hold_gil):
+        assert main_reason(wait) == ("gil", None)
+
+
+def test_two_threads_of_python_wait_for_the_gil_and_for_no_lock():
+    with beside(count):
+        found = found_in(count)
+    assert {reason for reason, _ in found.most_common(2)} == {("python", None), ("gil", None)}
+
+
+def by_select(*sources):
+    select.select(sources, [], [], 0.03)
+
+
+def by_poll(*sources):
+    poller = select.poll()
+    for source in sources:
+        poller.register(source, select.POLLIN)
+    poller.poll(30)
+
+
+def by_epoll(*sources):
+    with select.epoll() as poller:
+        for source in sources:
+            poller.register(source, select.EPOLLIN)
+        poller.poll(0.03)
+
+
+@pytest.mark.parametrize("wait", [by_select, by_poll, by_epoll])
+def test_a_socket_is_the_network(wait, connection):
+    assert main_reason(lambda: wait(connection)) == ("network", None)
+
+
+def test_a_blocking_receive_is_the_network(connection):
+    timeout = np.array([0, 30_000], np.int64).tobytes()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
+
+    def receive():
+        with contextlib.suppress(BlockingIOError):
+            connection.recv(1)
+
+    assert main_reason(receive) == ("network", None)
+
+
+def test_pipes_and_unix_sockets_are_not_the_network(pipe):
+    one, other = socket.socketpair()
+    with one, other:
+        assert main_reason(lambda: by_poll(pipe, one)) == ("pipe", None)
+
+
+@pytest.mark.parametrize("wait", [by_select, by_poll, by_epoll])
+def test_a_wait_on_things_of_two_kinds_has_no_reason(wait, connection, pipe):
+    assert main_reason(lambda: wait(connection, pipe)) == ("unknown", None)
+
+
+def test_an_event_loop_that_sleeps_is_not_said_to_wait_for_its_socket():
+    assert main_reason(lambda: asyncio.run(asyncio.sleep(0.03)), "select") == ("unknown", None)
+
+
+def test_a_child_process():
+    def wait():
+        subprocess.Popen(["sleep", "0.05"]).wait()
+
+    assert main_reason(wait, "_try_wait") == ("child", None)
+
+
+@pytest.fixture
+def slow_file(mount):
+    """Each read of it takes a while, however quick this machine's disk is."""
+    folder, _ = mount(remote("--read-ms", "30"))
+    Path("served/data").write_bytes(bytes(4096))
+    with open(folder / "data", "rb", buffering=0) as file:
+        yield file.fileno()
+
+
+def test_a_read_of_a_file_is_the_disk(slow_file):
+    def read():
+        os.posix_fadvise(slow_file, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.pread(slow_file, 4096, 0)
+
+    assert main_reason(read) == ("disk", None)
+
+
+def test_a_fault_in_a_mapped_file_is_the_disk(slow_file):
+    def touch(mapping):
+        return mapping[0]
+
+    def read():
+        os.posix_fadvise(slow_file, 0, 0, os.POSIX_FADV_DONTNEED)
+        with mmap.mmap(slow_file, 4096, prot=mmap.PROT_READ) as mapping:
+            touch(mapping)
+
+    assert main_reason(read, "touch") == ("disk", None)
+
+
+def test_a_wait_names_the_library_that_it_is_in():
+    usleep = ctypes.CDLL(None).usleep
+    assert main_reason(lambda: usleep(30_000)) == ("sleep", "libc")
+
+
+# Running
+
+VALUES = np.random.default_rng(0).random(200_000)
+WORDS = np.random.default_rng(0).integers(0, 1000, 50_000).astype(str)
+
+
+def in_a_handler_of_a_generator():
+    def generate():
+        try:
+            raise ValueError
+        except ValueError:
+            with contextlib.nullcontext():
+                for _ in range(2):
+                    yield [VALUES, len(WORDS), np.sin(VALUES) if len(VALUES) else None]
+
+    list(generate())
+
+
+def by_assignment():
+    np.empty(len(WORDS))[:] = WORDS
+
+
+NUMPY_WORK = {
+    "ufunc": lambda: np.sin(VALUES),
+    "keywords": lambda: np.sin(VALUES, dtype=float),
+    "star": lambda: np.sin(*[VALUES]),
+    "partial": lambda sine=functools.partial(np.sin, VALUES): sine(),  # noqa: B008
+    "method": lambda: VALUES.argsort(),
+    "function that holds the GIL": lambda: np.array(WORDS, object),
+    "Cython": lambda: np.random.default_rng(0).normal(size=200_000),
+    "operator": lambda: VALUES**1.7,
+    "right operand": lambda: 1.7**VALUES,
+    "assignment": by_assignment,
+    "builtin": lambda: sum(VALUES),
+    "handler": in_a_handler_of_a_generator,
+}
+
+
+@pytest.mark.parametrize("way", NUMPY_WORK)
+def test_numpy_is_named_however_it_is_called(way):
+    assert main_reason(NUMPY_WORK[way]) == ("library", "numpy")
+
+
+def test_a_loop_is_python_also_beside_arrays():
+    def loop(array=VALUES):
+        for number in range(200_000):
+            [array, array, abs(number) + 1]
+
+    found = found_in(loop)
+    assert found.most_common(1)[0][0] == ("python", None)
+    assert ("library", "numpy") not in found
+
+
+def test_the_standard_library_is_python_until_it_lets_go_of_the_gil():
+    data, numbers = VALUES.tobytes(), VALUES.tolist()
+    assert main_reason(lambda: zlib.compress(data)) == ("library", "zlib")
+    assert main_reason(lambda: zlib.compressobj().compress(data)) == ("library", "zlib")
+    assert main_reason(lambda: sorted(numbers)) == ("python", None)
+
+
+def test_a_rust_tokenizer_is_named():
+    tokenizers = pytest.importorskip("tokenizers")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    text = " ".join(WORDS)
+    assert main_reason(lambda: tokenizer.encode(text)) == ("library", "tokenizers")
+
+
+def test_the_backward_pass_is_the_autograd_engine(torch):
+    loss = torch.ones(1, requires_grad=True)
+    for _ in range(2000):
+        loss = loss + 1
+    assert main_reason(lambda: loss.backward(retain_graph=True)) == ("autograd", "torch")
+
+
+# No core
+
+COMPUTES = """
+    import os, time
+
+    def compute():
+        while time.thread_time() < deadline:
+            sum(range(1000))
+
+    def queued_ns():
+        with open("/proc/thread-self/schedstat") as file:
+            return int(file.read().split()[1])
+
+    time.sleep(0.6)
+    deadline, before = time.thread_time() + 0.5, queued_ns()
+    compute()
+    print(queued_ns() - before)
+"""
+
+
+def on_one_core():
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+
+
+@contextlib.contextmanager
+def neighbours(count):
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            busy = subprocess.Popen(["sh", "-c", "while :; do :; done"], preexec_fn=on_one_core)
+            stack.enter_context(busy)
+            stack.callback(busy.kill)
+        yield
+
+
+def test_busy_neighbours_starve_a_thread(script):
+    with neighbours(3):
+        done = cli("run", "-q", "-o", "run.tape", script(COMPUTES), preexec_fn=on_one_core)
+    samples = [one for one in samples_in("run.tape") if "compute" in one.functions]
+    starved_ns = sum(one.weight_ns for one in samples if one.reason == "starved")
+    assert starved_ns > sum(one.weight_ns for one in samples) / 2
+    assert starved_ns == pytest.approx(int(done.stdout), rel=0.3)
+    assert sum(one.queued_ns for one in samples) == pytest.approx(int(done.stdout), rel=0.3)
+    assert all(one.queued_ns <= one.weight_ns for one in samples)
+
+    use = core_use_in("run.tape")
+    assert set(use["cores"]) == {1}
+    assert use["busy_us"].sum() > 2 * use["own_us"].sum() > 2 * 500_000
+
+
+def test_a_thread_that_is_woken_and_gets_no_core_sleeps_no_longer(script):
+    program = """
+        import os, threading, time
+
+        def nap():
+            time.sleep(0.01)
+
+        def last_in_line():
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+            for _ in range(8):
+                nap()
+                for _ in range(50_000):  # uses up its share, so that it must wait when it wakes
+                    pass
+
+        thread = threading.Thread(target=last_in_line)
+        thread.start()
+        thread.join()
+    """
+    with neighbours(1):
+        record(script(program), preexec_fn=on_one_core)
+    samples = [one for one in samples_in("run.tape") if "last_in_line" in one.functions]
+    asleep_ns = sum(one.weight_ns for one in samples if one.reason == "sleep")
+    starved_ns = sum(one.weight_ns for one in samples if one.reason == "starved")
+    assert starved_ns > max(asleep_ns, 80 * MS)
+
+
+def with_own_mounts(setup, *command):
+    """Runs a command in a view of the filesystem that `setup` has changed."""
+    if execute("unshare", "--mount", "true", status=None).returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("mounting takes root")
+    return execute("unshare", "--mount", "sh", "-ec", f'{setup}; exec "$@"', "sh", *command)
+
+
+CGROUPS = {
+    "v1": (
+        "4:cpuset:/other\n3:cpu,cpuacct:/pod/job\n",
+        {
+            "cpu/pod/cpu.cfs_quota_us": "150000\n",
+            "cpu/pod/cpu.cfs_period_us": "100000\n",
+            "cpu/pod/job/cpu.cfs_quota_us": "-1\n",
+            "cpu/pod/job/cpu.cfs_period_us": "100000\n",
+        },
+        ("cpu/pod/cpu.stat", "nr_throttled 3\nthrottled_time {}000\n"),
+    ),
+    "v2": (
+        "0::/pod/job\n",
+        {
+            "cpu.max": "max 100000\n",
+            "pod/cpu.max": "75000 50000\n",
+            "pod/job/cpu.max": "400000 100000\n",
+        },
+        ("pod/cpu.stat", "usage_usec 9\nthrottled_usec {}\n"),
+    ),
+}
+
+
+@pytest.mark.parametrize("version", CGROUPS)
+def test_throttling_and_steal_are_kept(version, script):
+    membership, files, (stat, throttled) = CGROUPS[version]
+    for name, text in {**files, stat: throttled.format(100_000)}.items():
+        Path("groups", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("groups", name).write_text(text)
+    Path("membership").write_text(membership)
+    core = min(os.sched_getaffinity(0))
+    cores = (
+        f"cpu  9 9 9 9\ncpu{core} {{}} 0 10 500 7 0 0 {{}} 0 0\ncpu999 1 1 1 1 1 1 1 {{}}\nintr 4\n"
+    )
+    Path("stat").write_text(cores.format(100, 10, 1))
+    program = f"""
+        import os, sys, time
+        import tapeline
+        sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+        from reason_support import core_use_in
+
+        def overwrite(path, text):
+            with open(path, "r+") as file:
+                file.write(text)
+
+        os.sched_setaffinity(0, {{{core}}})
+        with tapeline.profile("run.tape"):
+            while not len(core_use_in("run.tape")):
+                time.sleep(0.05)
+            overwrite("groups/{stat}", {throttled.format(350_000)!r})
+            overwrite("stat", {cores.format(140, 13, 9)!r})
+    """
+    setup = (
+        "mount --bind groups /sys/fs/cgroup; mount --bind stat /proc/stat; "
+        "mount --bind membership /proc/$$/cgroup; export OPENBLAS_NUM_THREADS=1"
+    )
+    with_own_mounts(setup, sys.executable, script(program))
+    use = core_use_in("run.tape")
+    assert set(use["quota_millicores"]) == {1500}
+    sums = [use[name].sum() for name in ("throttled_us", "busy_us", "stolen_us")]
+    assert sums == [250_000, 400_000, 30_000]
+
+
+# The program, and readers
+
+
+def test_without_proc_nothing_is_claimed(script):
+    program = """
+        import time
+
+        def nap():
+            time.sleep(0.5)
+
+        nap()
+    """
+    with_own_mounts("mount -t tmpfs none /proc", TAPELINE, "run", "-q", "-o", "x", script(program))
+    samples = [one for one in samples_in("x") if "nap" in one.functions]
+    assert {(one.reason, one.queued_ns) for one in samples} - {("python", None)} == {
+        ("unknown", None)
+    }
+    assert set(core_use_in("x")["busy_us"]) == {UNKNOWN}
+
+
+def test_the_programs_descriptors_are_left_alone(script):
+    program = """
+        import os, threading, time
+        import tapeline
+
+        def nap():
+            for _ in range(50):
+                time.sleep(0.004)
+
+        with tapeline.profile():
+            mine = [os.open(os.devnull, os.O_RDONLY) for _ in range(40)]
+            threads = [threading.Thread(target=nap) for _ in range(8)]
+            for thread in threads:
+                thread.start()
+            nap()
+            for number in os.listdir("/proc/self/fd"):
+                if os.path.exists(link := f"/proc/self/fd/{number}"):
+                    assert "/task/" not in os.readlink(link)
+        for descriptor in mine:
+            os.fstat(descriptor)
+    """
+    execute(sys.executable, script(program))
+
+
+def test_readers_show_neither_core_use_nor_libraries_as_events():
+    found_in(NUMPY_WORK["ufunc"])
+    trace = tapeline.load("run.tape")
+    assert len(core_use_in("run.tape"))
+    assert column(trace, "select name from counters") == []
+    assert "numpy" not in column(trace, "select name from spans")
+    assert set(codes(trace)) <= {"torn_sample"}
