@@ -1,6 +1,5 @@
 """What a tape's raw records say of reasons and cores, which no table shows."""
 
-from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ _CORE_USE = np.dtype([("tick", "<i8"), *((name, "<u4") for name in _CORE_FIELDS.
 
 
 class Sample(NamedTuple):
+    tid: int
     functions: set[str]
     reason: str
     library: str | None
@@ -38,24 +38,16 @@ def _sample(record, notes):
     functions, frame = set(), record["stack"]
     while frame:
         _, frame, code, *_ = notes[frame].numbers
-        functions.add(notes[code].texts[1].decode().rpartition(".")[2])
+        functions.add(notes[code].texts[1].decode())
     knows_queued = record["unused"] & 1
     return Sample(
+        int(record["tid"]),
         functions,
         SampleReason(record["reason"]).name.lower(),
         notes[record["library"]].texts[0].decode() if record["library"] else None,
         int(record["weight_ns"]),
         int(record["queued_us"]) * 1000 if knows_queued else None,
     )
-
-
-def time_by_reason(samples, function):
-    """Without the time in which it had no core, which is up to the machine's other work."""
-    times = Counter()
-    for one in samples:
-        if function in one.functions and one.reason != "starved":
-            times[one.reason, one.library] += one.weight_ns
-    return times
 
 
 def core_use_in(tape):

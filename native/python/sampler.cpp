@@ -22,7 +22,8 @@ namespace {
 using cpython::Frame;
 
 constexpr int64_t kMillisecond = 1'000'000;
-constexpr int64_t kCoreUseIntervalNs = 500 * kMillisecond;  // the kernel counts in steps of 10 ms
+constexpr int64_t kLongestUnwrittenNs = 100 * kMillisecond;
+constexpr int64_t kCoreUseIntervalNs = 500 * kMillisecond;
 
 // Short runs need dense samples and long ones a small file. And while the program keeps every core
 // busy, the sampler's time is taken from it, so then it keeps to a share of one core.
@@ -67,7 +68,8 @@ class Sampler {
 
     kernel::ThreadFiles files;
     kernel::Queueing queueing;
-    SampleRecord sample{};  // its weight is the time that has not been written yet
+    SampleRecord sample{};     // its weight is the time that has not been written yet
+    bool is_runnable = false;  // which it can have become since `sample`
     int64_t seen_ns = 0;
     int64_t cpu_ns = -1;
     uint64_t round = 0;
@@ -82,8 +84,9 @@ class Sampler {
 
   void run() {
     // Each takes two descriptors, and some must be left for the tape's file.
-    if (os::use_private_descriptors())
+    if (os::use_private_descriptors()) {
       threads_to_keep_open_ = std::min(os::most_descriptors() / 4, 64L);
+    }
     os::QuietThread::accept_faults();
     sample_until_stopped();
     // Their descriptors are this thread's. On another, the same numbers are the program's.
@@ -135,10 +138,9 @@ class Sampler {
     if (core_use_) core_use_->include_cores_of(runnable);
     for (const uint32_t tid : runnable) {
       // One that was woken may get no core for a long time, and so use no CPU.
-      const auto found = followed_.find(tid);
-      if (found == followed_.end()) continue;
-      flush(lane, found->second);
-      found->second.sample.running = true;
+      if (const auto found = followed_.find(tid); found != followed_.end()) {
+        found->second.is_runnable = true;
+      }
     }
     record_gauge(lane, LabelKind::kBusyThreads, busy);
     if (busy >= cores_) cores_full_until_ns_ = before + 500 * kMillisecond;
@@ -149,12 +151,14 @@ class Sampler {
 
   void record_core_use(Lane& lane, bool is_last) {
     const int64_t before = os::monotonic_ns();
-    if (before < next_core_use_ns_ && !is_last) return;
+    // The kernel counts in steps of 10 ms, so the last moments of a recording would say nothing.
+    if (before < core_use_ns_ + (is_last ? 100 * kMillisecond : core_use_interval_ns_)) return;
     const int64_t cpu_before = os::thread_cpu_ns(os::thread_id());
     lane.core_use.append(core_use_->measure(now()));
     // It costs more with each core that the machine has.
     const int64_t cost = os::thread_cpu_ns(os::thread_id()) - cpu_before;
-    next_core_use_ns_ = before + std::clamp(2000 * cost, kCoreUseIntervalNs, 10'000 * kMillisecond);
+    core_use_interval_ns_ = std::clamp(2000 * cost, kCoreUseIntervalNs, 20 * kCoreUseIntervalNs);
+    core_use_ns_ = before;
   }
 
   void sample_threads(Lane& lane) {
@@ -177,7 +181,6 @@ class Sampler {
   }
 
   void sample_thread(Lane& lane, uint32_t tid, const PyThreadState* thread) {
-    constexpr uint64_t kLongestIdleSampleNs = 100 * kMillisecond;
     const int64_t cpu_ns = os::thread_cpu_ns(tid), time_ns = os::monotonic_ns();
     if (cpu_ns < 0) return;
     Followed& followed = followed_.try_emplace(tid, tid).first->second;
@@ -187,12 +190,12 @@ class Sampler {
 
     // A thread that was waiting and has used no CPU since is where it was.
     const bool is_defined = followed.forgettings == lane.forgettings();
-    if (cpu_ns != followed.cpu_ns || sample.running || !is_defined) {
+    if (cpu_ns != followed.cpu_ns || followed.is_runnable || !is_defined) {
       return take_sample(lane, followed, {tid, thread, cpu_ns, time_ns});
     }
     sample.tick = now();
     sample.weight_ns += time_ns - std::exchange(followed.seen_ns, time_ns);
-    if (sample.weight_ns <= kLongestIdleSampleNs) return;
+    if (sample.weight_ns <= uint64_t{kLongestUnwrittenNs}) return;
     flush(lane, followed);
     close_files(followed);
   }
@@ -200,14 +203,18 @@ class Sampler {
   void take_sample(Lane& lane, Followed& followed, const Reading& reading) {
     const int64_t weight_ns = reading.time_ns - followed.seen_ns;
     const int64_t used_ns = followed.cpu_ns < 0 ? 0 : reading.cpu_ns - followed.cpu_ns;
+    const bool has_stood_still = followed.is_runnable && reading.cpu_ns == followed.cpu_ns;
+    // Once it runs, the kernel will say how much of the unwritten sample it was queued for.
+    if (has_stood_still && followed.sample.weight_ns && weight_ns < kLongestUnwrittenNs) return;
     if (followed.cpu_ns >= 0) keep_files_open(followed);
     kernel::Queueing& queueing = followed.queueing;
     queueing.update(followed.files.queued_ns());
-    end_wait(lane, followed, weight_ns - used_ns);
+    flush_with_late_queueing(lane, followed, weight_ns - used_ns);
 
     std::optional<Id> stack;
-    for (int attempt = 0; !stack && attempt < 8; ++attempt)
+    for (int attempt = 0; !stack && attempt < 8; ++attempt) {
       stack = read_stack(lane, reading.thread);
+    }
     // Its time goes to this thread's next sample.
     if (!stack) return lane.tape().count(Loss::kTornSample);
     // Asking the kernel is the dearest part of a sample, and a thread that never paused runs.
@@ -221,8 +228,7 @@ class Sampler {
                                   : reasons_.of_waiting(sighting, followed.files, state.blocked_in);
     }
 
-    const bool had_no_core = reading.cpu_ns == followed.cpu_ns && followed.sample.running &&
-                             state.is_runnable && queueing.is_known();
+    const bool had_no_core = has_stood_still && state.is_runnable && queueing.is_known();
     const int64_t queued_ns =
         had_no_core ? queueing.take_ahead(weight_ns) : queueing.take(weight_ns - used_ns);
     if (queueing.calls_starved(state.is_runnable, weight_ns, queued_ns) || had_no_core) {
@@ -241,22 +247,33 @@ class Sampler {
     followed.cpu_ns = reading.cpu_ns;
     followed.seen_ns = reading.time_ns;
     followed.forgettings = lane.forgettings();
-    flush(lane, followed);
+    followed.is_runnable = state.is_runnable;
+    // A quota stops the sampler too, and it often gets a core first, before the wait is counted.
+    const bool may_be_queued = state.is_runnable && finding.reason != SampleReason::kStarved &&
+                               unexplained_ns(followed.sample) > 15 * kMillisecond;
+    if (!may_be_queued) flush(lane, followed);
   }
 
-  // A thread that is woken uses no CPU until it gets a core, and so seems to wait on.
-  static void end_wait(Lane& lane, Followed& followed, int64_t off_core_since_ns) {
+  // The end of the unwritten sample may turn out to have been a wait for a core. So it is when a
+  // thread was woken, since it uses no CPU until it gets one.
+  static void flush_with_late_queueing(Lane& lane, Followed& followed, int64_t off_core_since_ns) {
     SampleRecord& sample = followed.sample;
     const int64_t queued_ns =
-        std::min<int64_t>(followed.queueing.beyond(off_core_since_ns), sample.weight_ns);
+        std::min(followed.queueing.beyond(off_core_since_ns), unexplained_ns(sample));
     if (queued_ns < kMillisecond) return flush(lane, followed);
     SampleRecord queued = sample;
     sample.weight_ns -= queued_ns;
     flush(lane, followed);
     queued.weight_ns = followed.queueing.take_ahead(queued_ns);
+    queued.cpu_us = 0;
     queued.queued_us = queued_ns / 1000;
     queued.reason = SampleReason::kStarved;
     if (queued.stack) lane.samples.append(queued);
+  }
+
+  static int64_t unexplained_ns(const SampleRecord& sample) {
+    return static_cast<int64_t>(sample.weight_ns) -
+           1000 * (int64_t{sample.cpu_us} + sample.queued_us);
   }
 
   static Id label_of_library(Lane& lane, std::string_view name) {
@@ -334,7 +351,7 @@ class Sampler {
   Reasons reasons_;
   std::optional<kernel::CoreUse> core_use_;
   int threads_to_keep_open_ = 0;
-  int64_t next_core_use_ns_ = os::monotonic_ns() + kCoreUseIntervalNs;
+  int64_t core_use_ns_ = os::monotonic_ns(), core_use_interval_ns_ = kCoreUseIntervalNs;
   Tick read_tick_ = 0;
   uint64_t round_ = 0;
   int64_t previous_round_ns_ = os::monotonic_ns();

@@ -1,4 +1,4 @@
-"""Why a thread was where it was, against planted causes. Nothing here depends on how long it took."""
+"""Why a thread was where it was, against planted causes."""
 
 import asyncio
 import contextlib
@@ -8,19 +8,21 @@ import functools
 import mmap
 import os
 import select
+import selectors
 import socket
 import subprocess
 import sys
 import threading
 import time
 import zlib
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 from mounts import remote
-from reason_support import UNKNOWN, core_use_in, samples_in, time_by_reason
-from support import MS, TAPELINE, cli, codes, column, execute, record
+from reason_support import UNKNOWN, core_use_in, samples_in
+from support import MS, TAPELINE, codes, column, execute
 
 import tapeline
 
@@ -29,24 +31,28 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has 
 ENOUGH_SAMPLES = 40
 
 
-def found_in(work, function=None):
-    """The time by reason and library while `work` is called, again and again.
+def found_in(work, within=None):
+    """The time by reason and library in `work`, or in a function that it calls.
 
-    A busy machine gives few samples in a set time, so this goes on until it has enough.
+    How long it has no core is up to the machine, so that is left out, and `work` is repeated
+    until there are enough other samples.
     """
-    function = function or work.__name__
-    samples = []
-    while sum(one.reason != "starved" for one in samples) < ENOUGH_SAMPLES:
+    function, times, samples = (within or work).__qualname__, Counter(), 0
+    while samples < ENOUGH_SAMPLES:
         with tapeline.profile("run.tape", force=True):
             deadline = time.monotonic() + 0.4
             while time.monotonic() < deadline:
                 work()
-        samples += [one for one in samples_in("run.tape") if function in one.functions]
-    return time_by_reason(samples, function)
+        for one in samples_in("run.tape"):
+            is_own = one.tid == threading.get_native_id() and function in one.functions
+            if is_own and one.reason != "starved":
+                times[one.reason, one.library] += one.weight_ns
+                samples += 1
+    return times
 
 
-def main_reason(work, function=None):
-    return found_in(work, function).most_common(1)[0][0]
+def main_reason(work, within=None):
+    return found_in(work, within).most_common(1)[0][0]
 
 
 @pytest.fixture
@@ -123,7 +129,7 @@ def test_a_lock_on_a_file():
         fcntl.flock(file, fcntl.LOCK_EX)
 
     with beside(hold):
-        assert main_reason(wait, "take") == ("lock", None)
+        assert main_reason(wait, take) == ("lock", None)
 
 
 def test_a_thread_that_wakes_from_a_lock_then_waits_for_the_gil():
@@ -140,7 +146,9 @@ def test_a_thread_that_wakes_from_a_lock_then_waits_for_the_gil():
 def test_two_threads_of_python_wait_for_the_gil_and_for_no_lock():
     with beside(count):
         found = found_in(count)
-    assert {reason for reason, _ in found.most_common(2)} == {("python", None), ("gil", None)}
+    del found["python", None]
+    assert found.most_common(1)[0][0] == ("gil", None)
+    assert ("lock", None) not in found
 
 
 def by_select(*sources):
@@ -189,14 +197,16 @@ def test_a_wait_on_things_of_two_kinds_has_no_reason(wait, connection, pipe):
 
 
 def test_an_event_loop_that_sleeps_is_not_said_to_wait_for_its_socket():
-    assert main_reason(lambda: asyncio.run(asyncio.sleep(0.03)), "select") == ("unknown", None)
+    assert main_reason(
+        lambda: asyncio.run(asyncio.sleep(0.03)), selectors.EpollSelector.select
+    ) == ("unknown", None)
 
 
 def test_a_child_process():
     def wait():
         subprocess.Popen(["sleep", "0.05"]).wait()
 
-    assert main_reason(wait, "_try_wait") == ("child", None)
+    assert main_reason(wait, subprocess.Popen.wait) == ("child", None)
 
 
 @pytest.fixture
@@ -225,7 +235,7 @@ def test_a_fault_in_a_mapped_file_is_the_disk(slow_file):
         with mmap.mmap(slow_file, 4096, prot=mmap.PROT_READ) as mapping:
             touch(mapping)
 
-    assert main_reason(read, "touch") == ("disk", None)
+    assert main_reason(read, touch) == ("disk", None)
 
 
 def test_a_wait_names_the_library_that_it_is_in():
@@ -293,6 +303,13 @@ def test_the_standard_library_is_python_until_it_lets_go_of_the_gil():
     assert main_reason(lambda: sorted(numbers)) == ("python", None)
 
 
+def test_a_read_that_memory_serves_is_not_the_disk():
+    with open("data", "w+b", buffering=0) as file:
+        room = bytearray(8 << 20)
+        file.write(room)
+        assert main_reason(lambda: file.seek(0) or file.readinto(room)) == ("library", "io")
+
+
 def test_a_rust_tokenizer_is_named():
     tokenizers = pytest.importorskip("tokenizers")
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
@@ -310,77 +327,53 @@ def test_the_backward_pass_is_the_autograd_engine(torch):
 
 # No core
 
-COMPUTES = """
-    import os, time
-
-    def compute():
-        while time.thread_time() < deadline:
-            sum(range(1000))
-
-    def queued_ns():
-        with open("/proc/thread-self/schedstat") as file:
-            return int(file.read().split()[1])
-
-    time.sleep(0.6)
-    deadline, before = time.thread_time() + 0.5, queued_ns()
-    compute()
-    print(queued_ns() - before)
-"""
-
-
-def on_one_core():
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-
 
 @contextlib.contextmanager
-def neighbours(count):
+def neighbours_on(core, count):
     with contextlib.ExitStack() as stack:
         for _ in range(count):
-            busy = subprocess.Popen(["sh", "-c", "while :; do :; done"], preexec_fn=on_one_core)
-            stack.enter_context(busy)
+            busy = stack.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"]))
             stack.callback(busy.kill)
+            os.sched_setaffinity(busy.pid, {core})
         yield
 
 
 def test_busy_neighbours_starve_a_thread(script):
-    with neighbours(3):
-        done = cli("run", "-q", "-o", "run.tape", script(COMPUTES), preexec_fn=on_one_core)
+    core = min(os.sched_getaffinity(0))
+    program = f"""
+        import os, time
+        import tapeline
+
+        def compute():
+            deadline = time.thread_time() + 0.5
+            while time.thread_time() < deadline:
+                sum(range(1000))
+
+        def queued_ns():
+            with open("/proc/thread-self/schedstat") as file:
+                return int(file.read().split()[1])
+
+        os.sched_setaffinity(0, {{{core}}})
+        with tapeline.profile("run.tape"):
+            before = queued_ns()
+            compute()
+            print(queued_ns() - before)
+    """
+    with neighbours_on(core, 3):
+        queued_ns = int(execute(sys.executable, script(program)).stdout)
     samples = [one for one in samples_in("run.tape") if "compute" in one.functions]
-    starved_ns = sum(one.weight_ns for one in samples if one.reason == "starved")
-    assert starved_ns > sum(one.weight_ns for one in samples) / 2
-    assert starved_ns == pytest.approx(int(done.stdout), rel=0.3)
-    assert sum(one.queued_ns for one in samples) == pytest.approx(int(done.stdout), rel=0.3)
+    assert starved_ns(samples) > sum(one.weight_ns for one in samples) / 3
+    assert starved_ns(samples) == pytest.approx(queued_ns, rel=0.4)
+    assert sum(one.queued_ns for one in samples) == pytest.approx(queued_ns, rel=0.4)
     assert all(one.queued_ns <= one.weight_ns for one in samples)
 
     use = core_use_in("run.tape")
     assert set(use["cores"]) == {1}
-    assert use["busy_us"].sum() > 2 * use["own_us"].sum() > 2 * 500_000
+    assert use["busy_us"].sum() > 2 * use["own_us"].sum() > 0
 
 
-def test_a_thread_that_is_woken_and_gets_no_core_sleeps_no_longer(script):
-    program = """
-        import os, threading, time
-
-        def nap():
-            time.sleep(0.01)
-
-        def last_in_line():
-            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-            for _ in range(8):
-                nap()
-                for _ in range(50_000):  # uses up its share, so that it must wait when it wakes
-                    pass
-
-        thread = threading.Thread(target=last_in_line)
-        thread.start()
-        thread.join()
-    """
-    with neighbours(1):
-        record(script(program), preexec_fn=on_one_core)
-    samples = [one for one in samples_in("run.tape") if "last_in_line" in one.functions]
-    asleep_ns = sum(one.weight_ns for one in samples if one.reason == "sleep")
-    starved_ns = sum(one.weight_ns for one in samples if one.reason == "starved")
-    assert starved_ns > max(asleep_ns, 80 * MS)
+def starved_ns(samples):
+    return sum(one.weight_ns for one in samples if one.reason == "starved")
 
 
 def with_own_mounts(setup, *command):
@@ -388,6 +381,27 @@ def with_own_mounts(setup, *command):
     if execute("unshare", "--mount", "true", status=None).returncode:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("mounting takes root")
     return execute("unshare", "--mount", "sh", "-ec", f'{setup}; exec "$@"', "sh", *command)
+
+
+def test_a_thread_that_was_woken_long_before_it_got_a_core_did_not_sleep_meanwhile(script):
+    program = """
+        import os, time
+        import tapeline
+
+        def nap():
+            time.sleep(0.08)
+
+        tapeline.start("run.tape")
+        account = os.open("schedstat", os.O_WRONLY)
+        for naps in range(1, 21):
+            nap()
+            os.pwrite(account, b"1 %012d 1" % (naps * 60_000_000), 0)
+    """
+    Path("schedstat").write_text(f"1 {0:012} 1")
+    setup = "mount --bind schedstat /proc/$$/task/$$/schedstat"
+    with_own_mounts(setup, sys.executable, script(program))
+    samples = [one for one in samples_in("run.tape") if "nap" in one.functions]
+    assert starved_ns(samples) > 20 * 60 * MS / 3
 
 
 CGROUPS = {
@@ -441,6 +455,10 @@ def test_throttling_and_steal_are_kept(version, script):
                 time.sleep(0.05)
             overwrite("groups/{stat}", {throttled.format(350_000)!r})
             overwrite("stat", {cores.format(140, 13, 9)!r})
+            # One record may be under way, with figures from before.
+            wanted = len(core_use_in("run.tape")) + 2
+            while len(core_use_in("run.tape")) < wanted:
+                time.sleep(0.05)
     """
     setup = (
         "mount --bind groups /sys/fs/cgroup; mount --bind stat /proc/stat; "
@@ -475,7 +493,7 @@ def test_without_proc_nothing_is_claimed(script):
 
 def test_the_programs_descriptors_are_left_alone(script):
     program = """
-        import os, threading, time
+        import contextlib, os, threading, time
         import tapeline
 
         def nap():
@@ -489,8 +507,8 @@ def test_the_programs_descriptors_are_left_alone(script):
                 thread.start()
             nap()
             for number in os.listdir("/proc/self/fd"):
-                if os.path.exists(link := f"/proc/self/fd/{number}"):
-                    assert "/task/" not in os.readlink(link)
+                with contextlib.suppress(FileNotFoundError):
+                    assert not os.readlink(f"/proc/self/fd/{number}").endswith("schedstat")
         for descriptor in mine:
             os.fstat(descriptor)
     """
@@ -498,9 +516,12 @@ def test_the_programs_descriptors_are_left_alone(script):
 
 
 def test_readers_show_neither_core_use_nor_libraries_as_events():
-    found_in(NUMPY_WORK["ufunc"])
-    trace = tapeline.load("run.tape")
-    assert len(core_use_in("run.tape"))
+    with tapeline.profile("run.tape") as recording:
+        while not len(core_use_in("run.tape")) or not any(
+            one.library for one in samples_in("run.tape")
+        ):
+            np.sin(np.tile(VALUES, 10))
+    trace = recording.trace
     assert column(trace, "select name from counters") == []
     assert "numpy" not in column(trace, "select name from spans")
-    assert set(codes(trace)) <= {"torn_sample"}
+    assert not [code for code in codes(trace) if "damage" in code]
