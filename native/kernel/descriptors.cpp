@@ -46,6 +46,9 @@ bool read_argument(void* into, uint64_t address, size_t bytes) {
 }  // namespace
 
 SampleReason reason_of_descriptor(const ThreadFiles& thread, int descriptor) {
+#ifndef STATX_TYPE  // before glibc 2.28, which conda's compilers still build for
+  return kUnknown;
+#else
   const std::string path = thread.path("fd/" + std::to_string(descriptor));
   // A plain stat would ask a remote filesystem's server, which may be what the thread waits for.
   struct statx status;
@@ -63,6 +66,7 @@ SampleReason reason_of_descriptor(const ThreadFiles& thread, int descriptor) {
     default:
       return kUnknown;
   }
+#endif
 }
 
 SampleReason reason_of_poll(const ThreadFiles& thread, const SystemCall& call) {

@@ -10,6 +10,8 @@ namespace {
 
 using enum SampleReason;
 
+constexpr int kAwaitOpenFileLock = 38;  // F_OFD_SETLKW, which older headers lack
+
 // A fault can also wait for a lock of the kernel's, and a debugger can have stopped the thread.
 bool is_paging_in(ThreadFiles& thread) {
   const std::string function = thread.kernel_function();
@@ -48,7 +50,7 @@ SampleReason reason_of_wait(ThreadFiles& thread, const SystemCall& call) {
       return kLock;
     case SYS_fcntl: {
       const int command = call.arguments[1];
-      return command == F_SETLKW || command == F_OFD_SETLKW ? kLock : kUnknown;
+      return command == F_SETLKW || command == kAwaitOpenFileLock ? kLock : kUnknown;
     }
 
     case SYS_wait4:
@@ -59,12 +61,10 @@ SampleReason reason_of_wait(ThreadFiles& thread, const SystemCall& call) {
     case SYS_readv:
     case SYS_pread64:
     case SYS_preadv:
-    case SYS_preadv2:
     case SYS_write:
     case SYS_writev:
     case SYS_pwrite64:
     case SYS_pwritev:
-    case SYS_pwritev2:
     case SYS_recvfrom:
     case SYS_recvmsg:
     case SYS_recvmmsg:
@@ -97,19 +97,26 @@ SampleReason reason_of_wait(ThreadFiles& thread, const SystemCall& call) {
     case SYS_fadvise64:
     case SYS_fallocate:
     case SYS_ftruncate:
-    case SYS_copy_file_range:
     case SYS_io_getevents:
     case SYS_getdents64:
     case SYS_fstat:
     case SYS_newfstatat:
-    case SYS_statx:
     case SYS_faccessat:
     case SYS_readlinkat:
     case SYS_mkdirat:
     case SYS_unlinkat:
     case SYS_renameat:
-    case SYS_renameat2:
       return kDisk;
+
+#ifdef SYS_statx  // the newest of these
+    case SYS_preadv2:
+    case SYS_pwritev2:
+      return reason_of_descriptor(thread, call.arguments[0]);
+    case SYS_copy_file_range:
+    case SYS_renameat2:
+    case SYS_statx:
+      return kDisk;
+#endif
 
 #ifdef __x86_64__  // Newer processors have only the later forms of these.
     case SYS_poll:

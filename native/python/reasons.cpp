@@ -31,7 +31,7 @@ Cause Reasons::of_running(const Sighting& sighting) {
 }
 
 Cause Reasons::of_waiting(const Sighting& sighting, kernel::ThreadFiles& files,
-                            const std::optional<kernel::SystemCall>& call) {
+                          const std::optional<kernel::SystemCall>& call) {
   if (!shows_system_calls_) shows_system_calls_ = kernel::shows_system_calls();
   // The kernel was asked after the stack was read, and both must be of the same wait.
   if (!call || !*shows_system_calls_ || has_left(sighting.innermost)) return {};

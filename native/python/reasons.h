@@ -28,7 +28,7 @@ class Reasons {
  public:
   Cause of_running(const Sighting& sighting);
   Cause of_waiting(const Sighting& sighting, kernel::ThreadFiles& files,
-                     const std::optional<kernel::SystemCall>& call);
+                   const std::optional<kernel::SystemCall>& call);
 
  private:
   Callee callee_in(const Sighting& sighting);

@@ -225,7 +225,7 @@ class Sampler {
     if (!positions_.empty()) {
       const Sighting sighting{lane, reading.thread, snapshot_, positions_.front()};
       cause = state.is_runnable ? reasons_.of_running(sighting)
-                                  : reasons_.of_waiting(sighting, followed.files, state.blocked_in);
+                                : reasons_.of_waiting(sighting, followed.files, state.blocked_in);
     }
 
     const bool had_no_core = has_stood_still && state.is_runnable && queueing.is_known();
