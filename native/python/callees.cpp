@@ -59,6 +59,7 @@ bool is_plain(const PyTypeObject* type) {
 std::string library_in(std::string_view file) {
   const size_t installed_at = start_of_package(file);
   const std::string_view rest = file.substr(installed_at ? installed_at : file.rfind('/') + 1);
+  if (rest.starts_with("libtorch")) return "torch";  // conda keeps these outside the package
   return std::string(rest.substr(0, rest.find_first_of("/.")));
 }
 
@@ -130,8 +131,7 @@ Callee Callees::of_method(const PyMethodDef* definition) {
   const auto method = copy_of<PyMethodDef>(definition);
   if (!method) return {};
   Callee callee = of_code(method->ml_meth);
-  if (callee.library.find("torch") != std::string::npos &&
-      name_at(method->ml_name) == "run_backward") {
+  if (callee.library == "torch" && name_at(method->ml_name) == "run_backward") {
     callee.owner = Callee::kAutograd;
   }
   return callee;

@@ -218,6 +218,7 @@ def slow_file(mount):
         yield file.fileno()
 
 
+@pytest.mark.slow
 def test_a_read_of_a_file_is_the_disk(slow_file):
     def read():
         os.posix_fadvise(slow_file, 0, 0, os.POSIX_FADV_DONTNEED)
@@ -226,6 +227,7 @@ def test_a_read_of_a_file_is_the_disk(slow_file):
     assert main_reason(read) == ("disk", None)
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_mapped_file_is_the_disk(slow_file):
     def touch(mapping):
         return mapping[0]
