@@ -289,6 +289,31 @@ def test_counting_model_calls_leaves_torch_compile_alone(torch, recwarn):
     assert not [warning for warning in recwarn if "hook" in str(warning.message)]
 
 
+@pytest.mark.parametrize("way", ["whole", "function", "in place", "each layer"])
+def test_counting_model_calls_gives_the_compiler_nothing_to_compile(torch, way):
+    def frames_compiled(**options):
+        torch._dynamo.reset()
+        before = torch._dynamo.utils.counters["frames"]["total"]
+        model = call = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.ReLU())
+        optimizer = torch.optim.SGD(model.parameters())
+        if way in ("whole", "function"):
+            call = torch.compile(model if way == "whole" else lambda x: model(x), backend="eager")
+        for layer in {"in place": [model], "each layer": model}.get(way, []):
+            layer.compile(backend="eager")
+        with tapeline.profile(**options) as recording:
+            for _ in range(6):
+                for _ in range(4):
+                    call(torch.ones(3)).sum().backward()
+                optimizer.step()
+        assert column(recording.trace, "select code from health") == []
+        steps = column(recording.trace, "select step from steps")
+        return torch._dynamo.utils.counters["frames"]["total"] - before, steps
+
+    frames_compiled()  # torch skips some frames for good once it has seen them
+    frames, steps = frames_compiled()
+    assert frames_compiled(steps="2:4") == (frames, steps[2:4])
+
+
 def test_steps_that_never_come_are_reported():
     with tapeline.profile(steps="100:110") as recording:
         for _ in range(7):

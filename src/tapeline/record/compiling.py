@@ -1,5 +1,6 @@
 """Keeps torch.compile from tracing tapeline's wrappers and hooks."""
 
+import sys
 from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any
@@ -14,6 +15,12 @@ def compiler_test(torch: ModuleType) -> Callable[[], bool]:
         holder.is_compiling for holder in holders if holder and hasattr(holder, "is_compiling")
     )
     return next(found, lambda: False)
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has traced anything, or may have."""
+    compiler = sys.modules.get("torch._dynamo.convert_frame")
+    return bool(compiler and getattr(compiler, "FRAME_COUNTER", True))
 
 
 def hide(function: Callable[..., Any]) -> None:

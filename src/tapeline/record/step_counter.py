@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from tapeline import _native
@@ -16,6 +16,10 @@ from tapeline.record import compiling, imports, notes
 from tapeline.record.optimizers import Seats, has_optimizer
 from tapeline.record.patches import Patches
 from tapeline.schema.steps import MOST_REMEMBERED, Loops, Rounds, Sign, leading_model
+
+
+class _Thread(threading.local):
+    is_in_model = False
 
 
 class StepCounter:
@@ -27,7 +31,7 @@ class StepCounter:
         self._is_installed = False
         self._patches = Patches()
         self._optimizer_hook: Any = None
-        self._thread = threading.local()
+        self._thread = _Thread()
         self.start_over()
 
     def start_over(self) -> None:
@@ -59,7 +63,8 @@ class StepCounter:
     def _go_by(self, sign: Sign) -> bool:
         if sign > self._by and not notes.fact("worker"):  # whose transforms may be modules
             self._by, self.finished = sign, 0
-            if sign > Sign.MODEL_CALLS:
+            # What was compiled with the wrapper in place would be compiled again without it.
+            if sign > Sign.MODEL_CALLS and not compiling.has_compiled():
                 self._patches.undo()
         return sign == self._by
 
@@ -71,42 +76,44 @@ class StepCounter:
         is_compiling = compiling.compiler_test(torch)
         set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
+        def safely(note: Callable[..., None], *args: object) -> None:
+            # Around compiled code, the compiler would take up each function that this calls.
+            compiler = set_compiler(None)
+            try:
+                with self._lock, notes.contained("count a step"):
+                    note(*args)
+            finally:
+                set_compiler(compiler)
+
         def after_step(optimizer: object, *_: object) -> None:
             if not is_compiling():
-                # Around compiled code, the compiler would take up each function that this calls.
-                compiler = set_compiler(None)
-                try:
-                    with self._lock, notes.contained("count a step"):
-                        self._note_optimizer_step(optimizer)
-                finally:
-                    set_compiler(compiler)
+                safely(self._note_optimizer_step, optimizer, sys._getframe(1))
 
         # Hooks on modules would be pickled with them, and global ones make torch.compile warn.
         def counting(call: Callable[..., Any]) -> Callable[..., Any]:
             def wrapper(module: object, /, *args: Any, **keywords: Any) -> Any:
-                if is_compiling() or getattr(self._thread, "is_in_model", False):
+                if is_compiling() or self._by > Sign.MODEL_CALLS or self._thread.is_in_model:
                     return call(module, *args, **keywords)
-                with self._lock:
-                    self._note_model_call(torch, module)
+                safely(self._note_model_call, torch, module)
                 self._thread.is_in_model, start_ns = True, time.perf_counter_ns()
                 try:
                     return call(module, *args, **keywords)
                 finally:
                     self._thread.is_in_model = False
-                    self._busy_ns[id(module)] += time.perf_counter_ns() - start_ns
+                    safely(self._note_busy, module, time.perf_counter_ns() - start_ns)
 
             compiling.hide(wrapper)
             return wrapper
 
+        compiling.hide(safely)
         compiling.hide(after_step)
         optimizers = sys.modules[torch.optim.Optimizer.__module__]
         self._optimizer_hook = optimizers.register_optimizer_step_post_hook(after_step)
         if self._chosen and self._by <= Sign.MODEL_CALLS:
             self._patches.wrap(torch.nn.Module, "_call_impl", counting)
 
-    def _note_optimizer_step(self, optimizer: object) -> None:
+    def _note_optimizer_step(self, optimizer: object, stepping: FrameType) -> None:
         # An optimizer that wraps another, or calls its base class's step, counts once.
-        stepping = sys._getframe(2)
         outer = stepping.f_back
         while outer and outer.f_code is not stepping.f_code:
             outer = outer.f_back
@@ -120,6 +127,9 @@ class StepCounter:
             _native.count_steps(Sign.OPTIMIZER_STEPS.count_name(loop), count)
         else:
             self._reach(Sign.OPTIMIZER_STEPS, count)
+
+    def _note_busy(self, module: object, ns: int) -> None:
+        self._busy_ns[id(module)] += ns
 
     def _note_model_call(self, torch: ModuleType, module: object) -> None:
         # A recording that calls have begun too early can begin again at an optimizer's step. One
