@@ -153,7 +153,9 @@ def test_calls_before_training_begins_are_not_taken_for_its_steps(torch, steps, 
     assert value(trace, "select count(*) from spans where name = 'aten::exp'") == 8 * (
         0 in expected
     )
-    assert value(trace, "select count(*) from allocations where bytes = 56") == 24 * (0 in expected)
+    if engine == "native":  # torch's profiler keeps sizes by address from one profile to the next
+        made = value(trace, "select count(*) from allocations where bytes = 56")
+        assert made == 24 * (0 in expected)
     assert column(trace, "select code from health") == []
 
 
@@ -322,6 +324,12 @@ def test_steps_that_never_come_are_reported():
         "Steps 100:110 never came: the program ran 7."
     ]
     assert "never came" in str(recording.trace.summary())
+
+
+def test_a_program_with_no_sign_of_steps_is_reported(script):
+    trace = record("--steps", "2:4", script("print('no steps')"))
+    assert column(trace, "select code from health") == ["steps_not_reached"]
+    assert "tapeline.step()" in str(trace.summary())
 
 
 def test_loader_workers_follow_the_steps_of_their_parent(script):

@@ -73,6 +73,11 @@ class ProcessReader:
         self.line_counts = list(self._read_line_counts())
         self.late_frees: LateFrees | None = None  # found once, for all cursors
 
+    @property
+    def waited_for_steps_in_vain(self) -> bool:
+        """As a launcher does too, so it means something only if every process did."""
+        return self.coverage.is_empty and self.definitions.process.get("steps_counted") == 0
+
     def _describe(self, epoch_ns: int) -> Process:
         def fact(name: str, kind: type) -> Any:
             value: Any = self.definitions.process.get(name)
