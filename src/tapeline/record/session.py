@@ -159,7 +159,7 @@ class Session:
                 sources.store_remaining()
 
     def _on_count(self, sign: Sign, count: float) -> None:
-        with _lock, notes.contained("count a step"):
+        with _lock:
             if self is not _current:
                 return
             was_recording = _native.is_recording()

@@ -42,7 +42,7 @@ class StepCounter:
         self._busy_ns: collections.Counter[int] = collections.Counter()
         self._leader = 0
         self._seats, self._loops = Seats(), Loops()
-        self._rounds: dict[int, Rounds] = {}
+        self._rounds: dict[int, Rounds] = collections.defaultdict(Rounds)
 
     def install(self) -> None:
         self._is_installed = True
@@ -56,7 +56,7 @@ class StepCounter:
             self._optimizer_hook.remove()
 
     def note_declared(self) -> None:
-        with self._lock:
+        with self._lock, notes.contained("count a step"):
             if self._is_installed and self._go_by(Sign.DECLARED):
                 self._reach(Sign.DECLARED, self.finished + 1)
 
@@ -122,7 +122,7 @@ class StepCounter:
         thread = threading.get_native_id()
         seat = self._seats.of(optimizer, thread)
         loop = min(self._loops.of(thread, seat), MOST_REMEMBERED)
-        count = self._rounds.setdefault(loop, Rounds()).count_after(seat)
+        count = self._rounds[loop].count_after(seat)
         if loop:  # the session goes by the first loop, and the others only need their numbers
             _native.count_steps(Sign.OPTIMIZER_STEPS.count_name(loop), count)
         else:

@@ -5,6 +5,7 @@ its counts into the tape. A reader goes by those. It applies the rules itself on
 has no counts, such as an imported one.
 """
 
+import functools
 from collections.abc import Hashable, Mapping
 from enum import IntEnum
 from typing import TypeVar
@@ -23,6 +24,7 @@ class Sign(IntEnum):
     OPTIMIZER_STEPS = 2
     DECLARED = 3
 
+    @functools.cache
     def count_name(self, loop: int = 0) -> str:
         """Of the points in a tape that say how many steps a loop has finished."""
         return f"{self.name.lower()} {loop}"
