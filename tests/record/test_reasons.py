@@ -29,6 +29,7 @@ import tapeline
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a sampler")
 
 ENOUGH_SAMPLES = 40
+HEAVIEST_NS = 50 * MS  # when the sampler is held up, its next sample stands for all that time
 
 
 def found_in(work, within=None):
@@ -46,7 +47,7 @@ def found_in(work, within=None):
         for one in samples_in("run.tape"):
             is_own = one.tid == threading.get_native_id() and function in one.functions
             if is_own and one.reason != "starved":
-                times[one.reason, one.library] += one.weight_ns
+                times[one.reason, one.library] += min(one.weight_ns, HEAVIEST_NS)
                 samples += 1
     return times
 
