@@ -332,6 +332,19 @@ def test_a_program_with_no_sign_of_steps_is_reported(script):
     assert "tapeline.step()" in str(trace.summary())
 
 
+def test_a_launcher_that_sees_no_steps_is_not(script):
+    script("import tapeline\nfor _ in range(6): tapeline.step()", "rank.py")
+    program = script("""
+        import os, subprocess, sys
+        for rank in "01":
+            settings = {"RANK": rank, "WORLD_SIZE": "2"}
+            subprocess.run([sys.executable, "rank.py"], env=os.environ | settings)
+    """)
+    trace = record("--steps", "2:4", program)
+    assert column(trace, "select step from steps") == [2, 3, 2, 3]
+    assert "never came" not in str(trace.summary()) + cli("ranks", trace.path).stdout
+
+
 def test_loader_workers_follow_the_steps_of_their_parent(script):
     program = script("""
         import time, torch, tapeline
