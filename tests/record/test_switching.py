@@ -400,6 +400,25 @@ def test_a_workers_own_modules_and_its_parents_false_start_leave_no_trace(script
     assert column(trace, "select code from health") == []
 
 
+def test_a_worker_does_not_look_for_an_optimizer_at_each_call_of_a_module(script):
+    program = script("""
+        import gc, torch, tapeline
+        searches, get_objects = [], gc.get_objects
+        gc.get_objects = lambda *args: searches.append(1) or get_objects(*args)
+        class Data(torch.utils.data.Dataset):
+            transform = torch.nn.Tanh()
+            def __len__(self): return 6
+            def __getitem__(self, index):
+                before = len(searches)
+                self.transform(torch.ones(2))
+                return len(searches) - before
+        for count in torch.utils.data.DataLoader(Data(), None, num_workers=1):
+            tapeline.counter("searches", count)
+    """)
+    trace = record("--steps", ":9", program)
+    assert column(trace, "select value from counters order by time_ns")[1:] == [0] * 5
+
+
 def turn(is_on):
     switch.turn("run.tape", is_on)
     wait_until(lambda: tapeline.is_recording() == is_on)

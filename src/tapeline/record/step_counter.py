@@ -17,6 +17,8 @@ from tapeline.record.optimizers import Seats, has_optimizer
 from tapeline.record.patches import Patches
 from tapeline.schema.steps import MOST_REMEMBERED, Loops, Rounds, Sign, leading_model
 
+_NO_SIGN_COUNTS = max(Sign) + 1
+
 
 class _Thread(threading.local):
     is_in_model = False
@@ -61,10 +63,11 @@ class StepCounter:
                 self._reach(Sign.DECLARED, self.finished + 1)
 
     def _go_by(self, sign: Sign) -> bool:
-        if sign > self._by and not notes.fact("worker"):  # whose transforms may be modules
-            self._by, self.finished = sign, 0
+        if sign > self._by:
+            # A loader's worker has no steps, though its transforms may be modules.
+            self._by, self.finished = _NO_SIGN_COUNTS if notes.fact("worker") else sign, 0
             # What was compiled with the wrapper in place would be compiled again without it.
-            if sign > Sign.MODEL_CALLS and not compiling.has_compiled():
+            if self._by > Sign.MODEL_CALLS and not compiling.has_compiled():
                 self._patches.undo()
         return sign == self._by
 
