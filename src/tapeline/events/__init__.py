@@ -150,6 +150,7 @@ class Process:
     gaps: list[tuple[int, int]] = field(default_factory=list)
     has_dropped_start: bool = False  # as a ring does
     job_age_ns: int = 0  # at its start; known where files of the job were dropped
+    saw_no_step: bool = False  # and so recorded nothing, under `--steps`
     state: str = "stopped"  # its recording, that is; or live, paused, exited or died
     cores: int | None = None
     is_worker: bool = False  # of a DataLoader

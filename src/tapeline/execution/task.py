@@ -43,10 +43,5 @@ def reduce_file(task: Task[Result]) -> Reduced[Result]:
     except TraceError as error:
         # What is said of a folder with only this file in it is not true of the whole folder.
         return Reduced.failed(task.path, str(error).rpartition(" holds no recording. ")[2])
-    # A launcher sees no steps, which says nothing of the job.
-    troubles = [
-        row
-        for row in events.health
-        if row.process is None and row.code != HealthCode.STEPS_NOT_REACHED
-    ]
+    troubles = [row for row in events.health if row.process is None]
     return Reduced(task.path, events.origin_ns, results, troubles)

@@ -27,7 +27,12 @@ class Files(NamedTuple):
 
 def open_trace(path: Path, only_latest: bool = False) -> Events:
     """With `only_latest`, a running job's older events may be left out, to spare its memory."""
-    return open_files(find_files(path), only_latest)
+    events = open_files(find_files(path), only_latest)
+    # A launcher sees none either, so this cannot be said of one file among several.
+    if events.processes and all(process.saw_no_step for process in events.processes):
+        message = "The chosen steps never came: no step was seen. Mark each with tapeline.step()."
+        events.health.append(Health(None, HealthCode.STEPS_NOT_REACHED, 1, message))
+    return events
 
 
 def open_files(found: Files, only_latest: bool = False) -> Events:

@@ -49,11 +49,6 @@ class Tape(Events):
         self.health += [
             Health(None, *row) for row in (*health_of_job(files), *self.sources.problems())
         ]
-        if all(reader.waited_for_steps_in_vain for reader in self._readers):
-            message = (
-                "The chosen steps never came: no step was seen. Mark each with tapeline.step()."
-            )
-            self.health.append(Health(None, HealthCode.STEPS_NOT_REACHED, 1, message))
         # What multiprocessing spawns is `python -c`, and runs its parent's script.
         names = {(process.host, process.pid): process.name for process in self.processes}
         for process, reader in zip(self.processes, self._readers, strict=True):

@@ -73,11 +73,6 @@ class ProcessReader:
         self.line_counts = list(self._read_line_counts())
         self.late_frees: LateFrees | None = None  # found once, for all cursors
 
-    @property
-    def waited_for_steps_in_vain(self) -> bool:
-        """As a launcher does too, so it means something only if every process did."""
-        return self.coverage.is_empty and self.definitions.process.get("steps_counted") == 0
-
     def _describe(self, epoch_ns: int) -> Process:
         def fact(name: str, kind: type) -> Any:
             value: Any = self.definitions.process.get(name)
@@ -116,6 +111,7 @@ class ProcessReader:
             gaps=[(self.clock.ns_at(a), self.clock.ns_at(b)) for a, b in self.coverage.gaps],
             has_dropped_start=bool(file.horizon),
             job_age_ns=job_age_ns if knows_age else 0,
+            saw_no_step=self.coverage.is_empty and fact("steps_counted", int) == 0,
             state=state_of(file),
             cores=fact("cores", int),
             is_worker=bool(fact("worker", bool)),
