@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import gc
+import itertools
 import sys
 import threading
 import time
@@ -88,9 +89,11 @@ def test_sampling_survives_code_and_threads_that_come_and_go():
             {},
         )
 
+    # Samples come by the clock, so a fixed amount of work would get few on a quick machine.
     with tapeline.profile() as recording:
-        for number in range(2000):
-            thread = threading.Thread(target=churn, args=(number,))
+        numbers, deadline = itertools.count(), time.perf_counter() + 4
+        while time.perf_counter() < deadline:
+            thread = threading.Thread(target=churn, args=(next(numbers),))
             thread.start()
             thread.join()
     found = rows(recording.trace, "select file, function from samples where file like 'made%'")
