@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <time.h>
@@ -190,6 +191,22 @@ bool QuietThread::hand_back(const siginfo_t& info, void* context) {
   // This goes to the whole process. Only under its own id may a thread keep the sender's name.
   if (syscall(SYS_rt_sigqueueinfo, thread_id(), SIGBUS, &info) != 0) kill(getpid(), SIGBUS);
   return true;
+}
+
+void ask_to_wake_on_time() {
+  prctl(PR_SET_TIMERSLACK, 1UL);
+  struct {  // the kernel's sched_attr, which older headers lack
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t turn_ns, deadline_ns, period_ns;
+  } scheduling{};
+  if (syscall(SYS_sched_getattr, 0, &scheduling, sizeof scheduling, 0) != 0) return;
+  if (scheduling.policy != SCHED_OTHER) return;
+  // From Linux 6.12 on, a thread with a shorter turn may interrupt others. This is the shortest.
+  scheduling.turn_ns = 100'000;
+  syscall(SYS_sched_setattr, 0, &scheduling, 0);
 }
 
 bool use_private_descriptors() {

@@ -44,6 +44,9 @@ bool thread_is_runnable(uint32_t tid);
 int64_t process_cpu_ns();
 std::vector<uint32_t> other_runnable_threads();
 int usable_cores();
+// Asks that the calling thread wake on time, and not when another's timer ends or another gives up
+// the core. It gets no larger share of the core for that.
+void ask_to_wake_on_time();
 // Calls `function(value)` when the calling thread ends. One function per process.
 void at_thread_exit(void (*function)(void*), void* value);
 void at_fork(void (*before)(), void (*in_parent)(), void (*in_child)());

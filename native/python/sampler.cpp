@@ -87,6 +87,8 @@ class Sampler {
     if (os::use_private_descriptors()) {
       threads_to_keep_open_ = std::min(os::most_descriptors() / 4, 64L);
     }
+    // Else it tends to run when the program has just blocked or is about to wake, and sees a wait.
+    os::ask_to_wake_on_time();
     os::QuietThread::accept_faults();
     sample_until_stopped();
     // Their descriptors are this thread's. On another, the same numbers are the program's.

@@ -4,12 +4,14 @@ import asyncio
 import ctypes
 import gc
 import itertools
+import platform
+import re
 import sys
 import threading
 import time
 
 import pytest
-from support import MS, cli, column, line_of, record, rows, value
+from support import MS, cli, column, execute, line_of, record, rows, value
 
 import tapeline
 
@@ -69,6 +71,34 @@ def test_samples_are_not_drawn_toward_operators(torch):
     )
     assert 0.3 < true_python / 10 < 0.9
     assert value(recording.trace, sampled) == pytest.approx(true_python / 10, abs=0.05)
+
+
+LINUX = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
+
+
+@pytest.mark.alone
+@pytest.mark.skipif(LINUX < (6, 12), reason="the sampler cannot ask for a short turn")
+def test_samples_are_not_drawn_toward_waits_on_a_single_core(script):
+    program = script("""
+        import os, time, tapeline
+
+        def burst():
+            start = time.perf_counter()
+            while (now := time.perf_counter()) < start + 0.001:
+                pass
+            return now - start
+
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        with tapeline.profile("run.tape"):
+            busy, deadline = 0, time.perf_counter() + 4
+            while time.perf_counter() < deadline:
+                busy += burst()
+                time.sleep(0.0002)
+        print(busy / 4)
+    """)
+    true_share = float(execute(sys.executable, program).stdout)
+    sampled = "select sum(weight_ns) filter (function = 'burst') / sum(weight_ns) from samples"
+    assert value(tapeline.load("run.tape"), sampled) == pytest.approx(true_share, abs=0.25)
 
 
 def test_sampling_interrupts_no_system_call():
