@@ -80,13 +80,17 @@ def test_recompile_counts_only_what_was_compiled_again(again_ms, cost_ms):
 
 
 def test_data_wait():
+    spent = []
+
     def collate(items):
+        before = time.perf_counter_ns()
         time.sleep(0.04)  # slow collate
+        spent.append(time.perf_counter_ns() - before)
         return torch.stack(items)
 
     found = train(collate=collate)["data_wait"]
     assert found.line == here("slow collate")
-    assert found.cost_ns == pytest.approx(40 * MS, rel=0.2)
+    assert found.cost_ns == pytest.approx(sum(spent[1:]) / 11, rel=0.2)
 
 
 def test_python_bound():
