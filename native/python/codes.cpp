@@ -23,15 +23,30 @@ bool is_from_inductor(std::string_view file) {
          hash.find_first_not_of("abcdefghijklmnopqrstuvwxyz234567") == hash.npos;
 }
 
+// A dead code object still looks like one, and its names' memory soon holds the program's text.
+std::atomic<uint64_t> code_deaths, latest_death[kNeighbourhoods];
+uint64_t deaths_before_reading;  // the sampler's alone
+
+void count_death(const void* code) {
+  latest_death[neighbourhood_of(code)] = ++code_deaths;
+  ++deaths_near(code);
+}
+
+bool may_have_died(const PyCodeObject* code, ReadMemory read) {
+  if (read == read_live_memory) return false;
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  return latest_death[neighbourhood_of(code)] > deaths_before_reading;
+}
+
 #if PY_VERSION_HEX >= 0x030c0000
 int on_code_event(PyCodeEvent event, PyCodeObject* code) {
-  if (event == PY_CODE_EVENT_DESTROY) ++deaths_near(code);
+  if (event == PY_CODE_EVENT_DESTROY) count_death(code);
   return 0;
 }
 #else
 destructor destroy_code;
 void on_code_death(PyObject* code) {
-  ++deaths_near(code);
+  count_death(code);
   destroy_code(code);
 }
 #endif
@@ -42,6 +57,8 @@ bool read_live_memory(void* into, const void* from, size_t bytes) {
   std::memcpy(into, from, bytes);
   return true;
 }
+
+void begin_reading_frames() { deaths_before_reading = code_deaths; }
 
 bool copy_code(PyCodeObject& copy, const PyCodeObject* code, ReadMemory read) {
   auto* object = reinterpret_cast<PyObject*>(&copy);
@@ -146,7 +163,7 @@ std::optional<Code> define_code(Lane& lane, const PyCodeObject* code, bool in_mo
   PyCodeObject copy;
   if (!copy_code(copy, code, read)) return std::nullopt;
   const auto file = copy_text(copy.co_filename, read), name = copy_text(copy.co_qualname, read);
-  if (!file || !name) return std::nullopt;
+  if (!file || !name || may_have_died(code, read)) return std::nullopt;
   const Code defined = define_code(lane, *file, *name, copy.co_firstlineno, in_model, code);
   if (defined.id) {
     lane.remember(key, defined.id);
@@ -170,7 +187,7 @@ std::optional<int> line_of(Lane& lane, const PyCodeObject* code, const void* ins
   int line = 0;
   if (offset >= copy._co_firsttraceable * kUnitBytes) {
     const auto bytes = copy_bytes(copy.co_linetable, read);
-    if (!bytes) return std::nullopt;
+    if (!bytes || may_have_died(code, read)) return std::nullopt;
     std::vector<uint64_t> table((sizeof(PyBytesObject) + bytes->size()) / 8 + 4);
     auto* object = reinterpret_cast<PyBytesObject*>(table.data());
     object->ob_base.ob_base.ob_type = &PyBytes_Type;

@@ -15,6 +15,8 @@ namespace tapeline {
 // A thread's own frames keep their code alive. Another thread's can die while being read.
 using ReadMemory = bool (*)(void* into, const void* from, size_t bytes);
 bool read_live_memory(void* into, const void* from, size_t bytes);
+// Comes before another thread's frames are read. Code that dies after it gets no name or line.
+void begin_reading_frames();
 
 // Each fails unless it finds an object of that type. Of code, only the part before its
 // instructions.

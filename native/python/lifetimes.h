@@ -10,9 +10,15 @@
 
 namespace tapeline {
 
+constexpr size_t kNeighbourhoods = 1024;
+
+inline size_t neighbourhood_of(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) * 0x9e3779b97f4a7c15 >> 54;
+}
+
 inline std::atomic<uint32_t>& deaths_near(const void* address) {
-  static std::atomic<uint32_t> deaths[1024];
-  return deaths[reinterpret_cast<uintptr_t>(address) * 0x9e3779b97f4a7c15 >> 54];
+  static std::atomic<uint32_t> deaths[kNeighbourhoods];
+  return deaths[neighbourhood_of(address)];
 }
 
 // `address` lies within `object`. User addresses leave the top bits free, and the counter reaches

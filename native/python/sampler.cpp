@@ -305,6 +305,7 @@ class Sampler {
   std::optional<Id> read_stack(Lane& lane, const PyThreadState* address) {
     snapshot_.clear();
     positions_.clear();
+    begin_reading_frames();
     PyThreadState thread;
     const Frame* next = nullptr;
     if (!os::read_memory(&thread, address, sizeof thread) ||

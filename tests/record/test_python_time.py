@@ -9,6 +9,7 @@ import re
 import sys
 import threading
 import time
+import types
 
 import pytest
 from support import MS, cli, column, execute, line_of, record, rows, value
@@ -129,6 +130,27 @@ def test_sampling_survives_code_and_threads_that_come_and_go():
     found = rows(recording.trace, "select file, function from samples where file like 'made%'")
     assert len(found) > 10
     assert all(function in ("<module>", "f" + file[4:]) for file, function in found)
+
+
+def test_text_that_takes_the_memory_of_dead_code_is_not_taken_for_its_name():
+    def link(rest):
+        return rest[0](rest[1:]) if rest else sum(range(5000))
+
+    def made(number):
+        code = link.__code__.replace(co_filename=f"made{number:9}", co_qualname=f"name{number:9}")
+        return types.FunctionType(code, globals())
+
+    with tapeline.profile() as recording:
+        deadline = time.perf_counter() + 3
+        while time.perf_counter() < deadline:
+            link([made(number) for number in range(40)])
+            private = [f"keep{number:9}" for number in range(200)]
+            sum(range(20_000))
+            del private
+    names = {(frame.file, frame.function) for frame in recording.trace._events.frames[1:]}
+    made_up = {(file, function) for file, function in names if not file.startswith(("/", "<"))}
+    assert len(made_up) > 1
+    assert made_up <= {(f"made{number:9}", f"name{number:9}") for number in range(40)}
 
 
 def test_a_garbage_collection_is_a_span():
