@@ -1,6 +1,7 @@
 #include "python/reasons.h"
 
 #include "kernel/waits.h"
+#include "python/objects.h"
 
 namespace tapeline {
 namespace {
@@ -13,6 +14,16 @@ bool has_left(const FramePosition& position) {
 
 }  // namespace
 
+Reasons::Reasons() {
+  PyObject* const all = PySys_GetObject("stdlib_module_names");
+  const Owned names(all && PyFrozenSet_CheckExact(all) ? PySequence_List(all) : nullptr);
+  for (Py_ssize_t at = 0; names && at < PyList_GET_SIZE(names.get()); ++at) {
+    const std::string name = utf8(PyList_GET_ITEM(names.get(), at));
+    standard_modules_.insert(name.substr(name.starts_with('_')));
+  }
+  if (!names) PyErr_Clear();
+}
+
 Cause Reasons::of_running(const Sighting& sighting) {
   const Callee callee = callee_in(sighting);
   if (callee.owner == Callee::kUnknown) return {};
@@ -24,9 +35,11 @@ Cause Reasons::of_running(const Sighting& sighting) {
     return {SampleReason::kPython};
   }
   const std::string module = callee.standard_module();
+  // The name is read from an object that may have died, so it could be any text of the program's.
+  if (!standard_modules_.contains(module)) return {};
   // These let go of it only to wait, so the thread is on its way into a wait or out of one.
-  const bool only_waits = module.empty() || module == "time" || module == "thread" ||
-                          module == "select" || module == "queue";
+  const bool only_waits =
+      module == "time" || module == "thread" || module == "select" || module == "queue";
   return only_waits ? Cause{} : Cause{SampleReason::kLibrary, module};
 }
 

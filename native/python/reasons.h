@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <unordered_set>
 
 #include "kernel/thread_files.h"
 #include "python/callees.h"
@@ -26,6 +27,7 @@ struct Cause {
 // Made with the GIL, and used without.
 class Reasons {
  public:
+  Reasons();
   Cause of_running(const Sighting& sighting);
   Cause of_waiting(const Sighting& sighting, kernel::ThreadFiles& files,
                    const std::optional<kernel::SystemCall>& call);
@@ -35,6 +37,7 @@ class Reasons {
 
   const std::optional<Gil> gil_ = Gil::find();
   Callees callees_;
+  std::unordered_set<std::string> standard_modules_;
   std::optional<bool> shows_system_calls_;
 };
 

@@ -306,6 +306,15 @@ def test_the_standard_library_is_python_until_it_lets_go_of_the_gil():
     assert main_reason(lambda: sorted(numbers)) == ("python", None)
 
 
+def test_only_the_name_of_a_standard_module_is_copied_from_a_builtin(monkeypatch):
+    # A builtin that has died during the sample can point at any of the program's strings.
+    monkeypatch.setattr(zlib.compress, "__module__", "private")
+    data = VALUES.tobytes()
+    found = found_in(lambda: zlib.compress(data))
+    assert found.most_common(1)[0][0] == ("unknown", None)
+    assert "private" not in {library for _, library in found}
+
+
 def test_a_read_that_memory_serves_is_not_the_disk():
     with open("data", "w+b", buffering=0) as file:
         room = bytearray(8 << 20)
