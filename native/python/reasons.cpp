@@ -34,6 +34,8 @@ Cause Reasons::of_running(const Sighting& sighting) {
   if (!callee.is_builtin_call() || !gil_ || gil_->is_held_by(sighting.thread)) {
     return {SampleReason::kPython};
   }
+  // The GIL was looked at after the stack, and a short call has returned by then.
+  if (has_left(sighting.innermost)) return {};
   const std::string module = callee.standard_module();
   // The name is read from an object that may have died, so it could be any text of the program's.
   if (!standard_modules_.contains(module)) return {};

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import fcntl
 import functools
+import math
 import mmap
 import os
 import select
@@ -304,6 +305,18 @@ def test_the_standard_library_is_python_until_it_lets_go_of_the_gil():
     assert main_reason(lambda: zlib.compress(data)) == ("library", "zlib")
     assert main_reason(lambda: zlib.compressobj().compress(data)) == ("library", "zlib")
     assert main_reason(lambda: sorted(numbers)) == ("python", None)
+
+
+def test_a_short_call_is_not_blamed_when_the_next_one_lets_go_of_the_gil():
+    data = VALUES.tobytes()[:4000]
+    with tapeline.profile("run.tape"):
+        deadline = time.monotonic() + 2
+        while time.monotonic() < deadline:
+            math.factorial(700)
+            zlib.compress(data)
+    found = Counter(one.library for one in samples_in("run.tape"))
+    # The loop can come round to the same call while the sampler is held up.
+    assert 4 * found["math"] < found["zlib"]
 
 
 def test_only_the_name_of_a_standard_module_is_copied_from_a_builtin(monkeypatch):
