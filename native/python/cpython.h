@@ -54,6 +54,14 @@ inline const void* instruction_of(const Frame& frame) {
 
 // The interpreter puts a frame with no code of its own wherever C calls Python.
 inline bool is_placeholder(const Frame& frame) { return frame.owner > FRAME_OWNED_BY_FRAME_OBJECT; }
+// Once a frame has returned, the locals of later calls take its memory.
+inline bool is_overwritten(const Frame& frame) {
+#if PY_VERSION_HEX >= 0x030c0000
+  return static_cast<unsigned char>(frame.owner) > FRAME_OWNED_BY_CSTACK;
+#else
+  return static_cast<unsigned char>(frame.owner) > FRAME_OWNED_BY_FRAME_OBJECT;
+#endif
+}
 inline bool is_resumable(const Frame& frame) { return frame.owner == FRAME_OWNED_BY_GENERATOR; }
 inline PyObject* local_of(const Frame& frame, int index) {
   return object_in((&frame.localsplus[0])[index]);
@@ -112,6 +120,7 @@ struct Frame {
 inline PyCodeObject* code_of(const Frame&) { return nullptr; }
 inline const void* instruction_of(const Frame&) { return nullptr; }
 inline bool is_placeholder(const Frame&) { return true; }
+inline bool is_overwritten(const Frame&) { return false; }
 inline bool is_resumable(const Frame&) { return false; }
 inline PyObject* local_of(const Frame&, int) { return nullptr; }
 using Local = PyObject*;

@@ -318,6 +318,7 @@ class Sampler {
     for (size_t steps = 0; next && steps < 2 * kDeepestStack; ++steps, next = frame.previous) {
       // Frames that are reused during the reading can form a loop.
       if (next == passed || !snapshot_.read(frame, next)) return std::nullopt;
+      if (cpython::is_overwritten(frame)) return std::nullopt;
       if (std::has_single_bit(steps)) passed = next;
       if (cpython::is_placeholder(frame)) continue;
       positions_.push_back({next, cpython::code_of(frame), cpython::instruction_of(frame),

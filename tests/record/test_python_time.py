@@ -153,6 +153,32 @@ def test_text_that_takes_the_memory_of_dead_code_is_not_taken_for_its_name():
     assert made_up <= {(f"made{number:9}", f"name{number:9}") for number in range(40)}
 
 
+def test_a_stack_that_is_overwritten_while_it_is_read_keeps_its_callers(script):
+    program = script("""
+        import time
+
+        def inner():
+            for _ in range(5): pass
+        def middle(): inner()
+        def outer(): middle()
+        def wide():
+            # Its locals lie where the frame of `middle` was, and end before that of `inner`.
+            for _ in range(5): pass
+            return
+            a = b = c = d = e = f = g = 0
+
+        deadline = time.perf_counter() + 2
+        while time.perf_counter() < deadline:
+            for _ in range(100): outer(); wide()
+    """)
+    events = record(program)._events
+    innermost = (events.frames[stack] for stack in events.samples.stack)
+    has_caller = [bool(frame.caller) for frame in innermost if frame.function == "inner"]
+    assert has_caller
+    # Other races lose a caller in a few samples of a million.
+    assert has_caller.count(False) <= 1
+
+
 def test_a_garbage_collection_is_a_span():
     with tapeline.profile() as recording:
         gc.collect()  # collects
