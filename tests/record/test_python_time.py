@@ -136,11 +136,16 @@ def test_text_that_takes_the_memory_of_dead_code_is_not_taken_for_its_name():
     def link(rest):
         return rest[0](rest[1:]) if rest else sum(range(5000))
 
+    def stay(_):
+        time.sleep(0.3)
+
     def made(number):
         code = link.__code__.replace(co_filename=f"made{number:9}", co_qualname=f"name{number:9}")
         return types.FunctionType(code, globals())
 
     with tapeline.profile() as recording:
+        # The others often die sooner than they can be read.
+        link([*map(made, range(40)), stay])
         deadline = time.perf_counter() + 3
         while time.perf_counter() < deadline:
             link([made(number) for number in range(40)])
@@ -149,8 +154,7 @@ def test_text_that_takes_the_memory_of_dead_code_is_not_taken_for_its_name():
             del private
     names = {(frame.file, frame.function) for frame in recording.trace._events.frames[1:]}
     made_up = {(file, function) for file, function in names if not file.startswith(("/", "<"))}
-    assert len(made_up) > 1
-    assert made_up <= {(f"made{number:9}", f"name{number:9}") for number in range(40)}
+    assert made_up == {(f"made{number:9}", f"name{number:9}") for number in range(40)}
 
 
 def test_a_stack_that_is_overwritten_while_it_is_read_keeps_its_callers(script):
