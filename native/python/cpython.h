@@ -63,6 +63,15 @@ inline bool is_overwritten(const Frame& frame) {
 #endif
 }
 inline bool is_resumable(const Frame& frame) { return frame.owner == FRAME_OWNED_BY_GENERATOR; }
+// A stack begins where C called Python. Any other frame that has no caller has yielded, or is
+// being set up or overwritten.
+inline bool can_be_outermost(const Frame& frame) {
+#if PY_VERSION_HEX >= 0x030c0000
+  return is_placeholder(frame);
+#else
+  return frame.is_entry && !is_resumable(frame);
+#endif
+}
 inline PyObject* local_of(const Frame& frame, int index) {
   return object_in((&frame.localsplus[0])[index]);
 }
@@ -122,6 +131,7 @@ inline const void* instruction_of(const Frame&) { return nullptr; }
 inline bool is_placeholder(const Frame&) { return true; }
 inline bool is_overwritten(const Frame&) { return false; }
 inline bool is_resumable(const Frame&) { return false; }
+inline bool can_be_outermost(const Frame&) { return true; }
 inline PyObject* local_of(const Frame&, int) { return nullptr; }
 using Local = PyObject*;
 inline PyObject* object_in(Local local) { return local; }

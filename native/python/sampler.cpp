@@ -325,8 +325,7 @@ class Sampler {
                             cpython::local_of(frame, 0)});
     }
     if (next) lane.tape().count(Loss::kStackCut);
-    // A generator with no caller has yielded since the thread's state was read.
-    if (!next && !positions_.empty() && cpython::is_resumable(frame)) return std::nullopt;
+    if (!next && !positions_.empty() && !cpython::can_be_outermost(frame)) return std::nullopt;
 
     Id stack = 0, module = 0;
     uint64_t chain = 0;
