@@ -220,7 +220,8 @@ def test_ctrl_z_fg_and_ctrl_c_in_a_shell(script):
         print("got", input("name? ").upper())
         try:
             print("asleep", flush=True)
-            time.sleep(600)
+            # Python does not end a sleep for a signal that came just before it.
+            for _ in range(6000): time.sleep(0.1)
         except KeyboardInterrupt:
             time.sleep(0.3)
             raise SystemExit(7)
