@@ -173,7 +173,7 @@ export function flame(data, state) {
   if (!flames.length) {
     return empty(
       "The trace has no time to show by stack",
-      "Record with `tapeline run train.py`, without `--no-sample`.",
+      "Either the run was too short to be sampled, or it had no sampler. `tapeline run train.py` has one by default.",
     );
   }
   const measures = [...new Set(flames.map((one) => one.measure))];
