@@ -17,6 +17,8 @@ TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parent
 MS = 1_000_000
 MIB = 1 << 20
+# A line that is sure to be sampled. On a busy machine the sampler can be a tenth of a second late.
+NAP = "time.sleep(0.5)"
 TAPELINE = str(Path(sys.executable).with_name("tapeline"))
 
 

@@ -8,7 +8,19 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import TAPELINE, cli, codes, column, execute, record, refusal, rows, value, wait_until
+from support import (
+    NAP,
+    TAPELINE,
+    cli,
+    codes,
+    column,
+    execute,
+    record,
+    refusal,
+    rows,
+    value,
+    wait_until,
+)
 
 import tapeline
 
@@ -235,9 +247,9 @@ def test_a_deleted_tape_stops_the_recording_and_not_the_program(script):
 
 
 def test_the_tape_holds_no_environment_variable_or_argument(script):
-    record(script("import time; time.sleep(0.05)"), "--token=hunter2", env={"SECRET": "hunter2"})
+    record(script(f"import time; {NAP}"), "--token=hunter2", env={"SECRET": "hunter2"})
     (file,) = Path("run.tape").iterdir()
-    assert b"time.sleep(0.05)" in file.read_bytes()
+    assert NAP.encode() in file.read_bytes()
     assert b"hunter2" not in file.read_bytes()
     record("--no-source", "program.py")
     assert b"time.sleep" not in next(Path("run.tape").iterdir()).read_bytes()

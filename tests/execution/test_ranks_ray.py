@@ -54,7 +54,7 @@ def test_ray_gives_the_same_as_this_machine(cluster):
 PROGRAM = """
     @ray.remote(resources={"first": 1}, num_cpus=0)
     def prepare():
-        return sum(range(3_000_000))
+        time.sleep(1)  # a worker has a low priority, and so its sampler can be very late
 
     @ray.remote(num_cpus=0)
     class Trainer:

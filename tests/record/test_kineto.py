@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -176,7 +177,8 @@ def test_tensors_can_be_swapped_and_only_steps_with_operators_count(torch, optio
 
 def test_time_on_a_thread_that_it_cannot_see_is_not_called_python(torch):
     def work():
-        for _ in range(60):
+        deadline = time.monotonic() + 0.5
+        while time.monotonic() < deadline:
             torch.ones(400, 400) @ torch.ones(400, 400)
 
     with tapeline.profile(engine="kineto", stacks=False) as recording:

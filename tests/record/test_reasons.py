@@ -408,6 +408,7 @@ def with_own_mounts(setup, *command):
     return execute("unshare", "--mount", "sh", "-ec", f'{setup}; exec "$@"', "sh", *command)
 
 
+@pytest.mark.alone
 def test_a_thread_that_was_woken_long_before_it_got_a_core_did_not_sleep_meanwhile(script):
     program = """
         import os, time

@@ -6,20 +6,19 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import column, execute, record, verb
+from support import NAP, column, execute, record, verb
 
 import tapeline
 from tapeline.report.contents.excerpts import excerpts_of
 
 SECRET = "made-up-secret"
-MODEL = """import time, tapeline
+MODEL = f"""import time, tapeline
 def work():
     with tapeline.span("work"):
-        time.sleep(0.06)
+        {NAP}
 """
-RAN = "time.sleep(0.06)"
 # Every line stays where it was, and as long, so only the text tells the versions apart.
-EDITED = MODEL.replace("0.06", "0.07")
+EDITED = MODEL.replace(NAP, "time.sleep(0.6)")
 PRELUDE = f"""
 import importlib, os, pathlib, subprocess, sys, time
 sys.dont_write_bytecode = True
@@ -96,7 +95,7 @@ WITHHELD = {
 @pytest.mark.parametrize("case", SHOWN)
 def test_the_text_that_ran_is_shown(job, case):
     trace = job(SHOWN[case])
-    assert (shown(trace), reasons(trace)) == (RAN, [])
+    assert (shown(trace), reasons(trace)) == (NAP, [])
 
 
 @pytest.mark.parametrize("case", WITHHELD)
@@ -109,8 +108,8 @@ def test_any_other_text_is_withheld_and_health_says_why(job, case):
 @pytest.mark.parametrize(
     ("program", "text", "reason"),
     [
-        ("file.write_text(MODEL); import model; file.write_text(EDITED)", RAN, []),
-        (f"import model; {START}", RAN, []),
+        ("file.write_text(MODEL); import model; file.write_text(EDITED)", NAP, []),
+        (f"import model; {START}", NAP, []),
         (f"import model; file.write_text(EDITED); {START}", None, ["source_unchecked"]),
         (f"import model; file.unlink(); {START}", None, ["source_unreadable"]),
     ],
@@ -132,9 +131,9 @@ def test_moved_lines_are_noticed_when_reading(job):
 
 
 def test_each_command_and_exec_has_its_own_text():
-    child = "import time; time.sleep(0.1)"
+    child = f"import time; {NAP}"
     command = f"""import subprocess, sys, time
-exec("time.sleep(0.1)")
+exec("{NAP}")
 subprocess.run([sys.executable, "-c", {child!r}])"""
     found = {row["file"]: row for row in record("-c", command).top("line").data if row["line"] == 1}
     assert found["<generated>"]["source"] is None
@@ -143,7 +142,7 @@ subprocess.run([sys.executable, "-c", {child!r}])"""
 
 @pytest.mark.parametrize("by", ["line", "function"])
 def test_code_with_an_empty_file_name_is_listed(script, by):
-    record(script('import time\nexec(compile("time.sleep(0.1)", "", "exec"))'))
+    record(script(f'import time\nexec(compile("{NAP}", "", "exec"))'))
     assert "<generated>" in verb("top", "run.tape", "--by", by).stdout
     event = {"ph": "X", "cat": "op", "name": "aten::mm", "pid": 1, "tid": 1, "ts": 0, "dur": 9}
     events = [{**event, "args": {"file": "", "line": 7, "function": "f"}}]
@@ -152,7 +151,7 @@ def test_code_with_an_empty_file_name_is_listed(script, by):
 
 
 WITH_SECRET = f"""import os, time
-def wait(token="{SECRET}"): time.sleep(0.1)
+def wait(token="{SECRET}"): {NAP}
 wait(); os.kill(os.getpid(), {signal.SIGKILL:d})
 """
 
@@ -161,24 +160,24 @@ wait(); os.kill(os.getpid(), {signal.SIGKILL:d})
 def test_no_secret_reaches_the_tape_of_a_killed_program(script, arguments):
     script(WITH_SECRET)
     record(*arguments, status=None)
-    assert b'def wait(token="***"): time.sleep(0.1)' in bytes_of("run.tape")
+    assert f'def wait(token="***"): {NAP}'.encode() in bytes_of("run.tape")
     assert SECRET.encode() not in bytes_of("run.tape")
 
 
 def test_no_secret_reaches_the_tape_from_a_cell_or_a_checked_file(job):
-    cell = f"token = '{SECRET}'\ntime.sleep(0.1)\n"
+    cell = f"token = '{SECRET}'\n{NAP}\n"
     job(
         f"file.write_text(MODEL + {cell!r}); import linecache, model; {START}; model.work(); "
         f"linecache.cache['<cell>'] = (0, None, {cell.splitlines(True)}, '<cell>'); "
         f"exec(compile({cell!r}, '<cell>', 'exec')); tapeline.stop()"
     )
     data = bytes_of("run.tape")
-    assert data.count(b"token = '***'\ntime.sleep(0.1)\n") == 2
+    assert data.count(f"token = '***'\n{NAP}\n".encode()) == 2
     assert SECRET.encode() not in data
 
 
 def test_an_older_tapes_secret_is_masked_in_every_answer(script):
-    record(script("import time\ntime.sleep(0.1); harmless = 'made-up-secret'"))
+    record(script(f"import time\n{NAP}; harmless = 'made-up-secret'"))
     (file,) = Path("run.tape").glob("*.tapeline")
     file.write_bytes(file.read_bytes().replace(b"harmless", b"password"))
     assert b"password = 'made-up-secret'" in file.read_bytes()

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 from browser_support import VIEWS, Visit, chromium
 from export_support import gpu_trace, made, span
-from support import MS, cli, line_of, record, rows, value
+from support import MS, NAP, cli, line_of, record, rows, value
 
 import tapeline
 from tapeline import units
@@ -255,7 +255,7 @@ def test_no_view_is_wider_than_a_narrow_window(visit, run):
 
 
 def test_the_page_holds_only_functions_with_a_cost_and_no_secret(visit, script):
-    program = '''
+    program = f'''
         import time
 
         def unused():
@@ -263,7 +263,7 @@ def test_the_page_holds_only_functions_with_a_cost_and_no_secret(visit, script):
         def wait(password="made-up"):
             """Two
             lines."""
-            time.sleep(0.1)
+            {NAP}
         wait()
     '''
     record(script(program)).report("run.html")
@@ -274,7 +274,7 @@ def test_the_page_holds_only_functions_with_a_cost_and_no_secret(visit, script):
     visit.open("run.html", view="source")
     texts = {row["line"]: row[""] for row in visit.table() if "line" in row}
     assert texts["5"] == 'def wait(password="***"):'
-    assert texts["8"] == "    time.sleep(0.1)"
+    assert texts["8"] == f"    {NAP}"
     assert "4" not in texts
 
 
