@@ -174,12 +174,12 @@ def test_tiny_ops():
 def test_slow_step():
     def fault(step, loss):
         if step == 7:
-            time.sleep(0.33)  # checkpoint
+            time.sleep(1.1)  # checkpoint
 
     found = train(fault)["slow_step"]
     assert found.line == here("checkpoint")
     assert found.message.startswith("Step 7 took")
-    assert found.cost_ns == pytest.approx(330 * MS / 11, rel=0.2)
+    assert found.cost_ns == pytest.approx(1100 * MS / 11, rel=0.2)
 
 
 def test_oversubscribed(script):
