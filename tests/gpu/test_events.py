@@ -23,8 +23,8 @@ PROGRAM = """
             if _ % 20 == 0:
                 time.sleep(0.002)
         facts["waits"] = count("waits") - waits
-        rig.work(x, 100)
-        rig.work(y, 100)
+        rig.work(x, 1500)
+        rig.work(y, 1500)
         rig.work(y, 30)  # second device
     facts["made"], facts["recorded"] = count("events_made"), count("events_recorded")
 
@@ -93,7 +93,7 @@ def test_each_device_has_its_own_clock(run):
     (span,) = tape.at(run.line("second device"))
     assert (span.device, span.ms) == ("sim:1", pytest.approx(30, rel=0.05))
     earlier = tape.work[tape.work.index(span) - 1]
-    assert span.start_ns == pytest.approx(earlier.launcher.start_ns + 100 * MS, abs=50 * MS)
+    assert span.start_ns == pytest.approx(earlier.launcher.start_ns + 1500 * MS, abs=750 * MS)
 
 
 def test_no_event_is_touched_while_a_graph_is_captured(run):
@@ -175,7 +175,7 @@ def test_a_registered_device_times_the_innermost_spans():
     queue.current, queue.stream = lambda: 3, lambda index: 10 + index
     with tapeline.profile() as recording:
         tapeline.register_device("dsp", queue)
-        queue.run(300)
+        queue.run(1500)
         with tapeline.span("step"):
             with tapeline.span("encode"):
                 queue.run(20)

@@ -247,6 +247,7 @@ def test_a_step_of_the_wall_clock_misplaces_no_process(script, moving_clocks):
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or not _native.USES_CPU_COUNTER, reason="needs the CPU's counter"
 )
+@pytest.mark.alone
 @pytest.mark.parametrize("ticks", [-(1 << 43), 1 << 43])
 def test_a_sleep_of_the_machine_is_left_out(script, moving_clocks, ticks):
     program = script(f"""{SHIFT}

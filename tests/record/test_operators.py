@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import MS, cli, column, execute, record, rows, value
+from support import MS, cli, column, execute, record, rows, value, wait_until
 
 import tapeline
 
@@ -114,20 +114,24 @@ def test_threads_that_began_before_and_ended_early(torch):
 
 
 def test_starting_and_stopping_under_busy_threads(torch, model):
-    done = threading.Event()
+    done, calls = threading.Event(), []
 
     def work():
         while not done.is_set():
             with torch.profiler.record_function("range"), torch.no_grad():
-                model(torch.ones(4, 8))
+                calls.append(model(torch.ones(4, 8)).shape)
 
     threads = [threading.Thread(target=work) for _ in range(2)]
     for thread in threads:
         thread.start()
     try:
-        for number in range(30):
-            with tapeline.profile(f"{number}.tape") as recording:
-                time.sleep(0.1 if number == 29 else 0.002)
+        for number in range(29):
+            with tapeline.profile(f"{number}.tape"):
+                time.sleep(0.002)
+        with tapeline.profile("last.tape") as recording:
+            calls.clear()
+            # Each thread may first finish a call that began before the recording.
+            wait_until(lambda: len(calls) > len(threads))
     finally:
         done.set()
         for thread in threads:
