@@ -41,8 +41,8 @@ if TYPE_CHECKING:
 # For each ranking: its table, and what to do when it has no rows.
 _NO_SPANS = "The trace has no spans: the program ran no torch operator and no tapeline.span()."
 _NO_LINES = (
-    "The trace has no lines of your own code. Either too little of it ran to be sampled, "
-    "or no stacks were recorded, as with --no-stacks or --no-sample."
+    "The trace has no lines of your own code. Record a run that is long enough to be sampled, "
+    "without --no-stacks and --no-sample."
 )
 _NO_MODULES = "No operator ran inside an nn.Module, or the trace was recorded with --no-stacks."
 _NO_KERNELS = "The trace has no device work: no kernels, copies or fills."

@@ -173,7 +173,7 @@ export function flame(data, state) {
   if (!flames.length) {
     return empty(
       "The trace has no time to show by stack",
-      "Either the run was too short to be sampled, or it had no sampler. `tapeline run train.py` has one by default.",
+      "Record a run that is long enough to be sampled, with `tapeline run train.py` and without `--no-sample`.",
     );
   }
   const measures = [...new Set(flames.map((one) => one.measure))];

@@ -141,7 +141,7 @@ export function source(data, state) {
   if (!data.files.length) {
     const advice = data.is_imported
       ? "In torch.profiler, set `with_stack=True`. Or record with `tapeline run train.py`, which keeps the source too."
-      : "Either too little of it ran to be sampled, or the run had `--no-stacks` or `--no-sample`.";
+      : "Record a run that is long enough to be sampled, without `--no-stacks` and `--no-sample`.";
     return empty("The trace has no lines of your own code", advice);
   }
   const chosen = data.files.find((one) => one.file === state.file) ?? data.files[0];

@@ -18,7 +18,7 @@ import { choices, empty, note, prose, searchBox } from "./widgets.js";
 
 const NO_SPANS = "Record a program that runs torch operators or `tapeline.span()`.";
 const NO_LINES =
-  "Either too little of your code ran to be sampled, or the run had `--no-stacks`. In torch.profiler, set `with_stack=True`.";
+  "Record a run that is long enough to be sampled, without `--no-stacks`. In torch.profiler, set `with_stack=True`.";
 const NO_KERNELS =
   "Record a program that uses a GPU; in torch.profiler, include `ProfilerActivity.CUDA`.";
 // Each table's title, and what to do when it has no rows.
