@@ -93,7 +93,7 @@ def test_each_device_has_its_own_clock(run):
     (span,) = tape.at(run.line("second device"))
     assert (span.device, span.ms) == ("sim:1", pytest.approx(30, rel=0.05))
     earlier = tape.work[tape.work.index(span) - 1]
-    assert span.start_ns == pytest.approx(earlier.launcher.start_ns + 1500 * MS, abs=750 * MS)
+    assert span.start_ns == pytest.approx(earlier.launcher.start_ns + 1500 * MS, abs=50 * MS)
 
 
 def test_no_event_is_touched_while_a_graph_is_captured(run):
