@@ -23,6 +23,7 @@ class Kind(StrEnum):
     RESIDENT = "resident"
     BUSY_THREADS = "busy"
     STEP_COUNT = "count"  # how many steps the program had finished, recorded or not
+    BATCH = "batch"  # what an outermost module is being called with
 
 
 SPAN_KINDS = tuple(Kind)[: tuple(Kind).index(Kind.MARK)]

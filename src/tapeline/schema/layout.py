@@ -145,6 +145,7 @@ class LabelKind(IntEnum):
     UNIT = 14
     TURN = 15
     LIBRARY = 16
+    BATCH = 17
     RUNTIME = 32
     KERNEL = 33
     MEMCPY = 34
