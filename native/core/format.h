@@ -218,6 +218,7 @@ enum class LabelKind : uint32_t {
   kUnit,         // a span that lasts as long as a unit of work; `link` is the unit's number
   kTurn,         // a span in which its thread works for the unit that `link` names
   kLibrary,      // the native code that a sample found its thread in
+  kBatch,        // what an outermost module is called with; the value is the number of items
 };
 
 // kRuntime is Python's standard library and torch.
@@ -263,7 +264,7 @@ struct OpenSpanRecord {
 };
 static_assert(sizeof(OpenSpanRecord) == 128);
 
-// A mark, a counter's value or the end of a step, as its label says.
+// A mark, a counter's value, a batch or the end of a step, as its label says.
 struct PointRecord {
   Tick tick;
   double value;

@@ -285,9 +285,27 @@ PyObject* counter(PyObject*, PyObject* args, PyObject* keywords) {
   return PyObject_CallOneArg(on_bad_counter, name);
 }
 
-PyObject* step(PyObject*, PyObject*) {
+PyObject* step(PyObject*, PyObject* items) {
   static PyObject* const name = PyUnicode_FromString("step");
-  return add_point(LabelKind::kStep, name, nullptr, 0);
+  const double number = PyFloat_AsDouble(items);
+  return PyErr_Occurred() ? nullptr : add_point(LabelKind::kStep, name, nullptr, number);
+}
+
+PyObject* batch(PyObject*, PyObject* args) {
+  const char *name, *shapes, *dtypes;
+  double items;
+  if (!PyArg_ParseTuple(args, "sssd", &name, &shapes, &dtypes, &items)) return nullptr;
+  if (Lane* lane = records_here() ? current_lane() : nullptr) {
+    contained(*lane, [&] {
+      using Text = std::string_view;
+      const uint64_t key = key_of(Key::kBatch, Text(name), Text(shapes), Text(dtypes));
+      const Id stack = place(*lane, cpython::current_frame(), Event::kPoint).stack;
+      const Id known = lane->find(key);
+      lane->point(known ? known : lane->define_label(key, LabelKind::kBatch, name, shapes, dtypes),
+                  stack, items);
+    });
+  }
+  Py_RETURN_NONE;
 }
 
 PyObject* count_steps(PyObject*, PyObject* args) {
@@ -330,7 +348,8 @@ PyMethodDef functions[] = {
      "mark(name, **args)\n--\n\nRecord a moment."},
     {"counter", as_method(counter), METH_VARARGS | METH_KEYWORDS,
      "counter(name, value)\n--\n\nRecord a number."},
-    {"step", step, METH_NOARGS, "step()\n--\n\nEnd the current step and begin the next."},
+    {"step", step, METH_O, nullptr},
+    {"batch", batch, METH_VARARGS, nullptr},
     {"count_steps", count_steps, METH_VARARGS, nullptr},
     {"is_recording", recording_is_on, METH_NOARGS,
      "is_recording()\n--\n\nWhether this process is being recorded."},

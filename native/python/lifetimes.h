@@ -49,6 +49,7 @@ enum class Key : uint64_t {
   kCallLabel,
   kCallStack,
   kRole,
+  kBatch,
 };
 
 template <class... Parts>

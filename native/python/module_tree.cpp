@@ -171,6 +171,17 @@ bool is_scripted(PyObject* module) {
          own_attribute(module, "_c");
 }
 
+bool training_of(PyObject* module) {
+  if (!is_scripted(module)) return own_attribute(module, "training") == Py_True;
+  // A frozen script has no such attribute.
+  PyObject* scripted = own_attribute(behind_trace(module), "_c");
+  const Owned has(PyObject_CallMethod(scripted, "hasattr", "s", "training"));
+  const Owned training(
+      has.get() == Py_True ? PyObject_CallMethod(scripted, "getattr", "s", "training") : nullptr);
+  PyErr_Clear();
+  return training.get() == Py_True;
+}
+
 bool has_own_parameters(PyObject* module) {
   PyObject* parameters = own_attribute(module, "_parameters");
   return !parameters || !PyDict_Check(parameters) || PyDict_GET_SIZE(parameters);

@@ -15,6 +15,7 @@ PyObject* unwrapped(PyObject* module);
 std::string class_of(PyObject* module);
 
 bool is_scripted(PyObject* module);
+bool training_of(PyObject* module);
 bool has_own_parameters(PyObject* module);
 
 struct Member {

@@ -20,6 +20,12 @@ using Owned = std::unique_ptr<PyObject, Decref>;
 std::string utf8(int kind, const void* data, size_t length);
 std::string utf8(PyObject* text);
 
+// Empty for anything but plain ASCII. Needs no GIL, while the object lives.
+inline std::string_view ascii_of(PyObject* text) {
+  if (!text || !PyUnicode_Check(text) || !PyUnicode_IS_COMPACT_ASCII(text)) return "";
+  return {static_cast<char*>(PyUnicode_DATA(text)), size_t(PyUnicode_GET_LENGTH(text))};
+}
+
 // A borrowed entry of the object's own __dict__, or null.
 PyObject* own_attribute(PyObject* object, const char* name);
 

@@ -5,6 +5,7 @@
 #include <set>
 #include <vector>
 
+#include "python/batches.h"
 #include "python/codes.h"
 #include "python/lifetimes.h"
 #include "python/objects.h"
@@ -14,7 +15,7 @@ namespace {
 
 using cpython::Frame;
 
-constexpr int kSelf = 0, kKwargs = 2;  // locals of Module.__call__
+constexpr int kSelf = 0, kArgs = 1, kKwargs = 2;  // locals of Module.__call__
 
 const Frame* next_real(const Frame* frame) {
   while (frame && cpython::is_placeholder(*frame)) frame = frame->previous;
@@ -146,9 +147,7 @@ uint64_t key_with_methods(const Lane& lane, uint64_t key, const Frame* frame) {
 }
 
 std::string_view function_of(const Frame* frame) {
-  PyObject* name = frame ? cpython::code_of(*frame)->co_name : nullptr;
-  if (!name || !PyUnicode_IS_COMPACT_ASCII(name)) return "";
-  return {static_cast<char*>(PyUnicode_DATA(name)), size_t(PyUnicode_GET_LENGTH(name))};
+  return ascii_of(frame ? cpython::code_of(*frame)->co_name : nullptr);
 }
 
 bool enters_context(const Frame* frame) {
@@ -192,7 +191,13 @@ Placement place(Lane& lane, const Frame* innermost, Event event) {
   if (outermost_call && event == Event::kOperator) {
     PyObject* kwargs = cpython::local_of(*outermost_call, kKwargs);
     const uint64_t call = kwargs ? cpython::identity_of_new_dict(kwargs, lane.model_call) : 0;
-    if (std::exchange(lane.model_call, call) != call) placement.flags = kStartsModelCall;
+    if (std::exchange(lane.model_call, call) != call) {
+      placement.flags = kStartsModelCall;
+      if (kwargs) {
+        note_batch(lane, placement.stack, cpython::local_of(*outermost_call, kSelf),
+                   cpython::local_of(*outermost_call, kArgs), kwargs);
+      }
+    }
   }
   return placement;
 }

@@ -1,5 +1,6 @@
 #include "python/torch_host.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "core/recorder.h"
@@ -17,6 +18,7 @@ namespace {
 const Shim* shim = nullptr;
 PyObject* tensor_impl_getter = nullptr;  // the descriptor of Tensor._cdata
 bool records_memory = false;
+std::atomic<bool> is_attached{false};
 
 [[gnu::cold]] Id define_label(Lane& lane, const TorchEvent& event) {
   const Description text = shim->describe(event.token);
@@ -196,6 +198,7 @@ PyObject* attach_torch(PyObject*, PyObject* args) {
   }
   if (!tensor_impl_getter) tensor_impl_getter = Py_NewRef(getter);
   records_memory = memory;
+  is_attached = true;
   shim->attach(&kHost, shapes, memory);
   poll_for_frees = memory ? shim->poll : nullptr;
   Py_RETURN_NONE;
@@ -203,7 +206,7 @@ PyObject* attach_torch(PyObject*, PyObject* args) {
 
 PyObject* detach_torch(PyObject*, PyObject*) {
   poll_for_frees = nullptr;
-  records_memory = false;
+  records_memory = is_attached = false;
   if (shim) shim->detach();
   Py_RETURN_NONE;
 }
@@ -230,6 +233,25 @@ bool load_shim(const char* path) {
 }
 
 const Shim* loaded_shim() { return shim; }
+
+bool is_shim_attached() { return is_attached; }
+
+const void* tensor_in(PyObject* object) {
+  const PyTypeObject* type = Py_TYPE(object);
+  while (type && type != PyDescr_TYPE(tensor_impl_getter)) type = type->tp_base;
+  if (!type) return nullptr;
+  // Which word of the object points to it depends on torch's version, so the first tensor tells.
+  static std::atomic<size_t> known_word{0};
+  const auto* words = reinterpret_cast<const void* const*>(object);
+  if (const size_t word = known_word.load(std::memory_order_relaxed)) return words[word];
+  const BorrowedGil gil;
+  const void* impl = gil ? impl_of(object) : nullptr;
+  const auto* end = words + type->tp_basicsize / sizeof *words;
+  if (const auto* found = std::find(words, end, impl); impl && found != end) {
+    known_word = found - words;
+  }
+  return impl;
+}
 
 PyMethodDef torch_host_functions[] = {
     {"know_modules", know_modules, METH_VARARGS, nullptr},

@@ -14,6 +14,15 @@ struct Description {
   std::string_view name, shapes, dtypes, args;
 };
 
+struct TensorOutline {
+  uint64_t key;  // equal for tensors with equal description; 0 if there is to be none
+  int64_t first_size;
+  uint32_t rank;
+  int dtype;
+  bool is_floating;
+  bool has_sizes;  // a nested tensor has none
+};
+
 struct ScriptFrame {
   std::string_view file, function;
   int line;
@@ -86,6 +95,8 @@ struct Shim {
   void (*attach)(const Host*, bool shapes, bool memory);
   void (*detach)();
   Description (*describe)(const void* token);
+  TensorOutline (*outline_tensor)(const void* tensor_impl);
+  Description (*describe_tensor)(const void* tensor_impl);
   ScriptPosition (*script_position)();
   // For threads with no Python. The tokens are those of events that are beginning.
   bool (*is_in_parallel_region)();

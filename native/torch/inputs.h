@@ -35,8 +35,11 @@ template <class Sink>
 // Nested tensors and those with symbolic sizes throw, or call into Python, when asked for sizes.
 // The stored sizes can be read without a virtual call, but only by a subclass.
 struct StoredSizes : c10::TensorImpl {
+  static bool exist(const c10::TensorImpl& tensor) {
+    return !tensor.has_symbolic_sizes_strides() && !tensor.is_nested();
+  }
   static c10::IntArrayRef of(const c10::TensorImpl& tensor) {
-    if (tensor.has_symbolic_sizes_strides() || tensor.is_nested()) return {};
+    if (!exist(tensor)) return {};
     return (tensor.*&StoredSizes::sizes_and_strides_).sizes_arrayref();
   }
   static bool defined(const c10::TensorImpl& tensor) {

@@ -81,6 +81,25 @@ Description describe(const void* token) {
   return {function.name(), InputJson::close(inputs.shapes), InputJson::close(inputs.dtypes), args};
 }
 
+TensorOutline outline_tensor(const void* tensor_impl) {
+  const auto& tensor = *static_cast<const c10::TensorImpl*>(tensor_impl);
+  if (!StoredSizes::defined(tensor) || !StoredSizes::exist(tensor)) return {};
+  InputKey description{0};
+  if (with_shapes.load(std::memory_order_relaxed)) description.tensor(tensor);
+  const c10::IntArrayRef sizes = StoredSizes::of(tensor);
+  const c10::ScalarType dtype = dtype_of(tensor);
+  return {
+      description.key,         sizes.empty() ? 0 : sizes[0], static_cast<uint32_t>(sizes.size()),
+      static_cast<int>(dtype), c10::isFloatingType(dtype),   true};
+}
+
+Description describe_tensor(const void* tensor_impl) {
+  thread_local InputJson json;
+  json = {};
+  json.tensor(*static_cast<const c10::TensorImpl*>(tensor_impl));
+  return {{}, InputJson::close(json.shapes), InputJson::close(json.dtypes), {}};
+}
+
 TorchEvent event_of(const RecordFunction& function, std::string_view name) {
   TorchEvent event{0, &function, kind_of(function), 0, 0, false};
   event.key = mix(static_cast<uint64_t>(event.kind), name);
@@ -245,6 +264,8 @@ extern "C" __attribute__((visibility("default")))
 const Shim tapeline_shim = {attach,
                             detach,
                             describe,
+                            outline_tensor,
+                            describe_tensor,
                             script_position,
                             at::in_parallel_region,
                             note_script_caller,

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import numbers
 import sys
 import traceback
 from collections.abc import AsyncGenerator, Callable, Generator
@@ -21,10 +22,21 @@ def install() -> None:
     imports.when_imported("torch._dynamo", _hide_from_compiler)
 
 
-def step() -> None:
-    """End the current step and begin the next."""
-    _native.step()
+def step(*, items: float | None = None) -> None:
+    """End the current step and begin the next. `items` is how much work the step has done."""
+    _native.step(0 if items is None or not _native.is_recording() else _count_of(items))
     session.note_declared_step()
+
+
+def _count_of(items: Any) -> float:
+    # No tensor is a Real. Reading one would run an operator, and wait for its device.
+    with contextlib.suppress(Exception):
+        if isinstance(items, numbers.Real) and 0 <= (count := float(items)) < float("inf"):
+            return count
+    _on_bad_number(
+        "step(items=...) takes a finite number that is not negative. For a tensor, pass its item()."
+    )
+    return 0
 
 
 def _decorate(function: Any, name: str, args: dict[str, object] | None = None) -> Any:
@@ -94,7 +106,10 @@ def _on_unmatched_pop() -> None:
 
 
 def _on_bad_counter(name: str) -> None:
-    message = f"The counter {name} takes a number, or a tensor with one element."
+    _on_bad_number(f"The counter {name} takes a number, or a tensor with one element.")
+
+
+def _on_bad_number(message: str) -> None:
     if not session.was_started_by_program():
         return notes.report(HealthCode.BAD_COUNTER, message)
     raise ArgumentError(message)

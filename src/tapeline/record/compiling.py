@@ -17,6 +17,21 @@ def compiler_test(torch: ModuleType) -> Callable[[], bool]:
     return next(found, lambda: False)
 
 
+def bypass(torch: ModuleType) -> Callable[..., Any]:
+    """Makes calls that the compiler does not take up, as it does all those around compiled code."""
+    set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+
+    def uncompiled(function: Callable[..., Any], *args: object) -> Any:
+        compiler = set_compiler(None)
+        try:
+            return function(*args)
+        finally:
+            set_compiler(compiler)
+
+    hide(uncompiled)
+    return uncompiled
+
+
 def has_compiled() -> bool:
     """Whether torch.compile has traced anything, or may have."""
     compiler = sys.modules.get("torch._dynamo.convert_frame")

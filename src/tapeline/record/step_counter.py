@@ -12,16 +12,11 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from tapeline import _native
-from tapeline.record import compiling, imports, notes
+from tapeline.record import compiling, imports, model_calls, notes
 from tapeline.record.optimizers import Seats, has_optimizer
-from tapeline.record.patches import Patches
 from tapeline.schema.steps import MOST_REMEMBERED, Loops, Rounds, Sign, leading_model
 
 _NO_SIGN_COUNTS = max(Sign) + 1
-
-
-class _Thread(threading.local):
-    is_in_model = False
 
 
 class StepCounter:
@@ -31,9 +26,8 @@ class StepCounter:
         """`on_count` gets the number of finished steps. Only `chosen` steps need model calls."""
         self._on_count, self._chosen = on_count, chosen
         self._is_installed = False
-        self._patches = Patches()
+        self._models = model_calls.Watcher(self._begin_model_call)
         self._optimizer_hook: Any = None
-        self._thread = _Thread()
         self.start_over()
 
     def start_over(self) -> None:
@@ -53,7 +47,7 @@ class StepCounter:
     def remove(self) -> None:
         self._is_installed = False
         imports.cancel("torch", self._attach)
-        self._patches.undo()
+        model_calls.unwatch(self._models)
         if self._optimizer_hook:
             self._optimizer_hook.remove()
 
@@ -68,7 +62,7 @@ class StepCounter:
             self._by, self.finished = _NO_SIGN_COUNTS if notes.fact("worker") else sign, 0
             # What was compiled with the wrapper in place would be compiled again without it.
             if self._by > Sign.MODEL_CALLS and not compiling.has_compiled():
-                self._patches.undo()
+                model_calls.unwatch(self._models)
         return sign == self._by
 
     def _reach(self, sign: Sign, count: float) -> None:
@@ -76,44 +70,28 @@ class StepCounter:
         self._on_count(sign, count)
 
     def _attach(self, torch: ModuleType) -> None:
-        is_compiling = compiling.compiler_test(torch)
-        set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
-
-        def safely(note: Callable[..., None], *args: object) -> None:
-            # Around compiled code, the compiler would take up each function that this calls.
-            compiler = set_compiler(None)
-            try:
-                with self._lock, notes.contained("count a step"):
-                    note(*args)
-            finally:
-                set_compiler(compiler)
+        is_compiling, uncompiled = compiling.compiler_test(torch), compiling.bypass(torch)
 
         def after_step(optimizer: object, *_: object) -> None:
             if not is_compiling():
-                safely(self._note_optimizer_step, optimizer, sys._getframe(1))
+                uncompiled(self._safely, self._note_optimizer_step, optimizer, sys._getframe(1))
 
-        # Hooks on modules would be pickled with them, and global ones make torch.compile warn.
-        def counting(call: Callable[..., Any]) -> Callable[..., Any]:
-            def wrapper(module: object, /, *args: Any, **keywords: Any) -> Any:
-                if is_compiling() or self._by > Sign.MODEL_CALLS or self._thread.is_in_model:
-                    return call(module, *args, **keywords)
-                safely(self._note_model_call, torch, module)
-                self._thread.is_in_model, start_ns = True, time.perf_counter_ns()
-                try:
-                    return call(module, *args, **keywords)
-                finally:
-                    self._thread.is_in_model = False
-                    safely(self._note_busy, module, time.perf_counter_ns() - start_ns)
-
-            compiling.hide(wrapper)
-            return wrapper
-
-        compiling.hide(safely)
         compiling.hide(after_step)
         optimizers = sys.modules[torch.optim.Optimizer.__module__]
         self._optimizer_hook = optimizers.register_optimizer_step_post_hook(after_step)
         if self._chosen and self._by <= Sign.MODEL_CALLS:
-            self._patches.wrap(torch.nn.Module, "_call_impl", counting)
+            model_calls.watch(torch, self._models)
+
+    def _safely(self, note: Callable[..., None], *args: object) -> None:
+        with self._lock, notes.contained("count a step"):
+            note(*args)
+
+    def _begin_model_call(self, call: model_calls.Call) -> model_calls.Ending | None:
+        if self._by > Sign.MODEL_CALLS:
+            return None
+        self._safely(self._note_model_call, sys.modules["torch"], module := call.module)
+        start_ns = time.perf_counter_ns()
+        return lambda: self._safely(self._note_busy, module, time.perf_counter_ns() - start_ns)
 
     def _note_optimizer_step(self, optimizer: object, stepping: FrameType) -> None:
         # An optimizer that wraps another, or calls its base class's step, counts once.

@@ -4,21 +4,21 @@ They go into the tape like any other span, so every limit and switch of a record
 """
 
 import sys
-import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from tapeline import _native
-from tapeline.record import compiling
+from tapeline.record import compiling, model_calls
 from tapeline.record.patches import Patches
 from tapeline.schema.layout import BACKWARD_SPAN, FORWARD_SPAN
 
 _Function = Callable[..., Any]
 
 
-class _Thread(threading.local):
-    is_in_model = False
+def _time_model(_: model_calls.Call) -> model_calls.Ending:
+    span = _native.internal_span(FORWARD_SPAN).__enter__()
+    return lambda: span.__exit__(None, None, None)
 
 
 class PhaseSpans:
@@ -27,14 +27,14 @@ class PhaseSpans:
     can_pause = True
 
     def __init__(self, torch: ModuleType, names_layers: bool) -> None:
-        self._names_layers = names_layers
         self._is_compiling = compiling.compiler_test(torch)
         self._is_on = True  # a wrapper stays in place if another has wrapped it since
-        self._thread = _Thread()
         self._ranges: dict[int, _native.Span] = {}
         self._patches = Patches()
 
-        self._wrap(torch.nn.Module, "_call_impl", self._timing_models)
+        naming = _native.name_running_modules if names_layers else None
+        self._models = model_calls.Watcher(_time_model, naming)
+        model_calls.watch(torch, self._models)
         has_engine = hasattr(torch.autograd, "_engine_run_backward")  # since torch 2.3
         backward = "_engine_run_backward" if has_engine else "backward"
         self._wrap(torch.autograd, backward, self._timing_backward)
@@ -47,6 +47,7 @@ class PhaseSpans:
 
     def finish(self) -> None:
         self._is_on = False
+        model_calls.unwatch(self._models)
         self._patches.undo()
 
     def _wrap(self, owner: object, name: str, wrap: Callable[[_Function], _Function]) -> None:
@@ -54,25 +55,6 @@ class PhaseSpans:
         compiling.hide(getattr(owner, name))
 
     # Each wrapper asks about the compiler first, so that it traces nothing else of tapeline's.
-
-    def _timing_models(self, call: _Function) -> _Function:
-        is_compiling = self._is_compiling
-
-        def wrapper(module: object, /, *args: Any, **keywords: Any) -> Any:
-            if is_compiling() or not self._is_on:
-                return call(module, *args, **keywords)
-            if self._thread.is_in_model:
-                if self._names_layers:
-                    _native.name_running_modules()
-                return call(module, *args, **keywords)
-            try:
-                self._thread.is_in_model = True
-                with _native.internal_span(FORWARD_SPAN):
-                    return call(module, *args, **keywords)
-            finally:
-                self._thread.is_in_model = False
-
-        return wrapper
 
     def _timing_backward(self, run: _Function) -> _Function:
         is_compiling = self._is_compiling

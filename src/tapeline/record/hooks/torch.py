@@ -6,7 +6,8 @@ from types import ModuleType
 
 from tapeline import _native
 from tapeline.errors import RecordingError
-from tapeline.record import imports, notes, sources
+from tapeline.record import imports, model_calls, notes, sources
+from tapeline.record.batches import batch_notes
 from tapeline.record.config import Config, engine_of
 from tapeline.record.engines import Attachment
 from tapeline.record.engines.kineto import KinetoEngine
@@ -32,6 +33,7 @@ class TorchHooks:
         self._file = ""
         self._engine = engine_of(config)
         self._attachment: Attachment | None = None
+        self._batches: model_calls.Watcher | None = None
         self._why_no_operators = ""  # once known, a resume does not try again
         self._gpu = GpuHooks(config, self._patches)
         self._nvtx = NvtxHooks(config, self._patches)
@@ -76,6 +78,8 @@ class TorchHooks:
         self._nvtx.remove()
         _native.detach_torch()
         self._patches.undo()
+        if self._batches:
+            model_calls.unwatch(self._batches)
         if self._attachment:
             self._attachment.finish()
 
@@ -86,6 +90,8 @@ class TorchHooks:
         if not self._why_no_operators:
             try:
                 self._attachment = self._start_engine(torch)
+                if not self._engine.uses_shim:
+                    self._note_batches(torch)
                 return
             except (RecordingError, OSError) as error:
                 remedy = f" {_BY_KINETO}" * self._engine.is_a_preference
@@ -97,7 +103,12 @@ class TorchHooks:
             names_layers = bool(_native.KNOWS_FRAMES and self._config.stacks)
             if names_layers:
                 know_modules(torch)
+            self._note_batches(torch)  # first, so that a batch comes before its call's span
             self._attachment = PhaseSpans(torch, names_layers)
+
+    def _note_batches(self, torch: ModuleType) -> None:
+        self._batches = batch_notes(torch, self._config.shapes)
+        model_calls.watch(torch, self._batches)
 
     def _start_engine(self, torch: ModuleType) -> Attachment:
         if self._engine.uses_shim:

@@ -152,8 +152,12 @@ def counter(name: str, value: Any) -> None:
     _point(LabelKind.COUNTER, name, {}, number)
 
 
-def step() -> None:
-    _point(LabelKind.STEP, "step", {}, 0)
+def step(items: float, /) -> None:
+    _point(LabelKind.STEP, "step", {}, items)
+
+
+def batch(name: str, shapes: str, dtypes: str, items: float, /) -> None:
+    _point(LabelKind.BATCH, name, {}, items, shapes, dtypes)
 
 
 def count_steps(name: str, finished: float, /) -> None:
@@ -199,7 +203,12 @@ def _tape_with_lane() -> PortableTape | None:
 
 
 def _label(
-    tape: PortableTape, kind: LabelKind, name: str, args: dict[str, object]
+    tape: PortableTape,
+    kind: LabelKind,
+    name: str,
+    args: dict[str, object],
+    shapes: str = "",
+    dtypes: str = "",
 ) -> Callable[[], int]:
     text = state.encode_args(args) if args else ""
     if max(len(name), len(text)) > _LONGEST_TEXT:
@@ -210,7 +219,7 @@ def _label(
             "Long names were cut, and long arguments left out.",
         )
         name, text = name[:_LONGEST_TEXT], text if len(text) <= _LONGEST_TEXT else ""
-    return functools.partial(tape.define, NoteKind.LABEL, (kind,), name, "", "", text)
+    return functools.partial(tape.define, NoteKind.LABEL, (kind,), name, shapes, dtypes, text)
 
 
 def _stack(tape: PortableTape) -> int:
@@ -292,9 +301,17 @@ def _end(entry: _Entry) -> None:
     entry.tape.append(ChunkKind.SPANS, entry.lane, _SPAN.pack(*record))
 
 
-def _point(kind: LabelKind, name: str, args: dict[str, object], value: float) -> None:
+def _point(
+    kind: LabelKind,
+    name: str,
+    args: dict[str, object],
+    value: float,
+    shapes: str = "",
+    dtypes: str = "",
+) -> None:
     if tape := _tape_with_lane():
-        record = _POINT.pack(now(), value, _label(tape, kind, name, args)(), _stack(tape))
+        label = _label(tape, kind, name, args, shapes, dtypes)
+        record = _POINT.pack(now(), value, label(), _stack(tape))
         tape.append(ChunkKind.POINTS, _thread.lane, record)
 
 
