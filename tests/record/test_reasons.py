@@ -18,19 +18,39 @@ import time
 import zlib
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 from mounts import remote
-from reason_support import UNKNOWN, core_use_in, samples_in
-from support import MS, TAPELINE, codes, column, execute
+from support import MS, TAPELINE, codes, column, execute, rows
 
 import tapeline
+from tapeline.analysis.scope import scopes
+from tapeline.analysis.time.cores import core_use
+from tapeline.events import NONE
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a sampler")
 
 ENOUGH_SAMPLES = 40
 HEAVIEST_NS = 50 * MS  # when the sampler is held up, its next sample stands for all that time
+
+
+class Sample(NamedTuple):
+    tid: int
+    reason: str | None
+    library: str | None
+    weight_ns: int
+
+
+def samples_in(tape, function=""):
+    """Those that have the function on their stack."""
+    query = f"select {', '.join(Sample._fields)}, stack from samples"
+    return [
+        Sample(*row)
+        for *row, stack in rows(tapeline.load(tape), query)
+        if not function or any(frame.startswith(f"{function} (") for frame in stack)
+    ]
 
 
 def found_in(work, within=None):
@@ -45,9 +65,8 @@ def found_in(work, within=None):
             deadline = time.monotonic() + 0.4
             while time.monotonic() < deadline:
                 work()
-        for one in samples_in("run.tape"):
-            is_own = one.tid == threading.get_native_id() and function in one.functions
-            if is_own and one.reason != "starved":
+        for one in samples_in("run.tape", function):
+            if one.tid == threading.get_native_id() and one.reason != "starved":
                 times[one.reason, one.library] += min(one.weight_ns, HEAVIEST_NS)
                 samples += 1
     return times
@@ -195,13 +214,13 @@ def test_pipes_and_unix_sockets_are_not_the_network(pipe):
 
 @pytest.mark.parametrize("wait", [by_select, by_poll, by_epoll])
 def test_a_wait_on_things_of_two_kinds_has_no_reason(wait, connection, pipe):
-    assert main_reason(lambda: wait(connection, pipe)) == ("unknown", None)
+    assert main_reason(lambda: wait(connection, pipe)) == (None, None)
 
 
 def test_an_event_loop_that_sleeps_is_not_said_to_wait_for_its_socket():
     assert main_reason(
         lambda: asyncio.run(asyncio.sleep(0.03)), selectors.EpollSelector.select
-    ) == ("unknown", None)
+    ) == (None, None)
 
 
 def test_a_child_process():
@@ -324,7 +343,7 @@ def test_only_the_name_of_a_standard_module_is_copied_from_a_builtin(monkeypatch
     monkeypatch.setattr(zlib.compress, "__module__", "private")
     data = VALUES.tobytes()
     found = found_in(lambda: zlib.compress(data))
-    assert found.most_common(1)[0][0] == ("unknown", None)
+    assert found.most_common(1)[0][0] == (None, None)
     assert "private" not in {library for _, library in found}
 
 
@@ -347,7 +366,16 @@ def test_the_backward_pass_is_the_autograd_engine(torch):
     loss = torch.ones(1, requires_grad=True)
     for _ in range(2000):
         loss = loss + 1
-    assert main_reason(lambda: loss.backward(retain_graph=True)) == ("autograd", "torch")
+    found = found_in(lambda: loss.backward(retain_graph=True))
+    assert {reason for reason, _ in found.most_common(2)} == {
+        ("autograd", "torch"),
+        ("operator", "torch"),
+    }
+
+
+def test_a_product_is_an_operator(torch):
+    matrix = torch.ones(300, 300)
+    assert main_reason(lambda: matrix @ matrix) == ("operator", "torch")
 
 
 # No core
@@ -386,15 +414,15 @@ def test_busy_neighbours_starve_a_thread(script):
     """
     with neighbours_on(core, 3):
         queued_ns = int(execute(sys.executable, script(program)).stdout)
-    samples = [one for one in samples_in("run.tape") if "compute" in one.functions]
+    samples = samples_in("run.tape", "compute")
     assert starved_ns(samples) > sum(one.weight_ns for one in samples) / 3
     assert starved_ns(samples) == pytest.approx(queued_ns, rel=0.4)
-    assert sum(one.queued_ns for one in samples) == pytest.approx(queued_ns, rel=0.4)
-    assert all(one.queued_ns <= one.weight_ns for one in samples)
 
-    use = core_use_in("run.tape")
-    assert set(use["cores"]) == {1}
-    assert use["busy_us"].sum() > 2 * use["own_us"].sum() > 0
+    run = tapeline.load("run.tape")._run
+    use = core_use(run, scopes(run)[0])
+    assert use.cores == 1
+    assert use.starved_ns - use.stolen_ns == pytest.approx(queued_ns, rel=0.4)
+    assert use.neighbours_ns > 0.6 * queued_ns > 3 * use.own_ns
 
 
 def starved_ns(samples):
@@ -426,8 +454,7 @@ def test_a_thread_that_was_woken_long_before_it_got_a_core_did_not_sleep_meanwhi
     Path("schedstat").write_text(f"1 {0:012} 1")
     setup = "mount --bind schedstat /proc/$$/task/$$/schedstat"
     with_own_mounts(setup, sys.executable, script(program))
-    samples = [one for one in samples_in("run.tape") if "nap" in one.functions]
-    assert starved_ns(samples) > 20 * 60 * MS / 3
+    assert starved_ns(samples_in("run.tape", "nap")) > 20 * 60 * MS / 3
 
 
 CGROUPS = {
@@ -466,10 +493,11 @@ def test_throttling_and_steal_are_kept(version, script):
     )
     Path("stat").write_text(cores.format(100, 10, 1))
     program = f"""
-        import os, sys, time
+        import os, time
         import tapeline
-        sys.path.insert(0, {str(Path(__file__).parents[1])!r})
-        from reason_support import core_use_in
+
+        def readings():
+            return len(tapeline.load("run.tape")._events.core_readings)
 
         def overwrite(path, text):
             with open(path, "r+") as file:
@@ -477,13 +505,13 @@ def test_throttling_and_steal_are_kept(version, script):
 
         os.sched_setaffinity(0, {{{core}}})
         with tapeline.profile("run.tape"):
-            while not len(core_use_in("run.tape")):
+            while not readings():
                 time.sleep(0.05)
             overwrite("groups/{stat}", {throttled.format(350_000)!r})
             overwrite("stat", {cores.format(140, 13, 9)!r})
             # One record may be under way, with figures from before.
-            wanted = len(core_use_in("run.tape")) + 2
-            while len(core_use_in("run.tape")) < wanted:
+            wanted = readings() + 2
+            while readings() < wanted:
                 time.sleep(0.05)
     """
     setup = (
@@ -491,10 +519,10 @@ def test_throttling_and_steal_are_kept(version, script):
         "mount --bind membership /proc/$$/cgroup; export OPENBLAS_NUM_THREADS=1"
     )
     with_own_mounts(setup, sys.executable, script(program))
-    use = core_use_in("run.tape")
-    assert set(use["quota_millicores"]) == {1500}
-    sums = [use[name].sum() for name in ("throttled_us", "busy_us", "stolen_us")]
-    assert sums == [250_000, 400_000, 30_000]
+    use = tapeline.load("run.tape")._events.core_readings
+    assert set(use.quota_millicores) == {1500}
+    sums = [ns.sum() for ns in (use.throttled_ns, use.busy_ns, use.stolen_ns)]
+    assert sums == [250 * MS, 400 * MS, 30 * MS]
 
 
 # The program, and readers
@@ -510,11 +538,10 @@ def test_without_proc_nothing_is_claimed(script):
         nap()
     """
     with_own_mounts("mount -t tmpfs none /proc", TAPELINE, "run", "-q", "-o", "x", script(program))
-    samples = [one for one in samples_in("x") if "nap" in one.functions]
-    assert {(one.reason, one.queued_ns) for one in samples} - {("python", None)} == {
-        ("unknown", None)
-    }
-    assert set(core_use_in("x")["busy_us"]) == {UNKNOWN}
+    assert {one.reason for one in samples_in("x", "nap")} - {"python"} == {None}
+    run = tapeline.load("x")._run
+    assert core_use(run, scopes(run)[0]) is None
+    assert set(run.events.core_readings.busy_ns) == {NONE}
 
 
 def test_the_programs_descriptors_are_left_alone(script):
@@ -542,10 +569,11 @@ def test_the_programs_descriptors_are_left_alone(script):
 
 
 def test_readers_show_neither_core_use_nor_libraries_as_events():
+    def has_both(events):
+        return len(events.core_readings) and events.samples.library.any()
+
     with tapeline.profile("run.tape") as recording:
-        while not len(core_use_in("run.tape")) or not any(
-            one.library for one in samples_in("run.tape")
-        ):
+        while not has_both(tapeline.load("run.tape")._events):
             np.sin(np.tile(VALUES, 10))
     trace = recording.trace
     assert column(trace, "select name from counters") == []

@@ -285,6 +285,27 @@ class Samples(Columns):
     running: Flags
     stack: Int32s
     reason: Uint8s  # a SampleReason
+    library: Int32s  # the label that names the native library that it was in; 0 for none
+    queued_ns: Int64s  # the part of its weight for which it was ready to run and had no core
+    knows_queued: Flags
+
+
+@dataclass
+class CoreReadings(Columns):
+    """Who had a process's cores, from one reading to the next. By process, then time.
+
+    Amounts of time are sums over threads or cores. What is unknown is NONE.
+    """
+
+    process: Int32s
+    end_ns: Int64s
+    dur_ns: Int64s
+    cores: Int32s
+    own_ns: Int64s  # used by this process
+    busy_ns: Int64s  # by any process, or by the kernel
+    stolen_ns: Int64s  # by a hypervisor
+    throttled_ns: Int64s  # by the cgroup with the tightest quota
+    quota_millicores: Int64s
 
 
 @dataclass
@@ -380,6 +401,10 @@ class Events:
     @cached_property
     def samples(self) -> Samples:
         return Samples.of()
+
+    @cached_property
+    def core_readings(self) -> CoreReadings:
+        return CoreReadings.of()
 
     @cached_property
     def line_counts(self) -> LineCounts:

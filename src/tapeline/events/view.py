@@ -10,6 +10,7 @@ from tapeline.events import (
     AllocationOutcomes,
     Allocations,
     Column,
+    CoreReadings,
     Events,
     Flows,
     LineCounts,
@@ -74,6 +75,11 @@ class View(Events):
     def samples(self) -> Samples:
         samples = self._base.samples
         return samples.read_only(time_ns=self._by_thread(samples.time_ns, samples.thread))
+
+    @cached_property
+    def core_readings(self) -> CoreReadings:
+        readings = self._base.core_readings
+        return readings.read_only(end_ns=readings.end_ns + self._shifts[readings.process])
 
     @cached_property
     def line_counts(self) -> LineCounts:

@@ -107,13 +107,15 @@ def threads(rows: Sequence[ThreadTime], shown: slice) -> Table[ThreadTime]:
             Column("process", lambda row: f"{row.process} {row.process_name or ''}", is_text=True),
             Column("rank", lambda row: "" if row.rank is None else str(row.rank)),
             Column("thread", _thread_name, is_text=True),
-            Column("tid", lambda row: str(row.tid or "") * (not row.device), spare=2),
+            Column("tid", lambda row: str(row.tid or "") * (not row.device), spare=4),
             Column("device", lambda row: duration(row.device_ns)),
-            Column("in spans", _unless_stream),
+            Column("in spans", _unless_stream, spare=3),
             Column("operators", lambda row: duration(row.operator_ns or None)),
             Column("python", lambda row: duration(row.python_ns or None)),
-            Column("waiting", lambda row: duration(row.wait_ns or None), spare=1),
-            Column("spans", lambda row: f"{row.spans:,}", spare=3),
+            Column("waiting", lambda row: duration(row.wait_ns or None)),
+            Column("for", _waits, is_text=True, spare=1, keeps_start=True),
+            Column("no core", _notably_starved, spare=2),
+            Column("spans", lambda row: f"{row.spans:,}", spare=5),
         ],
     )
 
@@ -121,6 +123,19 @@ def threads(rows: Sequence[ThreadTime], shown: slice) -> Table[ThreadTime]:
 def _thread_name(row: ThreadTime) -> str:
     name = row.thread or f"{'stream' if row.device else 'thread'} {row.tid}"
     return name if not row.device or row.device in name else f"{row.device} {name}"
+
+
+def _waits(row: ThreadTime) -> str:
+    whole = row.wait_ns or 0
+    named = [(reason, ns) for reason, ns in row.waits_ns.items() if 10 * ns >= whole][:2]
+    return ", ".join(
+        reason if 20 * ns > 19 * whole else f"{reason} {share(ns, whole)}" for reason, ns in named
+    )
+
+
+def _notably_starved(row: ThreadTime) -> str:
+    at_work_ns = row.operator_ns + (row.python_ns or 0)
+    return duration(row.starved_ns) if 20 * (row.starved_ns or 0) > at_work_ns > 0 else ""
 
 
 def _unless_stream(row: ThreadTime) -> str:

@@ -12,6 +12,7 @@ from tapeline.errors import TraceError
 from tapeline.events import (
     AllocationOutcomes,
     Allocations,
+    CoreReadings,
     Events,
     Flows,
     Health,
@@ -127,6 +128,10 @@ class Tape(Events):
     @cached_property
     def samples(self) -> Samples:
         return Samples.drained([reader.read_samples(-EVER, EVER) for reader in self._readers])
+
+    @cached_property
+    def core_readings(self) -> CoreReadings:
+        return CoreReadings.drained([reader.read_core_readings() for reader in self._readers])
 
     @cached_property
     def line_counts(self) -> LineCounts:

@@ -34,7 +34,7 @@ def _record(layout: str) -> np.dtype[np.void]:
     return np.dtype([(name, "<" + code) for name, code in (f.split(":") for f in layout.split())])
 
 
-_SAMPLE = "tick:i8 weight_ns:i8 tid:u4 stack:u4 running:u1 reason:u1 unused:u2 cpu_us:u4"
+_SAMPLE = "tick:i8 weight_ns:i8 tid:u4 stack:u4 running:u1"
 RECORDS = {
     ChunkKind.OPEN_SPANS: _record(
         "start:i8 parent_start:i8 covered:i8 covered_since:i8 ended:i8 "
@@ -44,15 +44,21 @@ RECORDS = {
         "start:i8 parent_start:i8 duration:i8 flags_and_covered:u8 label:u4 stack:u4 link:u4"
     ),
     ChunkKind.POINTS: _record("tick:i8 value:f8 label:u4 stack:u4"),
-    ChunkKind.SAMPLES: _record(f"{_SAMPLE} queued_us:u4 library:u4"),
+    ChunkKind.SAMPLES: _record(
+        f"{_SAMPLE} reason:u1 knows_queued:u1 unused:u1 cpu_us:u4 queued_us:u4 library:u4"
+    ),
     ChunkKind.LINE_COUNTS: _record("hits:i8 ticks:i8 code:u4 line:u4"),
     ChunkKind.ALLOCATIONS: _record("tick:i8 address:i8 bytes:i8 span_start:i8 stack:u4"),
     ChunkKind.FREES: _record("tick:i8 address:i8"),
+    ChunkKind.CORE_USE: _record(
+        "tick:i8 interval_us:u4 cores:u4 own_us:u4 busy_us:u4 stolen_us:u4 throttled_us:u4 "
+        "quota_millicores:u4 unused:u4"
+    ),
     ChunkKind.WORK: _record(
         "start_ns:i8 duration_ns:i8 launcher_start:i8 launcher:u4 label:u4 stream:u4"
     ),
 }
-_RECORDS_OF_FORMAT_1 = RECORDS | {ChunkKind.SAMPLES: _record(_SAMPLE)}
+_RECORDS_OF_FORMAT_1 = RECORDS | {ChunkKind.SAMPLES: _record(f"{_SAMPLE} unused:V3 cpu_us:u4")}
 
 
 class Note(NamedTuple):

@@ -9,6 +9,7 @@ from tapeline.errors import TraceError
 from tapeline.events import (
     NONE,
     Column,
+    CoreReadings,
     Events,
     Frame,
     Health,
@@ -41,7 +42,10 @@ from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import (
     ChunkKind,
     FileState,
+    SampleReason,
 )
+
+_UNKNOWN = 2**32 - 1  # in a record of the use of cores
 
 
 class ProcessReader:
@@ -215,10 +219,45 @@ class ProcessReader:
                     cpu_ns=records["cpu_us"].astype(np.int64) * 1000,
                     running=records["running"] != 0,
                     stack=self.definitions.frames(records["stack"]),
-                    reason=records["reason"].copy(),
+                    **(self._reasons(records) if self.file.version > 1 else {}),
                 )
             )
         return Samples.drained(parts)
+
+    def _reasons(self, records: Column) -> dict[str, Any]:
+        knows_queued = records["knows_queued"] != 0
+        queued_ns = records["queued_us"].astype(np.int64) * 1000 * knows_queued
+        return {
+            "reason": records["reason"] * (records["reason"] <= max(SampleReason)),
+            "library": self.definitions.labels(records["library"]),
+            "queued_ns": np.minimum(queued_ns, records["weight_ns"].clip(0)),
+            "knows_queued": knows_queued,
+        }
+
+    def read_core_readings(self) -> CoreReadings:
+        def known(values: Column, scale: int = 1000) -> Column:
+            return np.where(values == _UNKNOWN, NONE, values.astype(np.int64) * scale)
+
+        parts = []
+        for lane in self.file.lanes(ChunkKind.CORE_USE):
+            records = self.file.records(ChunkKind.CORE_USE, lane)
+            parts.append(
+                CoreReadings.of(
+                    len(records),
+                    process=self.number,
+                    end_ns=self.clock.ns(records["tick"]),
+                    dur_ns=known(records["interval_us"]),
+                    cores=records["cores"].clip(max=2**20),
+                    own_ns=known(records["own_us"]),
+                    busy_ns=known(records["busy_us"]),
+                    stolen_ns=known(records["stolen_us"]),
+                    throttled_ns=known(records["throttled_us"]),
+                    quota_millicores=known(records["quota_millicores"], 1),
+                )
+            )
+        found = CoreReadings.drained(parts)
+        found = found.take((found.dur_ns > 0) & (found.own_ns != NONE))
+        return found.take(np.argsort(found.end_ns, kind="stable"))
 
     def _read_line_counts(self) -> Iterator[LineCounts]:
         codes = self.definitions.codes
