@@ -25,12 +25,23 @@ def flops(count: float | None, per: str = "") -> str:
     return "" if count is None else _scaled(count, 1000, units)
 
 
+def quantity(count: float | None) -> str:
+    if count is None:
+        return ""
+    return f"{count:,.0f}" if count >= 99.5 or count == round(count) else f"{count:.3g}"
+
+
 def share(part: float, whole: float) -> str:
     return f"{part / whole:.0%}" if whole else ""
 
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def unit_noun(kind: str) -> str:
+    """What one of a kind of units is called."""
+    return "step" if kind in ("train", "call") else kind
 
 
 def place(file: str | None, line: int | None) -> str:

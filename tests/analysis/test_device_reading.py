@@ -301,10 +301,13 @@ def test_the_summary_tells_that_the_device_sets_the_pace(mixed):
     summary = mixed.summary()
     (device,) = summary.data["devices"]
     assert (device["steps"], device["span_ns"], device["idle_ns"]) == (4, 4010 * US, 0)
-    assert summary.data["steps"]["mean_ns"] < MS
+    steps = summary.data["steps"]
+    assert steps["mean_ns"] == steps["median_ns"] == sum(steps["parts_ns"].values()) == 4010 * US
+    assert steps["parts_ns"]["device_lag"] > 3 * MS
     assert sum(summary.data["steps"]["device_parts_ns"].values()) == 4010 * US
     assert summary.data["lines"][0]["device_ns"] == 4 * MS
-    assert "the device needs 4.01 ms for a step" in str(summary)
+    assert "A step takes 4.01 ms" in str(summary)
+    assert "The device sets the pace" in str(summary)
     assert max(map(len, str(summary).split("\n"))) <= 80
 
 

@@ -19,30 +19,38 @@ def costing(each_ns):
     """Line 1 has an operator of 1,000 µs with 600 brief ones inside; line 2 one of 800 µs."""
     spans = [span(Label("op", "many"), 0, 1000 * US, stack=1)]
     spans += [span(Label("op", "brief"), n * US, n * US + 100, 0, stack=1) for n in range(600)]
-    spans += [span(Label("op", "one"), 1000 * US, 1800 * US, stack=2)]
+    spans += [span(Label("op", "one"), 1100 * US, 1900 * US, stack=2)]
     return made(
         spans,
         processes=[Process(0, pid=10, end_ns=2000 * US, event_costs_ns={"operator": each_ns})],
         frames=[Frame(0, "/train.py", "main", line, Origin.USER) for line in (1, 2)],
-    ).summary()
+    )
 
 
-def test_a_ranking_that_the_overhead_turns_round_gets_a_warning():
-    summary = costing(1000)
+def test_rankings_go_by_the_programs_own_time_and_the_tables_by_the_measured():
+    trace = costing(600)
+    lines = [(row["line"], row["self_ns"]) for row in trace.top("line").data]
+    assert lines == [(2, 800 * US), (1, 640 * US)]
+    operators = [(row["name"], row["self_ns"], row["total_ns"]) for row in trace.top().data]
+    assert operators[:2] == [("one", 800 * US, 800 * US), ("many", 580 * US, 640 * US)]
+    measured = trace.sql("select line, self_ns from lines order by line").fetchall()
+    assert measured == [(1, 1000 * US), (2, 800 * US)]
+
+    summary = trace.summary()
+    assert [row["line"] for row in summary.data["lines"]] == [2, 1]
     overhead = summary.data["overhead"]
-    assert (overhead["ns"], overhead["of_ns"]) == (602 * US, 2000 * US)
-    assert overhead["events"] == [{"event": "operator", "count": 602, "each_ns": 1000}]
-    assert [tuple(one.values()) for one in overhead["distortions"]] == [
-        ("lines", "train.py:1", 1000 * US, 601 * US, "train.py:2"),
-        ("operators", "many", 940 * US, 600 * US, "one"),
+    assert (overhead["ns"], overhead["of_ns"]) == (602 * 600, 2000 * US)
+    assert overhead["events"] == [{"event": "operator", "count": 602, "each_ns": 600}]
+    assert [(one["name"], one["ranks_below"]) for one in overhead["distortions"]] == [
+        ("train.py:1", "train.py:2"),
+        ("many", "one"),
     ]
     shown = " ".join(str(summary).split())
-    assert "Overhead about 602 µs, 30% of the run: 602 operators at 1.00 µs" in shown
-    assert "60% of train.py:1 is recording, and without that it ranks below train.py:2" in shown
+    assert "Overhead about 361 µs, 18% of the run: 602 operators at 600 ns" in shown
 
 
 def test_a_ranking_that_stands_gets_none():
-    overhead = costing(100).data["overhead"]
+    overhead = costing(100).summary().data["overhead"]
     assert (overhead["ns"], overhead["distortions"]) == (60_200, [])
 
 

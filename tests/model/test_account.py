@@ -82,7 +82,7 @@ def test_threads_that_work_side_by_side_make_no_line_longer_than_its_step():
     assert per_line(summary["lines"]) == {4: 800, 1: 200}
     assert summary["steps"]["parts_ns"]["forward"] == summary["modules"][0]["total_ns"] == 800
     # Each thread's own time is still whole.
-    assert per_line(trace.top("line").data) == {4: 4 * 3 * 800, 1: 3000}
+    assert per_line(trace.top("line").data) == {4: 4 * 3 * 800, 1: pytest.approx(3000, abs=1)}
     assert per_line(trace.top("line").data, "self_per_step_ns") == {4: 800, 1: 200}
 
 

@@ -226,7 +226,8 @@ def test_random_runs(seed, times):
     whole = answers(trace)
     assert answers(cut_at(trace, times)) == whole
 
-    steps = trace.sql(f"select dur_ns, [{', '.join(f'{part}_ns' for part in PARTS)}] from steps")
+    names = [f"{part}_ns" for part in (*PARTS, "evaluation")]
+    steps = trace.sql(f"select dur_ns, [{', '.join(names)}] from steps")
     for dur_ns, parts in steps.fetchall():
         assert sum(parts) == dur_ns
         assert min(parts) >= 0

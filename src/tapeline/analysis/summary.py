@@ -5,34 +5,39 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tapeline.analysis.device import DeviceUse, device_parts, device_use
 from tapeline.analysis.findings import findings_of, gather_evidence
 from tapeline.analysis.findings.evidence import Finding, worst_of
 from tapeline.analysis.memory.alive import Alive, alive_at_peak
 from tapeline.analysis.memory.heaps import peaks_of
 from tapeline.analysis.problems import Problem, problems
-from tapeline.analysis.scope import Scope, scopes
+from tapeline.analysis.scope import Scope, scopes, whole_scope
+from tapeline.analysis.time.cores import CoreUse, WaitsForCores, core_use
 from tapeline.analysis.time.costs import Costs, CostsByPlace, costs_of
+from tapeline.analysis.time.kinds import KindTime, kinds_of
 from tapeline.analysis.time.lines import CodeTime, time_by_line
 from tapeline.analysis.time.modules import ModuleTime, ranked_ns, time_by_module
-from tapeline.analysis.time.operators import CostsByName, OperatorTime, time_by_operator
+from tapeline.analysis.time.operators import (
+    CostsByName,
+    OperatorTime,
+    time_by_operator,
+    time_in_step,
+)
 from tapeline.analysis.time.overhead import Overhead, RecordedEvents, overhead_of
-from tapeline.analysis.time.step_parts import mean_parts
-from tapeline.events import NONE, Process
+from tapeline.analysis.time.reasons import CostsByReason, ReasonTime, time_by_reason
+from tapeline.analysis.time.stages import StageTime, run_times, steps_are_a_sliver, time_by_stage
+from tapeline.analysis.time.startup import startup_costs
 from tapeline.events.kinds import Kind
-from tapeline.events.nesting import Intervals
 from tapeline.events.traits import Trait, has_trait
 from tapeline.model.run import Reduction, Run
-from tapeline.model.skeleton import Skeleton, recorded
+from tapeline.model.skeleton import Skeleton
 
 _ROWS = 5
 
 
 @dataclass(frozen=True)
 class StepTime:
-    """Of the main process's steps past warm-up. The parts add up to the mean."""
+    """The main process's headline step, which is the first of `kinds`."""
 
     count: int
     warm_up: int
@@ -40,10 +45,11 @@ class StepTime:
     mean_ns: int
     median_ns: int
     parts_ns: dict[str, int]
-    outside_ns: int  # the rest of the run: set-up, warm-up and whatever came after
+    outside_ns: int  # the rest of the run: set-up, warm-up, other kinds and whatever came after
     outside_file: str | None  # with the line, where most of that went
     outside_line: int | None
     device_parts_ns: dict[str, int] | None  # of the work that each part launched
+    kinds: list[KindTime]
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ class Compiling:
 
 @dataclass(frozen=True)
 class Summary:
-    """Lines and modules are those of the main process's average step, when there are steps."""
+    """All figures are the main process's, but for the peak and the findings, which say whose."""
 
     name: str | None
     process: int
@@ -64,14 +70,20 @@ class Summary:
     dur_ns: int
     has_gaps: bool  # it also ran unrecorded, which `dur_ns` leaves out
     spans: int
+    stages: list[StageTime]
     steps: StepTime | None
+    per_step: bool  # what follows is of the headline step; else of the whole run
     compiling: Compiling | None
+    reasons: list[ReasonTime]
+    cores: CoreUse | None
     devices: list[DeviceUse]
     lines: list[CodeTime]
     model_is_in_library: bool
     modules: list[ModuleTime]
     operators: list[OperatorTime]
     peak: Alive | None
+    peak_process: int | None
+    peak_rank: int | None
     overhead: Overhead | None
     findings: list[Finding]
     health: list[Problem]
@@ -79,46 +91,48 @@ class Summary:
 
 def summarize(run: Run, also: Sequence[Reduction[Any, Any]] = ()) -> Summary:
     """`also` are answered in the same pass, for a caller that will ask them next."""
-    events, scope = run.events, scopes(run)[0]
-    main = events.processes[scope.process]
-    for_overhead = [RecordedEvents(scope)] if main.event_costs_ns else []
-    gather_evidence(run, lambda one: [CostsByName(), *also, *for_overhead * (one == scope.process)])
-    everywhere = costs_of(run)
-    costs = costs_of(run, scope) if scope.loop else everywhere
+    events, headline = run.events, scopes(run)[0]
+    skeleton, main = run.skeleton(headline.process), events.processes[headline.process]
+    scope = whole_scope(skeleton) if steps_are_a_sliver(skeleton) else headline
+    of_main: list[Reduction[Any, Any]] = [CostsByName(), CostsByReason(), WaitsForCores()]
+    of_main += [RecordedEvents(scope)] * bool(main.event_costs_ns)
+    starts = startup_costs(run, main)
+    gather_evidence(run, lambda one: [starts[one], *also, *of_main * (one == main.process)])
+
+    costs, by_name = costs_of(run, scope), run.result(CostsByName(), main.process)
+    library = _model_is_in_library(costs_of(run))
     lines = time_by_line(costs, events.sources)
     modules = _telling_modules(time_by_module(costs, events.modules))
-    operators = list(filter(_is_worth_naming, time_by_operator(run.results(CostsByName()))))
-    if scope.loop:
-        operators.sort(
-            key=lambda row: (-(row.device_per_step_ns or 0), -(row.self_per_step_ns or 0))
-        )
-    peak = next(iter(peaks_of(run)), None)
+    operators = time_in_step(by_name) if scope.series else time_by_operator([by_name])
+    operators = list(filter(_is_worth_naming, operators))
+    steps, peak = _step_time(run, headline), next(iter(peaks_of(run)), None)
+    taken_ns = steps.kinds[0].recording_ns if steps and scope.series else None
     return Summary(
         name=main.name,
         process=main.process,
         rank=main.rank,
-        processes=len(events.processes),
-        dur_ns=_recorded_ns(events.processes),
+        processes=len(run.processes),
+        dur_ns=run_times(run, skeleton).ns,
         has_gaps=any(process.gaps for process in events.processes),
-        spans=sum(skeleton.landmarks.spans for skeleton in run.skeletons),
-        steps=_step_time(run, scope),
-        compiling=_compiling(run.skeleton(scope.process)),
+        spans=sum(one.landmarks.spans for one in run.skeletons),
+        stages=time_by_stage(run, skeleton, False),
+        steps=steps,
+        per_step=scope.series is not None,
+        compiling=_compiling(skeleton),
+        reasons=time_by_reason(run, scope),
+        cores=core_use(run, scope),
         devices=device_use(run, scope),
         lines=lines[:_ROWS],
-        model_is_in_library=_model_is_in_library(everywhere),
+        model_is_in_library=library,
         modules=modules[:_ROWS],
         operators=operators[:_ROWS],
         peak=alive_at_peak(run.skeleton(peak.process), peak) if peak else None,
-        overhead=overhead_of(run, scope, lines, modules, operators, _ROWS),
+        peak_process=peak.process if peak else None,
+        peak_rank=events.processes[peak.process].rank if peak else None,
+        overhead=overhead_of(run, scope, lines, modules, operators, _ROWS, taken_ns),
         findings=findings_of(run),
         health=problems(events),
     )
-
-
-def _recorded_ns(processes: list[Process]) -> int:
-    if any(process.gaps for process in processes):
-        return Intervals.all_of(map(recorded, processes)).ns
-    return max(process.end_ns for process in processes)
 
 
 def _is_worth_naming(row: OperatorTime) -> bool:
@@ -134,23 +148,21 @@ def _is_worth_naming(row: OperatorTime) -> bool:
 def _step_time(run: Run, scope: Scope) -> StepTime | None:
     if not scope.loop:
         return None
-    parts, main = mean_parts(run, scope), run.events.processes[scope.process]
-    warm_up, median = (
-        int(scope.loop.is_warm_up.sum()),
-        np.median(scope.times.end - scope.times.start),
-    )
-    file, line = worst_of(run.result(CostsByPlace(), scope.process), lambda row: row.loop == NONE)
+    skeleton, kinds = run.skeleton(scope.process), kinds_of(run, scope.process)
+    costs, first = run.result(CostsByPlace(), scope.process), kinds[scope.index]
+    file, line = worst_of(costs, lambda row: row.loop != scope.index)
     return StepTime(
-        scope.count,
-        warm_up,
+        first.count,
+        first.warm_up,
         scope.loop.found_by,
-        mean_ns=sum(parts.values()),
-        median_ns=round(median),
-        parts_ns=parts,
-        outside_ns=recorded(main).without(scope.times).ns,
+        first.mean_ns,
+        first.median_ns,
+        first.parts_ns,
+        outside_ns=whole_scope(skeleton).times.without(scope.times).ns,
         outside_file=file,
         outside_line=line,
         device_parts_ns=device_parts(run, scope),
+        kinds=kinds,
     )
 
 

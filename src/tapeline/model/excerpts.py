@@ -13,7 +13,7 @@ import numpy as np
 
 from tapeline.events import NONE, AllocationOutcomes, Allocations, Column, Events, Samples, nesting
 from tapeline.events.cursor import Cursor
-from tapeline.events.kinds import FlowKind
+from tapeline.events.kinds import FlowKind, Kind
 from tapeline.events.nesting import EVER, at
 from tapeline.events.traits import Trait
 from tapeline.model.glossary import Glossary
@@ -113,10 +113,12 @@ def _needed_after(structure: Structure, bundle: Column, due_ns: Column, time_ns:
     is_open = (spans.end_ns(slice(None)) >= time_ns) & structure.is_on_host
     is_kept = is_open | at(is_open, bundle) | (due_ns >= time_ns)
     # The next operator may continue a pass, and the next node may store this one's gradient.
+    # The next sample may be of what recording an operator or a call cost.
     for is_followed in (
         structure.is_outermost & structure.is_operator,
         structure.breaks_backward,
         structure.with_trait(Trait.NODE_WRAPPER),
+        structure.of_kind(Kind.PYTHON),
     ):
         rows = np.flatnonzero(is_followed & (due_ns < time_ns))
         is_kept[rows[np.diff(spans.thread[rows], append=NONE) != 0]] = True

@@ -1,5 +1,6 @@
 """The first pass: the few spans and totals that say what shape a process's run has."""
 
+import re
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property
@@ -7,7 +8,17 @@ from typing import Self
 
 import numpy as np
 
-from tapeline.events import Column, Columns, Int32s, Int64s, Uint8s, Uint32s, nesting
+from tapeline.events import (
+    Column,
+    Columns,
+    Int32s,
+    Int64s,
+    Label,
+    SpanFlag,
+    Uint8s,
+    Uint32s,
+    nesting,
+)
 from tapeline.events.kinds import Kind
 from tapeline.events.nesting import EVER, NO_INTERVALS, Intervals
 from tapeline.events.sums import add_up, groups_of
@@ -15,11 +26,13 @@ from tapeline.events.traits import Trait
 from tapeline.model.batches import Handovers, handovers_in
 from tapeline.model.excerpts import Excerpt
 from tapeline.model.job.calls import CollectiveSpan, collective_spans
+from tapeline.model.purposes import purposes_of
 from tapeline.model.structure import Phase, Structure
 
 # A sample's time and its weight come from two readings of the clock.
 _SAMPLE_SLACK_NS = 1_000_000
 _LONGEST_SAMPLE_GAP_NS = 20_000_000
+_LONG_NS = 5_000_000
 
 
 class Landmark(IntEnum):
@@ -27,9 +40,14 @@ class Landmark(IntEnum):
 
     OPTIMIZER_STEP = auto()
     OPTIMIZER_RANGE = auto()
+    OPTIMIZER_IN_BACKWARD = auto()
+    UPDATE = auto()  # the first and the last of some operators that may update weights by hand
     PROFILER_STEP = auto()
     MODEL_CALL = auto()  # its first operator
+    GRAPH = auto()  # and its first that may record gradients
+    NODE = auto()  # those of a backward pass that have the lowest and the highest link
     FETCH = auto()
+    LONG_OPERATOR = auto()  # outside all modules and phases
     COMPILATION = auto()
     UNIT = auto()
     TURN = auto()
@@ -51,7 +69,9 @@ class Crowd(IntEnum):
     FORWARD = auto()
     BACKWARD = auto()
     MODEL_WORK = auto()
-    IN_MODEL = auto()  # apart for each model
+    IN_MODEL = auto()  # apart for each outermost module
+    IN_CLOSURE = auto()  # apart for each line of an optimizer's `step` that calls one
+    LAUNCHED = auto()  # device work whose launch is in the trace
     RUNNING = auto()  # samples
 
 
@@ -76,7 +96,7 @@ class Extents(Columns):
 
     what: Uint8s
     thread: Int32s
-    model: Int32s
+    key: Int32s  # where they are kept apart
     first_ns: Int64s
     last_start_ns: Int64s
     end_ns: Int64s
@@ -143,11 +163,20 @@ def _spans(excerpt: Excerpt) -> list[Marks]:
     structure, spans = excerpt.structure, excerpt.structure.spans
     is_step = structure.with_trait(Trait.OPTIMIZER_STEP) & ~structure.is_compiling
     chosen = {
-        Landmark.OPTIMIZER_STEP: is_step & ~nesting.is_inside(is_step, spans.parent),
+        Landmark.OPTIMIZER_STEP: is_step & ~nesting.is_inside(is_step, structure.parent),
         Landmark.OPTIMIZER_RANGE: structure.opened_phase == Phase.OPTIMIZER,
+        Landmark.OPTIMIZER_IN_BACKWARD: structure.steps_in_backward,
+        Landmark.UPDATE: _outer_updates(structure, excerpt.is_own),
+        Landmark.GRAPH: _graph_starts(structure, excerpt.is_own),
+        Landmark.NODE: _outer_nodes(structure, excerpt.is_own),
         Landmark.PROFILER_STEP: structure.with_trait(Trait.PROFILER_STEP)
         & structure.of_kind(Kind.OPERATOR, Kind.USER),
         Landmark.MODEL_CALL: structure.starts_call,
+        Landmark.LONG_OPERATOR: (spans.dur_ns > _LONG_NS)
+        & structure.is_outermost
+        & structure.is_operator
+        & (structure.evident_phase == Phase.NONE)
+        & ~structure.by_site("makes_parameter", spans.stack),
         Landmark.FETCH: structure.opened_phase == Phase.DATA,
         Landmark.COMPILATION: structure.of_kind(Kind.COMPILE) & ~structure.is_compiling,
         Landmark.UNIT: structure.with_trait(Trait.UNIT),
@@ -157,6 +186,52 @@ def _spans(excerpt: Excerpt) -> list[Marks]:
     rows, what = np.concatenate(found), np.repeat(list(chosen), list(map(len, found)))
     named = {name: getattr(spans, name)[rows] for name in ("thread", "label", "stack", "link")}
     return [Marks.of(what=what, start_ns=spans.start_ns[rows], end_ns=spans.end_ns(rows), **named)]
+
+
+def _outer_updates(structure: Structure, is_own: Column) -> Column:
+    """An excerpt's edge makes two more, which lie between the true first and last."""
+    spans = structure.spans
+    updates = structure.glossary.of_labels(_may_update)[spans.label] & is_own
+    if not updates.any():
+        return updates
+    updates &= structure.is_outermost & (structure.evident_phase == Phase.NONE)
+    rows = np.flatnonzero(updates | (structure.evident_phase != Phase.NONE))
+    goes_on = (
+        updates[rows[1:]] & updates[rows[:-1]] & (spans.thread[rows[1:]] == spans.thread[rows[:-1]])
+    )
+    updates[rows[1:-1][goes_on[1:] & goes_on[:-1]]] = False
+    return updates
+
+
+_UPDATES = re.compile(r"aten::(add_|sub_|addc(mul|div)_|lerp_|copy_|_(foreach|fused)_\w+_)\Z")
+
+
+def _may_update(label: Label) -> bool:
+    """A running sum of losses is no update."""
+    return bool(_UPDATES.match(label.name)) and not (label.shapes or "").startswith("[[],")
+
+
+def _graph_starts(structure: Structure, is_own: Column) -> Column:
+    spans = structure.spans
+    is_linked = structure.is_in_model & spans.has(SpanFlag.HAS_LINK) & is_own
+    rows = np.flatnonzero(is_linked)
+    call = np.flatnonzero(structure.starts_call).searchsorted(rows, "right")
+    follows = (call[1:] == call[:-1]) & (spans.thread[rows[1:]] == spans.thread[rows[:-1]])
+    is_linked[rows[1:][follows]] = False
+    return is_linked
+
+
+def _outer_nodes(structure: Structure, is_own: Column) -> Column:
+    """The engine runs nodes from the highest number down, so these are where that breaks off."""
+    spans = structure.spans
+    is_node = structure.is_numbered_node & is_own
+    rows = np.flatnonzero(is_node)
+    link, start = spans.link[rows].astype(np.int64), spans.start_ns[rows]
+    breaks = np.sort(spans.start_ns[structure.breaks_backward]).searchsorted(start)
+    breaks += np.cumsum(structure.is_outermost & (structure.opened_phase != Phase.BACKWARD))[rows]
+    goes_on = (np.diff(link) < 0) & (np.diff(breaks) == 0) & (np.diff(spans.thread[rows]) == 0)
+    is_node[rows[1:-1][goes_on[1:] & goes_on[:-1]]] = False
+    return is_node
 
 
 def _passes(excerpt: Excerpt) -> list[Marks]:
@@ -232,24 +307,29 @@ def _extents(excerpt: Excerpt) -> Extents:
         Crowd.BACKWARD: structure.opened_phase == Phase.BACKWARD,
         Crowd.MODEL_WORK: structure.is_model_work,
         Crowd.IN_MODEL: structure.is_in_model,
+        Crowd.IN_CLOSURE: structure.is_plainly_in_closure,
+        Crowd.LAUNCHED: structure.is_launched,
     }
     parts = []
     for what, is_chosen in chosen.items():
         rows = np.flatnonzero(is_chosen & excerpt.is_own)
-        stacks = spans.stack[rows] if what == Crowd.IN_MODEL else np.zeros(len(rows), np.int32)
-        model = structure.glossary.of_sites("outermost_module")[stacks]
+        key = np.zeros(len(rows), np.int32)
+        if what == Crowd.IN_MODEL:
+            key = structure.by_site("outermost_module", spans.stack[rows])
+        elif what == Crowd.IN_CLOSURE and len(rows):
+            key = purposes_of(structure.glossary).optimizer_line[spans.stack[rows]]
         times = spans.start_ns[rows], spans.dur_ns[rows]
-        parts.append(_extent(what, spans.thread[rows], model, *times))
+        parts.append(_extent(what, spans.thread[rows], key, *times))
     samples = structure.events.samples.take(structure.events.samples.running)
     times = samples.time_ns - samples.weight_ns, samples.weight_ns
     parts.append(_extent(Crowd.RUNNING, samples.thread, np.zeros_like(samples.thread), *times))
     return Extents.joined(parts)
 
 
-def _extent(what: Crowd, thread: Column, model: Column, start: Column, dur: Column) -> Extents:
+def _extent(what: Crowd, thread: Column, key: Column, start: Column, dur: Column) -> Extents:
     if not len(thread):
         return Extents.of()
-    example, group = groups_of(thread, model)
+    example, group = groups_of(thread, key)
     first, last, end = (np.full(len(example), limit) for limit in (EVER, -EVER, -EVER))
     np.minimum.at(first, group, start)
     np.maximum.at(last, group, start)
@@ -258,7 +338,7 @@ def _extent(what: Crowd, thread: Column, model: Column, start: Column, dur: Colu
         len(example),
         what=what,
         thread=thread[example],
-        model=model[example],
+        key=key[example],
         first_ns=first,
         last_start_ns=last,
         end_ns=end,

@@ -5,8 +5,11 @@ from functools import cached_property
 import numpy as np
 
 from tapeline.events import NONE, Column
-from tapeline.events.kinds import FlowKind, Kind
-from tapeline.events.nesting import at
+from tapeline.events.kinds import DEVICE_WORK, FlowKind, Kind
+from tapeline.events.nesting import EVER, at
+from tapeline.model.closures import in_closure
+from tapeline.model.landmarks import Crowd
+from tapeline.model.purposes import Purpose, purposes_of
 from tapeline.model.skeleton import Skeleton
 from tapeline.model.structure import Phase, Structure
 from tapeline.model.units import Shares
@@ -39,7 +42,22 @@ class Placement:
 
     @cached_property
     def _anchors(self) -> tuple[Column, Column]:
-        return self._as_launched(self._spans.thread), self._as_launched(self._spans.start_ns)
+        times = self._as_launched(self._spans.start_ns)
+        if self._structure.launches.any:
+            times = np.where(self.is_backlog, -EVER, times)
+        return self._as_launched(self._spans.thread), times
+
+    @cached_property
+    def is_backlog(self) -> Column:
+        """Device work from before the first whose launch was recorded. It is of no unit."""
+        launched = self._skeleton.landmarks.extents(Crowd.LAUNCHED)
+        if not len(launched):
+            return np.zeros(len(self._spans), bool)
+        first_ns = np.full(len(self._structure.events.threads), EVER)
+        np.minimum.at(first_ns, launched.thread, launched.first_ns)
+        first_ns[first_ns == EVER] = launched.first_ns.min()
+        is_work = self._structure.events.labels.are(*DEVICE_WORK)[self._spans.label]
+        return np.logical_and(is_work, self._spans.start_ns < first_ns[self._spans.thread])
 
     @cached_property
     def unit(self) -> Column:
@@ -52,7 +70,19 @@ class Placement:
         """Any other operator is forward, unless it is set-up: outside the steps of a loop."""
         structure, rows, skeleton = self._structure, self._rows, self._skeleton
         phase = structure.evident_phase[rows].copy()
+        clips = structure.by_site("clips_gradients", self._spans.stack)
+        phase[in_closure(structure, skeleton, rows) & (phase == Phase.OPTIMIZER) & ~clips] = (
+            Phase.NONE
+        )
         is_open = structure.is_operator[rows] & (phase == Phase.NONE)
+        if len(updates := skeleton.updates):
+            is_update = updates.intervals.index_of(self._spans.start_ns) != NONE
+            phase[is_open & is_update & (self._spans.thread == updates.thread[0])] = Phase.OPTIMIZER
+            is_open &= phase == Phase.NONE
+        if is_open.any():
+            fetches = purposes_of(structure.glossary).are(Purpose.FETCHES_DATA)[self._spans.stack]
+            phase[is_open & fetches] = Phase.DATA
+            is_open &= ~fetches
         if skeleton.loops:
             is_open &= self.unit != NONE
         phase[is_open] = Phase.DATA if skeleton.process.is_worker else Phase.FORWARD

@@ -1,6 +1,7 @@
 """A loaded trace as something to ask: it reads each process in two passes, window by window."""
 
 import copy
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -9,8 +10,8 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import numpy as np
 
 from tapeline import progress
-from tapeline.events import Column, Events, nesting
-from tapeline.events.nesting import ALWAYS, Intervals
+from tapeline.events import Column, Events, Samples, nesting
+from tapeline.events.nesting import EVER
 from tapeline.model.blocks import Blocks
 from tapeline.model.excerpts import Excerpt, excerpts
 from tapeline.model.glossary import Glossary
@@ -67,31 +68,50 @@ class Run:
     def __init__(self, events: Events, cuts: Callable[[int], Sequence[int]] | None = None) -> None:
         self.events, self.glossary, self.cuts = events, Glossary(events), cuts
         self.processes: Sequence[int] = range(len(events.processes))
-        self._times: Sequence[Intervals] | None = None
+        self._make_skeleton: Callable[[int], Skeleton] | None = None
         self._skeletons: dict[int, Skeleton] = {}
         self._kept: dict[int, Excerpt] = {}
         self._results: dict[tuple[int, object], Any] = {}
 
     def only(self, selection: Selection) -> Self:
-        """The same run, in which reductions count only what is selected."""
+        """The same run, in which reductions and figures per step count only what is selected.
+
+        A process that is left out can still be asked, as a loader's worker is about its batches.
+        """
         part = copy.copy(self)
         part.processes = selection.among(self.processes)
-        part._times, part._results = selection.times(self.loops, len(self.events.processes)), {}
+        if selection.steps is None and selection.time is None:
+            return part
+        of_any = Selection(selection.steps, selection.time)
+        times = of_any.times(part.loops, len(self.events.processes))
+
+        def skeleton(process: int) -> Skeleton:
+            def is_chosen(loop: Loop) -> Column:
+                start, end = loop.steps
+                return np.equal(times[process].within(loop.steps), end - start) & (end > start)
+
+            return self.skeleton(process).only(is_chosen, times[process])
+
+        part._skeletons, part._make_skeleton, part._results = {}, skeleton, {}
         return part
 
     def skeleton(self, process: int) -> Skeleton:
         if process not in self._skeletons:
-            progress.announce(f"finding the steps of process {process:,}")
-            parts = list(map(landmarks_in, self._excerpts(process, self.glossary.has_collectives)))
-            self._skeletons[process] = Skeleton(
-                self.events,
-                self.glossary,
-                self.events.processes[process],
-                Landmarks.joined(parts),
-                self.events.points.take(self._points_of[process]),
-                lambda end_ns: self._until(process, end_ns),
-            )
+            self._skeletons[process] = (self._make_skeleton or self._first_pass)(process)
         return self._skeletons[process]
+
+    def _first_pass(self, process: int) -> Skeleton:
+        progress.announce(f"finding the steps of process {process:,}")
+        parts = list(map(landmarks_in, self._excerpts(process, self.glossary.has_collectives)))
+        return Skeleton(
+            self.events,
+            self.glossary,
+            self.events.processes[process],
+            Landmarks.joined(parts),
+            self.events.points.take(self._points_of[process]),
+            lambda end_ns: self._until(process, end_ns),
+            lambda: self._samples(process),
+        )
 
     @property
     def skeletons(self) -> list[Skeleton]:
@@ -109,11 +129,11 @@ class Run:
         skeleton, needs = self.skeleton(process), Need.NOTHING
         for one in asked:
             needs |= one.needs
-        times, alive = self._times[process] if self._times else ALWAYS, Blocks.of()
+        alive = Blocks.of()
         partials: dict[object, list[Any]] = {one: [] for one in asked}
         for count, excerpt in enumerate(self._excerpts(process, Need.SITES in needs), 1):
             progress.announce(f"adding up process {process:,}")
-            window = Window(excerpt, skeleton, times, alive)
+            window = Window(excerpt, skeleton, alive)
             for one in asked:
                 window.needs = one.needs
                 partials[one].append(one.reduce(window))
@@ -144,6 +164,14 @@ class Run:
         if cuts or sum(len(one.is_own) for one in self._kept.values()) > _MOST_SPANS_KEPT:
             return found
         return iter([self._kept.setdefault(process, next(found))])
+
+    def _samples(self, process: int) -> Iterator[Samples]:
+        if process in self._kept:
+            yield self._kept[process].structure.events.samples
+            return
+        cursor = self.events.cursor(process)
+        cuts = [-EVER, *cursor.cuts(EVENTS_IN_WINDOW), EVER]
+        yield from itertools.starmap(cursor.samples, itertools.pairwise(cuts))
 
     def _until(self, process: int, end_ns: int) -> Structure:
         cursor = self.events.cursor(process)

@@ -1,20 +1,30 @@
 """What the first pass has found of one process, which every window of the second then knows."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
-from tapeline.events import NONE, Column, Events, Points, Process
+from tapeline.events import NONE, Column, Events, Points, Process, Samples, nesting
 from tapeline.events.kinds import Kind
-from tapeline.events.nesting import ALWAYS, Intervals
+from tapeline.events.nesting import ALWAYS, EVER, Intervals
 from tapeline.events.traits import Trait
+from tapeline.model.asides import AsideFinder
+from tapeline.model.calls import model_calls
 from tapeline.model.glossary import Glossary
 from tapeline.model.job.calls import Log, log_of
 from tapeline.model.landmarks import Crowd, Landmark, Landmarks, Marks
+from tapeline.model.purposes import Purpose, purposes_of
+from tapeline.model.sampled import Visits, visits_of
+from tapeline.model.sorting import StepSorter
+from tapeline.model.stages import stages_of
 from tapeline.model.steps import LoopFinder
 from tapeline.model.structure import Structure
-from tapeline.model.units import Loop, Stretches, Units
+from tapeline.model.units import Asides, Loop, Steps, Stretches, Units
+from tapeline.model.updates import updates_by_hand
 
 
 class Skeleton:
@@ -28,14 +38,105 @@ class Skeleton:
         landmarks: Landmarks,
         points: Points,
         read_until: Callable[[int], Structure],
+        samples: Callable[[], Iterable[Samples]],
     ) -> None:
         """`events` is the whole trace, for its lists. `points` are the process's, by time."""
         self.events, self.glossary, self.process = events, glossary, process
-        self.landmarks, self._points = landmarks, points
+        self.landmarks, self._points, self._samples = landmarks, points, samples
         self._awaiting: dict[int, Intervals] = {}
-        finder = LoopFinder(events, glossary, process, landmarks, self.points, read_until)
-        self.loops = finder.loops()
-        self.units = Units(self.loops, self._stated(Landmark.UNIT), self._stated(Landmark.TURN))
+        self._visits: dict[int, dict[Purpose, Visits]] = {}
+        self.calls = model_calls(events, glossary, landmarks, self.points(Kind.BATCH))
+        found = LoopFinder(events, process, landmarks, self.calls, self.points, read_until).loops()
+        loops = [self._sorted(one, len(found)) for one in found]
+        self.loops = sorted((loop for loop, _ in loops), key=lambda loop: -loop.steady.ns)
+        self.times = ALWAYS  # that are selected
+        self.units = self._units(Asides.joined([asides for _, asides in loops]))
+        first = self.units.series[0].thread if self.units.series else None
+        self.lead = self._busiest_thread() if first is None else first
+        saving = self.visits(self.lead)[Purpose.SAVES_CHECKPOINT].likely
+        self.stages = stages_of(self.loops, self.units.asides, saving, self._set_up_until())
+
+    def _sorted(self, steps: Steps, loops: int) -> tuple[Loop, Asides]:
+        known = self.events, self.glossary, self.landmarks, steps
+        is_mine = self.calls.thread == steps.thread
+        saving = self.visits(steps.thread)[Purpose.SAVES_CHECKPOINT]
+        beside = AsideFinder(*known, self.calls.take(is_mine)).sort(self._samples, saving)
+        # Where the loop's thread makes no call in a step, another makes it.
+        step = steps.steps.index_of(self.calls.start_ns)
+        is_regular = ~np.isin(step, step[is_mine]) & (loops == 1)
+        is_regular[is_mine] = beside.is_regular
+        declared = self.points(Kind.STEP)
+        return StepSorter(*known, self.calls.take(is_regular)).loop(beside, declared), beside.asides
+
+    def _units(self, asides: Asides) -> Units:
+        stated = self._stated(Landmark.UNIT), self._stated(Landmark.TURN)
+        return Units(self.loops, asides, *stated, self.times)
+
+    def only(self, is_chosen: Callable[[Loop], Column], times: Intervals) -> Self:
+        """The same, in which only these steps count: those past warm-up, if there are any."""
+        part, chosen = copy.copy(self), [is_chosen(loop) for loop in self.loops]
+        is_warm = any(
+            (one & ~loop.is_warm_up).any() for one, loop in zip(chosen, self.loops, strict=True)
+        )
+        part.loops = [
+            replace(loop, is_counted=one & ~(loop.is_warm_up & is_warm))
+            for one, loop in zip(chosen, self.loops, strict=True)
+        ]
+        part.times = times
+        part.units = part._units(self.units.asides)
+        return part
+
+    def visits(self, thread: int) -> dict[Purpose, Visits]:
+        if thread not in self._visits:
+            are = purposes_of(self.glossary).are
+            keys = {
+                Purpose.IMPORTS: are(Purpose.IMPORTS | Purpose.LOADS_WEIGHTS),
+                Purpose.FETCHES_DATA: are(Purpose.FETCHES_DATA),
+                Purpose.SAVES_CHECKPOINT: are(Purpose.SAVES_CHECKPOINT)
+                & ~are(Purpose.FETCHES_DATA),
+            }
+            is_sampled = len(self.landmarks.times(Landmark.SAMPLED, thread).start)
+            found = visits_of(self._samples() if is_sampled else (), thread, *keys.values())
+            self._visits[thread] = dict(zip(keys, found, strict=True))
+        return self._visits[thread]
+
+    def _busiest_thread(self) -> int:
+        def order(thread: int) -> tuple[int, bool, int]:
+            total_ns = self.landmarks.total_ns
+            is_main = self.events.is_main(thread)
+            return (
+                total_ns(Crowd.OUTERMOST_OPERATOR, thread),
+                is_main,
+                total_ns(Crowd.RUNNING, thread),
+            )
+
+        return max(self.lives, key=order, default=NONE)
+
+    @property
+    def main_thread(self) -> int:
+        return next(filter(self.events.is_main, self.lives), self.lead)
+
+    def _set_up_until(self) -> int | None:
+        """The first batch or model call; with neither, the last import before any operator."""
+        process = self.process
+        if self.events.is_imported or any(since < process.start_ns for since, _ in process.gaps):
+            return None
+        if self.loops:
+            first = min(self.loops, key=lambda loop: loop.steps.start[0])
+            if first.numbers[0] or process.has_dropped_start:
+                return None
+            start, end = (int(times[0]) for times in first.steps)
+            work = (
+                self.landmarks.times(what, first.thread).between(start, end).start
+                for what in (Landmark.FETCH, Landmark.FORWARD_PASS)
+            )
+            imports = self.visits(self.main_thread)[Purpose.IMPORTS].last_ns
+            last_import = imports[imports < end].max(initial=start)
+            return int(np.concatenate(list(work)).min(initial=max(start, last_import)))
+        first_ns = self.landmarks.extents(Crowd.OPERATOR).first_ns.min(initial=EVER)
+        visits = self.visits(self.main_thread)[Purpose.IMPORTS]
+        ends = visits.end_ns[visits.start_ns < first_ns]
+        return int(ends[-1]) if len(ends) else None
 
     def _stated(self, what: Landmark) -> Stretches:
         marks = self.landmarks.marks(what)
@@ -50,7 +151,7 @@ class Skeleton:
     @property
     def main_loop(self) -> Loop | None:
         """For what belongs to the process and not to a thread, such as its memory."""
-        return self.loops[0] if self.loops else None
+        return self.units.series[0].loop if self.units.series else None
 
     def step_at(self, time_ns: int) -> int | None:
         loop = self.main_loop
@@ -60,6 +161,7 @@ class Skeleton:
 
     def compilations(self, only_again: bool = False) -> Marks:
         found = self.landmarks.marks(Landmark.COMPILATION)
+        found = found.take(self.times.index_of(found.start_ns) != NONE)
         is_again = self.events.labels.have(Trait.RECOMPILATION)[found.label]
         return found.take(is_again) if only_again else found
 
@@ -125,8 +227,31 @@ class Skeleton:
         return self.landmarks.marks(Landmark.BACKWARD_PASS).intervals
 
     @cached_property
+    def steps_with_closures(self) -> dict[int, Intervals]:
+        """Each thread's optimizer steps in which a pass begins."""
+        marks, times = self.landmarks.marks, self.landmarks.times
+        steps, found = marks(Landmark.OPTIMIZER_STEP), {}
+        steps = steps.take(~np.isin(steps.start_ns, marks(Landmark.OPTIMIZER_IN_BACKWARD).start_ns))
+        for thread, rows in nesting.rows_by(steps.thread).items():
+            begun = [times(Landmark.BACKWARD_PASS, one).start for one in self.autograd_threads]
+            begun += [
+                times(one, thread).start for one in (Landmark.FORWARD_PASS, Landmark.BACKWARD_PASS)
+            ]
+            ranges = steps.take(rows).intervals
+            holding = np.setdiff1d(ranges.index_of(np.concatenate(begun)), [NONE])
+            found[thread] = ranges.take(holding)
+        return found
+
+    @cached_property
     def optimizer_ranges(self) -> Intervals:
-        return self.landmarks.marks(Landmark.OPTIMIZER_RANGE).intervals
+        return self.landmarks.marks(Landmark.OPTIMIZER_RANGE).intervals.union(
+            self.updates.intervals
+        )
+
+    @cached_property
+    def updates(self) -> Marks:
+        """By hand. They are all on one thread."""
+        return updates_by_hand(self.landmarks)
 
 
 def unrecorded(process: Process) -> Intervals:

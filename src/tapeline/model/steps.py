@@ -10,16 +10,21 @@ import numpy as np
 from tapeline.events import NONE, Column, Events, Label, Points, Pool, Process, nesting
 from tapeline.events.kinds import Kind
 from tapeline.events.nesting import EVER, Intervals, at
-from tapeline.events.sums import totals_by
+from tapeline.events.sums import groups_of, totals_by
 from tapeline.events.traits import PROFILER_STEP_NAME
 from tapeline.model import boundaries
 from tapeline.model.boundaries import Boundaries
-from tapeline.model.glossary import Glossary
+from tapeline.model.calls import ModelCalls
+from tapeline.model.eras import eras_of
 from tapeline.model.landmarks import Crowd, Landmark, Landmarks, Marks
 from tapeline.model.structure import Structure
-from tapeline.model.units import Loop
+from tapeline.model.units import Steps
+from tapeline.model.updates import updates_by_hand
 from tapeline.schema.layout import PROFILE_START_MARK
 from tapeline.schema.steps import Loops, Rounds, Sign, leading_model
+
+DECLARED, BY_MODEL_CALLS = "tapeline.step()", "model calls"
+_LEAST_ROUNDS = 3  # of a model that takes its turn after another
 
 
 class _Found(NamedTuple):
@@ -35,40 +40,45 @@ class LoopFinder:
     def __init__(
         self,
         events: Events,
-        glossary: Glossary,
         process: Process,
         landmarks: Landmarks,
+        calls: ModelCalls,
         points: Callable[[Kind], Points],
         read_until: Callable[[int], Structure],
     ) -> None:
         """`read_until` gives the process's spans from its start to a time."""
-        self._events, self._glossary, self._process = events, glossary, process
+        self._events, self._process, self._calls = events, process, calls
         self._landmarks, self._points, self._read_until = landmarks, points, read_until
 
-    def loops(self) -> list[Loop]:
-        """The main one first, whose steps took the longest."""
+    def loops(self) -> list[Steps]:
         stated = self._process.stated_steps
         for found_by, find in (
             (stated.found_by if stated else "", self._stated),
-            ("tapeline.step()", self._declared),
+            (DECLARED, self._declared),
             (PROFILER_STEP_NAME, self._by_profiler_steps),
             ("optimizer steps", self._by_optimizer),
-            ("model calls", self._by_model_calls),
+            ("backward passes", self._by_counted_passes),
+            ("hand-written updates", self._by_updates),
+            (BY_MODEL_CALLS, self._by_model_calls),
         ):
             if not self._process.is_worker and (found := find()):
-                loops = filter(None, (self._loop(one, found_by) for one in found))
-                return sorted(loops, key=lambda loop: -loop.steady.ns)
+                return list(filter(None, (self._loop(one, found_by) for one in found)))
         return []
 
-    def _loop(self, found: _Found, found_by: str) -> Loop | None:
+    def _loop(self, found: _Found, found_by: str) -> Steps | None:
         steps, numbers = boundaries.whole_steps(found.boundaries, self._process)
         if not len(numbers):
             return None
         numbers = numbers if found.has_numbers else np.arange(len(numbers))
-        compiling = self._landmarks.marks(Landmark.COMPILATION).intervals
-        is_warm_up = _warm_up(steps, compiling, numbers[0] == 0)
-        thread = _most_common(found.boundaries.thread)
-        return Loop(self._process.process, thread, found_by, steps, is_warm_up, numbers)
+        thread = self._leader(_most_common(found.boundaries.thread))
+        return Steps(self._process.process, thread, found_by, steps, numbers)
+
+    def _leader(self, thread: int) -> int:
+        """An optimizer that steps in a hook does so on autograd's thread, which leads nothing."""
+        is_hooked = thread in self._landmarks.marks(Landmark.OPTIMIZER_IN_BACKWARD).thread
+        if not is_hooked or thread in self._calls.thread or not len(self._calls):
+            return thread
+        return _most_common(self._calls.thread)
 
     def _counts(self, sign: Sign, marks: Marks) -> list[Points]:
         """The recorder's, for each loop."""
@@ -132,10 +142,35 @@ class LoopFinder:
             if len(ends := self._ended_by(marks, counts)):
                 thread, end_ns = int(ends.thread[0]), int(ends.time_ns[0])
                 starts = marks.start_ns[(marks.thread == thread) & (marks.start_ns < end_ns)]
-                start_ns = self._first_start(thread, int(starts[-1]) if len(starts) else end_ns)
+                last_ns = int(starts[-1]) if len(starts) else end_ns
+                start_ns = self._first_start(self._leader(thread), last_ns)
                 ends = boundaries.from_the_start(ends, start_ns, self._process)
                 found.append(_Found(ends, bool(counted)))
         return found
+
+    def _by_counted_passes(self) -> list[_Found]:
+        """With no optimizer, these are what `run --steps` goes by."""
+        passes = self._landmarks.marks(Landmark.BACKWARD_PASS)
+        counted = (
+            self._counts(Sign.BACKWARD_PASSES, Marks.of())
+            if self._process.gaps and hasattr(Sign, "BACKWARD_PASSES")
+            else []
+        )
+        if not counted or not len(ends := boundaries.settled(counted[0], self._process)):
+            return []
+        start_ns = self._first_start(int(ends.thread[0]), int(ends.time_ns[0]))
+        return [_Found(boundaries.from_the_start(ends, start_ns, self._process))] * bool(
+            len(passes)
+        )
+
+    def _by_updates(self) -> list[_Found]:
+        if not len(updates := updates_by_hand(self._landmarks)):
+            return []
+        numbers = np.arange(len(updates)) + 1
+        ends = Boundaries.of(thread=updates.thread, time_ns=updates.end_ns, number=numbers)
+        start_ns = self._first_start(int(updates.thread[0]), int(updates.start_ns[0]))
+        ends = boundaries.from_the_start(ends, start_ns, self._process)
+        return [_Found(ends, not self._process.gaps)]
 
     def _rounds_of(self, marks: Marks) -> list[Points]:
         """The counts that a recorder would have written."""
@@ -172,7 +207,7 @@ class LoopFinder:
         calls, process = self._landmarks.marks(Landmark.MODEL_CALL), self._process
         if not len(calls):
             return []
-        found, end_ns = self._rounds_of_calls(calls)
+        found, end_ns = self._rounds_of_eras()
         # With the whole run at hand, the leading model is known from the first call on.
         counted = self._counts(Sign.MODEL_CALLS, calls) if process.gaps else []
         if counted:
@@ -190,25 +225,48 @@ class LoopFinder:
         fetch_ns, start = fetches.start_ns[np.isin(fetches.thread, threads)], found.time_ns
         latest = at(fetch_ns, np.searchsorted(fetch_ns, start) - 1, NONE)
         since = np.maximum(np.append(NONE, start[:-1]), boundaries.resumed_ns(process, start))
-        found = found.read_only(time_ns=np.where(latest > since, latest, start))
+        found = found.read_only(
+            time_ns=np.where((latest > since) & (found.number != NONE), latest, start)
+        )
         if end_ns >= start[-1] and not boundaries.ends_paused(process):
             last = Boundaries.of(1, thread=found.thread[-1], time_ns=end_ns, number=NONE)
             found = Boundaries.joined([found, last])
         return [_Found(found, bool(counted) or not process.gaps)]
 
-    def _rounds_of_calls(self, calls: Marks) -> tuple[Boundaries, int]:
-        """Where each round of calls starts, on any thread, and when the last one's work ends."""
-        model = self._glossary.of_sites("outermost_module")[calls.stack]
+    def _rounds_of_eras(self) -> tuple[Boundaries, int]:
+        """Where each round of calls starts, on any thread, and when the last one's work ends.
+
+        Models that are called again and again, one after the other, each have rounds of their own.
+        """
+        calls = self._calls
+        if calls.is_trained.sum() > 1:
+            example, alike = groups_of(calls.site, calls.has_graph)
+            calls = calls.take(np.bincount(alike, calls.is_trained, len(example))[alike] > 0)
+        era = eras_of(np.arange(len(calls)), calls.model, len(calls))
+        eras = [calls.take(rows) for _, rows in nesting.runs(era)]
+        eras = [one for one in eras if np.bincount(one.module).max() >= _LEAST_ROUNDS]
+        if len(eras) < 2 or self._process.gaps:
+            return self._rounds_of_calls(calls, EVER)
+        parts, count = [], 0
+        for one, until in zip(eras, [*(one.start_ns[0] for one in eras[1:]), EVER], strict=True):
+            found, end_ns = self._rounds_of_calls(one, until)
+            hole = Boundaries.of(1, thread=found.thread[-1], time_ns=end_ns, number=NONE)
+            parts += [found.read_only(number=found.number + count), hole]
+            count += len(found)
+        return Boundaries.joined(parts[:-1]), end_ns
+
+    def _rounds_of_calls(self, calls: ModelCalls, until_ns: int) -> tuple[Boundaries, int]:
+        module = calls.module
         operators = self._landmarks.extents(Crowd.IN_MODEL)
-        counts = Counter(sorted(model.tolist()))
-        rounds = counts[leading_model(counts, totals_by(operators.model, operators.total_ns))]
+        counts = Counter(sorted(module.tolist()))
+        rounds = counts[leading_model(counts, totals_by(operators.key, operators.total_ns))]
         # Others that are called as often belong to the same round, which starts with the first.
-        calls = calls.take(model == next(one for one in model.tolist() if counts[one] == rounds))
-        is_regular = np.isin(operators.model, [one for one in counts if counts[one] >= rounds])
-        backward = self._landmarks.extents(Crowd.BACKWARD)
-        ends = np.concatenate([calls.end_ns[-1:], operators.end_ns[is_regular], backward.end_ns])
+        is_regular = np.isin(module, [one for one in counts if counts[one] >= rounds])
+        passes = self._landmarks.marks(Landmark.BACKWARD_PASS).end_ns
+        end_ns = np.append(calls.end_ns[is_regular], passes[passes <= until_ns]).max()
+        calls = calls.take(module == next(one for one in module.tolist() if counts[one] == rounds))
         found = Boundaries.of(thread=calls.thread, time_ns=calls.start_ns, number=np.arange(rounds))
-        return found, int(ends.max())
+        return found, min(int(end_ns), until_ns)
 
     def _overlap(self, threads: list[int]) -> bool:
         """Whether they run models at the same time, so that one call does not follow another."""
@@ -223,17 +281,3 @@ def _most_common(threads: Column) -> int:
 def _optimizer_of(label: Label) -> tuple[str, str]:
     """Where no span's link tells two of one class apart, an argument does."""
     return label.name, str(json.loads(label.args or "{}").get("optimizer"))
-
-
-def _warm_up(steps: Intervals, compiling: Intervals, from_the_first: bool) -> Column:
-    """The first step, the slow ones straight after it, and any that compiled; never all."""
-    duration = steps.end - steps.start
-    is_slow = duration > 1.5 * np.median(duration)
-    if from_the_first:
-        is_slow[0] = True
-    else:  # the program is warm, but the recorder may be reading its files for the first time
-        is_slow[1:] = False
-    is_warm_up: Column = np.logical_and.accumulate(is_slow) | (compiling.within(steps) > 0)
-    if is_warm_up.all():
-        is_warm_up[1 if len(duration) > 1 else 0 :] = False
-    return is_warm_up

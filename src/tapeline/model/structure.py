@@ -9,7 +9,7 @@ import numpy as np
 
 from tapeline.events import NONE, Column, Events, Label, SpanFlag, Spans, nesting
 from tapeline.events.kinds import DEVICE_WORK, HOST_WORK, FlowKind, Kind
-from tapeline.events.nesting import at
+from tapeline.events.nesting import EVER, at
 from tapeline.events.traits import Trait
 from tapeline.model.glossary import Glossary
 from tapeline.model.launches import Launches
@@ -66,6 +66,22 @@ class Structure:
         return self.events.spans
 
     @cached_property
+    def parent(self) -> Column:
+        """The span that each lies wholly within. One that outlives another is no part of that.
+
+        A range can begin in an operator or in another range, and stay open when that has ended.
+        """
+        spans, parent = self.spans, self.spans.parent
+        end = spans.end_ns(slice(None))
+        rows = np.flatnonzero((end > at(end, parent, EVER)) & self.is_on_host)
+        if len(rows):
+            parent = parent.copy()
+        while len(rows):
+            parent[rows] = parent[parent[rows]]
+            rows = rows[end[rows] > at(end, parent[rows], EVER)]
+        return parent
+
+    @cached_property
     def rows_of_process(self) -> dict[int, slice]:
         return dict(nesting.runs(self.glossary.process_of_thread[self.spans.thread]))
 
@@ -100,7 +116,7 @@ class Structure:
     def is_compiling(self) -> Column:
         """Inside a compilation, where operators are traced on fake tensors and do no work."""
         compilations = self.of_kind(Kind.COMPILE)
-        return nesting.is_inside(compilations, self.spans.parent)
+        return nesting.is_inside(compilations, self.parent)
 
     @cached_property
     def is_operator(self) -> Column:
@@ -110,26 +126,26 @@ class Structure:
     def is_outermost(self) -> Column:
         """An operator, compilation or collection inside no other."""
         is_work = self.of_kind(*HOST_WORK)
-        return np.logical_and(is_work, ~nesting.is_inside(is_work, self.spans.parent))
+        return np.logical_and(is_work, ~nesting.is_inside(is_work, self.parent))
 
     @cached_property
     def work(self) -> Column:
         """The operator, compilation or collection whose time each span's own time is, or NONE."""
-        return nesting.nearest(self.of_kind(*HOST_WORK) & ~self.is_compiling, self.spans.parent)
+        return nesting.nearest(self.of_kind(*HOST_WORK) & ~self.is_compiling, self.parent)
 
     @cached_property
     def outermost(self) -> Column:
         """The outermost of those at or around each span, or NONE."""
-        return nesting.nearest(self.is_outermost, self.spans.parent)
+        return nesting.nearest(self.is_outermost, self.parent)
 
     @cached_property
     def first_child(self) -> Column:
         """Or the span itself, if it has none."""
         first, children = (
             np.arange(len(self.spans)),
-            np.flatnonzero(self.spans.parent != NONE)[::-1],
+            np.flatnonzero(self.parent != NONE)[::-1],
         )
-        first[self.spans.parent[children]] = children
+        first[self.parent[children]] = children
         return first
 
     @cached_property
@@ -137,10 +153,23 @@ class Structure:
         return self.glossary.of_labels(_phase_opened_by, "u1")[self.spans.label]
 
     @cached_property
+    def _phase_around(self) -> Column:
+        return at(self.opened_phase, nesting.nearest(self.opened_phase != 0, self.parent))
+
+    @cached_property
+    def steps_in_backward(self) -> Column:
+        """An optimizer's range that a hook opened during a backward pass."""
+        is_range = self.opened_phase == Phase.OPTIMIZER
+        return np.logical_and(is_range, at(self._phase_around, self.parent) == Phase.BACKWARD)
+
+    @cached_property
+    def _is_in_hooked_step(self) -> Column:
+        return np.not_equal(nesting.nearest(self.steps_in_backward, self.parent), NONE)
+
+    @cached_property
     def evident_phase(self) -> Column:
         """The phase, where it can be told without knowing the steps."""
-        spans, opened = self.spans, self.opened_phase
-        phase = at(opened, nesting.nearest(opened != 0, spans.parent))
+        spans, phase = self.spans, self._phase_around.copy()
         in_module = self.by_site("module", spans.stack) != 0
         # An optimizer runs without gradients, so what records them in its step is a closure.
         in_step = self.is_operator & (phase == Phase.OPTIMIZER)
@@ -148,16 +177,39 @@ class Structure:
         records = spans.has(SpanFlag.HAS_LINK) & (not self.events.is_imported)
         closure = in_step & self.is_outermost & (in_module | records)
         if closure.any():
-            phase[in_step & (nesting.nearest(closure, spans.parent) != NONE)] = Phase.FORWARD
+            phase[in_step & (nesting.nearest(closure, self.parent) != NONE)] = Phase.FORWARD
         phase[(phase == Phase.NONE) & (in_module | self.with_trait(Trait.FORWARD_PASS))] = (
             Phase.FORWARD
         )
         clips = self.by_site("clips_gradients", spans.stack)
         phase[clips & self.is_operator] = Phase.OPTIMIZER
-        in_backward = self.by_site("in_backward", spans.stack)
+        in_backward = self.by_site("in_backward", spans.stack) & ~self._is_in_hooked_step
         phase[in_backward & (phase != Phase.DATA)] = Phase.BACKWARD
         phase[self.is_compiling | self.of_kind(Kind.COMPILE)] = Phase.NONE
         return phase
+
+    @cached_property
+    def is_in_optimizer(self) -> Column:
+        """An operator in an optimizer's step, whether it is the optimizer's or a closure's."""
+        steps = self.with_trait(Trait.OPTIMIZER_STEP | Trait.ZERO_GRAD)
+        in_step = at(self.with_trait(Trait.OPTIMIZER_STEP), nesting.nearest(steps, self.parent))
+        return np.logical_and(in_step & self.is_operator, ~self._is_in_hooked_step)
+
+    @cached_property
+    def is_plainly_in_closure(self) -> Column:
+        is_pass = self.is_in_model | (self.evident_phase == Phase.BACKWARD)
+        return np.logical_and(self.is_in_optimizer & self.is_outermost, is_pass)
+
+    @cached_property
+    def is_launched(self) -> Column:
+        found = np.zeros(len(self.spans), bool)
+        found[self.launches.work[self.launches.launcher != NONE]] = True
+        return found
+
+    @cached_property
+    def is_numbered_node(self) -> Column:
+        is_node = self.glossary.of_labels(_is_node)[self.spans.label]
+        return np.logical_and(is_node, self.spans.has(SpanFlag.HAS_LINK))
 
     @cached_property
     def is_in_model(self) -> Column:
@@ -195,8 +247,7 @@ class Structure:
     @cached_property
     def _nodes(self) -> list[tuple[Column, Makers, Column]]:
         """For each process: its autograd nodes, its makers, and which of those made each."""
-        spans, found = self.spans, []
-        is_node = self.glossary.of_labels(_is_node)[spans.label] & spans.has(SpanFlag.HAS_LINK)
+        spans, is_node, found = self.spans, self.is_numbered_node, []
         for rows in self.rows_of_process.values() if is_node.any() else ():
             nodes, forward = (
                 np.flatnonzero(x[rows]) + rows.start for x in (is_node, self._is_maker)
@@ -251,17 +302,17 @@ class Structure:
         nodes = np.append(nodes, old_nodes)
         source = np.arange(len(stacks), dtype=np.int32)
         source[launched] = launcher
-        inherits = nesting.is_inside(self.opened_phase == Phase.BACKWARD, spans.parent)
+        inherits = nesting.is_inside(self.opened_phase == Phase.BACKWARD, self.parent)
         inherits &= ~self.by_site("is_recomputed", spans.stack)
-        inherits &= ~self.of_kind(Kind.PYTHON)
-        source[: len(spans)][inherits] = spans.parent[inherits]
+        inherits &= ~(self.of_kind(Kind.PYTHON) | self._is_in_hooked_step)
+        source[: len(spans)][inherits] = self.parent[inherits]
         source[nodes] = forward
 
         # The engine wraps each node in a span that also sums the node's results.
         is_wrapper = self.with_trait(Trait.NODE_WRAPPER)
-        is_first = at(self.first_child, spans.parent[nodes], NONE) == nodes
-        wrapped = nodes[at(is_wrapper, spans.parent[nodes]) & is_first]
-        source[spans.parent[wrapped]] = source[wrapped]
+        is_first = at(self.first_child, self.parent[nodes], NONE) == nodes
+        wrapped = nodes[at(is_wrapper, self.parent[nodes]) & is_first]
+        source[self.parent[wrapped]] = source[wrapped]
         # A gradient is stored straight after the node that made it, and has no number of its own.
         wrappers = np.flatnonzero(is_wrapper)
         wrappers = wrappers[np.argsort(spans.thread[wrappers], kind="stable")]
@@ -275,16 +326,14 @@ class Structure:
     def allocation_owner(self) -> Column:
         """The innermost span at or around each one that does more than allocate."""
         only_allocates = self.with_trait(Trait.ONLY_ALLOCATES)
-        only_allocates &= at(self.is_operator, self.spans.parent)
-        return nesting.nearest(~only_allocates, self.spans.parent)
+        only_allocates &= at(self.is_operator, self.parent)
+        return nesting.nearest(~only_allocates, self.parent)
 
     @cached_property
     def bears_flops(self) -> Column:
         """The outermost span of a nested family that has a formula."""
         known = self.glossary.has_flops[self.spans.label]
-        return np.logical_and(
-            known & self.is_operator, ~nesting.is_inside(known, self.spans.parent)
-        )
+        return np.logical_and(known & self.is_operator, ~nesting.is_inside(known, self.parent))
 
     @cached_property
     def flop_ns(self) -> Column:

@@ -48,17 +48,15 @@ class Counted(NamedTuple):
 class Window:
     """What it has for rows that it owns, and for moments between its times, is final."""
 
-    def __init__(
-        self, excerpt: Excerpt, skeleton: Skeleton, times: Intervals, alive: Blocks
-    ) -> None:
-        """Only what lies in `times` counts. `alive` is what the last window left allocated."""
+    def __init__(self, excerpt: Excerpt, skeleton: Skeleton, alive: Blocks) -> None:
+        """Only what lies in the skeleton's times counts. `alive` is what the last window left."""
         self.skeleton, self.units, self.glossary = skeleton, skeleton.units, skeleton.glossary
         self.structure, self.spans = excerpt.structure, excerpt.structure.spans
         self.samples, self.labels = excerpt.structure.events.samples, skeleton.events.labels
         self.start_ns, self.end_ns = excerpt.start_ns, excerpt.end_ns
         self.due_ns = excerpt.due_ns
         self.needs = Need.NOTHING  # of the reduction that has it now
-        self._excerpt, self._times, self._alive = excerpt, times, alive
+        self._excerpt, self._times, self._alive = excerpt, skeleton.times, alive
         self._placement = Placement(self.structure, skeleton, slice(0, len(self.spans)))
         self.is_own = excerpt.is_own & self.includes(excerpt.due_ns)
 
@@ -81,6 +79,10 @@ class Window:
         return self._placement.phase
 
     @property
+    def is_backlog(self) -> Column:
+        return self._placement.is_backlog
+
+    @property
     def site(self) -> Column:
         self._check(Need.SITES)
         return self.structure.charged_stack
@@ -101,11 +103,21 @@ class Window:
 
     @property
     def account(self) -> Entries:
+        """The program's own time: what recording is estimated to have cost is taken out."""
+        self._check(Need.ACCOUNT)
+        return self._own_entries
+
+    @property
+    def measured_account(self) -> Entries:
         self._check(Need.ACCOUNT)
         return self._entries
 
+    @cached_property
+    def _own_entries(self) -> Entries:
+        return self._entries.without_recording()
+
     def account_during(self, times_of: Callable[[int], Intervals]) -> Entries:
-        """For only some of each thread's moments."""
+        """As measured, for only some of each thread's moments."""
         self._check(Need.ACCOUNT)
         return self._bookkeeper.entries(
             lambda thread: times_of(thread).between(self.start_ns, self.end_ns).both(self._recorded)

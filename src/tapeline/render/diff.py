@@ -9,7 +9,7 @@ from rich.text import Text
 from tapeline.analysis.diff.rows import Breakdown, Change, Diff, Part, Side, TimeChange
 from tapeline.events.traits import distinct_name
 from tapeline.render.text import Column, Paragraph, Table, heading, plain
-from tapeline.units import duration, plural, size
+from tapeline.units import duration, plural, quantity, size
 
 _NEARLY_ALL = 0.99  # of the time; saving more would be rounded to all of it
 _EXACT = 0.002  # of the peak; a narrower interval is not worth a column
@@ -39,6 +39,9 @@ def diff(found: Diff, limit: int | None) -> Iterator[RenderableType]:
     )
     yield from map(Paragraph, remarks(found))
     yield from _tables(found.time, "Operators", limit)
+    if beside := [row for row in found.beside if row.verdict != "noise" or not limit]:
+        yield Text()
+        yield from _table(f"Beside, per {found.per}", beside, step)
     if found.device:
         yield Text()
         yield heading("Device work", _total(found.device.total))
@@ -64,22 +67,28 @@ def headline(found: Diff) -> str:
     change, low, high = (
         ns / max(1, step.before_ns) for ns in (step.change_ns, step.low_ns, step.high_ns)
     )
+    subject = "The step" if found.per == "step" else "An item"
     if step.verdict == "noise":
-        return f"The step's change is within noise: {_percent(change)} ({low:+.0%} to {high:+.0%})"
+        return f"{subject}'s change is within noise: {_percent(change)} ({low:+.0%} to {high:+.0%})"
     if -low > _NEARLY_ALL:
         usual, least, most = (
             step.before_ns / max(1, step.before_ns + ns)
             for ns in (step.change_ns, step.high_ns, step.low_ns)
         )
-        return f"The step is {usual:,.0f} times as fast ({least:,.0f} to {most:,.0f} times)"
+        return f"{subject} is {usual:,.0f} times as fast ({least:,.0f} to {most:,.0f} times)"
     least, most = sorted((abs(low), abs(high)))
     verdict = f"is {change:.0%} slower" if change > 0 else f"takes {-change:.0%} less time"
-    return f"The step {verdict} ({least:.0%} to {most:.0%})"
+    return f"{subject} {verdict} ({least:.0%} to {most:.0%})"
 
 
 def remarks(found: Diff) -> list[str]:
     """What a reader needs to know about the figures."""
     said = []
+    if found.per == "item":
+        said.append(
+            f"A step has {quantity(found.before.items)} before and {quantity(found.after.items)} "
+            f"after, {found.after.counted}. So all times are per item."
+        )
     if paced := [side for side, run in _sides(found) if run.paced_by == "device"]:
         said.append(
             f"The device set the pace {' and '.join(paced)}, so a step lasts until the work that "
@@ -89,7 +98,8 @@ def remarks(found: Diff) -> list[str]:
         f"{duration(run.core_wait_ns)} {side}" for side, run in _sides(found) if run.core_wait_ns
     ]
     if waits:
-        said.append(f"Waits for a busy core are left out: {', '.join(waits)}.")
+        each = " per step" * (found.per == "item")
+        said.append(f"Waits for a busy core are left out: {', '.join(waits)}{each}.")
     return said
 
 

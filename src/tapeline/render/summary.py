@@ -8,26 +8,24 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from tapeline.analysis.device import DeviceUse
 from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.findings.evidence import Finding
 from tapeline.analysis.problems import Problem
-from tapeline.analysis.summary import StepTime, Summary
+from tapeline.analysis.summary import Summary
 from tapeline.analysis.time.modules import ModuleTime, display_name
 from tapeline.analysis.time.overhead import Overhead
 from tapeline.events.kinds import Kind
-from tapeline.render import device, memory, top
+from tapeline.render import device, memory, reasons, stages, steps, top
 from tapeline.render.text import (
     Column,
     Paragraph,
     Table,
-    bar,
     file_names,
     heading,
     plain,
     printable,
 )
-from tapeline.units import duration, flops, place, plural, share, size
+from tapeline.units import duration, flops, place, plural, quantity, share, size
 
 _FINDINGS = 5
 _LONGEST_LAYER = 20  # in a finding's first line
@@ -40,12 +38,28 @@ def summary(found: Summary, path: str) -> Iterator[RenderableType]:
         f"{'was recorded' if found.has_gaps else 'ran'} for {duration(found.dur_ns)}: "
         f"{processes}{plural(found.spans, 'span')}",
     )
+    if found.processes > 1 or found.rank is not None:
+        yield Paragraph(f"Figures are those of {_whose(found.process, found.rank)}.")
+    yield from stages.overview(found.stages)
+    shown = found.steps.kinds[0].stage if found.steps and found.per_step else None
+    yield from stages.details(found.stages, shown, found.process)
+    whole = "a step" if found.per_step else "the run"
     if found.steps:
         yield Text()
-        yield from _steps(found.steps, found.rank, found.devices)
+        yield steps.headline(found.steps)
+        if found.per_step:
+            yield from steps.parts(found.steps)
+        else:
+            yield Paragraph(
+                "The steps are a sliver of the run, so what follows is of the whole run."
+            )
+    yield from reasons.reasons(found.reasons, found.cores, whole)
+    if found.steps and found.per_step:
+        yield from steps.other_kinds(found.steps)
     if compiling := found.compiling:
         again = f", {compiling.recompilations:,} of them again" * bool(compiling.recompilations)
         count = plural(compiling.compilations, "compilation")
+        yield Text()
         yield heading("Compiling", f"took {duration(compiling.total_ns)}: {count}{again}")
     if found.devices:
         yield Text()
@@ -56,11 +70,12 @@ def summary(found: Summary, path: str) -> Iterator[RenderableType]:
     if found.peak:
         roles = [row for row in found.peak.by_role if row.bytes * 20 >= found.peak.bytes]
         yield Text()
-        yield heading("Peak memory", memory.describe(found.peak))
+        whose = _on(found, found.peak_process, found.peak_rank)
+        yield heading(f"Peak memory{whose}", memory.describe(found.peak))
         yield Paragraph(", ".join(f"{row.role} {size(row.bytes)}" for row in roles))
     if found.overhead:
         yield Text()
-        yield from _overhead(found.overhead, "a step" if found.steps else "the run")
+        yield from _overhead(found.overhead, whole)
     if found.health:
         yield Text()
         yield heading("Health")
@@ -69,7 +84,7 @@ def summary(found: Summary, path: str) -> Iterator[RenderableType]:
         yield Text()
         yield heading("Findings")
         for number, finding in enumerate(found.findings[:_FINDINGS], 1):
-            yield from _finding(number, finding, bool(found.steps))
+            yield from _finding(number, finding, found)
         if more := found.findings[_FINDINGS:]:
             yield plain(f"and {len(more)} more in the table `findings`")
     yield Text()
@@ -92,6 +107,15 @@ def describe_problem(problem: Problem) -> str:
     return f"{problem.code}{f' ({details})' * bool(details)}: {problem.message}"
 
 
+def _whose(process: int | None, rank: int | None) -> str:
+    return f"process {process}" if rank is None else f"rank {rank}"
+
+
+def _on(found: Summary, process: int | None, rank: int | None) -> str:
+    """For a figure that need not be the main process's."""
+    return f" on {_whose(process, rank)}" * (process is not None and process != found.process)
+
+
 def _overhead(found: Overhead, whole: str) -> Iterator[RenderableType]:
     part = share(found.ns, found.of_ns) if found.ns * 100 >= found.of_ns else "under 1%"
     most = found.events[0]
@@ -102,51 +126,18 @@ def _overhead(found: Overhead, whole: str) -> Iterator[RenderableType]:
         + ", and more"
         * (most.count * most.each_ns < 0.8 * found.ns),
     )
-    for one in found.distortions:
-        yield Paragraph(
-            f"It may distort the {one.ranking}: about {share(one.overhead_ns, one.ns)} of "
-            f"{one.name} is recording, and without that it ranks below {one.ranks_below}."
-        )
-
-
-def _steps(steps: StepTime, rank: int | None, devices: list[DeviceUse]) -> Iterator[RenderableType]:
-    whose = "" if rank is None else f" on rank {rank}"
-    warm_up = f" after {steps.warm_up} of warm-up" * bool(steps.warm_up)
-    yield heading(
-        "A step",
-        f"takes {duration(steps.mean_ns)}{whose} "
-        f"(mean of {steps.count:,}{warm_up}; by {steps.found_by})",
-    )
-    device = steps.device_parts_ns or {}
-    width = 28 if device else 40
-    yield Table(
-        [part for part in steps.parts_ns.items() if part[1] or device.get(part[0])],
-        [
-            Column("", lambda part: f"  {part[0]}", is_text=True),
-            Column("device", lambda part: duration(device.get(part[0]) or None)),
-            Column("host" * bool(device), lambda part: duration(part[1] or None)),
-            Column("", lambda part: share(part[1], steps.mean_ns)),
-            Column("", lambda part: bar(part[1], steps.mean_ns, width), True, style="cyan"),
-        ],
-    )
-    paced_ns = max((use.span_ns for use in devices if use.steps), default=0)
-    if paced_ns > 1.1 * steps.mean_ns:
-        yield Paragraph(f"The host runs ahead: the device needs {duration(paced_ns)} for a step.")
-    if steps.outside_ns > 0.1 * steps.mean_ns * steps.count:
-        where = f", most at {place(steps.outside_file, steps.outside_line)}" * bool(
-            steps.outside_file
-        )
-        yield Paragraph(f"The rest of the run took {duration(steps.outside_ns)}{where}.")
+    if found.ns * 100 >= found.of_ns:
+        yield Paragraph("It is taken out of the step and the rankings, and left in the stages.")
 
 
 def _tables(found: Summary) -> Iterator[RenderableType]:
-    time = "per step" if found.steps else "time"
+    time = "per step" if found.per_step else "time"
 
     def times(rows: list[Any], on_host: str, on_device: str = "device_ns") -> list[Column[Any]]:
         host: Column[Any] = Column(time, lambda row: duration(getattr(row, on_host)))
         if not top.on_device(rows):
             return [host]
-        title = "device/step" if found.steps else "device"
+        title = "device/step" if found.per_step else "device"
         return [
             Column(title, lambda row: duration(getattr(row, on_device))),
             replace(host, title="host"),
@@ -183,14 +174,19 @@ def _tables(found: Summary) -> Iterator[RenderableType]:
     if found.operators:
         only_operators = all(row.kind == Kind.OPERATOR for row in found.operators)
         keys = (
-            ("self_per_step_ns", "device_per_step_ns") if found.steps else ("self_ns", "device_ns")
+            ("self_per_step_ns", "device_per_step_ns")
+            if found.per_step
+            else ("self_ns", "device_ns")
         )
         yield Table(
             found.operators,
             [
                 Column("Operators" if only_operators else "Spans", top.operator_name, is_text=True),
                 *times(found.operators, *keys),
-                Column("all calls" if found.steps else "calls", lambda row: f"{row.calls:,}"),
+                Column(
+                    "calls",
+                    lambda row: quantity(row.calls_per_step if found.per_step else row.calls),
+                ),
                 Column("rate", lambda row: flops(row.flops_per_s, "/s")),
             ],
         )
@@ -201,15 +197,16 @@ def _notable_python(row: ModuleTime) -> str:
     return duration(row.python_ns) if is_notable else ""
 
 
-def _finding(number: int, finding: Finding, has_steps: bool) -> Iterator[RenderableType]:
+def _finding(number: int, finding: Finding, found: Summary) -> Iterator[RenderableType]:
     cost = duration(finding.cost_ns) if finding.cost_ns else size(finding.cost_bytes)
     layer = display_name(finding.model or "", finding.module) if finding.module else ""
-    is_per_step = has_steps and cost and finding.code != FindingCode.MEMORY_PEAK
+    is_per_step = found.per_step and cost and finding.code != FindingCode.MEMORY_PEAK
     yield Text.assemble(
         f"{number}. ",
         (finding.code, "bold yellow"),
         printable(f" at {place(finding.file, finding.line)}" * bool(finding.file)),
         printable(f" in {layer}" * (0 < len(layer) <= _LONGEST_LAYER)),
+        _on(found, finding.process, finding.rank),
         f": {cost}{' per step' * bool(is_per_step)}" * bool(cost),
     )
     yield Paragraph(finding.message, 3)

@@ -9,11 +9,8 @@ from tapeline.analysis.device import device_times
 from tapeline.analysis.findings import findings_of
 from tapeline.analysis.time.costs import CostsByPlace
 from tapeline.analysis.time.lines import line_costs
-from tapeline.analysis.time.step_parts import parts_of
-from tapeline.events import NONE, SpanFlag, nesting
+from tapeline.events import NONE, SpanFlag
 from tapeline.events.kinds import Kind
-from tapeline.events.nesting import Intervals
-from tapeline.model.account.entries import PARTS
 from tapeline.model.blocks import Blocks
 from tapeline.model.job.calls import CollectiveSpan, collective_spans, log_of
 from tapeline.model.job.matching import match
@@ -21,7 +18,7 @@ from tapeline.model.job.waits import waits_of
 from tapeline.model.structure import Phase
 from tapeline.model.whole import Whole
 from tapeline.schema.layout import Role
-from tapeline.tables import private
+from tapeline.tables import private, samples, steps
 from tapeline.tables.database import Database, Table
 
 
@@ -78,27 +75,6 @@ def _flows(database: Database) -> str:
     )
 
 
-def _samples(database: Database) -> str:
-    events, structure = database.events, database.whole.structure
-    spans, samples = events.spans, events.samples
-    in_work, sees_operators = np.zeros((2, len(samples)), bool)
-    work = np.flatnonzero(structure.is_outermost) if len(samples) else np.zeros(0, np.int64)
-    work_of = nesting.rows_by(spans.thread[work])
-    for thread, rows in nesting.rows_by(samples.thread).items():
-        busy = Intervals.merged(spans.start_ns[mine := work[work_of[thread]]], spans.end_ns(mine))
-        in_work[rows] = busy.index_of(samples.time_ns[rows]) != NONE
-        sees_operators[rows] = events.sees_operators(thread)
-    found = vars(samples) | {"running": structure.is_running}
-    columns = database.from_columns(**found, in_work=in_work, sees_operators=sees_operators)
-    return f"""
-        select process, tid, time_ns, weight_ns, if(running, 'running', 'waiting') as state,
-            file, line, function, frames as stack,
-            if(in_work or sees_operators, in_work, null) as in_operator
-        from {columns} s
-            join _threads using (thread) join _sites on site = s.stack
-            left join _stacks using (stack)"""
-
-
 def _allocations(database: Database) -> str:
     blocks = Blocks.joined(list(database.whole.blocks.values()))
     columns = database.from_columns(
@@ -121,20 +97,6 @@ def _allocations(database: Database) -> str:
             {[role.name.lower() for role in Role]}[role + 1] as role
         from {columns} left join _sites using (site) left join {holders} using (holder)
             left join {devices} as devices using (device)"""
-
-
-def _steps(database: Database) -> str:
-    def rows() -> Iterator[tuple[int | None, ...]]:
-        for loop in database.run.loops:
-            start, end = loop.steps
-            parts = parts_of(database.run, loop)
-            columns = (loop.numbers, start, end - start, *(parts[p] for p in _STEP_PARTS))
-            for row in zip(*(c.tolist() for c in (*columns, loop.is_warm_up)), strict=True):
-                yield loop.process, *row, database.events.threads[loop.thread].tid
-
-    times = ", ".join(f"{name}_ns bigint" for name in ("start", "dur", *_STEP_PARTS))
-    schema = f"process int, step int, {times}, warm_up boolean, tid bigint"
-    return "from " + database.from_rows(schema, rows())
 
 
 def _collectives(database: Database) -> str:
@@ -183,7 +145,9 @@ def _lines(database: Database) -> str:
 
     def rows() -> Iterator[tuple[object, ...]]:
         for process, costs in zip(
-            database.run.processes, database.run.results(CostsByPlace()), strict=True
+            database.run.processes,
+            database.run.results(CostsByPlace(as_measured=True)),
+            strict=True,
         ):
             for (file, line), row in line_costs(costs).items():
                 named = row.totals._asdict() | {"self_ns": row.totals.host_ns}
@@ -206,12 +170,10 @@ def _device_time(database: Database) -> str:
 def _findings(database: Database) -> str:
     schema = (
         "code varchar, file varchar, line int, cost_ns bigint, cost_bytes bigint, message varchar, "
-        "model varchar, module varchar"
+        "model varchar, module varchar, process int, rank int"
     )
     return "from " + database.from_rows(schema, map(astuple, findings_of(database.run)))
 
-
-_STEP_PARTS = (*PARTS, "compile")
 
 _TABLES = {
     "processes": Table(_processes),
@@ -219,10 +181,10 @@ _TABLES = {
     "marks": _points(Kind.MARK, "args::json as args"),
     "counters": _points(Kind.COUNTER, "value"),
     "flows": Table(_flows),
-    "samples": Table(_samples, needs=("_threads", "_sites", "_stacks")),
+    "samples": samples.TABLE,
     "allocations": Table(_allocations, needs=("_sites",)),
     "lines": Table(_lines),
-    "steps": Table(_steps),
+    "steps": steps.TABLE,
     "collectives": Table(_collectives),
     "health": Table(_health),
     "device_time": Table(_device_time),

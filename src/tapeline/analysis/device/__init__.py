@@ -125,7 +125,7 @@ def _use(
             replace(row, calls=-(-row.calls // count), total_ns=row.total_ns // count)
             for row in _by_name(labels, timeline.work.take(timeline.is_counted))[:_ROWS]
         ],
-        steps=count if timeline.steps else None,
+        steps=count if timeline.has_steps else None,
     )
 
 

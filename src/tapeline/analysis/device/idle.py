@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tapeline.analysis.device.pace import Pace
 from tapeline.analysis.device.work import Work
 from tapeline.analysis.scope import Scope
 from tapeline.events import NONE, Column, Process, nesting
@@ -47,31 +48,27 @@ class DeviceTimeline:
 
     def __init__(self, work: Work, scope: Scope, process: Process) -> None:
         """`work` is not empty."""
-        self.work, self._scope = work, scope
-        self.busy = Intervals.merged(work.start_ns, work.end_ns)
-        self.steps: Intervals | None = None  # all of them, warm-up included
+        self.work, self._scope, pace = work, scope, Pace(work, process)
+        self.busy, self.done_by = pace.busy, pace.done_by
+        self.steps: Column | None = None  # the length of each
         self.times = Intervals(self.busy.start[:1], self.busy.end[-1:]).without(unrecorded(process))
         self.is_counted = np.ones(len(work), bool)
-        if loop := scope.loop:
+        if scope.series:
             is_steady, dur_ns = work.loop == scope.index, work.dur_ns
             # A lone call of a small model, beside a large graph's replay, is not the program.
-            is_aside = len(loop.is_warm_up) == 1 and dur_ns[is_steady].sum() < dur_ns.sum() / 2
-            if is_steady.any() and not is_aside:
-                # The host may run ahead. To the device, a step is over when its work is done.
-                self.steps = Intervals(*(np.maximum(t, self.done_by(t)) for t in loop.steps))
-                self.times = self.steps.take(~loop.is_warm_up)
+            is_lone = bool(scope.loop and len(scope.loop.numbers) == 1)
+            is_small = dur_ns[is_steady].sum() < dur_ns[~work.is_backlog].sum() / 2
+            if is_steady.any() and not (is_lone and is_small):
+                self.steps, self.times = pace.lengths(scope), pace.follows(scope.times)
                 self.is_counted = is_steady
 
     @property
-    def count(self) -> int:
-        return len(self.times.start) if self.steps else 1
+    def has_steps(self) -> bool:
+        return self.steps is not None
 
-    def done_by(self, times: Column) -> Column:
-        """When all the work that was launched before each time had ended."""
-        known = np.flatnonzero(self.work.launch_ns != NONE)
-        known = known[np.argsort(self.work.launch_ns[known], kind="stable")]
-        last = np.searchsorted(self.work.launch_ns[known], times) - 1
-        return at(np.maximum.accumulate(self.work.end_ns[known]), last, NONE)
+    @property
+    def count(self) -> int:
+        return 1 if self.steps is None else max(1, len(self.steps))
 
     def covered(self, is_chosen: Column) -> Intervals:
         """When any of this work ran, within its times."""

@@ -30,6 +30,7 @@ class Work(Columns):
     queued_ns: Int64s  # when the launch was complete
     launching_thread: Int32s
     launcher: Int32s  # its label
+    is_backlog: Flags  # it was queued before the recording
 
     @property
     def dur_ns(self) -> Column:
@@ -103,6 +104,7 @@ def _work(window: Window) -> Work:
         queued_ns=np.where(call == NONE, launches.launch_ns[chosen], spans.end_ns(call)),
         launching_thread=at(spans.thread, launcher, NONE),
         launcher=at(spans.label, launcher, NONE),
+        is_backlog=window.is_backlog[rows],
     )
 
 

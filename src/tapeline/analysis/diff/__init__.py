@@ -2,6 +2,8 @@
 
 import math
 
+from tapeline.analysis.diff.amounts import amounts_of
+from tapeline.analysis.diff.beside import changes_beside
 from tapeline.analysis.diff.caveats import caveats
 from tapeline.analysis.diff.changes import breakdown, device_change, step_change
 from tapeline.analysis.diff.gate import judge
@@ -11,6 +13,7 @@ from tapeline.analysis.diff.peaks import compare_peaks
 from tapeline.analysis.diff.rows import Caveat, Diff, Side
 from tapeline.analysis.scope import Scope, scopes
 from tapeline.analysis.time.step_parts import mean_parts
+from tapeline.analysis.time.throughput import Items, items_of
 from tapeline.errors import ArgumentError
 from tapeline.model.run import Run
 from tapeline.model.whole import Whole
@@ -25,22 +28,26 @@ def compare(
     chosen, matching = _choose(before.run, after.run), Matching(before, after)
     old, new = Meter(before.run, chosen[0]), Meter(after.run, chosen[1])
     with_samples = old.has_samples and new.has_samples
-    hosts = old.host(with_samples), new.host(with_samples)
-    times = old.step_times, new.step_times
-    time = breakdown(step_change(*times), hosts, matching)
+    items = items_of(before.run, chosen[0]), items_of(after.run, chosen[1])
+    per, (old_by, new_by), about_amounts = amounts_of(*items)
+    hosts = old.host(with_samples).divided(old_by), new.host(with_samples).divided(new_by)
+    times = old.step_times.divided(old_by), new.step_times.divided(new_by)
+    time = breakdown(step_change(*times, per), hosts, matching)
+    beside = changes_beside((before.run, after.run), chosen, (old_by, new_by))
 
-    warnings = list(caveats((before.events, after.events), chosen, times, matching))
+    warnings = [*caveats((before.events, after.events), chosen, times, matching), *about_amounts]
     device, (old_device, new_device) = None, (old.device(), new.device())
     if old_device and new_device:
-        runs = old_device, new_device
+        runs = old_device.divided(old_by), new_device.divided(new_by)
         device = breakdown(device_change(runs), runs, matching)
     elif old_device or new_device:
         side = "BEFORE" if old_device else "AFTER"
         warnings.append(Caveat("different_devices", f"Only {side} has device work."))
 
-    gate = None if fail_over is None else judge(time.total, fail_over, warnings)
+    gate = None if fail_over is None else judge(time.total, beside, fail_over, warnings)
     memory = compare_peaks((before, after), chosen, matching)
-    return Diff(_side(old, paths[0]), _side(new, paths[1]), time, device, memory, gate, warnings)
+    sides = map(_side, (old, new), paths, items)
+    return Diff(next(sides), next(sides), per, time, beside, device, memory, gate, warnings)
 
 
 def _choose(before: Run, after: Run) -> tuple[Scope, Scope]:
@@ -49,12 +56,18 @@ def _choose(before: Run, after: Run) -> tuple[Scope, Scope]:
     Ranks keep in step, so on the others a change would only show as a wait.
     """
     old, new = scopes(before), scopes(after)
+    # Of a sweep's models, the one that took the longest need not be the same in both.
+    new.sort(key=lambda scope: _model(after, scope) != _model(before, old[0]))
     old_ranks, new_ranks = _by_rank(before, old), _by_rank(after, new)
     pairs = [(scope, new_ranks[rank]) for rank, scope in old_ranks.items() if rank in new_ranks]
     if len(pairs) < 2:
         return pairs[0] if pairs else (old[0], new[0])
     old_load, new_load = _loads(before, old), _loads(after, new)
     return max(pairs, key=lambda pair: max(old_load[pair[0]], new_load[pair[1]]))
+
+
+def _model(run: Run, scope: Scope) -> str | None:
+    return run.events.modules[scope.series.sort.module].model if scope.series else None
 
 
 def _loads(run: Run, found: list[Scope]) -> dict[Scope, float]:
@@ -71,12 +84,21 @@ def _by_rank(run: Run, found: list[Scope]) -> dict[int, Scope]:
     return ranks
 
 
-def _side(meter: Meter, path: str) -> Side:
-    loop = meter.scope.loop
+def _side(meter: Meter, path: str, items: Items | None) -> Side:
+    series = meter.scope.series
     process = meter.run.events.processes[meter.scope.process]
     times = meter.step_times
-    steps, warm_up = (len(times.ns), int(loop.is_warm_up.sum())) if loop else (0, 0)
+    steps, warm_up = (len(times.ns), series.warm_up) if series else (0, 0)
     left_out = None if times.core_wait_ns is None else round(times.left_out_ns)
     return Side(
-        path, process.process, process.rank, process.host, steps, warm_up, left_out, times.paced_by
+        path,
+        process.process,
+        process.rank,
+        process.host,
+        steps,
+        warm_up,
+        left_out,
+        times.paced_by,
+        items.mean if items else None,
+        items.counted if items else None,
     )

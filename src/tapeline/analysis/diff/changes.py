@@ -28,13 +28,13 @@ BUSY = 0.25  # the share of its time that a loop on a busy machine waits for a c
 _CROWDING = 0.5  # how much slower a loop may compute, for each share of waits beyond that
 
 
-def step_change(old: StepTimes, new: StepTimes) -> TimeChange:
+def step_change(old: StepTimes, new: StepTimes, name: str = "step") -> TimeChange:
     """The change of the average step."""
     before, after = estimate(old.ns), estimate(new.ns)
     # Waits that may be the job's own are counted, and the interval also holds the other reading.
     counted = before.mean + old.doubtful_ns, after.mean + new.doubtful_ns
     uncrowded = before.mean / _crowding(old, new), after.mean / _crowding(new, old)
-    return _total("step", before, after, [counted, (before.mean, after.mean), uncrowded])
+    return _total(name, before, after, [counted, (before.mean, after.mean), uncrowded])
 
 
 def _crowding(run: StepTimes, other: StepTimes) -> float:

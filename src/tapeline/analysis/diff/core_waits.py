@@ -37,7 +37,7 @@ def core_waits(run: Run, scope: Scope) -> CoreWaits | None:
 
     def in_each_step(ns: Column) -> Column:
         start, end = (np.interp(edge, samples.time_ns, np.cumsum(ns)) for edge in scope.times)
-        return np.subtract(end, start)
+        return scope.by_unit(end - start)
 
     waits = in_each_step(samples.weight_ns * samples.running - samples.cpu_ns)
     cpu_ns, threads = in_each_step(samples.cpu_ns).sum(), _busy_threads(run, scope)

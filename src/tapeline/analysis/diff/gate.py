@@ -15,7 +15,9 @@ from tapeline.analysis.diff.changes import DRIFT
 from tapeline.analysis.diff.rows import Caveat, Gate, TimeChange
 
 
-def judge(step: TimeChange, percent: float, warnings: list[Caveat]) -> Gate:
+def judge(
+    step: TimeChange, beside: list[TimeChange], percent: float, warnings: list[Caveat]
+) -> Gate:
     messages = {warning.code: warning.message for warning in warnings}
 
     def unknown(why: str) -> Gate:
@@ -26,17 +28,23 @@ def judge(step: TimeChange, percent: float, warnings: list[Caveat]) -> Gate:
     if DIFFERENT_STEPS in messages:
         return unknown(messages[DIFFERENT_STEPS])
     low, high = (100 * ns / max(1, step.before_ns) for ns in (step.low_ns, step.high_ns))
+    subject = "the step" if step.name == "step" else "an item"
     if low > percent:
-        message = f"Failed: the step is more than {percent:g}% slower, beyond noise."
+        message = f"Failed: {subject} is more than {percent:g}% slower, beyond noise."
         return Gate(percent, True, "failed", message)
+    whole_ns = step.before_ns + sum(one.before_ns for one in beside)
+    for one in beside:
+        if one.low_ns is not None and 100 * (one.low_ns + step.low_ns) > percent * whole_ns:
+            message = f"Failed: with its {one.name}, {subject} is more than {percent:g}% slower."
+            return Gate(percent, True, "failed", message)
     if DIFFERENT_OPTIONS in messages:  # a dearer way to record BEFORE would hide a regression
         return unknown(messages[DIFFERENT_OPTIONS])
     if high <= percent:
-        message = f"Passed: the step is not more than {percent:g}% slower."
+        message = f"Passed: {subject} is not more than {percent:g}% slower."
         return Gate(percent, False, "passed", message)
     return unknown(
-        f"The step changed by {low:+.1f}% to {high:+.1f}%, which may or may not be over "
-        f"{percent:g}%. {_remedy(messages, percent)}"
+        f"{subject.capitalize()} changed by {low:+.1f}% to {high:+.1f}%, which may or may not "
+        f"be over {percent:g}%. {_remedy(messages, percent)}"
     )
 
 

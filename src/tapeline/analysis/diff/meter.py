@@ -33,7 +33,7 @@ class _ByColumn(Reduction[Tally, Tally]):
     needs = Need.ACCOUNT
 
     def reduce(self, window: Window) -> Tally:
-        entries, structure, samples = window.account, window.structure, window.samples
+        entries, structure, samples = window.measured_account, window.structure, window.samples
         entries = entries.take(self.column_of_unit[entries.unit] != NONE)
         payer = at(structure.work, entries.span, NONE)
         keys = {
@@ -58,8 +58,8 @@ class Meter:
         column = np.arange(count, dtype=np.int64) * min(count, _MOST_COLUMNS) // count
         self._steps = np.bincount(column)
         self._column_of_unit = np.full(len(units) + 1, NONE if scope.loop else 0, np.int16)
-        if scope.loop:
-            self._column_of_unit[units.rows_of(scope.loop)][~scope.loop.is_warm_up] = column
+        if scope.series:
+            self._column_of_unit[scope.series.units] = column
         samples = run.events.samples
         is_steady = scope.times.index_of(samples.time_ns) != NONE
         self._weights_ns = samples.weight_ns[is_steady & (samples.thread == scope.thread)]

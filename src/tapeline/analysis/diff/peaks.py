@@ -37,7 +37,7 @@ def compare_peaks(
     if not devices:
         return None
     # What grows from step to step would make the longer run look larger.
-    steps = min(len(scope.loop.is_warm_up) if scope.loop else 1 for scope in scopes)
+    steps = min(scope.count + _warm_up(scope) for scope in scopes)
     peaks = [
         _peak(*run, steps) for run in zip(scopes, (old[devices[0]], new[devices[0]]), strict=True)
     ]
@@ -63,11 +63,15 @@ def compare_peaks(
     return ordered(rows, matching, lambda row: row.change_bytes) if rows["total"] else None
 
 
+def _warm_up(scope: Scope) -> int:
+    return scope.series.warm_up if scope.series else 0
+
+
 def _peak(scope: Scope, heap: Heap, steps: int) -> _Peak:
     """The highest past warm-up, within the first `steps` steps."""
-    count = max(1, int((~scope.loop.is_warm_up[:steps]).sum())) if scope.loop else 1
+    count = max(1, steps - _warm_up(scope))
     totals = heap.totals()
-    firsts, lasts = (np.searchsorted(heap.made, times[:count]).tolist() for times in scope.times)
+    firsts, lasts = (np.searchsorted(heap.made, times[:count]).tolist() for times in scope.extents)
     highest = [
         a + int(totals[a:b].argmax()) for a, b in zip(firsts, lasts, strict=True) if a < b
     ] or [heap.peak_index]

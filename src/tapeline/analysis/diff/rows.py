@@ -18,7 +18,7 @@ class Part:
 
 @dataclass(frozen=True, kw_only=True)
 class TimeChange(Part):
-    """Per step, less the waits for a core that other programs caused."""
+    """Per step or item, less the waits for a core that other programs caused."""
 
     before_ns: int
     after_ns: int
@@ -67,6 +67,8 @@ class Side:
     warm_up: int
     core_wait_ns: int | None  # per step, left out: the time in which others had the loop's core
     paced_by: str  # host or device: whose steps these are
+    items: float | None  # in a step
+    counted: str | None  # what an item is
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,9 @@ class Caveat:
 class Diff:
     before: Side
     after: Side
+    per: str  # step; or item, where the steps hold different amounts of work
     time: Breakdown[TimeChange]
+    beside: list[TimeChange]  # evaluation, generation and checkpoints, spread over the steps
     device: Breakdown[TimeChange] | None  # its operators are kernels, copies and fills
     memory: Breakdown[MemoryChange] | None
     gate: Gate | None

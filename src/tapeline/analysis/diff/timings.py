@@ -1,8 +1,8 @@
 """One run's time, step by step, in pieces that another run can be matched against."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Flag, auto
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from tapeline.events import Column
 
@@ -43,6 +43,10 @@ class Timings:
     series: list[Series]
     sample_ns: float = 0  # what one sample adds to the average step
     core_wait_share: float = 0  # of the step, before that was taken out
+
+    def divided(self, by: float) -> Self:
+        series = [one._replace(ns=one.ns / by) for one in self.series]
+        return replace(self, series=series, sample_ns=self.sample_ns / by)
 
     def mean(self, ns: Column) -> Column:
         return ns @ self.steps / self.steps.sum()

@@ -11,6 +11,7 @@ class FindingCode(StrEnum):
     GC_PAUSE = auto()
     RECOMPILE = auto()
     SLOW_STEP = auto()
+    CHECKPOINT = auto()
     OVERSUBSCRIBED = auto()
     DEVICE_IDLE = auto()
     LAUNCH_BOUND = auto()

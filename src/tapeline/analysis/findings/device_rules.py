@@ -45,7 +45,7 @@ def device_idle(evidence: Evidence) -> Iterator[Ranked]:
         f", in pauses of up to {duration((gaps.end - gaps.start).max())}. "
         + f"Meanwhile the host is in {doing}. " * bool(doing)
         + "Shorten that, or do it while the device works."
-        + " The trace has no steps, so this may be set-up." * (not device.steps)
+        + " The trace has no steps, so this may be set-up." * (not device.has_steps)
     )
     yield _finding(device, FindingCode.DEVICE_IDLE, places, gaps.ns, message)
 

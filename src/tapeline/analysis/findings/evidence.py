@@ -13,15 +13,17 @@ from tapeline.analysis.device.work import Stalls, device_of
 from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.scope import Scope
 from tapeline.analysis.time.costs import Costs, TimeCost, costs_of
+from tapeline.analysis.time.kinds import kind_time
 from tapeline.analysis.time.lines import CodeTime, time_by_line
 from tapeline.analysis.time.modules import paths_down_to
-from tapeline.analysis.time.step_parts import parts_of
+from tapeline.analysis.time.step_parts import parts_in
 from tapeline.events import NONE, Column
 from tapeline.events.sums import totals_by
 from tapeline.model.batches import Handovers, batch_links
 from tapeline.model.glossary import Place
 from tapeline.model.landmarks import Landmark
 from tapeline.model.run import Run
+from tapeline.units import unit_noun
 
 Location = tuple[str | None, int | None]  # file, line
 Layer = tuple[str | None, str | None]  # model, path
@@ -37,6 +39,8 @@ class Finding:
     message: str
     model: str | None = None  # with the module, the layer that it is about
     module: str | None = None
+    process: int | None = None
+    rank: int | None = None
 
 
 # A finding, and its cost as a share of the step or of the peak, for ranking.
@@ -78,7 +82,12 @@ Batches = tuple[Handovers, Handovers]  # workers' fetches, and row for row the w
 
 
 def batches_of(run: Run) -> Batches:
-    every = Handovers.joined([skeleton.landmarks.handovers for skeleton in run.skeletons])
+    every = Handovers.joined(
+        [
+            skeleton.landmarks.handovers
+            for skeleton in map(run.skeleton, range(len(run.events.processes)))
+        ]
+    )
     return batch_links(run.events, every)
 
 
@@ -88,7 +97,7 @@ class Evidence:
     def __init__(self, run: Run, scope: Scope, batches: Batches) -> None:
         self.run, self.events, self.scope, self._all_batches = run, run.events, scope, batches
         self.skeleton = run.skeleton(scope.process)
-        self.each_step = "per step" if scope.loop else "in all"
+        self.each_step = f"per {unit_noun(scope.series.kind)}" if scope.series else "in all"
 
     @cached_property
     def costs(self) -> Costs:
@@ -103,7 +112,7 @@ class Evidence:
         """All the process's devices as one, if its steps give them work."""
         work = device_of(self.run, self.scope.process).work
         timeline = DeviceTimeline(work, self.scope, self.skeleton.process) if len(work) else None
-        return timeline if timeline and (timeline.steps or not self.scope.loop) else None
+        return timeline if timeline and (timeline.has_steps or not self.scope.series) else None
 
     def host_before(self, gaps: Gaps) -> HostTime:
         return self.run.result(HostBeforeLaunches(gaps, self.scope.thread), self.scope.process)
@@ -117,7 +126,14 @@ class Evidence:
     def step_ns(self) -> int:
         """Until its device work is done too."""
         device = self.device
-        return max(1, device.times.ns // device.count) if device else self.scope.step_ns
+        return max(1, device.times.ns // device.count) if device else self.host_step_ns
+
+    @cached_property
+    def host_step_ns(self) -> int:
+        """Without what recording cost."""
+        if not self.scope.series:
+            return self.scope.step_ns
+        return max(1, kind_time(self.run, self.scope, None).mean_ns)
 
     @cached_property
     def _all_stalls(self) -> Stalls:
@@ -128,7 +144,7 @@ class Evidence:
         """Those in the steps; or, with no steps, those that some launch follows."""
         assert self.device
         stalls = self._all_stalls
-        if self.scope.loop:
+        if self.scope.series:
             return stalls.take(self.scope.times.index_of(stalls.start_ns) != NONE)
         return stalls.take(stalls.start_ns <= self.device.work.launch_ns.max())
 
@@ -144,15 +160,15 @@ class Evidence:
         if not (device := self.device):
             return host_ns
         # Without steps, the host also runs before the device's first work and after its last.
-        outside = 0 if device.steps else max(0, self.scope.step_ns - self.step_ns)
+        outside = 0 if device.has_steps else max(0, self.scope.step_ns - self.step_ns)
         return min(host_ns, device.starved.ns / device.count + outside)
 
     @cached_property
     def data_by_step(self) -> Column:
-        if loop := self.scope.loop:
-            return parts_of(self.run, loop)["data"][~loop.is_warm_up]
+        if self.scope.series:
+            return parts_in(self.run, self.scope)["data"]
         fetches = self.skeleton.landmarks.times(Landmark.FETCH, self.scope.thread)
-        return fetches.within(self.scope.times)
+        return self.scope.by_unit(fetches.within(self.scope.times))
 
     @property
     def data_ns(self) -> int:
@@ -175,7 +191,7 @@ class Evidence:
         """The processes whose batches were not ready when the loop asked for them."""
         made, awaited = self._batches
         late_ns = (made.end_ns - awaited.start_ns).clip(0)
-        by_step = np.bincount(self.scope.times.index_of(awaited.start_ns), late_ns)
+        by_step = np.bincount(self.scope.extents.index_of(awaited.start_ns), late_ns)
         is_usual = np.count_nonzero(by_step) >= self.scope.count / 8
         if not is_usual or late_ns.sum() < self.scope.step_ns / 10 * self.scope.count:
             return []
@@ -184,7 +200,7 @@ class Evidence:
     @property
     def busy_ns(self) -> int:
         """The step, less any time in which it only waits for workers."""
-        return max(1, max(self.step_ns, self.scope.step_ns) - self._worker_wait_ns)
+        return max(1, max(self.step_ns, self.host_step_ns) - self._worker_wait_ns)
 
     @property
     def _worker_wait_ns(self) -> int:
@@ -200,7 +216,7 @@ class Evidence:
         layer: Layer = (None, None),
     ) -> Ranked:
         """For time that the loop itself spends. Saving it only lengthens a wait for workers."""
-        share = cost_ns / max(self.step_ns, self.scope.step_ns)
+        share = cost_ns / max(self.step_ns, self.host_step_ns)
         if self._worker_wait_ns:
             message += " The wait for data hides this: it saves nothing until that is fixed."
             share, cost_ns = share / 100, 0

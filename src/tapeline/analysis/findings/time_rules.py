@@ -9,11 +9,11 @@ import numpy as np
 
 from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.findings.evidence import Evidence, Finding, Ranked, worst, worst_of
-from tapeline.analysis.scope import Scope
+from tapeline.analysis.scope import Scope, loop_scopes
 from tapeline.analysis.time.costs import Costs, CostsByPlace, TimeCost, costs_of
 from tapeline.analysis.time.lines import enclosing
 from tapeline.analysis.time.modules import display_name, parent_path, ranked_ns, time_by_module
-from tapeline.analysis.time.step_parts import parts_of
+from tapeline.analysis.time.step_parts import parts_in
 from tapeline.events import NONE
 from tapeline.events.kinds import Kind
 from tapeline.events.nesting import Intervals
@@ -24,6 +24,7 @@ from tapeline.model.run import Reduction
 from tapeline.model.selection import Selection
 from tapeline.model.skeleton import Skeleton
 from tapeline.model.structure import Phase
+from tapeline.model.units import MAIN_LOOP, Stage
 from tapeline.model.window import Need, Window
 from tapeline.units import duration, plural, share
 
@@ -172,6 +173,8 @@ def gc_pause(evidence: Evidence) -> Iterator[Ranked]:
 
 def recompile(evidence: Evidence) -> Iterator[Ranked]:
     scope = evidence.scope
+    if scope.index > MAIN_LOOP:
+        return  # it is about the whole process
     again = evidence.skeleton.compilations(only_again=True)
     lengths = again.end_ns - again.start_ns
     count, total = len(again), int(lengths.sum())
@@ -193,27 +196,29 @@ def recompile(evidence: Evidence) -> Iterator[Ranked]:
 
 
 def slow_step(evidence: Evidence) -> Iterator[Ranked]:
-    scope = evidence.scope
-    if not scope.loop or scope.count < 5:
+    scope, device = evidence.scope, evidence.device
+    if not scope.series or not scope.loop or scope.count < 5:
         return
-    is_steady = ~scope.loop.is_warm_up
     # A host that runs ahead has one long step whenever it waits, although the device's are alike.
-    start, end = (evidence.device and evidence.device.steps) or scope.loop.steps
-    lengths = (end - start) * is_steady
-    usual = np.median(lengths[is_steady])
-    spread = np.median(np.abs(lengths[is_steady] - usual))
+    lengths = device.steps if device and device.steps is not None else scope.lengths
+    usual = np.median(lengths)
+    spread = np.median(np.abs(lengths - usual))
     slow = np.flatnonzero(lengths > usual + max(1.5 * usual, 8 * spread, 20_000_000))
     excess = (lengths[slow] - usual).sum()
     if not len(slow) or excess < 0.05 * lengths.sum():
         return
     slowest = int(lengths.argmax())
-    parts = parts_of(evidence.run, scope.loop)
-    extra = {part: parts[part][slowest] - np.median(parts[part][is_steady]) for part in PARTS}
+    parts = parts_in(evidence.run, scope)
+    extra = {part: parts[part][slowest] - np.median(parts[part]) for part in PARTS}
     part = max(extra, key=extra.__getitem__)
     if part == "data" and evidence.workers:
         return  # data_wait has it
-    one_step = Selection(str(scope.loop.numbers[slowest]), processes=[scope.process])
-    in_it = [(row.place, row.ns) for row in costs_of(evidence.run.only(one_step), scope).time]
+    number = evidence.skeleton.units.number[scope.series.units[slowest]]
+    one_step = evidence.run.only(Selection(str(number), processes=[scope.process]))
+    alone = next(
+        one for one in loop_scopes(one_step.skeleton(scope.process)) if one.thread == scope.thread
+    )
+    in_it = [(row.place, row.ns) for row in costs_of(one_step, alone).time]
     # Its own time, less the mean of the other steps'.
     others_ns = [(row.place, -row.ns) for row in evidence.costs.time]
     place = worst([*((where, ns * scope.count) for where, ns in in_it), *others_ns])
@@ -223,7 +228,7 @@ def slow_step(evidence: Evidence) -> Iterator[Ranked]:
     others = f" ({plural(len(slow), 'step')} are slow)" if len(slow) > 1 else ""
     where = "outside the phases" if part == "other" else f"in {part}"
     message = (
-        f"Step {scope.loop.numbers[slowest]} took {duration(lengths[slowest])}, "
+        f"Step {number} took {duration(lengths[slowest])}, "
         f"and a usual one {duration(usual)}{others}. "
         f"It spent {duration(extra[part])} more {where}, most on this line. {advice}"
     )
@@ -231,6 +236,30 @@ def slow_step(evidence: Evidence) -> Iterator[Ranked]:
         excess / lengths.sum(),
         Finding(FindingCode.SLOW_STEP, *place, int(excess / scope.count), None, message),
     )
+
+
+def checkpoint(evidence: Evidence) -> Iterator[Ranked]:
+    scope, units = evidence.scope, evidence.skeleton.units
+    if not scope.loop or scope.index != MAIN_LOOP:
+        return
+    # One at the end of training is not to be done without.
+    saves = np.flatnonzero(units.asides.stage == Stage.CHECKPOINT) + units.step_count
+    saves = saves[units.step_of(saves) != NONE]
+    saves = saves[evidence.skeleton.times.index_of(units.start_ns[saves]) != NONE]
+    total, whole = int(units.own_ns[saves].sum()), scope.loop.steady.ns
+    if total < max(0.05 * whole, _LEAST_SAMPLED_NS):
+        return
+    costs = evidence.run.result(CostsByPlace(), scope.process)
+    message = (
+        f"Saving checkpoints stops training {plural(len(saves), 'time')}, for "
+        f"{duration(total / len(saves))} each. Save less often, or in the background, as "
+        "torch.distributed.checkpoint.async_save does."
+    )
+    place = worst_of(
+        costs, lambda row: row.stage == Stage.CHECKPOINT and row.thread == scope.thread
+    )
+    cost = total // int(scope.loop.is_counted.sum())
+    yield total / scope.times.ns, Finding(FindingCode.CHECKPOINT, *place, cost, None, message)
 
 
 @dataclass(frozen=True)

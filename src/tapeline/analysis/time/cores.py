@@ -111,7 +111,7 @@ def core_use(run: Run, scope: Scope) -> CoreUse | None:
     """None where the samples do not say how long the scope's thread waited for a core."""
     _, sums = run.result(WaitsForCores(), scope.process)
     is_mine = sums["thread"] == scope.thread
-    if scope.loop:
+    if scope.series:
         is_mine &= sums["loop"] == scope.index
     if not is_mine.any():
         return None

@@ -1,6 +1,7 @@
 """The account by place: what lines, layers and findings are all views of."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -67,7 +68,8 @@ class TimeCost(NamedTuple):
     place: Place  # where it is charged
     real_place: Place  # where the thread was
     thread: int
-    loop: int  # whose steps past warm-up it is in, or NONE
+    loop: int  # the series that it counts in, or NONE
+    stage: int
     part: int
     phase: int
     reason: int
@@ -87,6 +89,7 @@ class OtherCost(NamedTuple):
 
     place: Place
     loop: int
+    stage: int
     totals: Totals
 
 
@@ -107,6 +110,7 @@ class Costs:
     hits: list[Hits]
     steady_steps: int
     divisor: int = 1
+    tracing: Sequence[TimeCost] = ()  # what counting lines cost, which `time` is without
 
     @classmethod
     def together(cls, parts: list[Self]) -> Self:
@@ -119,12 +123,21 @@ class Costs:
 
     def within(self, scope: Scope) -> Self:
         """From those of the scope's process, the average step's. Its time is elapsed time."""
-        if not scope.loop:
+        if not scope.series:
             return self
         rows = (row for row in self.time if row.loop == scope.index and row.elapsed_ns)
         time = [row._replace(ns=row.elapsed_ns, loop=MAIN_LOOP) for row in rows]
         others = [row for row in self.others if row.loop == scope.index]
         return type(self)(time, others, [], scope.count, scope.count)
+
+    def during(self, stages: Container[int], thread: int) -> Self:
+        """One thread's time in some stages, with the time of all that it waited for in units."""
+        time = [
+            row._replace(ns=row.elapsed_ns) if row.loop != NONE else row
+            for row in self.time
+            if row.stage in stages and (row.thread == thread or row.loop != NONE)
+        ]
+        return type(self)(time, [row for row in self.others if row.stage in stages], [], 0)
 
     def where(self, is_chosen: Callable[[TimeCost], bool]) -> Self:
         return replace(self, time=list(filter(is_chosen, self.time)))
@@ -139,10 +152,12 @@ _Partial = tuple[Tally, Sums, Sums, Sums]
 
 @dataclass(frozen=True)
 class CostsByPlace(Reduction[_Partial, Costs]):
+    as_measured: bool = False  # with what recording cost
     needs = Need.ACCOUNT | Need.ALLOCATIONS
 
     def reduce(self, window: Window) -> _Partial:
-        structure, spans, entries = window.structure, window.spans, window.account
+        structure, spans, stage_at = window.structure, window.spans, window.skeleton.stages.at
+        entries = window.measured_account if self.as_measured else window.account
         place_of = window.glossary.place_of_site
         place = place_of[window.site]
         keys = {"place": place_of[entries.site], "real": place_of[entries.stack]}
@@ -160,13 +175,23 @@ class CostsByPlace(Reduction[_Partial, Costs]):
         return (
             Tally.of(entries, window.units, keys),
             Sums(
-                {"place": place[calls.row], "loop": calls.loop, "formula": formula},
+                {
+                    "place": place[calls.row],
+                    "loop": calls.loop,
+                    "stage": stage_at(window.due_ns[calls.row]),
+                    "formula": formula,
+                },
                 operators=calls.of(is_outermost),
                 calls=calls.of(structure.bears_flops),
                 flop_ns=calls.of(structure.flop_ns * structure.bears_flops),
             ),
             Sums(
-                {"place": place[work.row] * has_place, "loop": work.loop, "phase": phase},
+                {
+                    "place": place[work.row] * has_place,
+                    "loop": work.loop,
+                    "stage": stage_at(window.due_ns[work.row]),
+                    "phase": phase,
+                },
                 ns=work.of(spans.dur_ns),
             ),
             Sums({"place": place_of[sites]}, bytes=allocations.bytes),
@@ -181,6 +206,7 @@ class CostsByPlace(Reduction[_Partial, Costs]):
                 places[row.real],
                 row.thread,
                 row.loop,
+                row.stage,
                 row.part,
                 row.phase,
                 row.reason,
@@ -194,7 +220,7 @@ class CostsByPlace(Reduction[_Partial, Costs]):
         for row in calls.rows():
             flops = (glossary.label_flops[row.formula] or 0) * row.calls
             totals = Totals(operators=row.operators, flops=flops, flop_ns=row.flop_ns)
-            others.append(((row.place, row.loop), totals))
+            others.append(((row.place, row.loop, row.stage), totals))
         for row in work.rows():
             totals = Totals(
                 device_ns=row.ns,
@@ -202,14 +228,45 @@ class CostsByPlace(Reduction[_Partial, Costs]):
                 device_backward_ns=row.ns * (row.phase == Phase.BACKWARD),
                 device_steady_ns=row.ns * (row.loop == MAIN_LOOP),
             )
-            others.append(((row.place, row.loop), totals))
-        others += [((row.place, NONE), Totals(alloc_bytes=row.bytes)) for row in allocated.rows()]
+            others.append(((row.place, row.loop, row.stage), totals))
+        others += [
+            ((row.place, NONE, NONE), Totals(alloc_bytes=row.bytes)) for row in allocated.rows()
+        ]
+        hits = list(_hits(skeleton))
+        hit_ns = 0 if self.as_measured else skeleton.process.event_costs_ns.get("line", 0)
+        time, tracing = _without_tracing(time, hits, hit_ns)
         return Costs(
             time,
-            [OtherCost(places[place], loop, one) for (place, loop), one in summed(others).items()],
-            list(_hits(skeleton)),
+            [OtherCost(places[key[0]], *key[1:], one) for key, one in summed(others).items()],
+            hits,
             steady_step_count(skeleton),
+            tracing=tracing,
         )
+
+
+def _without_tracing(
+    time: list[TimeCost], hits: list[Hits], hit_ns: int
+) -> tuple[list[TimeCost], list[TimeCost]]:
+    """Hits have no times, so each line's Python is shortened by the same share throughout."""
+    if not hits or not hit_ns:
+        return time, []
+    cost_ns: Counter[Line | None] = Counter()
+    python_ns: Counter[Line | None] = Counter()
+    for one in hits:
+        cost_ns[one.line] += one.hits * hit_ns
+    for row in time:
+        python_ns[row.place.line] += row.ns * (row.reason == Reason.PYTHON)
+    own, tracing = [], []
+    for row in time:
+        if row.reason == Reason.PYTHON and row.ns and (cost := cost_ns[row.place.line]):
+            whole = max(cost, python_ns[row.place.line])
+            lost = row._replace(
+                ns=row.ns * cost // whole, elapsed_ns=row.elapsed_ns * cost // whole
+            )
+            tracing.append(lost)
+            row = row._replace(ns=row.ns - lost.ns, elapsed_ns=row.elapsed_ns - lost.elapsed_ns)
+        own.append(row)
+    return own, tracing
 
 
 def _hits(skeleton: Skeleton) -> Iterator[Hits]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tapeline.analysis.scope import flop_rate, per_step, steady_step_count
 from tapeline.analysis.time.totals import summed
-from tapeline.events import NONE, nesting
+from tapeline.events import NONE, Column, nesting
 from tapeline.events.kinds import DEVICE_WORK, Kind
 from tapeline.events.nesting import at
 from tapeline.events.sums import Sums, add_up
@@ -29,6 +29,7 @@ class OperatorTime:
     self_ns: int
     total_ns: int
     self_per_step_ns: int | None
+    calls_per_step: float | None
     flops: int | None
     flops_per_s: float | None
     alloc_bytes: int | None
@@ -61,6 +62,9 @@ class _Totals(NamedTuple):
     device_ns: int = 0
     device_total_ns: int = 0
     device_steady_ns: int = 0
+    steady_calls: int = 0
+    steady_flops: int = 0
+    steady_flop_ns: int = 0
 
 
 class Operators(NamedTuple):
@@ -96,6 +100,8 @@ class CostsByName(Reduction[tuple[Sums, ...], Operators]):
             ~(structure.is_recursive | structure.is_compiling) & (inner_ns > 0)
         )
         is_steady = window.units.steady_loop(entries.unit) == MAIN_LOOP
+        counts = window.units.steady_loop(window.unit[rows]) == MAIN_LOOP
+        flops, flop_ns = structure.bears_flops[rows], structure.flop_ns[rows]
         allocations, _ = window.allocations
         return (
             Sums(
@@ -108,9 +114,13 @@ class CostsByName(Reduction[tuple[Sums, ...], Operators]):
                 calls=np.ones(len(rows), np.int64),
                 self_ns=spans.self_ns[rows] * is_strange[rows],
                 total_ns=spans.dur_ns[rows] * is_outer[rows],
-                flops=structure.bears_flops[rows],  # calls, until it is multiplied
-                flop_ns=structure.flop_ns[rows] * structure.bears_flops[rows],
+                flops=flops,  # calls, until it is multiplied
+                flop_ns=flop_ns * flops,
+                steady_calls=counts,
+                steady_flops=flops & counts,
+                steady_flop_ns=flop_ns * (flops & counts),
             ),
+            _recording_inside(window, is_outer),
             Sums(
                 {"label": label[payer[work.row]]},
                 device_ns=work_ns,
@@ -130,10 +140,11 @@ class CostsByName(Reduction[tuple[Sums, ...], Operators]):
             rows = nesting.find_rows(sums["label"], used)
             for name, column in sums.values.items():
                 totals[name] += at(column, rows)
-        columns = {name: column.tolist() for name, column in totals.items()}
-        columns["flops"] = [
-            (flops[one] or 0) * n for one, n in zip(used, columns["flops"], strict=True)
-        ]
+        columns = {name: column.clip(0).tolist() for name, column in totals.items()}
+        for name in ("flops", "steady_flops"):
+            columns[name] = [
+                (flops[one] or 0) * n for one, n in zip(used, columns[name], strict=True)
+            ]
         names = (
             _Name(one.name, one.kind, one.shapes, one.dtypes)
             for one in map(labels.__getitem__, used)
@@ -142,7 +153,20 @@ class CostsByName(Reduction[tuple[Sums, ...], Operators]):
         return Operators(summed(pairs), steady_step_count(skeleton))
 
 
-def _ranked(processes: Sequence[Operators], by_shape: bool) -> list[tuple[_Name, dict[str, Any]]]:
+def _recording_inside(window: Window, is_outer: Column) -> Sums:
+    """What to take off each span's total: the cost of recording all that is inside it."""
+    entries, spans = window.measured_account, window.spans
+    paid = np.flatnonzero(entries.recording_ns * (entries.span != NONE))
+    inner_ns = add_up(entries.span[paid], entries.recording_ns[paid], len(spans))
+    if len(paid):
+        inner_ns = nesting.subtree_sums(inner_ns, window.structure.parent) * is_outer
+    rows = np.flatnonzero(inner_ns)
+    return Sums({"label": spans.label[rows]}, total_ns=-inner_ns[rows])
+
+
+def _ranked(
+    processes: Sequence[Operators], by_shape: bool, per_step_rate: bool = False
+) -> list[tuple[_Name, dict[str, Any]]]:
     steps = sum(process.steady_steps for process in processes)
     totals = summed(
         (name if by_shape else _Name(name.name, name.kind), one)
@@ -161,8 +185,11 @@ def _ranked(processes: Sequence[Operators], by_shape: bool) -> list[tuple[_Name,
             "self_ns": one.self_ns,
             "total_ns": one.total_ns,
             "self_per_step_ns": per_step(one.steady_ns or None, steps),
+            "calls_per_step": one.steady_calls / steps if one.steady_calls and steps else None,
             "flops": one.flops or None,
-            "flops_per_s": flop_rate(one.flops, one.flop_ns),
+            "flops_per_s": flop_rate(one.steady_flops, one.steady_flop_ns)
+            if per_step_rate
+            else flop_rate(one.flops, one.flop_ns),
             "alloc_bytes": one.alloc_bytes or None,
             "device_ns": one.device_ns or None,
             "device_total_ns": one.device_total_ns or None,
@@ -175,6 +202,15 @@ def _ranked(processes: Sequence[Operators], by_shape: bool) -> list[tuple[_Name,
 def time_by_operator(processes: Sequence[Operators]) -> list[OperatorTime]:
     """Spans by name, with the most device time first, and then the most time of their own."""
     return [OperatorTime(**fields) for _, fields in _ranked(processes, by_shape=False)]
+
+
+def time_in_step(process: Operators) -> list[OperatorTime]:
+    """Those of the main series by their time in it, and with the rate that they had there."""
+    rows = (OperatorTime(**fields) for _, fields in _ranked([process], False, per_step_rate=True))
+    return sorted(
+        (row for row in rows if row.self_per_step_ns or row.device_per_step_ns),
+        key=lambda row: (-(row.device_per_step_ns or 0), -(row.self_per_step_ns or 0)),
+    )
 
 
 def time_by_shape(processes: Sequence[Operators]) -> list[ShapeTime]:

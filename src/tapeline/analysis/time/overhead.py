@@ -1,4 +1,4 @@
-"""How much of the measured time is the recorder's own, and which rankings that distorts."""
+"""How much of the measured time is the recorder's own, and which rankings that would change."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,20 +12,17 @@ from tapeline.analysis.time.costs import CostsByPlace
 from tapeline.analysis.time.lines import CodeTime
 from tapeline.analysis.time.modules import ModuleTime, display_name, paths_down_to
 from tapeline.analysis.time.operators import OperatorTime
-from tapeline.events import NONE, Label
-from tapeline.events.kinds import Kind
+from tapeline.events import NONE
 from tapeline.events.nesting import at
 from tapeline.events.sums import Sums
 from tapeline.events.traits import plain_name
+from tapeline.model.account.recording import EVENTS, event_of
 from tapeline.model.glossary import Place
 from tapeline.model.run import Reduction, Run
 from tapeline.model.skeleton import Skeleton
 from tapeline.model.structure import Phase
 from tapeline.model.window import Need, Window
 from tapeline.units import place
-
-_EVENTS = ("operator", "span", "call", "allocation")
-_EVENT_OF_KIND = {Kind.OPERATOR: 0, Kind.USER: 1, Kind.OTHER: 1, Kind.PYTHON: 2}
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class EventCost:
 
 @dataclass(frozen=True)
 class Distortion:
-    """A row that would rank below another, were it not recorded."""
+    """A row that is ahead of another as measured, and so in the tables, but ranks below it."""
 
     ranking: str
     name: str
@@ -59,12 +56,12 @@ class Overhead:
 @dataclass(frozen=True)
 class _Row:
     name: str
-    ns: int
+    net_ns: int
     overhead_ns: float
 
     @property
-    def net_ns(self) -> float:
-        return max(0, self.ns - self.overhead_ns)
+    def ns(self) -> int:
+        return round(self.net_ns + self.overhead_ns)
 
 
 def overhead_of(
@@ -74,8 +71,12 @@ def overhead_of(
     modules: Sequence[ModuleTime],
     operators: Sequence[OperatorTime],
     shown: int,
+    taken_ns: int | None,
 ) -> Overhead | None:
-    """The rankings are whole, and the first `shown` rows of each are checked."""
+    """The rankings are whole, and the first `shown` rows of each are checked.
+
+    `taken_ns` is what the stated step is without, if there is one.
+    """
     if not run.events.processes[scope.process].event_costs_ns:
         return None
     ledger = _Ledger(run, scope)
@@ -98,21 +99,18 @@ def overhead_of(
         for ranking, rows in ({} if any(row.device_ns for row in operators) else rankings).items()
         if (found := _first_distortion(ranking, list(rows), shown, scope.step_ns))
     ]
-    total_ns = sum(one.count * one.each_ns for one in events)
+    total_ns = sum(one.count * one.each_ns for one in events) if taken_ns is None else taken_ns
     return Overhead(min(total_ns, scope.step_ns), scope.step_ns, events, distortions)
 
 
 def _first_distortion(ranking: str, rows: list[_Row], shown: int, of_ns: int) -> Distortion | None:
     """Rows that are small, or close to each other anyway, are not worth a warning."""
+    rows.sort(key=lambda row: -row.ns)
     for index, row in enumerate(rows[:shown]):
         rival = max(rows[index + 1 :], key=lambda other: other.net_ns, default=row)
         if row.ns >= 0.05 * of_ns and rival.net_ns > row.net_ns + 0.1 * row.ns:
             return Distortion(ranking, row.name, row.ns, row.ns - round(row.net_ns), rival.name)
     return None
-
-
-def _event_of(label: Label) -> int:
-    return _EVENT_OF_KIND.get(label.kind, NONE)
 
 
 class _Events(NamedTuple):
@@ -132,19 +130,19 @@ class RecordedEvents(Reduction[Sums, list[_Events]]):
 
     def reduce(self, window: Window) -> Sums:
         spans, scope = window.spans, self.scope
-        event = window.glossary.of_labels(_event_of, "i1")[spans.label]
+        event = window.glossary.of_labels(event_of, "i1")[spans.label]
         rows = np.flatnonzero(window.is_own & (event != NONE))
         rows = rows[scope.times.index_of(spans.start_ns[rows]) != NONE]
         allocations, sites = window.allocations
         made = np.flatnonzero(scope.times.index_of(allocations.alloc_ns) != NONE)
         # A traced call knows its function, but not the line that made it.
-        site = np.append(window.site[rows] * (event[rows] != _EVENTS.index("call")), sites[made])
+        site = np.append(window.site[rows] * (event[rows] != EVENTS.index("call")), sites[made])
         within = np.append(rows, allocations.span[made])
         # The clock is read last at a span's start and first at its end: the parent pays.
         payer = np.append(spans.parent[rows], allocations.span[made])
         is_leads = at(spans.thread, within, scope.thread) == scope.thread
         keys = {
-            "event": np.append(event[rows], np.full(len(made), _EVENTS.index("allocation"))),
+            "event": np.append(event[rows], np.full(len(made), EVENTS.index("allocation"))),
             "holds_up": is_leads | (at(window.phase, within) == Phase.BACKWARD),
             "place": window.glossary.place_of_site[site],
             "payer": at(spans.label, payer, NONE),
@@ -155,7 +153,7 @@ class RecordedEvents(Reduction[Sums, list[_Events]]):
         places, labels = skeleton.glossary.places, skeleton.events.labels
         return [
             _Events(
-                _EVENTS[row.event],
+                EVENTS[row.event],
                 places[row.place],
                 None if row.payer == NONE else labels[row.payer].name,
                 row.holds_up,
@@ -182,7 +180,10 @@ class _Ledger:
                 self._by_name[row.payer] += ns
         if "line" in self.costs:
             # Hits have no times, so they are spread over all steps.
-            steps, counts = len(scope.loop.numbers) if scope.loop else 1, run.events.line_counts
+            steps, counts = (
+                len(scope.loop.numbers) if scope.loop else scope.count,
+                run.events.line_counts,
+            )
             hits = int(counts.hits[counts.process == scope.process].sum())
             self.counts["line"] = hits * scope.count // steps
             for line, hits, _ in run.result(CostsByPlace(), scope.process).hits:
@@ -208,5 +209,5 @@ class _Ledger:
 
     def of_operators(self, rows: Sequence[OperatorTime]) -> Iterator[_Row]:
         for row in rows:
-            ns = (row.self_per_step_ns or 0) if self._scope.loop else row.self_ns
+            ns = (row.self_per_step_ns or 0) if self._scope.series else row.self_ns
             yield _Row(plain_name(row.name), ns, self._by_name[row.name])

@@ -81,9 +81,9 @@ def time_by_reason(run: Run, scope: Scope) -> list[ReasonTime]:
     """The average step's elapsed time, or with no loop its thread's time; the longest first."""
     totals: Counter[tuple[str | None, str | None]] = Counter()
     for row in run.result(CostsByReason(), scope.process):
-        if scope.loop and row.loop == scope.index:
+        if scope.series and row.loop == scope.index:
             totals[row.reason, row.library] += row.elapsed_ns
-        elif not scope.loop and row.thread == scope.thread:
+        elif not scope.series and row.thread == scope.thread:
             totals[row.reason, row.library] += row.ns
     found = [ReasonTime(*key, per_step(ns, scope.count) or 0) for key, ns in totals.items()]
     return sorted(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tapeline.events import NONE, Column, Int32s, Int64s, Uint8s, nesting
+from tapeline.events import NONE, Column, Flags, Int32s, Int64s, Uint8s, nesting
 from tapeline.events.nesting import ALWAYS, NO_INTERVALS, Intervals, at
 from tapeline.events.traits import Trait
 from tapeline.model.account.entries import Reason, is_sample, is_work
@@ -26,9 +26,12 @@ class Timed(Pieces):
 
     thread: Int32s
     unit: Int32s
+    stage: Uint8s
     part: Uint8s
     weight_ns: Int64s  # its length, or what a sample stands for
     ns: Int64s  # the unit's share of that
+    recording_ns: Int64s  # of the whole piece
+    is_first_share: Flags
 
 
 def elapsed_times(timed: Timed, structure: Structure, skeleton: Skeleton) -> Column:
@@ -81,7 +84,7 @@ def _claims(timed: Timed, rows: Column, skeleton: Skeleton) -> Iterator[Pieces]:
     """What of the helpers' time their units may have been waiting for."""
     units, unit = skeleton.units, timed.unit[rows]
     # A turn says so itself.
-    lead = np.where(unit < units.step_count, units.thread[unit], NONE).astype(np.int64)
+    lead = np.where(unit < units.led_count, units.thread[unit], NONE).astype(np.int64)
     for key, mine in nesting.rows_by((lead + 1) << 32 | timed.thread[rows]).items():
         leader, thread, mine = (key >> 32) - 1, key & 0xFFFFFFFF, rows[mine]
         awaited = ALWAYS

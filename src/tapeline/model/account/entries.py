@@ -69,6 +69,7 @@ class Entries(Columns):
 
     thread: Int32s
     unit: Int32s
+    stage: Uint8s
     part: Uint8s
     reason: Uint8s
     span: Int32s  # the innermost; NONE for a sample, and between spans
@@ -77,3 +78,11 @@ class Entries(Columns):
     site: Int32s  # where that is charged
     ns: Int64s  # this unit's share of it
     elapsed_ns: Int64s  # as far as it was what the unit was doing or waiting for
+    recording_ns: Int64s  # of `ns`. As a mean cost, it can exceed that of a single entry
+    elapsed_recording_ns: Int64s
+
+    def without_recording(self) -> "Entries":
+        """Sums of these mean something, though one of them may be negative."""
+        return self.read_only(
+            ns=self.ns - self.recording_ns, elapsed_ns=self.elapsed_ns - self.elapsed_recording_ns
+        )

@@ -10,12 +10,15 @@ from tapeline.events.kinds import Kind
 from tapeline.events.nesting import NO_INTERVALS, Intervals, at
 from tapeline.events.traits import Trait
 from tapeline.model.account.entries import Part
+from tapeline.model.closures import closure_times
 from tapeline.model.excerpts import Excerpt
 from tapeline.model.landmarks import Landmark
+from tapeline.model.purposes import Purpose
 from tapeline.model.skeleton import Skeleton
 from tapeline.model.structure import Phase
 
-# Where two claim a moment, the earlier has it. A loop's thread waits for its helpers, so some of
+# Where two claim a moment, the earlier has it, after an optimizer that a backward hook steps. A
+# loop's thread waits for its helpers, so some of
 # their claims count for it too.
 _OWN, _HELPERS = False, True
 _CLAIMS = (
@@ -30,6 +33,7 @@ _CLAIMS = (
     (Part.COMM, _HELPERS),
     (Part.FORWARD, _HELPERS),
 )
+_OWN_OPERATORS = -1  # of the optimizer, which a closure's time does not cover
 _PASSES = {Part.FORWARD: Landmark.FORWARD_PASS, Part.BACKWARD: Landmark.BACKWARD_PASS}
 
 
@@ -51,29 +55,36 @@ class Parts:
         structure, opened = excerpt.structure, excerpt.structure.opened_phase
         communicates = structure.with_trait(Trait.COMMUNICATION) & structure.is_on_host
         computes = structure.is_outermost & structure.is_operator & ~communicates
-        chosen = {
+        self._structure, is_worker = structure, np.bool_(skeleton.process.is_worker)
+        chosen: dict[int, Column] = {
             Part.COMPILE: structure.of_kind(Kind.COMPILE),
-            Part.DATA: opened == Phase.DATA,
+            Part.DATA: (opened == Phase.DATA) | (computes & (phase == Phase.DATA) & ~is_worker),
             # Those that are in a pass are left to it.
             Part.FORWARD: computes & (phase == Phase.FORWARD) & ~structure.is_in_model,
             Part.BACKWARD: computes
             & (phase == Phase.BACKWARD)
             & (structure.evident_phase != phase),
             # Gradient clipping has no range.
-            Part.OPTIMIZER: (opened == Phase.OPTIMIZER) | (computes & (phase == Phase.OPTIMIZER)),
+            _OWN_OPERATORS: computes & (phase == Phase.OPTIMIZER),
+            Part.OPTIMIZER: opened == Phase.OPTIMIZER,
             Part.COMM: communicates,
         }
-        self._rows: dict[tuple[Part, int], Column] = {}
+        self._rows: dict[tuple[int, int], Column] = {}
         for part, is_chosen in chosen.items():
             rows = np.flatnonzero(is_chosen)
             for thread, mine in nesting.rows_by(self._spans.thread[rows]).items():
                 self._rows[part, thread] = rows[mine]
 
     def of(self, thread: int) -> PartTimes:
-        taken, found = NO_INTERVALS, [(NO_INTERVALS, Part.OTHER)]
+        hooked = self._skeleton.landmarks.marks(Landmark.OPTIMIZER_IN_BACKWARD)
+        is_awaited = np.isin(hooked.thread, self._skeleton.autograd_threads) & (
+            thread in self._loop_threads
+        )
+        taken = hooked.take((hooked.thread == thread) | is_awaited).intervals.between(*self._bounds)
+        found = [(taken, Part.OPTIMIZER)]
         for part, whose in _CLAIMS:
             if whose == _OWN:
-                claim = self._passes(part, thread).union(self._spans_of(part, thread))
+                claim = self._own(part, thread)
             else:
                 claim = self._of_helpers[part] if thread in self._loop_threads else NO_INTERVALS
             if whose == _HELPERS and part == Part.FORWARD and len(claim.start):
@@ -86,12 +97,30 @@ class Parts:
         order = np.argsort(start, kind="stable")
         return PartTimes(Intervals(start[order], end[order]), parts[order].astype(np.uint8))
 
+    def _own(self, part: Part, thread: int) -> Intervals:
+        claim = self._passes(part, thread).union(self._spans_of(part, thread))
+        if part == Part.DATA and thread in self._loop_threads:
+            # A loader also starts and ends its workers, and a library's may do more in Python.
+            visits = self._skeleton.visits(thread)[Purpose.FETCHES_DATA].surely.between(
+                *self._bounds
+            )
+            passes = (self._passes(one, thread) for one in _PASSES)
+            return claim.union(visits.without(Intervals.all_of(passes)))
+        if part == Part.OPTIMIZER:
+            closure = closure_times(self._structure, self._skeleton, thread)
+            updates = self._skeleton.updates
+            claim = claim.union(
+                updates.take(updates.thread == thread).intervals.between(*self._bounds)
+            )
+            return claim.without(closure).union(self._spans_of(_OWN_OPERATORS, thread))
+        return claim
+
     def _passes(self, part: Part, thread: int) -> Intervals:
         if part not in _PASSES:
             return NO_INTERVALS
         return self._skeleton.landmarks.times(_PASSES[part], thread).between(*self._bounds)
 
-    def _spans_of(self, part: Part, thread: int) -> Intervals:
+    def _spans_of(self, part: int, thread: int) -> Intervals:
         if (rows := self._rows.get((part, thread))) is None:
             return NO_INTERVALS
         return Intervals.merged(self._spans.start_ns[rows], self._spans.end_ns(rows))

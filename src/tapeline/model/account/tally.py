@@ -10,12 +10,15 @@ from tapeline.model.account.entries import Entries, Reason, explains, is_sample
 from tapeline.model.units import Units
 
 # Samples stand only for time that is like their own. A single step has too few of them.
-_LIKE = ("thread", "loop", "part")
+_LIKE = ("thread", "loop", "stage", "part")
 _MEASURES = ("ns", "elapsed_ns")
 
 
 class Tally:
-    """By thread, loop, part, reason and some more keys. `loop` is NONE outside steady steps."""
+    """By thread, loop, stage, part, reason and some more keys.
+
+    `loop` is the index of the series in which the entry's unit counts, or NONE.
+    """
 
     def __init__(self, sums: Sums) -> None:
         self._sums = sums
@@ -26,6 +29,7 @@ class Tally:
         every = {
             "thread": entries.thread,
             "loop": units.steady_loop(entries.unit),
+            "stage": entries.stage,
             "part": entries.part,
             "reason": entries.reason,
         }
@@ -43,6 +47,7 @@ class Tally:
         sums = self._sums
         reason, (example, cell) = sums["reason"], groups_of(*(sums[key] for key in _LIKE))
         is_gap, fills = reason == Reason.BETWEEN, explains(reason)
+        sums = Sums(sums.keys, **{name: column.clip(0) for name, column in sums.values.items()})
         values, left = dict(sums.values), {}
         for measure in _MEASURES:
             gap, known, sampled = (

@@ -12,6 +12,7 @@ from tapeline.model.account.elapsed import Timed, elapsed_times
 from tapeline.model.account.entries import Entries, Part, Reason, is_sample, is_work
 from tapeline.model.account.parts import Parts
 from tapeline.model.account.pieces import Pieces, own_times
+from tapeline.model.account.recording import Recording
 from tapeline.model.excerpts import Excerpt
 from tapeline.model.landmarks import Landmark
 from tapeline.model.skeleton import Skeleton
@@ -28,10 +29,17 @@ class Bookkeeper:
         # What a compilation traces does no work of its own, and a range in an operator is its.
         self._rows = np.arange(len(spans), dtype=np.int32)
         self._payer = np.where(structure.work == NONE, self._rows, structure.work)
-        self._own = own_times(spans, structure.is_on_host, excerpt.start_ns, excerpt.end_ns)
+        self._own = own_times(
+            spans.read_only(parent=structure.parent),
+            structure.is_on_host,
+            excerpt.start_ns,
+            excerpt.end_ns,
+        )
         self._own.reason = self._reasons()[self._own.row]
         self._own_of = nesting.rows_by(spans.thread[self._own.row])
         self._samples_of = nesting.rows_by(self._events.samples.thread)
+        costs_ns = skeleton.process.event_costs_ns
+        self._recording = Recording(structure, costs_ns) if costs_ns else None
 
     def _reasons(self) -> Column:
         labels = self._events.labels
@@ -83,8 +91,9 @@ class Bookkeeper:
             pieces = pieces.during(times)
 
         parts, roster = self._parts.of(thread), self._skeleton.units.roster(thread)
-        edges = roster.edges[slice(*roster.edges.searchsorted([excerpt.start_ns, excerpt.end_ns]))]
-        pieces = pieces.cut(np.union1d(np.append(*parts.times), edges))
+        stages, bounds = self._skeleton.stages, [excerpt.start_ns, excerpt.end_ns]
+        edges = [one[slice(*one.searchsorted(bounds))] for one in (roster.edges, stages.edges)]
+        pieces = pieces.cut(np.unique(np.concatenate([*parts.times, *edges])))
         part, shares = parts.at(pieces.start_ns), roster.at(pieces.start_ns)
         if thread not in self._skeleton.leads and not self._events.is_main(thread):
             pieces.reason[(pieces.reason == Reason.WAITING) & (part != Part.DATA)] = Reason.IDLE
@@ -96,6 +105,9 @@ class Bookkeeper:
             share = shares.of(pieces.start_ns + weight) - shares.of(pieces.start_ns)
             pieces, part, weight = pieces.take(shares.row), part[shares.row], weight[shares.row]
         columns = {"unit": shares.unit, "part": part, "weight_ns": weight, "ns": share}
+        columns |= {"stage": stages.at(pieces.start_ns), "is_first_share": shares.ordinal == 0}
+        if self._recording:
+            columns["recording_ns"] = self._recording.in_pieces(thread, pieces, weight)
         timed = Timed.of(len(pieces), thread=thread, **vars(pieces), **columns)
         return [timed, _overlapped(thread, ranges, beside, times)]
 
@@ -117,10 +129,31 @@ class Bookkeeper:
         stack[sampled] = site[sampled] = self._events.samples.stack[sample[sampled]]
         if structure.is_compiling.any():
             span = at(np.where(structure.is_compiling, payer, self._rows), span, NONE)
-        shared = {name: getattr(timed, name) for name in ("thread", "unit", "part", "reason", "ns")}
+        shared = {
+            name: getattr(timed, name)
+            for name in ("thread", "unit", "stage", "part", "reason", "ns")
+        }
+        if self._recording:
+            shared |= self._recording_in(timed, elapsed_ns, sampled)
         return Entries.of(
             span=span, sample=sample, stack=stack, site=site, elapsed_ns=elapsed_ns, **shared
         )
+
+    def _recording_in(self, timed: Timed, elapsed_ns: Column, sampled: Column) -> dict[str, Column]:
+        """It holds a unit up on the unit's own thread, and on autograd's."""
+        skeleton, own_ns = self._skeleton, timed.recording_ns * timed.is_first_share
+        holds_up = at(skeleton.units.thread, timed.unit, NONE) == timed.thread
+        if skeleton.autograd_threads:
+            holds_up |= (
+                np.isin(timed.thread, skeleton.autograd_threads)
+                & is_work(timed.reason)
+                & (timed.unit != NONE)
+            )
+        held_ns, is_dropped = timed.recording_ns * holds_up, timed.recording_ns[sampled] > 0
+        own_ns[sampled], held_ns[sampled] = (
+            one[sampled] * is_dropped for one in (timed.ns, elapsed_ns)
+        )
+        return {"recording_ns": own_ns, "elapsed_recording_ns": held_ns}
 
 
 def _overlapped(thread: int, ranges: Pieces, won: Pieces, times: Intervals) -> Timed:

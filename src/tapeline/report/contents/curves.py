@@ -153,8 +153,8 @@ def notable_steps(run: Run) -> tuple[StepBar | None, StepBar | None]:
     scope = scopes(run)[0]
     if not (loop := scope.loop):
         return None, None
-    by_length = np.argsort(scope.times.end - scope.times.start, kind="stable")
-    rows = np.flatnonzero(~loop.is_warm_up)[by_length[[scope.count // 2, -1]]]
+    by_length = np.argsort(scope.lengths, kind="stable")
+    rows = loop.steps.start.searchsorted(scope.extents.start[by_length[[scope.count // 2, -1]]])
     typical, slowest = (_bar(loop, parts_of(run, loop), slice(row, row + 1)) for row in rows)
     return typical, slowest
 
@@ -167,7 +167,7 @@ def _bar(loop: Loop, parts: dict[str, Column], rows: slice) -> StepBar:
         count=len(start),
         start_ns=int(start[0]),
         end_ns=int(end[-1]),
-        dur_ns=round((end - start).mean()),
+        dur_ns=round(sum(parts[part][rows].mean() for part in PARTS)),
         warm_up=bool(loop.is_warm_up[rows].all()),
         parts_ns={part: round(parts[part][rows].mean()) for part in PARTS},
     )

@@ -17,6 +17,7 @@ from tapeline.model.account.tally import Tally
 from tapeline.model.run import Reduction, Run
 from tapeline.model.skeleton import Skeleton
 from tapeline.model.structure import Phase
+from tapeline.model.units import MAIN_LOOP
 from tapeline.model.window import Need, Window
 from tapeline.schema.layout import Origin
 
@@ -113,7 +114,7 @@ class CostsByPath(Reduction[tuple[Tally, Sums], tuple[list[_Cost], list[_Cost]]]
         return Tally.of(entries, window.units, keys), Sums(
             {name: column[work.row] for name, column in columns.items()},
             ns=ns,
-            steady_ns=ns * (work.loop != NONE),
+            steady_ns=ns * (work.loop == MAIN_LOOP),
         )
 
     def _paths(self, window: Window, is_drawn: Column, parent: Column) -> Column:
@@ -136,7 +137,7 @@ class CostsByPath(Reduction[tuple[Tally, Sums], tuple[list[_Cost], list[_Cost]]]
     ) -> tuple[list[_Cost], list[_Cost]]:
         (tally, work), host = partial, []
         for row in tally.filled().rows():
-            steady_ns = row.elapsed_ns * (row.loop != NONE)
+            steady_ns = row.elapsed_ns * (row.loop == MAIN_LOOP)
             if row.path and (is_work(row.reason) or not self.has_python):
                 host.append(self._cost(row, steady_ns))
             elif state := _STATES.get(row.reason):

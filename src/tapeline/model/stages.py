@@ -1,0 +1,63 @@
+"""Parts a process's whole run into stages."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from tapeline.events import Column
+from tapeline.events.nesting import ALWAYS, EVER, NO_INTERVALS, Intervals, at
+from tapeline.model.steps import BY_MODEL_CALLS
+from tapeline.model.units import Asides, Loop, Stage
+
+
+class Stages:
+    """Each moment is of one stage: the first that claims it, or else OTHER."""
+
+    def __init__(self, claims: Iterable[tuple[Stage, Intervals]]) -> None:
+        taken, self._times = NO_INTERVALS, dict[Stage, Intervals]()
+        for stage, times in claims:
+            times = Intervals.merged(*times.without(taken))
+            self._times[stage] = times.union(self._times.get(stage, NO_INTERVALS))
+            taken = taken.union(times)
+        self._times[Stage.OTHER] = ALWAYS.without(taken)
+        starts = np.concatenate([times.start for times in self._times.values()])
+        stages = np.repeat(list(self._times), [len(times.start) for times in self._times.values()])
+        order = np.argsort(starts, kind="stable")
+        self.edges, self._stage = starts[order], stages[order].astype(np.uint8)
+
+    def times(self, stage: Stage) -> Intervals:
+        return self._times.get(stage, NO_INTERVALS)
+
+    def at(self, times: Column) -> Column:
+        return at(self._stage, self.edges.searchsorted(times, "right") - 1)
+
+
+def stages_of(
+    loops: list[Loop],
+    asides: Asides,
+    saving: Intervals,
+    begun_ns: int | None,
+) -> Stages:
+    """`begun_ns` is when set-up ended, if the recording has the program's start."""
+    claims = [(Stage.CHECKPOINT, saving)] if not loops else []
+    first_call = _first_call(loops) if begun_ns is not None else NO_INTERVALS
+    for stage in map(Stage, np.unique(asides.stage).tolist()):
+        mine = asides.take(asides.stage == stage)
+        claims.append((stage, Intervals.merged(mine.start_ns, mine.end_ns)))
+    if begun_ns is not None:
+        claims += [(Stage.STARTUP, Intervals.of(-EVER, begun_ns)), (Stage.FIRST_CALL, first_call)]
+    for loop in loops:
+        stage_of_step = np.array([sort.stage for sort in loop.sorts])[loop.sort]
+        for stage in map(Stage, np.unique(stage_of_step).tolist()):
+            claims.append((stage, Intervals.merged(*loop.steps.take(stage_of_step == stage))))
+    return Stages(claims)
+
+
+def _first_call(loops: list[Loop]) -> Intervals:
+    """The steps of warm-up that the earliest loop begins with. A model's only call is one too."""
+    if not loops:
+        return NO_INTERVALS
+    loop = min(loops, key=lambda one: one.steps.start[0])
+    is_first = np.logical_and.accumulate(loop.is_warm_up & (loop.sort == loop.sort[0]))
+    is_first[0] |= loop.found_by == BY_MODEL_CALLS
+    return Intervals.merged(*loop.steps.take(is_first))
