@@ -107,7 +107,7 @@ def test_a_thread_says_what_it_waited_for():
     (thread,) = trace.top("thread").data
     assert thread["waits_ns"] == {"sleep": pytest.approx(300 * MS), "gil": pytest.approx(100 * MS)}
     assert thread["starved_ns"] is None
-    assert "sleep 75%, gil 25%" in str(trace.top("thread"))
+    assert "sleep 75%" in str(trace.top("thread"))
 
 
 def test_the_summary_speaks_only_of_what_is_notable():

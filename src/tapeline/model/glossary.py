@@ -10,6 +10,7 @@ from tapeline.events import Column, Events, Label, Module, Pool
 from tapeline.events.kinds import DEVICE_WORK
 from tapeline.events.traits import Trait
 from tapeline.model.flops import flops_of
+from tapeline.model.packages import package_of
 from tapeline.model.sites import Site, sites_of, starts_process
 
 
@@ -17,14 +18,15 @@ class Line(NamedTuple):
     file: str
     line: int
     function: str
-    is_own: bool  # the user's, and not in a library's model
+    is_own: bool  # the user's, and not a library's
+    package: str | None = None  # that it is in, if it is not
 
 
 class Place(NamedTuple):
     """What a stack comes to in a ranking. It means the same in any process."""
 
     line: Line | None = None  # the innermost of the user's
-    library_line: Line | None = None  # the same, or one further in that a library's model has
+    library_line: Line | None = None  # the same, or one further in that a library has
     layer: Module | None = None
     through: frozenset[Line] = frozenset()  # those two, and all such lines that led to them
     in_import: bool = False
@@ -102,8 +104,10 @@ class Glossary:
         for number, (frame, site) in enumerate(zip(frames[1:], self.sites[1:], strict=True), 1):
             place = Place() if starts_process(frame) else places[index[frame.caller]]
             line, library_line, _, through, _ = place
-            if site.library == number:
-                library_line = Line(frame.file, frame.line, frame.function, site.own == number)
+            if site.opened == number:
+                is_own = site.own == number
+                package = None if is_own else package_of(frame)
+                library_line = Line(frame.file, frame.line, frame.function, is_own, package)
                 line = library_line if library_line.is_own else line
                 through = through if library_line in through else through | {library_line}
             layer = modules[site.module] if site.module else None

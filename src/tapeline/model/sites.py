@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tapeline.events import Events, Frame
+from tapeline.model import packages
 from tapeline.schema.layout import CELL_FILES, Origin
 
 # Where Python and torch wait for another thread: in a join, a future, a queue, an event loop, a
@@ -29,6 +30,8 @@ class Site(NamedTuple):
     is_recomputed: bool = False  # model code that a checkpoint runs
     awaits_device: bool = False
     awaits_thread: bool = False  # if it waits here
+    opened: int = 0  # the innermost frame that a ranking of libraries' lines shows
+    in_torch: bool = False  # or in what torch calls of Python's own, which stays folded with it
 
 
 def sites_of(events: Events) -> list[Site]:
@@ -39,6 +42,8 @@ def sites_of(events: Events) -> list[Site]:
         is_own = _is_own(events, frame, outer)
         in_library_model = frame.origin == Origin.LIBRARY and frame.module != 0
         is_model_code = is_own or frame.origin == Origin.LIBRARY or frame.module != outer.module
+        in_torch = not is_own and _stays_in_torch(frame, outer, events.frames[outer.opened])
+        is_opened = is_own or not (in_torch or packages.is_plumbing(frame))
         sites.append(
             Site(
                 own=index if is_own else outer.own,
@@ -54,6 +59,8 @@ def sites_of(events: Events) -> list[Site]:
                 is_recomputed=outer.is_recomputed or (outer.in_checkpoint and is_model_code),
                 awaits_device=_awaits_device(frame),
                 awaits_thread=_awaits_thread(frame),
+                opened=index if is_opened else outer.opened,
+                in_torch=in_torch,
             )
         )
     return sites
@@ -75,6 +82,15 @@ def _is_own(events: Events, frame: Frame, outer: Site) -> bool:
     return frame.caller == 0 and frame.file.startswith("<string") and frame.file in events.sources
 
 
+def _stays_in_torch(frame: Frame, outer: Site, opened: Frame) -> bool:
+    """The line that calls a layer, a loss or an optimizer says more than torch's own lines."""
+    package = packages.package_of(frame)
+    if package != packages.TORCH:
+        return outer.in_torch and package in (packages.STANDARD_LIBRARY, "tapeline", None)
+    in_tool = packages.is_torch_tool(frame) or packages.package_of(opened) == packages.TORCH
+    return outer.in_torch or not in_tool or frame.module != 0
+
+
 def _makes_parameter(frame: Frame) -> bool:
     in_layer = frame.function.endswith(".__init__") and "/torch/nn/modules/" in frame.file
     return in_layer or frame.function == "Parameter.__deepcopy__"
@@ -85,7 +101,7 @@ def _awaits_device(frame: Frame) -> bool:
 
 
 def _awaits_thread(frame: Frame) -> bool:
-    return frame.origin == Origin.RUNTIME and frame.file.endswith(_WAITS_FOR_THREADS)
+    return frame.origin == Origin.RUNTIME and f"/{frame.file}".endswith(_WAITS_FOR_THREADS)
 
 
 def _runs_backward(frame: Frame) -> bool:

@@ -46,6 +46,7 @@ class CodeTime:
     device_backward_ns: int | None
     device_total_ns: int | None
     device_per_step_ns: int | None
+    package: str | None  # if it is not the user's
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def enclosing(function: str) -> str:
 
 
 def _line_of(place: Place, library: bool) -> Line | None:
-    """With `library`, costs go to the innermost line of a model's code, wherever that lives."""
+    """With `library`, costs go to the innermost line in any library, short of torch's own."""
     return place.library_line if library else place.line
 
 
@@ -153,6 +154,7 @@ def _time_by(
                 device_backward_ns=each(totals.device_backward_ns),
                 device_total_ns=each(device_ns[key]),
                 device_per_step_ns=per_step(totals.device_steady_ns or None, costs.steady_steps),
+                package=hottest.package,
             )
         )
     return sorted(found, key=_order)
@@ -218,15 +220,15 @@ def annotated_lines(
 ) -> list[AnnotatedLine]:
     """The lines that have a cost, summed over processes: of all the user's files, or of one file.
 
-    The costliest file comes first. A library's file can be asked for if a model's code is in it.
+    The costliest file comes first. A library's file can be asked for too.
     """
     found = [line_costs(costs) for costs in processes]
     if file is not None:
         in_libraries = [line_costs(costs, library=True) for costs in processes]
-        own_files, files = (
-            {name for one in side for name, _ in one} for side in (found, in_libraries)
-        )
-        file = _find_file(sorted(own_files | files), file)
+        own_files, files = map(_files_by_cost, (found, in_libraries))
+        # The user's utils.py is meant, although each library has one too.
+        is_own = bool(_matches(own_files, file))
+        file = _find_file(own_files if is_own else list(dict.fromkeys(own_files + files)), file)
         found = found if file in own_files else in_libraries
     rows = [(key, row) for one in found for key, row in one.items() if file in (None, key.file)]
     totals = summed((key, row.totals) for key, row in rows)
@@ -256,17 +258,27 @@ def annotated_lines(
     ]
 
 
-def _find_file(files: list[str], wanted: str) -> str:
+def _files_by_cost(processes: Sequence[Mapping[FileLine, LineCost]]) -> list[str]:
+    totals = summed((key.file, row.totals) for one in processes for key, row in one.items())
+    return sorted(totals, key=lambda file: (-totals[file].device_ns, -totals[file].host_ns, file))
+
+
+def _matches(files: list[str], wanted: str) -> list[str]:
     tail = os.sep + os.path.normpath(wanted).lstrip(os.sep)
-    for matches in (
-        [file for file in files if file in (wanted, os.path.abspath(wanted))],
-        [file for file in files if (os.sep + file).endswith(tail)],
-        [file for file in files if (os.sep + file).lower().endswith(tail.lower())],
-    ):
-        if len(matches) == 1:
-            return matches[0]
-        if matches:
-            raise ArgumentError(f"{wanted} could be {' or '.join(matches)}. Give more of the path.")
-    names = sorted({os.path.basename(file) for file in files})
+    return (
+        [file for file in files if file in (wanted, os.path.abspath(wanted))]
+        or [file for file in files if (os.sep + file).endswith(tail)]
+        or [file for file in files if (os.sep + file).lower().endswith(tail.lower())]
+    )
+
+
+def _find_file(files: list[str], wanted: str) -> str:
+    if len(matches := _matches(files, wanted)) == 1:
+        return matches[0]
+    if matches:
+        listed = " or ".join(matches[:4]) + f", or {len(matches) - 4} more" * (len(matches) > 4)
+        raise ArgumentError(f"{wanted} could be {listed}. Give more of the path.")
+    names = list(dict.fromkeys(map(os.path.basename, files)))
     known = f"Choose from {', '.join(names[:12])}." if names else "It has no lines at all."
+    known += " `tree` shows more, and torch's own files." * (len(names) > 12)
     raise ArgumentError(f"The trace has no cost in a file {wanted}. {known}")
