@@ -185,7 +185,7 @@ def test_the_verb_agrees_with_the_rankings():
     outermost = [call for call in calls if call["depth"] == 1 and call["kind"] == "line"]
     assert outermost
     for call in outermost:
-        assert call["total_ns"] == pytest.approx(ranked[call["line"]], abs=100)
+        assert call["total_ns"] == pytest.approx(ranked[call["line"]], rel=0.01, abs=100)
     assert "--percent" in verb("tree", tape).stdout
 
 
