@@ -20,7 +20,7 @@ from fuzz import chrome, tapes
 from tapeline.writers.timeline import ExportWarning
 
 CPU_SECONDS, MEMORY_BYTES = 10, 1 << 30  # for one question about a trace of under 1 MB
-RANKINGS = ["op", "shape", "module", "line", "function", "kernel", "thread"]
+RANKINGS = ["op", "shape", "module", "class", "line", "function", "package", "kernel", "thread"]
 KILLED = """
 import os, threading, time, tapeline
 def work(name):

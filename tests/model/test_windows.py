@@ -14,9 +14,12 @@ from support import TESTS, cli, driven
 
 import tapeline
 from tapeline.analysis.ranks import ranks_of
+from tapeline.analysis.scope import scopes
+from tapeline.analysis.time.cores import core_use, starved_of
 from tapeline.analysis.time.costs import Costs, CostsByPlace
 from tapeline.analysis.time.lines import time_by_line
 from tapeline.analysis.time.rankings import RANKINGS
+from tapeline.analysis.time.reasons import time_by_reason
 from tapeline.api.reading import Trace
 from tapeline.events import NONE, Frame, Label, Module, Process, Samples, SpanFlag, Thread
 from tapeline.events.traits import TURN, UNIT
@@ -27,7 +30,7 @@ from tapeline.model.account.entries import PARTS
 from tapeline.model.job.loading import as_one_job
 from tapeline.readers.tape import outcomes
 from tapeline.readers.tape.file import TapeFile
-from tapeline.schema.layout import Origin
+from tapeline.schema.layout import Origin, SampleReason
 
 JOB = """
     import os, sys, threading, time, torch, tapeline
@@ -74,7 +77,12 @@ JOB = """
 def answers(trace):
     run = trace._run
     found = {"summary": trace.summary().data, "lines": trace.lines().data}
+    found["tree"] = trace.tree(percent=0).data
     found |= {by: trace.top(by).data for by in RANKINGS}
+    for scope in scopes(run):
+        starved = starved_of(run, scope.loop) if scope.loop else None
+        starved = None if starved is None else starved.tolist()
+        found[scope] = time_by_reason(run, scope), core_use(run, scope), starved
     return found | {"ranks": asdict(ranks_of(run))}
 
 
@@ -202,6 +210,9 @@ def random_run(chance):
         weight_ns=chance.choices([30, 100], k=len(times)),
         running=chance.choices([0, 1], k=len(times)),
         stack=chance.choices([1, 2, 3, 4, 5, 6, 6, 6], k=len(times)),
+        reason=chance.choices(list(SampleReason), k=len(times)),
+        queued_ns=chance.choices([0, 7, 30], k=len(times)),
+        knows_queued=True,
     )
     step_ends = sorted(chance.sample(range(100, 2000), chance.choice([0, 6])))
     trace = made(

@@ -24,7 +24,7 @@ from tapeline.schema.layout import CHUNK_HEADER, FORMAT_VERSION, ChunkKind, Labe
 # Written by program.py in the same folder. The folder names in its stacks are made up.
 FORMAT_1 = TESTS / "data" / "format-1.tape"
 DOCS = ROOT / "docs"
-RANKINGS = ["op", "shape", "module", "line", "function", "thread"]
+RANKINGS = ["op", "shape", "module", "class", "line", "function", "package", "thread"]
 
 
 @pytest.fixture
@@ -134,6 +134,8 @@ def test_the_json_of_each_verb_is_as_the_manual_says(long_job):
         "summary.overhead": (overhead := long_job.summary().data["overhead"]),
         "summary.overhead.events": overhead["events"][0],
         "where": long_job.where().data[0],
+        "tree": (tree := trace.tree().data),
+        "tree.calls": tree["calls"][0],
         "lines": trace.lines().data[0],
         "memory": memory,
         "memory.peak": memory["peak"],
@@ -148,7 +150,7 @@ def test_the_json_of_each_verb_is_as_the_manual_says(long_job):
 
 
 @pytest.mark.parametrize(
-    "command", ["summary", "lines", "memory", *(f"top --by {by}" for by in RANKINGS)]
+    "command", ["summary", "tree", "lines", "memory", *(f"top --by {by}" for by in RANKINGS)]
 )
 def test_each_verb_fits_80_columns(command, copied):
     shown = verb(*command.split(), "copy.tape").stdout.splitlines()

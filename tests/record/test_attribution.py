@@ -322,7 +322,7 @@ def test_a_librarys_lines_are_folded_until_asked_for(script):
     trace = record(program, env={"PYTHONPATH": "site-packages"})
     inner = line_of(library, "inner")
     assert places(trace, "aten::exp", "line, library_line") == [(2, inner)]
-    assert "modeling.py" not in str(trace.top("line"))
+    assert "modeling.py" not in str(trace.top("line", library=False))
     assert f"modeling.py:{inner}" in str(trace.top("line", library=True))
     assert "return x.exp()" in cli("lines", "run.tape", "modeling.py").stdout
 

@@ -13,7 +13,8 @@ from rich.console import RenderableType
 
 from tapeline import _native
 from tapeline.analysis import memory, summary, where
-from tapeline.analysis.time.costs import CostsByPlace
+from tapeline.analysis.time.costs import CostsByPlace, costs_of
+from tapeline.analysis.time.in_library import in_library
 from tapeline.analysis.time.lines import annotated_lines
 from tapeline.analysis.time.rankings import RANKINGS
 from tapeline.errors import ArgumentError
@@ -23,6 +24,7 @@ from tapeline.model.coverage import coverage_of
 from tapeline.model.job.loading import as_one_job
 from tapeline.model.run import Run
 from tapeline.model.whole import Whole
+from tapeline.readers.installed import SourcesAtHand
 from tapeline.readers.opening import open_trace
 from tapeline.render import device as draw_device
 from tapeline.render import memory as draw_memory
@@ -45,13 +47,16 @@ _NO_LINES = (
     "without --no-stacks and --no-sample."
 )
 _NO_MODULES = "No operator ran inside an nn.Module, or the trace was recorded with --no-stacks."
+_NO_STACKS = "The trace has no operators and no samples. Record a longer run, without --no-sample."
 _NO_KERNELS = "The trace has no device work: no kernels, copies or fills."
 _DRAWINGS: dict[str, tuple[Callable[..., RenderableType], str]] = {
     "op": (draw_top.operators, _NO_SPANS),
     "shape": (draw_top.shapes, _NO_SPANS),
     "module": (draw_top.modules, _NO_MODULES),
+    "class": (draw_top.classes, _NO_MODULES),
     "line": (draw_top.lines, _NO_LINES),
     "function": (draw_top.functions, _NO_LINES),
+    "package": (draw_top.packages, _NO_STACKS),
     "kernel": (draw_device.kernels, _NO_KERNELS),
     "thread": (draw_top.threads, _NO_SPANS),
 }
@@ -93,29 +98,47 @@ class Trace:
         found = summary.summarize(self._run)
         return Answer(found, lambda: draw_summary.summary(found, self.path))
 
-    def top(self, by: str = "op", *, limit: int | None = 20, library: bool = False) -> Answer:
-        """Rank by op, shape, module, line, function, kernel or thread.
+    def top(self, by: str = "op", *, limit: int | None = 20, library: bool | None = None) -> Answer:
+        """Rank by op, shape, module, class, line, function, package, kernel or thread.
 
         `limit` is how many rows are printed; `data` has them all. With `library`, lines and
-        functions are those of the model's own code, even where that is in a library.
+        functions are those of any library too. By default they are if most of the time is there.
         """
         if by.lower() not in RANKINGS:
             raise ArgumentError(f"Cannot rank by {by!r}. Choose from {', '.join(RANKINGS)}.")
-        if library and by.lower() not in ("line", "function"):
+        is_code = by.lower() in ("line", "function")
+        if library and not is_code:
             raise ArgumentError(f"library applies to lines and functions, and not to {by!r}.")
         draw, when_empty = _DRAWINGS[by.lower()]
-        rows = RANKINGS[by.lower()](self._run, library)
+        opened = in_library(costs_of(self._run)) if is_code and library is None else None
+        rows = RANKINGS[by.lower()](self._run, bool(library or opened))
 
         def drawn() -> Iterator[RenderableType]:
             yield draw(rows, slice(limit or None)) if rows else plain(when_empty)
             if limit and len(rows) > limit:
                 yield plain(f"and {len(rows) - limit:,} more (a limit of 0 shows all)", "dim")
+            if opened:
+                yield draw_top.opened(opened)
 
         return self._answer(rows, drawn)
 
+    def tree(
+        self, *, depth: int | None = None, percent: float | None = None, fold: bool = True
+    ) -> Answer:
+        """The calls from your lines into any library, down to operators and waits.
+
+        It has `depth` levels at most, and no call under `percent` of the time; by default, what
+        fits on a screen or two. Without `fold`, it has every frame.
+        """
+        from tapeline.analysis.time.tree import call_tree
+        from tapeline.render import tree as draw_tree
+
+        found = call_tree(self._run, depth, percent, fold)
+        return self._answer(found, lambda: draw_tree.tree(found) if found.calls else [_NO_STACKS])
+
     def lines(self, file: "str | os.PathLike[str] | None" = None) -> Answer:
         """Source with each line's cost: of your own files, or of the file whose path ends so."""
-        costs, sources = self._run.results(CostsByPlace()), self._run.events.sources
+        costs, sources = self._run.results(CostsByPlace()), SourcesAtHand(self._run.events)
         rows = annotated_lines(costs, sources, None if file is None else os.fspath(file))
         return self._answer(
             rows, lambda: draw_source.annotated(rows, sources) if rows else [_NO_LINES]

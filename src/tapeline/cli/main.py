@@ -24,6 +24,7 @@ from tapeline.cli import (
     sql,
     summary,
     top,
+    tree,
     where,
 )
 from tapeline.escaping import printable
@@ -64,6 +65,7 @@ app.command(cls=run.RunCommand)(run.run)
 for verb in (
     summary.summary,
     top.top,
+    tree.tree,
     lines.lines,
     memory.memory,
     sql.sql,

@@ -8,14 +8,20 @@ from tapeline.cli.output import JsonOption, TraceArgument, opened, show
 def top(
     path: TraceArgument,
     by: Annotated[
-        str, typer.Option(help="op, shape, module, line, function, kernel or thread.")
+        str,
+        typer.Option(help="op, shape, module, class, line, function, package, kernel or thread."),
     ] = "op",
     limit: Annotated[
         int, typer.Option("--limit", "-n", min=0, help="Rows to print; 0 for all. JSON has all.")
     ] = 20,
     library: Annotated[
-        bool, typer.Option("--library", help="Go into a model's lines even if it is a library's.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--library/--no-library",
+            help="Rank libraries' lines too, or yours alone. By default, whichever has the time.",
+            show_default=False,
+        ),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """A ranked table of where the time went."""

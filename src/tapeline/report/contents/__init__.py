@@ -12,12 +12,13 @@ from tapeline.analysis.ranks import ranks_of
 from tapeline.analysis.ranks.rows import Ranks
 from tapeline.analysis.summary import Summary, summarize
 from tapeline.analysis.time.modules import ModuleTime, paths_down_to
+from tapeline.analysis.time.paths import CostsByPath
 from tapeline.analysis.time.rankings import RANKINGS
 from tapeline.analysis.time.threads import CostsByThread
 from tapeline.events import Thread
 from tapeline.model.whole import Whole
 from tapeline.report.contents import curves
-from tapeline.report.contents.flame import CostsByPath, Flame, flames
+from tapeline.report.contents.flame import Flame, flames
 from tapeline.report.contents.source import OperatorsByLine, SourceFile, source_files
 
 _RANKED_BY = {

@@ -51,8 +51,8 @@ def source_files(run: Run) -> list[SourceFile]:
     }
     in_libraries: Counter[str] = Counter()
     for place, totals in Costs.together(costs).by_place.items():
-        if place.library_line and place.library_line != place.line and totals.host_ns:
-            in_libraries[place.library_line.file] += totals.host_ns
+        if place.layer and (line := place.library_line) and not line.is_own and totals.host_ns:
+            in_libraries[line.file] += totals.host_ns
     names = [name for name, _ in in_libraries.most_common(_LIBRARY_FILES) if name not in own]
     files = own | {name: annotated_lines(costs, sources, name) for name in names}
     charged = [line_costs(Costs.together(costs), library) for library in (False, True)]
