@@ -41,19 +41,23 @@ def step_ns(work: Callable[[], object], profiler: Any) -> float:
     return statistics.median(times[1:]) * 1e9
 
 
-def paired(work: Callable[[], object], **options: Any) -> tuple[float, float, float]:
-    """Medians of the bare step, of what recording added, and of what it said it had added."""
+def paired(work: Callable[[], object], **options: Any) -> tuple[float, ...]:
+    """Medians of the bare step, what recording added, what it said of that, and the stated step.
+
+    The last is over the bare step of the same round.
+    """
     rounds = []
     for _ in range(PAIRS):
         recording = tapeline.profile(**options)
         before = step_ns(work, contextlib.nullcontext())
         recorded = step_ns(work, recording)
         bare = (before + step_ns(work, contextlib.nullcontext())) / 2
-        overhead = recording.trace.summary().data["overhead"]
+        summary = recording.trace.summary().data
+        overhead, steps = summary["overhead"], summary["steps"]
         shutil.rmtree(recording.path)
-        rounds.append((bare, recorded - bare, overhead["ns"] if overhead else 0))
-    bare, added, stated = map(statistics.median, zip(*rounds, strict=True))
-    return bare, added, stated
+        said = overhead["ns"] if overhead else 0, steps["median_ns"] / bare if steps else 0
+        rounds.append((bare, recorded - bare, *said))
+    return tuple(map(statistics.median, zip(*rounds, strict=True)))
 
 
 torch.set_num_threads(1)
@@ -67,12 +71,15 @@ for title, work, options in (
     ("--calls on fib", lambda: fibonacci(17), {"calls": True}),
     ("--lines on a tight loop", count, {"lines": True}),
 ):
-    bare, added, stated = paired(work, **options)
-    show(title, f"adds {added / bare:.0%}; states {stated / added:.2f} of that")
+    bare, added, stated, step = paired(work, **options)
+    said = f"states {stated / added:.2f} of that, and a step of {step:.2f} of the unrecorded"
+    show(title, f"adds {added / bare:.0%}; {said}")
+    if work is transformer:
+        check("its stated step is off by", 100 * abs(step - 1), "%", at_most=10)
 with tapeline.profile() as recording:
     tiny_operators(2000)()
     spans()
 for event in recording.trace.summary().data["overhead"]["events"]:
     check(f"the stated cost of each {event['event']}", event["each_ns"], " ns", at_most=30_000)
-bare, added, _ = paired(transformer, paused=True)
+bare, added, *_ = paired(transformer, paused=True)
 show("a small transformer, paused", f"adds {added / bare:.1%}")

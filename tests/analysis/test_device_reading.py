@@ -379,3 +379,19 @@ def test_subtree_sums(distances):
             sums[parent[row]] += sums[row]
     found = nesting.subtree_sums(np.array(distances, np.int64), np.array(parent, np.int32))
     assert found.tolist() == sums
+
+
+def test_work_that_was_queued_before_the_recording_belongs_to_no_step():
+    machine = Machine()
+    backlog = {"ph": "X", "cat": "kernel", "name": "earlier", "pid": 0, "tid": 7}
+    machine._events += [backlog | {"ts": ms * 1000, "dur": 1000} for ms in range(50)]
+    machine.device_free = 50_000
+    with machine.span("user_annotation", "ProfilerStep#0"):
+        machine.python(10_000)
+        machine.kernel(20_000)
+    trace = machine.trace()
+    steps = trace.summary().data["steps"]
+    assert (steps["mean_ns"], sum(steps["device_parts_ns"].values())) == (20 * MS, 20 * MS)
+    assert trace.sql("select distinct step from spans where name = 'earlier'").fetchall() == [
+        (None,)
+    ]

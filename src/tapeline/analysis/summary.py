@@ -12,10 +12,13 @@ from tapeline.analysis.memory.alive import Alive, alive_at_peak
 from tapeline.analysis.memory.heaps import peaks_of
 from tapeline.analysis.problems import Problem, problems
 from tapeline.analysis.scope import Scope, scopes, whole_scope
+from tapeline.analysis.time.classes import ClassTime, telling_classes
 from tapeline.analysis.time.cores import CoreUse, WaitsForCores, core_use
 from tapeline.analysis.time.costs import Costs, CostsByPlace, costs_of
+from tapeline.analysis.time.in_library import InLibrary, in_library
 from tapeline.analysis.time.kinds import KindTime, kinds_of
 from tapeline.analysis.time.lines import CodeTime, time_by_line
+from tapeline.analysis.time.made import StacksOfModels, Whence, where_made
 from tapeline.analysis.time.modules import ModuleTime, ranked_ns, time_by_module
 from tapeline.analysis.time.operators import (
     CostsByName,
@@ -30,9 +33,11 @@ from tapeline.analysis.time.startup import startup_costs
 from tapeline.events.kinds import Kind
 from tapeline.events.traits import Trait, has_trait
 from tapeline.model.run import Reduction, Run
+from tapeline.model.selection import Selection
 from tapeline.model.skeleton import Skeleton
 
 _ROWS = 5
+_LEAST_ROW = 2000  # times less than the first
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,15 @@ class StepTime:
     outside_line: int | None
     device_parts_ns: dict[str, int] | None  # of the work that each part launched
     kinds: list[KindTime]
+
+
+@dataclass(frozen=True)
+class Model:
+    model: str
+    made_file: str | None
+    made_line: int | None
+    called_file: str | None
+    called_line: int | None
 
 
 @dataclass(frozen=True)
@@ -78,8 +92,11 @@ class Summary:
     cores: CoreUse | None
     devices: list[DeviceUse]
     lines: list[CodeTime]
+    in_library: InLibrary | None  # if so, `lines` are the libraries' too
     model_is_in_library: bool
+    models: list[Model]  # that share their class with another
     modules: list[ModuleTime]
+    classes: list[ClassTime]  # if they say more than `modules`
     operators: list[OperatorTime]
     peak: Alive | None
     peak_process: int | None
@@ -94,15 +111,21 @@ def summarize(run: Run, also: Sequence[Reduction[Any, Any]] = ()) -> Summary:
     events, headline = run.events, scopes(run)[0]
     skeleton, main = run.skeleton(headline.process), events.processes[headline.process]
     scope = whole_scope(skeleton) if steps_are_a_sliver(skeleton) else headline
-    of_main: list[Reduction[Any, Any]] = [CostsByName(), CostsByReason(), WaitsForCores()]
+    of_main: list[Reduction[Any, Any]] = [
+        CostsByName(),
+        CostsByReason(),
+        WaitsForCores(),
+        StacksOfModels(),
+    ]
     of_main += [RecordedEvents(scope)] * bool(main.event_costs_ns)
     starts = startup_costs(run, main)
     gather_evidence(run, lambda one: [starts[one], *also, *of_main * (one == main.process)])
 
     costs, by_name = costs_of(run, scope), run.result(CostsByName(), main.process)
-    library = _model_is_in_library(costs_of(run))
-    lines = time_by_line(costs, events.sources)
-    modules = _telling_modules(time_by_module(costs, events.modules))
+    library = in_library(costs)
+    lines = time_by_line(costs, events.sources, bool(library))
+    made = where_made(run.only(Selection(processes=[main.process])))
+    modules = _telling_modules(time_by_module(costs, events.modules, made))
     operators = time_in_step(by_name) if scope.series else time_by_operator([by_name])
     operators = list(filter(_is_worth_naming, operators))
     steps, peak = _step_time(run, headline), next(iter(peaks_of(run)), None)
@@ -115,24 +138,37 @@ def summarize(run: Run, also: Sequence[Reduction[Any, Any]] = ()) -> Summary:
         dur_ns=run_times(run, skeleton).ns,
         has_gaps=any(process.gaps for process in events.processes),
         spans=sum(one.landmarks.spans for one in run.skeletons),
-        stages=time_by_stage(run, skeleton, False),
+        stages=time_by_stage(run, skeleton),
         steps=steps,
         per_step=scope.series is not None,
         compiling=_compiling(skeleton),
         reasons=time_by_reason(run, scope),
         cores=core_use(run, scope),
         devices=device_use(run, scope),
-        lines=lines[:_ROWS],
-        model_is_in_library=library,
+        lines=[row for row in lines[:_ROWS] if _is_worth_a_row(row, lines[0])],
+        in_library=library,
+        model_is_in_library=_model_is_in_library(costs_of(run)),
+        models=[_model(name, whence) for name, whence in made.items() if any(whence)],
         modules=modules[:_ROWS],
+        classes=telling_classes(costs, events.modules)[:_ROWS],
         operators=operators[:_ROWS],
         peak=alive_at_peak(run.skeleton(peak.process), peak) if peak else None,
         peak_process=peak.process if peak else None,
         peak_rank=events.processes[peak.process].rank if peak else None,
-        overhead=overhead_of(run, scope, lines, modules, operators, _ROWS, taken_ns),
+        overhead=overhead_of(
+            run, scope, [] if library else lines, modules, operators, _ROWS, taken_ns
+        ),
         findings=findings_of(run),
         health=problems(events),
     )
+
+
+def _model(name: str, whence: Whence) -> Model:
+    return Model(name, *(whence.made or (None, None)), *(whence.called or (None, None)))
+
+
+def _is_worth_a_row(row: CodeTime, first: CodeTime) -> bool:
+    return bool(row.device_ns) or row.self_ns * _LEAST_ROW >= first.self_ns
 
 
 def _is_worth_naming(row: OperatorTime) -> bool:
@@ -185,5 +221,5 @@ def _telling_modules(tree: list[ModuleTime]) -> list[ModuleTime]:
 
 def _model_is_in_library(costs: Costs) -> bool:
     in_models = [(place, one.host_ns) for place, one in costs.by_place.items() if place.layer]
-    in_library = sum(ns for place, ns in in_models if place.library_line != place.line)
-    return 2 * in_library > sum(ns for _, ns in in_models)
+    inside_ns = sum(ns for place, ns in in_models if place.library_line != place.line)
+    return 2 * inside_ns > sum(ns for _, ns in in_models)

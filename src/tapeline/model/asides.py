@@ -13,7 +13,7 @@ from tapeline.model.calls import ModelCalls
 from tapeline.model.eras import eras_of
 from tapeline.model.glossary import Glossary
 from tapeline.model.landmarks import Landmark, Landmarks
-from tapeline.model.purposes import Purpose, purposes_of
+from tapeline.model.purposes import Purpose
 from tapeline.model.sampled import Visits, visits_of
 from tapeline.model.units import Asides, Stage, Steps
 from tapeline.schema.layout import Origin
@@ -22,7 +22,7 @@ _WORDS = re.compile("[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _EVALUATES = re.compile(r"(eval(uat\w+)?|val(id(at\w+)?)?|test(ing)?)\Z")
 _GENERATES = re.compile(r"(generat(e|ion)|rollouts?)\Z")
 _OCCASIONAL = 1 / 3  # of the steps from its first time to its last
-_LEAST_CALLS_BEFORE_TRAINING = 3  # fewer are a dry run
+_LEAST_CALLS = 3  # fewer are a dry run, or a batch that was skipped
 
 
 class Sorted(NamedTuple):
@@ -69,7 +69,7 @@ class AsideFinder:
         bursts, forks = self._bursts(calls.take(rows), stage[rows], fork, fences)
         wider = [self._with_fetches(bursts, fences)]
         if fork.any():
-            beneath = purposes_of(self._glossary).beneath(set(fork.tolist()) - {0})
+            beneath = self._glossary.purposes.beneath(set(fork.tolist()) - {0})
             wider += [
                 _beneath_forks(bursts, forks, *visits_of(samples(), self._loop.thread, beneath))
             ]
@@ -84,6 +84,11 @@ class AsideFinder:
         steps = steps[steps != NONE]
         if len(steps) < 2:
             return not len(steps) or len(self._loop.numbers) * _OCCASIONAL >= 1
+        if (
+            len(self._training.start)
+            and not self._training.within(self._loop.steps.take(steps)).any()
+        ):
+            return True
         return bool(len(steps) - 1 <= _OCCASIONAL * (steps[-1] - steps[0]))
 
     def _stages_of_other_models(self) -> Column:
@@ -101,23 +106,27 @@ class AsideFinder:
         """OTHER for a call that is part of training, as a teacher's is."""
         calls = self._calls
         _, key = groups_of(calls.site, calls.has_graph, calls.in_eval_mode)
-        alike = nesting.rows_by(key).values()
         is_training = (np.bincount(key, calls.is_trained) * 2 >= np.bincount(key))[key]
+        # One line can do both, where the program does not turn gradients off.
+        unused = np.flatnonzero(is_training & ~calls.is_trained & (self._step != NONE))
+        if len(unused) >= max(_LEAST_CALLS, 2 * len(np.unique(self._step[unused]))):
+            is_training[unused] = False
+        alike = nesting.rows_by(2 * key + is_training).values()
         stage = np.zeros(len(calls), np.uint8)
         if not is_training.any():
             return stage
         trained = calls.take(is_training)
         shared = {self._function(one) for one in self._frames_of(trained.site)}
         models = set(trained.model.tolist())
-        switched = set(trained.model[~trained.in_eval_mode].tolist())
+        switched = set(trained.module[~trained.in_eval_mode].tolist())
         for rows in (rows for rows in alike if not is_training[rows[0]]):
             these = calls.take(rows)
             is_known = int(these.model[0]) in models
-            was_switched = these.in_eval_mode[0] and int(these.model[0]) in switched
+            was_switched = these.in_eval_mode[0] and int(these.module[0]) in switched
             is_dry_run = these.start_ns[-1] < trained.start_ns[0] and not was_switched
             if named := named_stage(self._events, self._glossary, int(these.site[0]), shared):
                 stage[rows] = named
-            elif is_dry_run and len(rows) < _LEAST_CALLS_BEFORE_TRAINING:
+            elif is_dry_run and len(rows) < _LEAST_CALLS:
                 continue
             elif self._is_occasional(rows) or (
                 was_switched and not self._shares_batch(these, trained)
@@ -127,6 +136,8 @@ class AsideFinder:
 
     def _shares_batch(self, these: ModelCalls, trained: ModelCalls) -> bool:
         """As calls do that make the targets for the training call that follows."""
+        if np.median(these.items) == np.median(trained.items) > 0 and not len(self._fetches.start):
+            return True
         following = trained.start_ns.take(
             trained.start_ns.searchsorted(these.start_ns), mode="clip"
         )
@@ -212,7 +223,7 @@ def named_stage(
         frame = events.frames[index]
         if frame.origin != Origin.RUNTIME and (frame.file, frame.function) not in shared:
             words.update(map(str.lower, _WORDS.findall(frame.function)))
-    if purposes_of(glossary).are(Purpose.RUNS_TESTS)[site]:
+    if glossary.purposes.are(Purpose.RUNS_TESTS)[site]:
         words -= {"test", "testing"}
     for stage, pattern in ((Stage.EVALUATION, _EVALUATES), (Stage.GENERATION, _GENERATES)):
         if any(map(pattern.match, words)):

@@ -19,7 +19,6 @@ from tapeline.events import (
 from tapeline.events.nesting import EVER, Intervals, at
 from tapeline.model.glossary import Glossary
 from tapeline.model.landmarks import Landmark, Landmarks, Marks
-from tapeline.model.purposes import purposes_of
 
 _EVAL_MODE = "eval"  # the name of a batch's label
 
@@ -52,7 +51,7 @@ def model_calls(
         thread=marks.thread,
         start_ns=marks.start_ns,
         end_ns=marks.end_ns.copy(),
-        site=purposes_of(glossary).call_site[marks.stack] if len(marks) else 0,
+        site=glossary.purposes.call_site[marks.stack] if len(marks) else 0,
         module=module,
         model=_models(events, module),
         batch=NONE,

@@ -6,7 +6,6 @@ from tapeline.events import NONE, Column
 from tapeline.events.nesting import EVER, NO_INTERVALS, Intervals, at
 from tapeline.events.traits import Trait
 from tapeline.model.landmarks import Crowd
-from tapeline.model.purposes import purposes_of
 from tapeline.model.skeleton import Skeleton
 from tapeline.model.structure import Phase, Structure
 
@@ -19,7 +18,7 @@ def in_closure(structure: Structure, skeleton: Skeleton, rows: slice) -> Column:
     ):
         return np.zeros(len(spans), bool)
     lines = np.setdiff1d(skeleton.landmarks.extents(Crowd.IN_CLOSURE).key, [0])
-    found = np.isin(purposes_of(structure.glossary).optimizer_line, lines)[spans.stack]
+    found = np.isin(structure.glossary.purposes.optimizer_line, lines)[spans.stack]
     found |= structure.evident_phase[rows] != Phase.OPTIMIZER
     # With no stack to go by, a closure that is called once has all up to its backward pass's end.
     passes = skeleton.backward_passes

@@ -11,6 +11,7 @@ from tapeline.events.kinds import DEVICE_WORK
 from tapeline.events.traits import Trait
 from tapeline.model.flops import flops_of
 from tapeline.model.packages import package_of
+from tapeline.model.purposes import Purpose, Purposes
 from tapeline.model.sites import Site, sites_of, starts_process
 
 
@@ -38,6 +39,7 @@ class Glossary:
     def __init__(self, events: Events) -> None:
         self._events = events
         self._columns: dict[object, Column] = {}
+        self.purposes = Purposes(events)
 
     @cached_property
     def sites(self) -> list[Site]:
@@ -100,7 +102,7 @@ class Glossary:
     @cached_property
     def _places(self) -> tuple[list[Place], Column]:
         frames, modules = self._events.frames, self._events.modules
-        places, index = Pool(Place()), [0]
+        places, index, imports = Pool(Place()), [0], self.purposes.are(Purpose.IMPORTS).tolist()
         for number, (frame, site) in enumerate(zip(frames[1:], self.sites[1:], strict=True), 1):
             place = Place() if starts_process(frame) else places[index[frame.caller]]
             line, library_line, _, through, _ = place
@@ -111,7 +113,7 @@ class Glossary:
                 line = library_line if library_line.is_own else line
                 through = through if library_line in through else through | {library_line}
             layer = modules[site.module] if site.module else None
-            index.append(places.add(Place(line, library_line, layer, through, site.in_import)))
+            index.append(places.add(Place(line, library_line, layer, through, imports[number])))
         return places, np.array(index, np.int32)
 
     def place(self, site: int) -> Place:

@@ -26,7 +26,6 @@ from tapeline.events.traits import Trait
 from tapeline.model.batches import Handovers, handovers_in
 from tapeline.model.excerpts import Excerpt
 from tapeline.model.job.calls import CollectiveSpan, collective_spans
-from tapeline.model.purposes import purposes_of
 from tapeline.model.structure import Phase, Structure
 
 # A sample's time and its weight come from two readings of the clock.
@@ -317,7 +316,7 @@ def _extents(excerpt: Excerpt) -> Extents:
         if what == Crowd.IN_MODEL:
             key = structure.by_site("outermost_module", spans.stack[rows])
         elif what == Crowd.IN_CLOSURE and len(rows):
-            key = purposes_of(structure.glossary).optimizer_line[spans.stack[rows]]
+            key = structure.glossary.purposes.optimizer_line[spans.stack[rows]]
         times = spans.start_ns[rows], spans.dur_ns[rows]
         parts.append(_extent(what, spans.thread[rows], key, *times))
     samples = structure.events.samples.take(structure.events.samples.running)

@@ -9,7 +9,7 @@ from tapeline.events.kinds import DEVICE_WORK, FlowKind, Kind
 from tapeline.events.nesting import EVER, at
 from tapeline.model.closures import in_closure
 from tapeline.model.landmarks import Crowd
-from tapeline.model.purposes import Purpose, purposes_of
+from tapeline.model.purposes import Purpose
 from tapeline.model.skeleton import Skeleton
 from tapeline.model.structure import Phase, Structure
 from tapeline.model.units import Shares
@@ -80,7 +80,7 @@ class Placement:
             phase[is_open & is_update & (self._spans.thread == updates.thread[0])] = Phase.OPTIMIZER
             is_open &= phase == Phase.NONE
         if is_open.any():
-            fetches = purposes_of(structure.glossary).are(Purpose.FETCHES_DATA)[self._spans.stack]
+            fetches = structure.glossary.purposes.are(Purpose.FETCHES_DATA)[self._spans.stack]
             phase[is_open & fetches] = Phase.DATA
             is_open &= ~fetches
         if skeleton.loops:

@@ -1,7 +1,7 @@
 """What the code on a stack is for, as far as the names of its files and functions tell."""
 
 import re
-import weakref
+from collections.abc import Iterator
 from enum import IntFlag, auto
 from functools import cached_property
 
@@ -52,14 +52,33 @@ class Purposes:
     @cached_property
     def _flags(self) -> Column:
         flags, known = [0], dict[tuple[str, str], int]()
+        wrappers = self._wrappers_of_loaders()
         for frame in self._frames[1:]:
             if (code := (frame.file, frame.function)) not in known:
                 known[code] = _purposes_of(":".join(code).replace("\\", "/"))
+                known[code] |= Purpose.FETCHES_DATA * (code in wrappers)
             # Pickling a tensor, as to send it to another process, goes through `torch.save`.
             is_pickling = self._frames[frame.caller].function.endswith(".__reduce__")
             own = known[code] & ~(Purpose.SAVES_CHECKPOINT.value * is_pickling)
             flags.append(own | flags[_caller(frame)])
         return np.array(flags, np.uint8)
+
+    def _wrappers_of_loaders(self) -> set[tuple[str, str]]:
+        """Iterators that ask a DataLoader for batches, unless they also train on them."""
+        iterator, fetch, train = [0], set[int](), set[int]()
+        for index, frame in enumerate(self._frames[1:], 1):
+            outer = iterator[frame.caller]
+            iterator.append(index if frame.function.endswith(("__iter__", "__next__")) else outer)
+            if outer and frame.file.endswith(("dataloader.py", "autograd/__init__.py")):
+                (fetch if frame.file.endswith("dataloader.py") else train).add(outer)
+
+        def around(frames: set[int]) -> Iterator[tuple[str, str]]:
+            for index in frames:
+                while index:
+                    yield self._frames[index].file, self._frames[index].function
+                    index = iterator[self._frames[index].caller]
+
+        return set(around(fetch)) - set(around(train))
 
     @cached_property
     def call_site(self) -> Column:
@@ -99,12 +118,3 @@ def _purposes_of(code: str) -> int:
     if not _ANY.search(code):
         return 0
     return sum(purpose for purpose, pattern in _PATTERNS.items() if pattern.search(code))
-
-
-_KNOWN: "weakref.WeakKeyDictionary[object, Purposes]" = weakref.WeakKeyDictionary()
-
-
-def purposes_of(glossary: object) -> Purposes:
-    if glossary not in _KNOWN:
-        _KNOWN[glossary] = Purposes(glossary._events)  # type: ignore[attr-defined]
-    return _KNOWN[glossary]

@@ -21,7 +21,6 @@ class Site(NamedTuple):
     library: int = 0  # the innermost frame outside Python and torch, if it is in a model
     module: int = 0
     outermost_module: int = 0
-    in_import: bool = False
     moves_parameters: bool = False  # as model.to() does
     makes_parameter: bool = False
     in_backward: bool = False
@@ -50,7 +49,6 @@ def sites_of(events: Events) -> list[Site]:
                 library=index if is_own or in_library_model else outer.library,
                 module=frame.module,
                 outermost_module=outer.outermost_module or frame.module,
-                in_import=outer.in_import or frame.function == "_find_and_load",
                 moves_parameters=outer.moves_parameters or frame.function == "Module._apply",
                 makes_parameter=_makes_parameter(frame),
                 in_backward=outer.in_backward or _runs_backward(frame),

@@ -17,7 +17,7 @@ from tapeline.model.calls import model_calls
 from tapeline.model.glossary import Glossary
 from tapeline.model.job.calls import Log, log_of
 from tapeline.model.landmarks import Crowd, Landmark, Landmarks, Marks
-from tapeline.model.purposes import Purpose, purposes_of
+from tapeline.model.purposes import Purpose
 from tapeline.model.sampled import Visits, visits_of
 from tapeline.model.sorting import StepSorter
 from tapeline.model.stages import stages_of
@@ -88,7 +88,7 @@ class Skeleton:
 
     def visits(self, thread: int) -> dict[Purpose, Visits]:
         if thread not in self._visits:
-            are = purposes_of(self.glossary).are
+            are = self.glossary.purposes.are
             keys = {
                 Purpose.IMPORTS: are(Purpose.IMPORTS | Purpose.LOADS_WEIGHTS),
                 Purpose.FETCHES_DATA: are(Purpose.FETCHES_DATA),

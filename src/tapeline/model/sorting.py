@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tapeline.events import NONE, Column, Events, Points, Pool, nesting
+from tapeline.events import NONE, Column, Events, Points, nesting
 from tapeline.events.nesting import EVER, Intervals, at
-from tapeline.events.sums import Sums
+from tapeline.events.sums import Sums, groups_of
 from tapeline.events.traits import PROFILER_STEP_NAME
 from tapeline.model.asides import Sorted, named_stage
 from tapeline.model.calls import ModelCalls
@@ -52,7 +52,7 @@ class StepSorter:
         for index, rows in nesting.rows_by(sort).items():
             mine, step = calls.take(calls_of[index]), self._step[calls_of[index]]
             stage = Stage(beside.stage_of_step[rows[0]]) or self._stage(steps.take(rows), mine)
-            is_counted = _has_items(mine) & ~items[rows].any()
+            is_counted = _has_items(mine, step) & ~items[rows].any()
             np.add.at(items, step[is_counted], mine.items[is_counted])
             counts = int(mine.module[is_counted][0]) if is_counted.any() else 0
             sorts.append(Sort(stage, _leading_module(mine), counts))
@@ -69,13 +69,14 @@ class StepSorter:
         )
 
     def _eras(self) -> Column:
-        """They go by the models that are the busiest of some step, and learn if any does."""
+        """They go by the models that are the busiest in most of their steps, and that learn."""
         is_chosen = self._calls.is_trained | ~self._calls.is_trained.any()
         calls, step = self._calls.take(is_chosen), self._step[is_chosen]
         sums = Sums({"step": step, "model": calls.model}, ns=calls.end_ns - calls.start_ns)
         order = np.lexsort((sums["ns"], sums["step"]))
         is_busiest = np.diff(sums["step"][order], append=EVER) > 0
-        leads = np.isin(sums["model"], sums["model"][order[is_busiest]])
+        times_busiest = np.bincount(sums["model"][order], is_busiest)
+        leads = (2 * times_busiest > np.bincount(sums["model"]))[sums["model"]]
         era = eras_of(sums["step"][leads], sums["model"][leads], len(self._loop.numbers))
         is_short = np.bincount(era) < _LEAST_STEPS
         return np.cumsum(~np.append(True, is_short[1:] & is_short[:-1])).take(era)
@@ -109,16 +110,15 @@ class StepSorter:
         return named_stage(self._events, self._glossary, site, set()) or Stage.INFERENCE
 
 
-def _has_items(calls: ModelCalls) -> Column:
+def _has_items(calls: ModelCalls, step: Column) -> Column:
     """The calls whose batches are the step's: one module's, and one for each backward pass."""
     is_chosen = calls.opens_pass if calls.opens_pass.any() else calls.items > 0
     if not is_chosen.any():
         return is_chosen
-    modules: Pool[int] = Pool()
-    order = np.array([modules.add(one) for one in calls.module[is_chosen].tolist()])
-    counts = np.bincount(order)
-    # The first of those that most steps have is nearest to the input.
-    module = modules[int(np.argmax(counts * 2 >= np.median(counts)))]
+    modules, steps = calls.module[is_chosen], step[is_chosen]
+    in_steps = np.bincount(modules[groups_of(modules, steps)[0]])
+    # Of those that most steps call, the first is nearest to the input.
+    module = modules[np.argmax(2 * in_steps[modules] > in_steps.max())]
     return np.logical_and(is_chosen, calls.module == module)
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import socket
 import stat
 from collections.abc import Iterator, Mapping
@@ -10,6 +11,10 @@ from tapeline.events import Events
 from tapeline.masking import mask_source
 from tapeline.schema.layout import Origin
 
+# A trace can name any file. Only those among Python's libraries are opened for it.
+_INSTALLED = re.compile(
+    r"[/\\]((site|dist)-packages|lib(64)?/python\d[^/]*|Lib)[/\\](?!.*\.\.).*\.py\Z"
+)
 _LARGEST = 8 << 20  # as for the source that a tape holds
 
 
@@ -31,7 +36,7 @@ class SourcesAtHand(Mapping[str, str]):
         if file in self._stored:
             return self._stored[file]
         if file not in self._read:
-            is_library = file in self._files and os.path.isabs(file) and file.endswith(".py")
+            is_library = file in self._files and os.path.isabs(file) and _INSTALLED.search(file)
             self._read[file] = _unchanged_text(file, self._start_ns) if is_library else None
         if (text := self._read[file]) is None:
             raise KeyError(file)

@@ -31,7 +31,9 @@ _PART_NAMES = {
 }
 
 
-def stage_name(kind: str) -> str:
+def stage_name(kind: str, stages: Sequence[StageTime] = ()) -> str:
+    if kind == "generation" and any(one.kind == "train" for one in stages):
+        return "generation or rollouts"
     return _NAMES.get(kind, kind)
 
 
@@ -41,7 +43,7 @@ def overview(stages: Sequence[StageTime]) -> Iterator[RenderableType]:
         yield Table(
             stages,
             [
-                Column("", lambda row: f"  {stage_name(row.kind)}", is_text=True),
+                Column("", lambda row: f"  {stage_name(row.kind, stages)}", is_text=True),
                 Column("", lambda row: duration(row.total_ns)),
                 Column("", lambda row: share(row.total_ns, whole)),
                 Column("", lambda row: bar(row.total_ns, whole, 40), True, style="cyan"),

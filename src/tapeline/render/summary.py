@@ -1,6 +1,7 @@
 """The summary screen."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -27,7 +28,7 @@ from tapeline.render.text import (
 )
 from tapeline.units import duration, flops, place, plural, quantity, share, size
 
-_FINDINGS = 5
+_FINDINGS = _MODELS = 5
 _LONGEST_LAYER = 20  # in a finding's first line
 
 
@@ -67,6 +68,7 @@ def summary(found: Summary, path: str) -> Iterator[RenderableType]:
     for table in _tables(found):
         yield Text()
         yield table
+    yield from _models(found)
     if found.peak:
         roles = [row for row in found.peak.by_role if row.bytes * 20 >= found.peak.bytes]
         yield Text()
@@ -89,8 +91,8 @@ def summary(found: Summary, path: str) -> Iterator[RenderableType]:
             yield plain(f"and {len(more)} more in the table `findings`")
     yield Text()
     verb = "lines" if found.lines else "top"
-    if found.model_is_in_library:
-        verb = "top --by line --library"
+    if found.in_library or found.model_is_in_library:
+        verb = "tree"
     yield Text.assemble(
         ("Next: ", "dim"),
         printable(f"tapeline {verb} {shlex.quote(path)}"),
@@ -105,6 +107,21 @@ def describe_problem(problem: Problem) -> str:
     times = f"{problem.count:,} times" if problem.count > max(1, len(problem.processes)) else ""
     details = ", ".join(filter(None, (who, times)))
     return f"{problem.code}{f' ({details})' * bool(details)}: {problem.message}"
+
+
+def _models(found: Summary) -> Iterator[RenderableType]:
+    """Where those that the screen names come from, if they share a class."""
+    named = {row.model for row in found.modules}
+    named |= {one.model or "" for one in found.steps.kinds[:_MODELS]} if found.steps else set()
+    alike = defaultdict(list)
+    for model in found.models:
+        if model.model in named:
+            alike[top.whence(model)].append(model.model)
+    if alike:
+        yield Text()
+    for whence, names in alike.items():
+        who = names[0] if len(names) == 1 else f"Each of {', '.join(names)}"
+        yield Paragraph(f"{who} {whence}.", 0)
 
 
 def _whose(process: int | None, rank: int | None) -> str:
@@ -149,15 +166,27 @@ def _tables(found: Summary) -> Iterator[RenderableType]:
 
     if found.lines:
         names = file_names(row.file for row in found.lines)
+        title = "Lines, in libraries" if found.in_library else "Lines"
         yield Table(
             found.lines,
             [
-                Column("Lines", lambda row: f"{names[row.file]}:{row.line}", is_text=True),
+                Column(title, lambda row: f"{names[row.file]}:{row.line}", is_text=True),
                 *with_passes(found.lines, "self_ns"),
                 top.source_column(),
             ],
         )
-    if found.modules:
+    if found.classes:
+        yield Table(
+            found.classes,
+            [
+                Column("Layers by class", lambda row: row.name, is_text=True),
+                Column("count", lambda row: f"{row.count:,}"),
+                *with_passes(found.classes, "total_ns"),
+                Column("rate", lambda row: flops(row.flops_per_s, "/s"), spare=2),
+                Column("where", top.layer_paths, is_text=True, spare=1, style="dim"),
+            ],
+        )
+    elif found.modules:
         several = len({row.model for row in found.modules}) > 1
         yield Table(
             found.modules,

@@ -6,6 +6,7 @@ from typing import Any
 
 from rich.console import Group
 
+from tapeline.analysis.summary import Model
 from tapeline.analysis.time.classes import ClassTime
 from tapeline.analysis.time.in_library import InLibrary
 from tapeline.analysis.time.lines import CodeTime
@@ -183,7 +184,7 @@ def _modules(rows: Sequence[ModuleTime], shown: slice) -> Table[ModuleTime]:
     )
 
 
-def whence(row: ModuleTime) -> str:
+def whence(row: ModuleTime | Model) -> str:
     """How a sentence goes on about a model that shares its class with another. Else empty."""
     if row.made_file:
         return f"was made at {place(row.made_file, row.made_line)}"

@@ -43,6 +43,7 @@ class Totals(NamedTuple):
     device_forward_ns: int = 0
     device_backward_ns: int = 0
     device_steady_ns: int = 0
+    own_series_ns: int = 0  # `steady_ns` for another series' model, as if it had as many steps
 
     @property
     def host_ns(self) -> int:
@@ -199,7 +200,7 @@ class CostsByPlace(Reduction[_Partial, Costs]):
 
     def finish(self, partial: _Partial, skeleton: Skeleton) -> Costs:
         (tally, calls, work, allocated), glossary = partial, skeleton.glossary
-        places = glossary.places
+        places, filled = glossary.places, tally.filled()
         time = [
             TimeCost(
                 places[row.place],
@@ -213,7 +214,7 @@ class CostsByPlace(Reduction[_Partial, Costs]):
                 row.ns,
                 row.elapsed_ns,
             )
-            for row in tally.filled().rows()
+            for row in filled.rows()
             if row.reason in _FIELD_OF_REASON
         ]
         others = []
@@ -232,6 +233,7 @@ class CostsByPlace(Reduction[_Partial, Costs]):
         others += [
             ((row.place, NONE, NONE), Totals(alloc_bytes=row.bytes)) for row in allocated.rows()
         ]
+        others += _in_own_series(filled, skeleton)
         hits = list(_hits(skeleton))
         hit_ns = 0 if self.as_measured else skeleton.process.event_costs_ns.get("line", 0)
         time, tracing = _without_tracing(time, hits, hit_ns)
@@ -242,6 +244,18 @@ class CostsByPlace(Reduction[_Partial, Costs]):
             steady_step_count(skeleton),
             tracing=tracing,
         )
+
+
+def _in_own_series(sums: Sums, skeleton: Skeleton) -> Iterator[tuple[tuple[int, int, int], Totals]]:
+    series, modules = skeleton.units.series, skeleton.events.modules
+    of_steps = reversed([*enumerate(one for one in series if one.loop)])
+    own = {modules[one.sort.module].model: index for index, one in of_steps}
+    for row in sums.by("loop", "place", "reason").rows() if len(own) > 1 else ():
+        layer = skeleton.glossary.places[row.place].layer
+        is_own = layer and own.get(layer.model) == row.loop != MAIN_LOOP
+        if is_own and row.reason in _FIELD_OF_REASON:
+            ns = row.elapsed_ns * len(series[MAIN_LOOP].units) // len(series[row.loop].units)
+            yield (row.place, NONE, NONE), Totals(own_series_ns=ns)
 
 
 def _without_tracing(

@@ -64,6 +64,7 @@ class CallTree:
 
     def __init__(self, run: Run, root: Name, folds: bool) -> None:
         self.root = Node(root)
+        self._place = run.glossary.place
         self._frames, self._sites, self._folds = run.events.frames, run.glossary.sites, folds
         self._modules, self._is_imported = run.events.modules, run.events.is_imported
         self._positions = {0: _Position(self.root)}
@@ -114,7 +115,7 @@ class CallTree:
             return Name("function", function, frame.file, frame.line, package)
         if packages.is_plumbing(frame) or packages.is_wrapper(frame):
             return None
-        if site.in_import and function == "<module>":
+        if self._place(index).in_import and function == "<module>":
             is_new = package not in (outer.package, packages.STANDARD_LIBRARY)
             if is_new or outer.kind != "import":
                 path = packages.home_of(frame.file, frame.origin).path

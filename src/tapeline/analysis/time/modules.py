@@ -90,7 +90,7 @@ def layer_figures(total: Totals, costs: Costs) -> dict[str, Any]:
         "backward_ns": backward_ns,
         "python_ns": python_ns or None,
         "compile_ns": compile_ns or None,
-        "total_per_step_ns": per_step(total.steady_ns, steps),
+        "total_per_step_ns": per_step(total.steady_ns or None, steps),
         "flops": total.flops // divisor or None,
         "flops_per_s": flop_rate(total.flops, total.flop_ns),
         "alloc_bytes": total.alloc_bytes or None,
@@ -117,13 +117,15 @@ def time_by_module(
     classes, found = classes_of(modules), []
     for model, path in sorted(totals, key=position):
         made, called = whence.get(model, Whence()) if whence and not path else Whence()
+        total = totals[model, path]
+        total = total._replace(steady_ns=total.own_series_ns or total.steady_ns)
         found.append(
             ModuleTime(
                 model,
                 path,
                 classes.get((model, path)),
                 depth=path.count(".") + bool(path),
-                **layer_figures(totals[model, path], costs),
+                **layer_figures(total, costs),
                 made_file=made.file if made else None,
                 made_line=made.line if made else None,
                 called_file=called.file if called else None,

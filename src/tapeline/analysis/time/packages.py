@@ -61,7 +61,7 @@ class _Stack(NamedTuple):
 
 def time_by_package(run: Run) -> list[PackageTime]:
     """Of all threads and processes over the whole run, the longest first."""
-    stacks, sites, results = _stacks(run), run.glossary.sites, run.results(CostsByPath.of(run))
+    stacks, results = _stacks(run), run.results(CostsByPath.of(run))
     parts: list[tuple[str, _Totals]] = []
     with_calls: Counter[str] = Counter()
     device: Counter[str] = Counter()
@@ -76,7 +76,7 @@ def time_by_package(run: Run) -> list[PackageTime]:
             python_ns=cost.ns * is_python,
             native_ns=cost.ns * is_native,
             wait_ns=cost.ns * cost.waits,
-            import_ns=cost.ns * sites[cost.site].in_import,
+            import_ns=cost.ns * run.glossary.place(cost.site).in_import,
             steady_ns=cost.elapsed_ns * (cost.loop == MAIN_LOOP),
         )
         parts.append((name, totals))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tapeline.analysis.time.costs import CostsByPlace
+from tapeline.analysis.time.in_library import in_library
 from tapeline.analysis.time.lines import CodeTime, time_by_line
 from tapeline.analysis.time.startup import Startup, startup_of
 from tapeline.events.nesting import Intervals
@@ -41,7 +42,7 @@ def run_times(run: Run, main: Skeleton) -> Intervals:
     return times.both(main.times)
 
 
-def time_by_stage(run: Run, main: Skeleton, library: bool) -> list[StageTime]:
+def time_by_stage(run: Run, main: Skeleton) -> list[StageTime]:
     """In the order in which programs have them. Those that took no time are left out."""
     whole, costs = run_times(run, main), run.result(CostsByPlace(), main.process.process)
     found = []
@@ -49,7 +50,8 @@ def time_by_stage(run: Run, main: Skeleton, library: bool) -> list[StageTime]:
         is_startup = stage == Stage.STARTUP
         members = (stage, Stage.FIRST_CALL) if is_startup else (stage,)
         if ns := sum(main.stages.times(one).both(whole).ns for one in members):
-            lines = time_by_line(costs.during(members, main.lead), run.events.sources, library)
+            during = costs.during(members, main.lead)
+            lines = time_by_line(during, run.events.sources, bool(in_library(during)))
             startup = startup_of(run, main, whole) if is_startup else None
             found.append(StageTime(stage.name.lower(), ns, lines[:_LINES], startup))
     return found

@@ -10,7 +10,7 @@ from tapeline.model.account.entries import Part, Reason
 from tapeline.model.account.tally import Tally
 from tapeline.model.glossary import Glossary, Line
 from tapeline.model.packages import STANDARD_LIBRARY, package_of
-from tapeline.model.purposes import Purpose, purposes_of
+from tapeline.model.purposes import Purpose
 from tapeline.model.run import Reduction, Run
 from tapeline.model.skeleton import Skeleton
 from tapeline.model.units import Stage
@@ -64,7 +64,7 @@ class StartupCosts(Reduction[Tally, _Spent]):
         return Tally.of(entries, window.units, {"stack": entries.stack})
 
     def finish(self, partial: Tally, skeleton: Skeleton) -> _Spent:
-        glossary, are, found = skeleton.glossary, purposes_of(skeleton.glossary).are, _Spent()
+        glossary, are, found = skeleton.glossary, skeleton.glossary.purposes.are, _Spent()
         imports, loads = are(Purpose.IMPORTS), are(Purpose.LOADS_WEIGHTS)
         for row in partial.filled().by("stage", "part", "reason", "stack").rows():
             package, line = None, glossary.place(row.stack).line

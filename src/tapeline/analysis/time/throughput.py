@@ -36,4 +36,4 @@ def items_of(run: Run, scope: Scope) -> Items | None:
     shapes = [json.loads(run.events.labels[one].shapes or "[[]]")[0] for one in labels.tolist()]
     size = float(np.dot(list(map(math.prod, shapes)), counts) / max(1, calls.items.sum()))
     name = display_name(*run.events.modules[module][:2], with_model=True)
-    return Items(float(items[items > 0].mean()), f"by the batch that {name} is called with", size)
+    return Items(float(items[items > 0].mean()), f"from the batches of {name}", size)

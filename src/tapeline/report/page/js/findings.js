@@ -31,9 +31,9 @@ function evidence(data, { code, file, line, model, module }) {
 }
 
 export function findingOf(data, finding) {
-  const { code, file, line, cost_ns, cost_bytes, message } = finding;
+  const { code, file, line, cost_ns, cost_bytes, message, rank } = finding;
   const cost = cost_ns ? duration(cost_ns) : size(cost_bytes);
-  const isPerStep = data.summary.steps && cost && code !== "memory_peak";
+  const isPerStep = data.summary.per_step && cost && code !== "memory_peak";
   const source = sourceLine(data, file, line);
   return el(
     "article.finding",
@@ -41,6 +41,7 @@ export function findingOf(data, finding) {
       "header",
       el("h3", code),
       lineLink(data, file, line),
+      rank != null && el("span.dim", `rank ${rank}`),
       el("span.cost", el("b", cost), isPerStep && " per step"),
     ),
     source && el("code.quote", source),

@@ -14,6 +14,7 @@ import {
   spansLink,
   stepLink,
 } from "./names.js";
+import { stagesCard } from "./stages.js";
 import { link } from "./state.js";
 import { stepChart, stepRows } from "./steps.js";
 import { number, table, text } from "./table.js";
@@ -55,7 +56,7 @@ function tiles({ summary }) {
       tile(
         "Recording added about",
         duration(overhead.ns),
-        `${share(overhead.ns, overhead.of_ns)} of ${steps ? "a step" : "the run"}`,
+        `${share(overhead.ns, overhead.of_ns)} of ${summary.per_step ? "a step" : "the run"}`,
       ),
   );
 }
@@ -135,29 +136,21 @@ function deviceCard(use, byPhase) {
 }
 
 function leaders(data) {
-  const { lines, modules, operators, devices, steps, overhead } = data.summary;
+  const { lines, modules, operators, devices, per_step } = data.summary;
   function leader(
     title,
     rows,
     more,
     name,
     [hostKey, deviceKey = "device_ns"],
-    per = steps ? "per step" : "time",
+    per = per_step ? "per step" : "time",
   ) {
     const onDevice = isOnDevice(rows);
     const columns = onDevice
       ? [...leadingColumns(`device ${per}`, deviceKey, rows), number("host", hostKey)]
       : leadingColumns(per, hostKey, rows);
-    const wrong = overhead?.distortions.find((one) => one.ranking === title.toLowerCase());
-    const warning =
-      wrong &&
-      el(
-        "p.dim",
-        `About ${share(wrong.overhead_ns, wrong.ns)} of ${wrong.name} is recording. `,
-        `Without that it ranks below ${wrong.ranks_below}.`,
-      );
     const shown = table(rows, [name, ...columns]);
-    return rows.length && card(title, link(more, "See all"), shown, warning);
+    return rows.length && card(title, link(more, "See all"), shown);
   }
   const line = text(
     "line",
@@ -174,7 +167,7 @@ function leaders(data) {
     (row) => row.name,
     (row) => spansLink(row.name),
   );
-  const own = steps ? ["self_per_step_ns", "device_per_step_ns"] : ["self_ns"];
+  const own = per_step ? ["self_per_step_ns", "device_per_step_ns"] : ["self_ns"];
   const [use] = devices;
   return el(
     "div.columns",
@@ -216,6 +209,7 @@ export function overview(data, state) {
   return [
     tiles(data),
     findings.length && card("Findings", "worst first", el("div.findings", findings)),
+    stagesCard(data),
     stepsCard(data, state),
     summary.devices.map((use, index) =>
       deviceCard(use, index ? null : summary.steps?.device_parts_ns),
