@@ -47,6 +47,27 @@ class Job:
         self.add(rank, "cuda_runtime", "cudaLaunchKernel", now + 1, now + 3, link)
         self.add(rank, "kernel", "ncclDevKernel_Generic", now + 10, end, link | about, pid=0, tid=7)
 
+    def hand_over(self, sender, receiver, backend="gloo", group="0"):
+        """Both block until the later of them has come."""
+        end = max(self.now[sender], self.now[receiver]) + 10 + TRANSFER_US
+        for rank, name in ((sender, "send"), (receiver, "recv")):
+            self.exchange(rank, end, name, backend, group)
+
+    def exchange(self, rank, end, name, backend, group):
+        now, link = self.now[rank], {"correlation": len(self.events[rank]) + 1}
+        self.add(rank, "cpu_op", f"c10d::{name}", now, now + 4)
+        if backend == "gloo":
+            self.add(rank, "user_annotation", f"gloo:{name}", now + 2, end)
+        else:
+            if backend == "nccl batch":
+                now, name = now + 5, "coalesced"
+                self.add(rank, "user_annotation", "nccl:coalesced", now, now + 4)
+            about = link | {"Collective name": name, "Process Group Name": group}
+            kernel = "ncclDevKernel_Generic" if name == "coalesced" else "ncclDevKernel_SendRecv"
+            self.add(rank, "cuda_runtime", "cudaLaunchKernel", now + 1, now + 3, link)
+            self.add(rank, "kernel", kernel, now + 5, end, about, pid=0, tid=7)
+        self.now[rank] = end + 5
+
     def train(self, steps, extra_us=lambda rank, step: 0, **options):
         for step in range(steps):
             starts = list(self.now)

@@ -4,11 +4,13 @@ import functools
 import re
 from enum import IntFlag, auto
 
+from tapeline.events import kernels
 from tapeline.events.kinds import Kind
 from tapeline.schema.layout import BACKWARD_SPAN, FETCH_SPAN, FORWARD_SPAN, RECEIVE_SPAN
 
 _EVALUATE_NODE = "autograd::engine::evaluate_function"
 _LOADER_NEXT = "enumerate(DataLoader)"
+_NCCL = "(?i:.*[nr]ccl)"
 PROFILER_STEP_NAME = "ProfilerStep"  # followed by # and a number
 # Categories that torch's profiler puts on a stream's row, although they are no work of the device.
 DRAWN_OVER_STREAMS = ("gpu_user_annotation", "cuda_sync", "cuda_profiler_range")
@@ -49,7 +51,9 @@ class Trait(IntFlag):
     COLLECTIVE_CALL = auto()
     FUNCTIONAL_COLLECTIVE = auto()
     COLLECTIVE_ON_HOST = auto()  # the work itself, on a thread of the backend's
-    COLLECTIVE_KERNEL = auto()
+    PEER_TRANSFER = auto()  # but that of a send or receive is a range on the calling thread
+    COLLECTIVE_KERNEL = auto()  # any that communicates
+    CUSTOM_COLLECTIVE = auto()  # such a kernel that is not NCCL's
     COLLECTIVE_DETAILS = auto()  # inside the call
     # Devices.
     BLOCKING_CALL = auto()
@@ -89,6 +93,7 @@ _OF_ANY_KIND = {
     Trait.COLLECTIVE_CALL: "c10d::|nccl:",
     Trait.FUNCTIONAL_COLLECTIVE: "_c10d_functional::",
     Trait.COLLECTIVE_ON_HOST: "gloo:|mpi:",
+    Trait.PEER_TRANSFER: "(gloo|mpi):(send|recv)",
     Trait.COLLECTIVE_DETAILS: r"record_param_comms\Z",
 }
 _OF_ONE_KIND = {
@@ -99,7 +104,7 @@ _OF_ONE_KIND = {
         Trait.BACKWARD_PASS: rf"{BACKWARD_SPAN}\Z",
     },
     Kind.COMPILE: {Trait.RECOMPILATION: r"recompile\Z"},
-    Kind.KERNEL: {Trait.COLLECTIVE_KERNEL: "(?i:.*[nr]ccl)"},
+    Kind.KERNEL: {Trait.COLLECTIVE_KERNEL: _NCCL},
     Kind.RUNTIME: {
         Trait.BLOCKING_CALL: r".*([Ss]ynchronize|Memcpy(?!\w*Async))",
         Trait.COPY_CALL: ".*Memcpy",
@@ -128,7 +133,13 @@ def traits_of(kind: Kind, name: str, category: str | None = None) -> Trait:
     for trait, pattern in each if any_of_them.match(name) else ():
         if pattern.match(name):
             found |= trait
+    if kind == Kind.KERNEL and _is_custom_collective(name):
+        found |= Trait.COLLECTIVE_KERNEL | Trait.CUSTOM_COLLECTIVE
     return found
+
+
+def _is_custom_collective(kernel: str) -> bool:
+    return kernels.communicates(kernel) and not re.match(_NCCL, kernels.function_of(kernel))
 
 
 def has_trait(name: str, trait: Trait) -> bool:

@@ -42,10 +42,12 @@ def _screen(found: Ranks, path: str, limit: int | None) -> Iterator[RenderableTy
         yield Text()
         yield _collectives(found.collectives[:_COLLECTIVES])
         if more := len(found.collectives[_COLLECTIVES:]):
-            yield plain(f"and {more:,} more in the table `collectives`", "dim")
+            yield plain(f"and {more:,} more (--json has all)", "dim")
     yield from _health(found)
     yield Text()
     command = f"sql {shlex.quote(path)} 'from collectives order by wait_ns desc limit 9'"
+    if all(row.transfer_ns is None for row in found.collectives):  # the table has no exchanges
+        command = f"top {shlex.quote(path)}"
     if any(rank.status in ("died", "live") for rank in found.ranks):
         command = f"where {shlex.quote(path)}"
     next_command = printable(f"tapeline {command}")
@@ -64,11 +66,11 @@ def _title(found: Ranks) -> Text:
 def _verdict(found: Ranks) -> Iterator[RenderableType]:
     late = found.straggler
     if not late:
-        is_known = any(rank.wait_ns is not None for rank in found.ranks)
+        is_known = any(rank.late_ns is not None for rank in found.ranks)
         yield heading(
             f"No rank {'in the trace ' * bool(found.missing)}holds the others up."
             if is_known
-            else "Who is late is unknown: no collective is in the trace for two ranks."
+            else "Who is late is unknown: the trace has no communication between two ranks."
         )
         return
     at = f" at {place(late.file, late.line)}" * bool(late.file)

@@ -13,7 +13,7 @@ from tapeline.analysis.time.step_parts import PartsOfUnits, mean_parts
 from tapeline.events import Column, Health, Pool, Process
 from tapeline.events.identity import moved
 from tapeline.events.nesting import Intervals
-from tapeline.model.job.calls import Log
+from tapeline.model.job.calls import Calls, Exchanges, Log
 from tapeline.model.job.loading import ranks_in
 from tapeline.model.run import Reduction, Run
 
@@ -27,10 +27,11 @@ class RankDigest:
     log: Log
     call_places: list[Spot]
     call_place: Column  # of each call
+    exchange_place: Column
     has_steps: bool
     window: Intervals  # its steps past warm-up, or else one stretch
     parts_ns: dict[str, int]  # in the mean step
-    idle: Intervals  # when, within the window, it was in a collective and did nothing else
+    idle: Intervals  # when, within the window, it communicated and did nothing else
     costs: dict[Spot, int]  # the rest of its time in the window
     lines: dict[Spot, tuple[str, str | None]]  # function and source
     health: list[Health]
@@ -45,9 +46,10 @@ class RankDigest:
 
     def move(self, ns: int) -> None:
         """Each file was read from a time 0 of its own."""
-        calls = self.log.calls
+        calls, exchanges = self.log.calls, self.log.exchanges.moved(ns)
         calls = calls.read_only(start_ns=calls.start_ns + ns, end_ns=calls.end_ns + ns)
-        self.log = replace(self.log, process=moved(self.process, ns), calls=calls)
+        process = moved(self.process, ns)
+        self.log = replace(self.log, process=process, calls=calls, exchanges=exchanges)
         self.window, self.idle = (Intervals(a + ns, b + ns) for a, b in (self.window, self.idle))
 
 
@@ -68,13 +70,18 @@ def _digest(run: Run, process: int) -> RankDigest:
     idle, costs, functions = run.result(reduction, process)
     kept = dict(sorted(costs.items(), key=lambda item: (-item[1], str(item[0])))[:_MOST_PLACES])
     spots: Pool[Spot] = Pool()
-    sites, site = np.unique(skeleton.log.calls.site, return_inverse=True)
-    call_spot = [spots.add(spot_of(run.glossary.place(one))) for one in sites.tolist()]
+
+    def places_of(calls: Calls | Exchanges) -> Column:
+        sites, site = np.unique(calls.site, return_inverse=True)
+        found = [spots.add(spot_of(run.glossary.place(one))) for one in sites.tolist()]
+        return np.array(found, np.int32)[site]
+
+    places = places_of(skeleton.log.calls), places_of(skeleton.log.exchanges)
     scope = next(iter(loop_scopes(skeleton)), None)
     return RankDigest(
         skeleton.log,
         list(spots),
-        np.array(call_spot, np.int32)[site],
+        *places,
         has_steps=scope is not None,
         window=reduction.times,
         parts_ns=mean_parts(run, scope) if scope else {},

@@ -1,16 +1,14 @@
 """Puts the ranks' digests together."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-import numpy as np
-
+from tapeline.analysis.ranks.by_place import calls_by_place
 from tapeline.analysis.ranks.digest import RankDigest
-from tapeline.analysis.ranks.rows import CollectiveTime, Rank, RankProblem, Ranks
+from tapeline.analysis.ranks.rows import Rank, RankProblem, Ranks
 from tapeline.analysis.ranks.standing import Standing, standings_of
 from tapeline.analysis.ranks.straggler import straggler_of
-from tapeline.events import NONE, Health, nesting
+from tapeline.events import Health
 from tapeline.events.identity import missing_ranks, settle_ranks, world_size_of
 from tapeline.model.coverage import coverage_of, with_coverage
 from tapeline.model.job.gaps import gaps_of
@@ -28,7 +26,7 @@ def merge(digests: list[RankDigest], troubles: Sequence[Health]) -> Ranks:
     digests.sort(key=lambda one: (one.process.rank, one.process.start_ns, one.process.source or ""))
     processes = [digest.process for digest in digests]
     matches = match([digest.log for digest in digests])
-    working = [digest for digest in digests if len(digest.log.calls)] or digests
+    working = [digest for digest in digests if digest.log.communicates] or digests
     per_step = 2 * sum(digest.has_steps for digest in working) > len(working)
     standings = standings_of(digests, matches, waits_of(matches), per_step)
 
@@ -47,7 +45,7 @@ def merge(digests: list[RankDigest], troubles: Sequence[Health]) -> Ranks:
         per_step=per_step,
         ranks=[_rank(one) for one in standings],
         straggler=straggler_of(standings, per_step),
-        collectives=_collectives(standings),
+        collectives=calls_by_place(standings),
         health=[
             RankProblem(code, sorted(ranks), message)
             for (code, message), ranks in sorted(problems.items())
@@ -76,53 +74,3 @@ def _rank(one: Standing) -> Rank:
             process.clock_offset_ns + one.match.clock.offset_ns if one.match.is_aligned else None
         ),
     )
-
-
-@dataclass
-class _Total:
-    calls: Counter[int] = field(default_factory=Counter)  # of each rank
-    sized: int = 0
-    bytes: int = 0
-    timed: int = 0
-    dur_ns: int = 0
-    waited_for: Counter[int] = field(default_factory=Counter)
-
-    def mean(self, ns: int) -> int | None:
-        return round(ns / self.timed) if self.timed else None
-
-
-def _collectives(standings: Sequence[Standing]) -> list[CollectiveTime]:
-    """Those past warm-up, with the most waiting first."""
-    totals: defaultdict[tuple[str | None, str, str | None, int | None], _Total] = defaultdict(
-        _Total
-    )
-    for one in standings:
-        digest, calls = one.digest, one.digest.log.calls
-        rows = np.flatnonzero(digest.window.index_of(calls.start_ns) != NONE)
-        keys = calls.kind[rows].astype(np.int64) << 32 | digest.call_place[rows]
-        order = np.argsort(keys, kind="stable")
-        for key, part in nesting.runs(keys[order]):
-            kind, place = digest.log.kinds[key >> 32], digest.call_places[key & 0xFFFFFFFF]
-            total, same = totals[kind.group, kind.name, place.file, place.line], rows[order[part]]
-            total.calls[one.rank] += len(same)
-            if kind.bytes is not None:
-                total.sized += len(same)
-                total.bytes += kind.bytes * len(same)
-            same = same[one.waits.wait_ns[same] != NONE]
-            total.timed += len(same)
-            total.dur_ns += int((calls.end_ns[same] - calls.start_ns[same]).sum())
-            late, which = np.unique(one.waits.late_rank[same], return_inverse=True)
-            waited = np.bincount(which, one.waits.wait_ns[same]).astype(np.int64)
-            total.waited_for.update(dict(zip(late.tolist(), waited.tolist(), strict=True)))
-    return [
-        CollectiveTime(
-            *key,
-            ranks=len(total.calls),
-            calls=max(total.calls.values()),
-            bytes=round(total.bytes / total.sized) if total.sized else None,
-            wait_ns=total.mean(total.waited_for.total()),
-            transfer_ns=total.mean(total.dur_ns - total.waited_for.total()),
-            late_rank=next((rank for rank, _ in total.waited_for.most_common(1)), None),
-        )
-        for key, total in sorted(totals.items(), key=lambda item: -item[1].waited_for.total())
-    ]

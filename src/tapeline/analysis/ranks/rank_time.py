@@ -1,4 +1,4 @@
-"""When one rank stood idle in a collective, and where the rest of its time went."""
+"""When one rank stood idle in communication, and where the rest of its time went."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -60,7 +60,7 @@ class RankTime(Reduction[_Partial, _Found]):
 
     times: Intervals = field(compare=False)
     calls: Calls = field(compare=False)  # whose work the host did
-    device_idle: Intervals = field(compare=False)
+    known_idle: Intervals = field(compare=False)  # on a device, or in a send or receive
     most_gaps: int = field(compare=False)
     needs = Need.ACCOUNT
 
@@ -71,9 +71,12 @@ class RankTime(Reduction[_Partial, _Found]):
         calls = skeleton.log.calls.take(skeleton.log.calls.is_timed)
         work = work.take(~run.events.labels.have(_COMMUNICATES)[work.label])
         inside = Intervals.merged(calls.start_ns[calls.on_device], calls.end_ns[calls.on_device])
-        idle = inside.without(Intervals.merged(work.start_ns, work.end_ns))
-        most_gaps = _GAPS_PER_CALL * len(skeleton.log.calls) + len(times.start)
-        return cls(times, calls.take(~calls.on_device), idle, most_gaps)
+        inside = inside.union(skeleton.log.exchanges.take(skeleton.log.exchanges.on_device).times)
+        computing = Intervals.merged(work.start_ns, work.end_ns)
+        idle = Intervals.all_of([inside, *map(skeleton.log.blocked, _working_threads(skeleton))])
+        most_gaps = _GAPS_PER_CALL * (len(skeleton.log.calls) + len(skeleton.log.exchanges))
+        on_host = calls.take(~calls.on_device)
+        return cls(times, on_host, idle.without(computing), most_gaps + len(times.start))
 
     def reduce(self, window: Window) -> _Partial:
         structure, spans, skeleton = window.structure, window.spans, window.skeleton
@@ -92,7 +95,7 @@ class RankTime(Reduction[_Partial, _Found]):
             )
             return Tally.of(entries, window.units, {"place": place_of[entries.site], "name": name})
 
-        leads = skeleton.leads or set(filter(skeleton.events.is_main, skeleton.lives))
+        leads = _leads(skeleton)
         work = window.device_time.chosen
         work = work[~communicates[work] & (self.times.index_of(window.due_ns[work]) != NONE)]
         site = window.site[work]
@@ -128,7 +131,7 @@ class RankTime(Reduction[_Partial, _Found]):
         inside = Intervals.merged(calls.start_ns, calls.end_ns).between(
             window.start_ns, window.end_ns
         )
-        return inside.without(busy).union(self.device_idle.between(window.start_ns, window.end_ns))
+        return inside.without(busy).union(self.known_idle.between(window.start_ns, window.end_ns))
 
     def merge(self, earlier: _Partial, later: _Partial) -> _Partial:
         idle = earlier.idle.union(later.idle)
@@ -161,9 +164,18 @@ class RankTime(Reduction[_Partial, _Found]):
         return found._replace(costs=+found.costs)
 
 
+def _leads(skeleton: Skeleton) -> set[int]:
+    return skeleton.leads or set(filter(skeleton.events.is_main, skeleton.lives))
+
+
+def _working_threads(skeleton: Skeleton) -> set[int]:
+    """One that only listens for messages holds nothing up."""
+    return _leads(skeleton) | set(skeleton.autograd_threads) or set(skeleton.model_threads.tolist())
+
+
 def _stretch(log: Log) -> Intervals:
     """Without steps: from the first collective on, since ranks never start at the same moment."""
-    ends = log.calls.end_ns[log.calls.is_timed]
+    ends = np.append(log.calls.end_ns[log.calls.is_timed], log.exchanges.end_ns)
     edges = (
         (ends.min(), ends.max()) if len(ends) > 2 else (log.process.start_ns, log.process.end_ns)
     )

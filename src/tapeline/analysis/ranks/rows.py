@@ -14,7 +14,7 @@ class Rank:
     step_ns: int
     parts_ns: dict[str, int]
     collectives: int
-    wait_ns: int | None  # idle in a collective that another rank had not reached
+    wait_ns: int | None  # idle in a collective that another had not reached, or in an exchange
     transfer_ns: int | None  # idle in one that all had reached
     late_ns: int | None  # how much less it waits than its usual peer
     times_last: int

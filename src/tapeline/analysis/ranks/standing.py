@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,13 @@ from tapeline.events import NONE, Column
 from tapeline.events.nesting import Intervals
 from tapeline.model.job.matching import Match
 from tapeline.model.job.waits import Waits
+
+
+class Lateness(NamedTuple):
+    """How much less a rank waits than is usual in one of its groups."""
+
+    ns: int
+    members: "list[Standing]"
 
 
 @dataclass
@@ -23,8 +31,12 @@ class Standing:
     scale: float  # from a time in its window to one in the step, or in the common stretch
     wait_ns: int | None = None
     transfer_ns: int | None = None
-    late_ns: int | None = None
-    peers: "list[Standing]" = field(default_factory=list)  # of the group that it holds up most
+    peer_wait_ns: int = 0  # the part of `wait_ns` that is in sends and receives
+    groups: list[Lateness] = field(default_factory=list)
+
+    @property
+    def late_ns(self) -> int | None:
+        return max((group.ns for group in self.groups), default=None)
 
     @property
     def rank(self) -> int:
@@ -45,6 +57,15 @@ class Standing:
         start = self.digest.log.calls.start_ns
         return self.digest.idle.within(Intervals(start, start + self.waits.wait_ns.clip(0)))
 
+    def idle_in_exchanges(self) -> Column:
+        """For each one."""
+        exchanges, idle = self.digest.log.exchanges, self.digest.idle
+        in_call = idle.within(Intervals(exchanges.called_ns, exchanges.returned_ns))
+        return np.add(in_call, idle.within(Intervals(exchanges.start_ns, exchanges.end_ns)))
+
+    def idle_ns(self, times: Intervals) -> int:
+        return int(times.within(self.digest.idle).sum())
+
 
 def standings_of(
     digests: Sequence[RankDigest], matches: Sequence[Match], waits: Sequence[Waits], per_step: bool
@@ -54,20 +75,30 @@ def standings_of(
     found = []
     for digest, match, wait in zip(digests, matches, waits, strict=True):
         if not per_step:
-            scale = stretch_ns / digest.window_ns if len(digest.log.calls) else 1
+            scale = stretch_ns / digest.window_ns if digest.log.communicates else 1
         else:
             scale = 1 / len(digest.window.start)
         found.append(one := Standing(digest, match, wait, scale))
-        is_known = wait.wait_ns != NONE
-        if is_known.any():
-            calls = digest.log.calls.take(is_known)
-            waiting, inside = (
-                int(Intervals.merged(calls.start_ns, end).within(digest.idle).sum())
-                for end in (calls.start_ns + wait.wait_ns[is_known], calls.end_ns)
-            )
-            one.wait_ns, one.transfer_ns = round(waiting * scale), round((inside - waiting) * scale)
+        _add_up_waits(one)
     _compare([one for one in found if one.wait_ns is not None])
     return found
+
+
+def _add_up_waits(one: Standing) -> None:
+    """Nothing says when the peer came to an exchange, so all of one counts as waiting."""
+    log, is_known = one.digest.log, one.waits.wait_ns != NONE
+    calls, exchanges = log.calls.take(is_known), log.exchanges
+    if not len(calls) and not len(exchanges):
+        return
+    waiting, inside = (
+        one.idle_ns(Intervals.merged(calls.start_ns, end).union(exchanges.times))
+        for end in (calls.start_ns + one.waits.wait_ns[is_known], calls.end_ns)
+    )
+    one.wait_ns = round(waiting * one.scale)
+    one.transfer_ns = round((inside - waiting) * one.scale) if len(calls) else None
+    is_between_peers = np.array([kind.is_between_peers for kind in log.exchange_kinds], bool)
+    transfers = exchanges.take(is_between_peers[exchanges.kind])
+    one.peer_wait_ns = round(one.idle_ns(transfers.times) * one.scale)
 
 
 def _compare(standings: list[Standing]) -> None:
@@ -79,11 +110,10 @@ def _compare(standings: list[Standing]) -> None:
     for one in standings:
         log = one.digest.log
         used = np.unique(log.calls.kind[one.waits.wait_ns != NONE]).tolist()
-        for name in dict.fromkeys(log.kinds[kind].group for kind in used):
+        kinds = (*(log.kinds[index] for index in used), *log.exchange_kinds)
+        for name in dict.fromkeys(kind.group for kind in kinds):
             groups[one.match.attempt, name].append(one)
     for members in groups.values():
         usual_ns = sorted(one.wait_ns or 0 for one in members)[len(members) // 2]
-        for one in members:
-            late_ns = max(0, usual_ns - (one.wait_ns or 0))
-            if one.late_ns is None or late_ns > one.late_ns:
-                one.late_ns, one.peers = late_ns, members
+        for one in members if len(members) > 1 else ():
+            one.groups.append(Lateness(max(0, usual_ns - (one.wait_ns or 0)), members))

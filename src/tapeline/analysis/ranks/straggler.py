@@ -7,7 +7,9 @@ import numpy as np
 
 from tapeline.analysis.ranks.rank_time import Spot
 from tapeline.analysis.ranks.rows import Cause, Straggler
-from tapeline.analysis.ranks.standing import Standing
+from tapeline.analysis.ranks.standing import Lateness, Standing
+from tapeline.events import NONE
+from tapeline.events.identity import rank_list
 from tapeline.units import duration, share
 
 _LEAST_SHARE, _LEAST_NS = 0.1, 500_000
@@ -19,9 +21,7 @@ def straggler_of(standings: Sequence[Standing], per_step: bool) -> Straggler | N
     late = max(standings, key=lambda one: (one.late_ns or 0, -one.rank), default=None)
     if not late or not late.late_ns:
         return None
-    # Those that wait the least may be late as well, and so are not the measure.
-    peers = sorted((one for one in late.peers if one is not late), key=lambda one: one.wait_ns or 0)
-    peers = [one for one in peers if (one.wait_ns or 0) > (late.wait_ns or 0) + late.late_ns / 2]
+    peers, is_stage = _held_up_by(late, late.late_ns)
     peers = peers[:: len(peers) // _MOST_PEERS + 1]
     step_ns = round(statistics.median(one.step_ns for one in peers))
     least_ns = max(_LEAST_NS, _LEAST_SHARE * step_ns)
@@ -38,7 +38,9 @@ def straggler_of(standings: Sequence[Standing], per_step: bool) -> Straggler | N
         f"Rank {late.rank}{on_host} keeps the others waiting for {duration(late.late_ns)} "
         f"{'per step' if per_step else 'in all'}, {share(late.late_ns, step_ns)} of their time. "
     )
-    if first:
+    if is_stage and phase != "data":
+        message += _advice_for_stage(late, peers, standings)
+    elif first:
         where = "on this line" if first.file else f"in {first.name}"
         usual = duration(first.usual_ns) if first.usual_ns else "none"
         message += f"It spends {duration(first.ns)} {where}, where they spend {usual}. "
@@ -52,6 +54,41 @@ def straggler_of(standings: Sequence[Standing], per_step: bool) -> Straggler | N
     return Straggler(late.rank, host, late.late_ns, *place, phase, causes, message)
 
 
+def _held_up_by(late: Standing, late_ns: int) -> tuple[list[Standing], bool]:
+    """Those to compare it with, and whether they all wait for it as for a pipeline's stage."""
+
+    def waiting(group: Lateness) -> list[Standing]:
+        # Those that wait the least may be late as well, and so are not the measure.
+        least_ns = (late.wait_ns or 0) + group.ns / 2
+        found = (one for one in group.members if (one.wait_ns or 0) > least_ns)
+        return sorted(found, key=lambda one: one.wait_ns or 0)
+
+    # A rank that waits for it only in collectives has the same layers, and is quicker with them.
+    groups = sorted(late.groups, key=lambda group: -group.ns)
+    for peers in (waiting(group) for group in groups if group.ns >= late_ns / 2):
+        if alike := [one for one in peers if one.peer_wait_ns - late.peer_wait_ns < late_ns / 5]:
+            return alike, False
+    return waiting(groups[0]), late.digest.log.talks_to_peers
+
+
+def _advice_for_stage(late: Standing, peers: list[Standing], every: Sequence[Standing]) -> str:
+    def busy_ns(one: Standing) -> int:
+        return one.step_ns - (one.wait_ns or 0) - (one.transfer_ns or 0)
+
+    as_late = [
+        one.rank
+        for one in every
+        if one.rank != late.rank and (one.late_ns or 0) > (late.late_ns or 0) * 0.8
+    ]
+    text = (
+        f"They wait for its sends and receives: it is busy for {duration(busy_ns(late))}, and they "
+        f"for {duration(statistics.median(map(busy_ns, peers)))}. "
+    )
+    if as_late:
+        text += f"The same goes for {rank_list(as_late)}. "
+    return text + "In a pipeline, move layers off its stage."
+
+
 def _one_off_ns(late: Standing, peers: list[Standing]) -> float:
     """What the one worst step adds. Any rank is held up now and then."""
 
@@ -59,7 +96,12 @@ def _one_off_ns(late: Standing, peers: list[Standing]) -> float:
         window, calls = peer.digest.window, peer.digest.log.calls
         rows = peer.is_counted & (peer.waits.late_rank == late.rank)
         step = window.index_of(calls.start_ns[rows])
-        return float(np.bincount(step, peer.idle_in_waits()[rows]).max(initial=0)) * peer.scale
+        for_it = np.bincount(step, peer.idle_in_waits()[rows]).max(initial=0)
+        # An exchange does not say for whom it waited, and some of that is in every step.
+        step = window.index_of(peer.digest.log.exchanges.start_ns)
+        idle_ns = peer.idle_in_exchanges()[step != NONE]
+        for_any = np.bincount(step[step != NONE], idle_ns, len(window.start))
+        return float(for_it + for_any.max() - np.median(for_any)) * peer.scale
 
     return statistics.median(map(worst, peers)) if len(late.digest.window.start) >= 3 else 0
 

@@ -1,4 +1,8 @@
-"""One process's collectives: each call, joined to the thread or kernel that did its work."""
+"""One process's communication: each call, joined to the thread or kernel that did its work.
+
+Collectives are matched across ranks later. *Exchanges* cannot be, as no trace says who the peer was:
+they are sends, receives, and the kernels that other libraries launch past torch's process groups.
+"""
 
 import math
 import re
@@ -6,7 +10,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import orjson
@@ -20,12 +25,16 @@ from tapeline.events import (
     Int32s,
     Int64s,
     Label,
+    Pool,
     Process,
     SpanFlag,
 )
 from tapeline.events.identity import life_of
+from tapeline.events.kernels import function_of
 from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
+from tapeline.events.nesting import NO_INTERVALS, Intervals, rows_by
 from tapeline.events.traits import Trait
+from tapeline.model.job.blocking import blocked_since
 from tapeline.model.structure import Structure
 
 # As found in a name without its underscores. The first that fits counts.
@@ -33,9 +42,9 @@ _NAMES = {
     **{"allreduce": "all_reduce", "allgather": "all_gather", "alltoall": "all_to_all"},
     **{"reducescatter": "reduce_scatter", "monitoredbarrier": "monitored_barrier"},
     **{name: name for name in ("barrier", "broadcast", "gather", "scatter", "reduce")},
-    **{"send": "send", "recv": "recv", "coalesced": "coalesced"},
+    **{"sendrecv": "send_recv", "send": "send", "recv": "recv", "coalesced": "coalesced"},
 }
-_BETWEEN_PEERS = ("send", "recv")
+_BETWEEN_PEERS = ("send", "recv", "send_recv")
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _ITEM_BYTES = {"bool": 1, "byte": 1, "char": 1, "short": 2, "half": 2, "int": 4, "float": 4}
 _ITEM_BYTES |= {"long": 8, "double": 8}
@@ -51,6 +60,10 @@ class CollectiveKind(NamedTuple):
     def series(self) -> tuple[str | None, str | None]:
         """What numbers its calls."""
         return self.group, self.device
+
+    @property
+    def is_between_peers(self) -> bool:
+        return self.name in _BETWEEN_PEERS
 
 
 @dataclass
@@ -71,11 +84,53 @@ class Calls(Columns):
 
 
 @dataclass
+class Exchanges(Columns):
+    """Those whose work is in the trace, and ended. On the host, that starts as the thread blocks."""
+
+    kind: Int32s
+    start_ns: Int64s
+    end_ns: Int64s
+    # The host's call does a part of the work too. For a device's, this has no length.
+    called_ns: Int64s
+    returned_ns: Int64s
+    on_device: Flags
+    thread: Int32s
+    site: Int32s
+
+    @property
+    def times(self) -> Intervals:
+        start, end = (
+            np.append(self.called_ns, self.start_ns),
+            np.append(self.returned_ns, self.end_ns),
+        )
+        return Intervals.merged(start[end > start], end[end > start])
+
+    def moved(self, ns: int) -> Self:
+        names = ("start_ns", "end_ns", "called_ns", "returned_ns")
+        return self.read_only(**{name: getattr(self, name) + ns for name in names})
+
+
+@dataclass
 class Log:
     process: Process
     kinds: list[CollectiveKind]
     calls: Calls
     talks_to_peers: bool  # by sends and receives, which can disturb gloo's numbers
+    exchange_kinds: list[CollectiveKind]
+    exchanges: Exchanges
+
+    @property
+    def communicates(self) -> bool:
+        return bool(len(self.calls) or len(self.exchanges))
+
+    def blocked(self, thread: int) -> Intervals:
+        """When it was making a send or a receive, or waiting for one to end."""
+        return self._blocked.get(thread, NO_INTERVALS)
+
+    @cached_property
+    def _blocked(self) -> dict[int, Intervals]:
+        every = self.exchanges.take(~self.exchanges.on_device)
+        return {thread: every.take(rows).times for thread, rows in rows_by(every.thread).items()}
 
     @property
     def is_rooted(self) -> Column:
@@ -94,6 +149,7 @@ class _Meaning(NamedTuple):
     part: _Part
     kind: CollectiveKind
     seq: int | None  # None where the span's link holds it
+    is_custom: bool = False
 
 
 @dataclass
@@ -107,8 +163,15 @@ class _Call:
     has_work: bool = False
     is_finished: bool = True
     on_device: bool = False
+    is_custom: bool = False
+
+    @property
+    def is_exchange(self) -> bool:
+        return self.is_custom or self.kind.is_between_peers
 
     def learn(self, kind: CollectiveKind, seq: int) -> None:
+        if self.kind.name == "coalesced" and kind.is_between_peers:
+            self.kind = self.kind._replace(name=kind.name)
         if None in self.kind:
             mine = zip(self.kind, kind, strict=True)
             self.kind = CollectiveKind._make(new if old is None else old for old, new in mine)
@@ -128,7 +191,7 @@ class CollectiveSpan(NamedTuple):
     is_launched: bool
     row: int
     thread: int  # that issued it
-    start_ns: int
+    start_ns: int  # for the range of a send or receive, when its thread blocked
     end_ns: int
     label: int
     link: int
@@ -140,7 +203,10 @@ def collective_spans(structure: Structure, is_own: Column | bool = True) -> list
     if not structure.events.labels.have(Trait.COLLECTIVE_PART).any():
         return []
     spans, flows = structure.spans, structure.events.flows
-    is_chosen = structure.with_trait(Trait.COLLECTIVE_PART) & ~structure.is_compiling & is_own
+    # Each excerpt that the range of a send or receive reaches into knows a part of it.
+    is_transfer = structure.with_trait(Trait.PEER_TRANSFER)
+    is_chosen = structure.with_trait(Trait.COLLECTIVE_PART) & ~structure.is_compiling
+    is_chosen &= is_own | is_transfer
     rows = np.flatnonzero(is_chosen)
     chosen = spans.take(rows)
     launches = flows.take(
@@ -161,6 +227,8 @@ def collective_spans(structure: Structure, is_own: Column | bool = True) -> list
         if has_line.all()
         else np.where(has_line, chosen.stack, structure.charged_stack[rows])
     )
+    if (transfers := is_transfer[rows]).any():
+        chosen.start_ns[transfers] = blocked_since(structure, rows[transfers])
     columns = [issued_ns, is_launched, rows, thread, chosen.start_ns, spans.end_ns(rows)]
     columns += [chosen.label, chosen.link, ~chosen.has(SpanFlag.UNFINISHED), site]
     return list(map(CollectiveSpan, *(column.tolist() for column in columns)))
@@ -170,8 +238,51 @@ def log_of(events: Events, process: Process, spans: list[CollectiveSpan]) -> Log
     """From all of a process's collective spans."""
     labels = {span.label for span in spans}
     meanings = {label: _meaning(events.labels[label], events.is_imported) for label in labels}
-    found = _joined((span, meaning) for span in sorted(spans) if (meaning := meanings[span.label]))
-    kept = [call for call in found if call.kind.name not in _BETWEEN_PEERS]
+    spans = sorted(_each_once(events, spans))
+    found = _joined((span, meaning) for span in spans if (meaning := meanings[span.label]))
+    exchanges = [call for call in found if call.is_exchange and call.has_work and call.is_finished]
+    return Log(
+        process,
+        *_calls(process, [call for call in found if not call.is_exchange]),
+        any(call.kind.is_between_peers for call in found),
+        *_exchanges(exchanges),
+    )
+
+
+def _each_once(events: Events, spans: list[CollectiveSpan]) -> list[CollectiveSpan]:
+    """Of what several excerpts said of a send or a receive, the latest start holds."""
+    is_transfer = events.labels.have(Trait.PEER_TRANSFER).tolist()
+    transfers: dict[object, CollectiveSpan] = {}
+    for span in spans:
+        if is_transfer[span.label]:
+            key = span.thread, span.issued_ns, span.end_ns, span.label
+            first = transfers.setdefault(key, span)
+            transfers[key] = first._replace(start_ns=max(first.start_ns, span.start_ns))
+    return [*(span for span in spans if not is_transfer[span.label]), *transfers.values()]
+
+
+def _exchanges(kept: list[_Call]) -> tuple[list[CollectiveKind], Exchanges]:
+    kinds: Pool[CollectiveKind] = Pool()
+    start_ns = np.array([call.start_ns for call in kept], np.int64)
+    on_device = np.array([call.on_device for call in kept], bool)
+    called_ns, returned_ns = (
+        np.where(on_device, start_ns, np.minimum(np.array(times, np.int64), start_ns))
+        for times in ([call.span.start_ns for call in kept], [call.returned_ns for call in kept])
+    )
+    exchanges = Exchanges.of(
+        kind=[kinds.add(call.kind) for call in kept],
+        start_ns=start_ns,
+        end_ns=[call.end_ns for call in kept],
+        called_ns=called_ns,
+        returned_ns=returned_ns,
+        on_device=on_device,
+        thread=[call.span.thread for call in kept],
+        site=[call.span.site for call in kept],
+    )
+    return list(kinds), exchanges
+
+
+def _calls(process: Process, kept: list[_Call]) -> tuple[list[CollectiveKind], Calls]:
     _, last_ns = life_of(process)  # a pause cuts work short too, and that is no hang
     kinds: dict[CollectiveKind, int] = {}
     calls = Calls.of(
@@ -188,7 +299,7 @@ def log_of(events: Events, process: Process, spans: list[CollectiveSpan]) -> Log
     )
     # A barrier's tensor only says which device it is for.
     named = [kind._replace(bytes=None) if "barrier" in kind.name else kind for kind in kinds]
-    return Log(process, named, calls, len(kept) < len(found))
+    return named, calls
 
 
 def _joined(spans: Iterable[tuple[CollectiveSpan, _Meaning]]) -> list[_Call]:
@@ -196,7 +307,7 @@ def _joined(spans: Iterable[tuple[CollectiveSpan, _Meaning]]) -> list[_Call]:
     latest: dict[int, _Call] = {}  # of each thread
     numbered: dict[tuple[str | None, str | None, int], _Call] = {}
     queues: defaultdict[object, deque[_Call]] = defaultdict(deque)  # by name and group
-    for span, (part, kind, stated_seq) in spans:
+    for span, (part, kind, stated_seq, is_custom) in spans:
         issued, thread, start, end = span.issued_ns, span.thread, span.start_ns, span.end_ns
         seq = span.link if stated_seq is None else stated_seq
         call = latest.get(thread)
@@ -214,7 +325,11 @@ def _joined(spans: Iterable[tuple[CollectiveSpan, _Meaning]]) -> list[_Call]:
         elif part is _Part.DETAILS:
             continue
         else:
-            calls.append(call := _Call(kind, seq, span, start, end, end))
+            # NCCL holds back a batch of sends and receives, and then launches them as one.
+            held = latest.get(thread)
+            if kind.name == "coalesced" and held and held.is_exchange and not held.has_work:
+                kind = kind._replace(name="send_recv")
+            calls.append(call := _Call(kind, seq, span, start, end, end, is_custom=is_custom))
             if seq:
                 numbered[kind.group, kind.device, seq] = call
             if part is _Part.CALL:
@@ -229,6 +344,9 @@ def _joined(spans: Iterable[tuple[CollectiveSpan, _Meaning]]) -> list[_Call]:
 
 
 def _meaning(label: Label, is_imported: bool) -> _Meaning | None:
+    if label.traits & Trait.CUSTOM_COLLECTIVE:
+        kind = CollectiveKind(function_of(label.name), None, None, None)
+        return _Meaning(_Part.DEVICE_WORK, kind, 0, is_custom=True)
     if label.traits & Trait.COLLECTIVE_KERNEL:
         part = _Part.DEVICE_WORK
     elif label.kind not in (Kind.OPERATOR, Kind.USER):
@@ -242,8 +360,9 @@ def _meaning(label: Label, is_imported: bool) -> _Meaning | None:
     else:
         return None
     args = _parsed(label.args, dict)
-    squashed = str(args.get("Collective name", label.name)).replace("_", "").lower()
-    name = next((name for key, name in _NAMES.items() if key in squashed), None)
+    name = _name_in(str(args.get("Collective name", label.name)))
+    if name == "coalesced" and _name_in(label.name) == "send_recv":
+        name = "send_recv"
     if name is None and part not in (_Part.DEVICE_WORK, _Part.DETAILS):
         return None
     group = args.get("group", args.get("Process Group Name"))
@@ -256,6 +375,11 @@ def _meaning(label: Label, is_imported: bool) -> _Meaning | None:
     )
     is_in_link = "group" in args and not is_imported
     return _Meaning(part, kind, None if is_in_link else _count(args.get("Seq"), 2**32) or 0)
+
+
+def _name_in(text: str) -> str | None:
+    squashed = text.replace("_", "").lower()
+    return next((name for key, name in _NAMES.items() if key in squashed), None)
 
 
 def _bytes(label: Label, args: dict[str, Any]) -> int | None:

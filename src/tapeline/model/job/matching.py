@@ -35,7 +35,7 @@ class Match:
 def match(logs: Sequence[Log]) -> list[Match]:
     """`logs` are those of ranks, on their hosts' clocks. A restart is a job of its own."""
     order = sorted(range(len(logs)), key=lambda at: logs[at].process.start_ns)
-    working = [at for at in order if len(logs[at].calls)]
+    working = [at for at in order if logs[at].communicates]
     attempts = dict.fromkeys(order, 0)
     attempts.update(zip(working, attempts_of(logs[at].process for at in working), strict=True))
     found: dict[int, Match] = {}
