@@ -45,10 +45,15 @@ def test_ray_gives_the_same_as_this_machine(cluster):
     address, env = cluster
     job = Job(6).train(12, lambda rank, _: 5000 * (rank == 4), numbered=False)
     folder = job.save(clock=lambda rank, us: us + rank // 2 * 2_000_000)
+    job.save("whole")
     Path("job/rank1.json").write_text("{")
     found = json.loads(cli("ranks", folder, "--ray", address, "--json", env=env).stdout)
     assert found == cli_json("ranks", folder)
     assert (found["straggler"]["rank"], found["missing"]) == (4, [1])
+    chosen = ("--steps", "3:7", "--process", 3)
+    found = json.loads(cli("ranks", "whole", *chosen, "--ray", address, "--json", env=env).stdout)
+    assert found == cli_json("ranks", "whole", *chosen)
+    assert [(rank["rank"], rank["steps"]) for rank in found["ranks"]] == [(3, 4)]
 
 
 PROGRAM = """

@@ -4,14 +4,14 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tapeline.events import Column, Events, Process, SpanFlag
+from tapeline.events import Column, Events, Process, SpanFlag, Spans
 from tapeline.events.kinds import Kind
-from tapeline.events.nesting import rows_by
+from tapeline.events.nesting import Intervals, rows_by
 from tapeline.model.sites import Site, sites_of
 from tapeline.schema.layout import Origin
 
@@ -30,7 +30,9 @@ class Inside:
 class Place:
     """Threads of one name, in the same place. With no `thread`, whole processes."""
 
-    state: str  # of the processes: live, paused, died, exited or stopped
+    state: (
+        str  # of the processes: live, paused, died, exited or stopped; at an earlier time, running
+    )
     program: str | None
     thread: str | None = None
     processes: list[int] = field(default_factory=list)
@@ -50,7 +52,29 @@ class Place:
     longest_ns: int | None = None
 
 
-def places(events: Events) -> list[Place]:
+def begun(events: Events, times: Sequence[Intervals]) -> list[int]:
+    """The processes that had begun by the last of their times."""
+    pairs = zip(events.processes, times, strict=True)
+    return [one.process for one, mine in pairs if (mine.end > one.start_ns).any()]
+
+
+def as_they_were(events: Events, times: Sequence[Intervals]) -> Events:
+    """With each process cut off at the last of its times, in which it was still running."""
+    past, last_ns = Events(), np.array([int(one.end.max(initial=0)) - 1 for one in times])
+    past.share_lists_of(events)
+    past.processes = [
+        replace(one, state="running", end_ns=ns) if one.start_ns <= ns < one.end_ns else one
+        for one, ns in zip(events.processes, last_ns.tolist(), strict=True)
+    ]
+    of_thread = last_ns[[thread.process for thread in events.threads]]
+    spans: Spans = events.spans.take(events.spans.start_ns <= of_thread[events.spans.thread])
+    is_open = spans.end_ns(slice(None)) > of_thread[spans.thread]
+    past.latest_spans = spans.read_only(flags=spans.flags | is_open * np.uint8(SpanFlag.UNFINISHED))
+    past.samples = events.samples.take(events.samples.time_ns <= of_thread[events.samples.thread])
+    return past
+
+
+def places(events: Events, processes: Sequence[int]) -> list[Place]:
     """The odd ones first, then main threads, then the others."""
     sites = sites_of(events)
     spans_of = rows_by(events.latest_spans.thread)
@@ -61,7 +85,7 @@ def places(events: Events) -> list[Place]:
             threads_of[events.threads[thread].process].append(thread)
 
     groups: dict[object, Place] = {}
-    for process in events.processes:
+    for process in (events.processes[number] for number in processes):
         found = [
             place
             for thread in threads_of[process.process]

@@ -4,24 +4,28 @@ The larger verbs import their modules when called, so that no command waits for 
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from rich.console import RenderableType
 
 from tapeline import _native
 from tapeline.analysis import memory, summary, where
+from tapeline.analysis.memory.heaps import heaps
+from tapeline.analysis.scope import scopes
 from tapeline.analysis.time.costs import CostsByPlace
 from tapeline.analysis.time.lines import annotated_lines
 from tapeline.analysis.time.rankings import RANKINGS
 from tapeline.errors import ArgumentError
 from tapeline.escaping import printable
 from tapeline.events import Events
+from tapeline.model.choosing import choose, counterpart, described, process_numbered, rank_numbered
 from tapeline.model.coverage import coverage_of
 from tapeline.model.job.loading import as_one_job
 from tapeline.model.run import Run
+from tapeline.model.selection import Selection
 from tapeline.model.whole import Whole
 from tapeline.readers.opening import open_trace
 from tapeline.render import device as draw_device
@@ -30,6 +34,7 @@ from tapeline.render import source as draw_source
 from tapeline.render import summary as draw_summary
 from tapeline.render import top as draw_top
 from tapeline.render import where as draw_where
+from tapeline.render import whose
 from tapeline.render.answer import Answer
 from tapeline.render.text import Paragraph, plain
 
@@ -57,12 +62,39 @@ _DRAWINGS: dict[str, tuple[Callable[..., RenderableType], str]] = {
 }
 
 
+_Drawing = Callable[[], Iterable[RenderableType]]
+
+
+class _Part(NamedTuple):
+    """What a question is about."""
+
+    run: Run
+    title: str | None  # None for everything
+
+    def note(self, rows: Sequence[object] = ()) -> str | None:
+        """Whose figures are, that are added up over processes. `rows` may have some per step."""
+        if len(self.run.processes) < 2:
+            return whose.only(self.title)
+        has_steps = any("per_step" in name for row in rows[:1] for name in vars(row))
+        stepping = {scope.process for scope in scopes(self.run) if scope.loop and has_steps}
+        every = self.run.events.processes
+        return whose.added_up(every, [every[one] for one in sorted(stepping)], self.title)
+
+
+def _noted(found: object, draw: _Drawing, note: str | None) -> Answer:
+    return Answer(found, lambda: [*([Paragraph(note, 0)] if note else []), *draw()])
+
+
 class Trace:
-    """A recording, as tables. Get one from `load`, or as `recording.trace`."""
+    """A recording, as tables. Get one from `load`, or as `recording.trace`.
+
+    Each method can be kept to some `steps`, as in "10:20", and to one `process`, by its number.
+    """
 
     def __init__(self, events: Events, path: str) -> None:
         self.path = path
         self._events, self._location = events, Path(path).absolute()
+        self._last_selected: dict[tuple[str | None, int | None], Database] = {}
 
     @cached_property
     def _run(self) -> Run:
@@ -79,21 +111,46 @@ class Trace:
 
         return database_of(self._whole)
 
-    def _answer(self, found: object, draw: Callable[[], Iterable[RenderableType]]) -> Answer:
+    def _part(self, steps: str | None, process: int | None, name: str = "The trace") -> _Part:
+        selection = choose(self._run, steps, process, name=name)
+        if selection.is_everything:
+            return _Part(self._run, None)
+        return _Part(self._run.only(selection), described(self._run, selection))
+
+    def _whole_of(self, part: _Part) -> Whole:
+        return self._whole if part.run is self._run else Whole(part.run)
+
+    def _answer(self, found: object, draw: _Drawing, note: str | None = None) -> Answer:
         """For a verb that shows no health, and so would not say that it has only a part."""
         coverage = coverage_of(self._run.events.processes)
-        return Answer(found, lambda: [*draw(), *([Paragraph(coverage, 0)] if coverage else [])])
+        return _noted(
+            found, lambda: [*draw(), *([Paragraph(coverage, 0)] if coverage else [])], note
+        )
 
-    def sql(self, query: str) -> "duckdb.DuckDBPyRelation":
-        """Ask anything of the tables, in DuckDB's SQL."""
-        return self._database.sql(query)
+    def sql(
+        self, query: str, *, steps: str | None = None, process: int | None = None
+    ) -> "duckdb.DuckDBPyRelation":
+        """Ask anything of the tables, in DuckDB's SQL. They hold only what is selected."""
+        selection = choose(self._run, steps, process)
+        if (steps, process) not in self._last_selected:
+            self._last_selected = {(steps, process): self._database.only(selection)}
+        return self._last_selected[steps, process].sql(query)
 
-    def summary(self) -> Answer:
+    def summary(self, *, steps: str | None = None, process: int | None = None) -> Answer:
         """Steps, where the time went, peak memory, health and findings."""
-        found = summary.summarize(self._run)
-        return Answer(found, lambda: draw_summary.summary(found, self.path))
+        part = self._part(steps, process)
+        found = summary.summarize(part.run)
+        return _noted(found, lambda: draw_summary.summary(found, self.path), whose.only(part.title))
 
-    def top(self, by: str = "op", *, limit: int | None = 20, library: bool = False) -> Answer:
+    def top(
+        self,
+        by: str = "op",
+        *,
+        limit: int | None = 20,
+        library: bool = False,
+        steps: str | None = None,
+        process: int | None = None,
+    ) -> Answer:
         """Rank by op, shape, module, line, function, kernel or thread.
 
         `limit` is how many rows are printed; `data` has them all. With `library`, lines and
@@ -104,44 +161,88 @@ class Trace:
         if library and by.lower() not in ("line", "function"):
             raise ArgumentError(f"library applies to lines and functions, and not to {by!r}.")
         draw, when_empty = _DRAWINGS[by.lower()]
-        rows = RANKINGS[by.lower()](self._run, library)
+        part = self._part(steps, process)
+        rows = RANKINGS[by.lower()](part.run, library)
 
         def drawn() -> Iterator[RenderableType]:
             yield draw(rows, slice(limit or None)) if rows else plain(when_empty)
             if limit and len(rows) > limit:
                 yield plain(f"and {len(rows) - limit:,} more (a limit of 0 shows all)", "dim")
 
-        return self._answer(rows, drawn)
+        # A thread's row names its process.
+        is_sum = bool(rows) and by.lower() != "thread"
+        return self._answer(rows, drawn, part.note(rows) if is_sum else whose.only(part.title))
 
-    def lines(self, file: "str | os.PathLike[str] | None" = None) -> Answer:
+    def lines(
+        self,
+        file: "str | os.PathLike[str] | None" = None,
+        *,
+        steps: str | None = None,
+        process: int | None = None,
+    ) -> Answer:
         """Source with each line's cost: of your own files, or of the file whose path ends so."""
-        costs, sources = self._run.results(CostsByPlace()), self._run.events.sources
+        part = self._part(steps, process)
+        costs, sources = part.run.results(CostsByPlace()), part.run.events.sources
         rows = annotated_lines(costs, sources, None if file is None else os.fspath(file))
         return self._answer(
-            rows, lambda: draw_source.annotated(rows, sources) if rows else [_NO_LINES]
+            rows,
+            lambda: draw_source.annotated(rows, sources) if rows else [_NO_LINES],
+            part.note(),
         )
 
     def memory(
-        self, *, process: int | None = None, device: str | None = None, end: bool = False
+        self,
+        *,
+        process: int | None = None,
+        device: str | None = None,
+        end: bool = False,
+        steps: str | None = None,
     ) -> Answer:
         """What was alive at the peak, or at the `end`: by default, on the fullest GPU if any."""
-        found = memory.memory_of(self._whole, process, device)
-        return self._answer(found, lambda: draw_memory.memory(found, end))
+        choose(self._run, steps, process)
+        # Every process stays in, so that a refusal can name those that have tensors.
+        whole = self._whole_of(self._part(steps, None))
+        every = heaps(whole)
+        found = memory.memory_of(whole, every, process, device)
+        title = described(self._run, Selection(steps, processes=[found.process])) or ""
+        others = [one.process for one in every if process is None and one.process != found.process]
+        return self._answer(
+            found, lambda: draw_memory.memory(found, end, title, list(dict.fromkeys(others)))
+        )
 
-    def where(self) -> Answer:
-        """What each thread is inside, or was when it died. Like ones are grouped."""
-        places = where.places(self._events)
-        return Answer(places, lambda: draw_where.places(places, self.path))
+    def where(self, *, steps: str | None = None, process: int | None = None) -> Answer:
+        """What each thread is inside, or was when it died or as the last of `steps` ended.
 
-    def ranks(self, *, ray: str | None = None, limit: int | None = 16) -> Answer:
+        Like ones are grouped.
+        """
+        # Without steps, no more than the end of each file is read.
+        run = Run(self._events) if steps is None else self._run
+        selection, events = choose(run, steps, process), run.events
+        processes, title = selection.among(run.processes), described(run, selection)
+        if steps is not None:
+            times = selection.times(run.loops, len(events.processes))
+            events, processes = where.as_they_were(events, times), where.begun(events, times)
+        places = where.places(events, processes)
+        note = whose.only(title) if steps is None else f"At the end of {title}."
+        return _noted(places, lambda: draw_where.places(places, self.path), note)
+
+    def ranks(
+        self,
+        *,
+        ray: str | None = None,
+        limit: int | None = 16,
+        steps: str | None = None,
+        process: int | None = None,
+    ) -> Answer:
         """Ranks side by side, and who is late. `ray` is the address of a cluster to read them on.
 
-        `limit` is how many ranks are printed; `data` has them all.
+        `limit` is how many ranks are printed; `data` has them all. With `process`, all ranks are
+        still compared, and the rows are that one's.
         """
-        from tapeline.execution import ranks_at
-        from tapeline.render.ranks import ranks_answer
+        from tapeline.api.ranks import ranks_answer
 
-        return ranks_answer(ranks_at(self._location, ray), self.path, limit)
+        only = None if process is None else rank_numbered(self._events.processes, process)
+        return ranks_answer(self._location, self.path, ray, limit, steps, only)
 
     def diff(
         self,
@@ -149,18 +250,31 @@ class Trace:
         *,
         fail_over: float | None = None,
         limit: int | None = 5,
+        steps: str | None = None,
+        process: int | None = None,
     ) -> Answer:
         """What changed from this run to a later one, and whether it is noise.
 
         `data["gate"]["failed"]` is true unless the step was shown to be at most `fail_over` percent
-        slower. `data["gate"]["verdict"]` is passed, failed or unknown.
+        slower. `data["gate"]["verdict"]` is passed, failed or unknown. `process` is a number in
+        this run; if that is a rank, it is compared with the same rank.
         """
         from tapeline.analysis.diff import compare
         from tapeline.render import diff as draw_diff
 
         later = after if isinstance(after, Trace) else load(after)
-        found = compare(self._whole, later._whole, (self.path, later.path), fail_over)
-        return Answer(found, lambda: draw_diff.diff(found, limit))
+        old = self._part(steps, process, self.path)
+        new = later._part(steps, self._number_in(later, process), later.path)
+        found = compare(
+            self._whole_of(old), later._whole_of(new), (self.path, later.path), fail_over
+        )
+        return _noted(found, lambda: draw_diff.diff(found, limit), whose.both(old.title, new.title))
+
+    def _number_in(self, other: "Trace", process: int | None) -> int | None:
+        if process is None:
+            return None
+        mine = process_numbered(self._events.processes, process, self.path)
+        return counterpart(mine, other._events.processes, other.path)
 
     def export(
         self,
@@ -170,15 +284,17 @@ class Trace:
         steps: str | None = None,
         time: str | None = None,
         table: str | None = None,
+        process: int | None = None,
     ) -> Path:
         """Write a `.json`, `.json.gz`, `.pftrace`, `.folded` or `.parquet` file.
 
-        `steps` ("10:20") or `time` ("1.5s:2s") limits it, and `table` chooses Parquet's table.
-        Only `force` replaces a file.
+        `steps` ("10:20"), `time` ("1.5s:2s") or `process` limits it, and `table` chooses Parquet's
+        table. Only `force` replaces a file.
         """
         from tapeline.writers.export import export
 
-        export(self._whole, self._location, Path(path), force, steps=steps, time=time, table=table)
+        selection = choose(self._run, steps, process, time)
+        export(self._whole, self._location, Path(path), force, selection, table)
         return Path(path)
 
     def report(
@@ -188,18 +304,27 @@ class Trace:
         force: bool = False,
         steps: str | None = None,
         against: "Trace | str | os.PathLike[str] | None" = None,
+        process: int | None = None,
     ) -> Path:
         """Write one self-contained HTML page, by default named after the trace.
 
-        `steps` ("10:20") are shown span by span however long the run is. `against` is an earlier
-        run, and adds what changed since. Only `force` replaces a file.
+        `steps` ("10:20") are shown span by span however long the run is. With `process`, the
+        figures are that one's. `against` is an earlier run, and adds what changed since. Only
+        `force` replaces a file.
         """
         from tapeline.report import assembly
 
         target = assembly.target_of(self.path, path, force)
-        before = against if against is None or isinstance(against, Trace) else load(against)
-        earlier = assembly.Subject(before._whole, before.path) if before else None
-        assembly.write(assembly.Subject(self._whole, self.path), target, force, steps, earlier)
+        before, earlier = (
+            against if against is None or isinstance(against, Trace) else load(against),
+            None,
+        )
+        if before:
+            number = self._number_in(before, process)
+            choose(before._run, None, number, name=before.path)
+            earlier = assembly.Subject(before._whole, before.path, number)
+        subject = assembly.Subject(self._whole, self.path, process)
+        assembly.write(subject, target, force, steps, earlier)
         return target
 
     def __repr__(self) -> str:

@@ -3,7 +3,14 @@ from typing import Annotated
 
 import typer
 
-from tapeline.cli.output import JsonOption, console, opened, show
+from tapeline.cli.output import (
+    JsonOption,
+    ProcessOption,
+    StepsOption,
+    console,
+    opened,
+    show,
+)
 from tapeline.render.text import plain
 
 
@@ -28,11 +35,13 @@ def diff(
         int,
         typer.Option("--limit", "-n", min=0, help="Rows in each table; 0 for all, noise included."),
     ] = 5,
+    steps: StepsOption = None,
+    process: ProcessOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """What changed between two runs, and whether it is noise."""
     with opened(before, warn=False) as trace:
-        answer = trace.diff(after, fail_over=fail_over, limit=limit)
+        answer = trace.diff(after, fail_over=fail_over, limit=limit, steps=steps, process=process)
     show(answer, as_json)
     found = answer.data
     gate = found["gate"] or {"failed": False, "verdict": None, "message": ""}

@@ -4,7 +4,16 @@ from typing import Annotated
 
 import typer
 
-from tapeline.cli.output import JsonOption, TraceArgument, console, opened, write_json
+from tapeline.cli.output import (
+    JsonOption,
+    ProcessOption,
+    StepsOption,
+    TraceArgument,
+    console,
+    opened,
+    selected_in,
+    write_json,
+)
 from tapeline.render.text import plain
 from tapeline.units import size
 
@@ -22,9 +31,7 @@ def export(
             "--output", "-o", help="A .json, .json.gz, .pftrace, .folded or .parquet file."
         ),
     ],
-    steps: Annotated[
-        str | None, typer.Option(metavar="A:B", help="Only these steps, as a Python slice: 10:20.")
-    ] = None,
+    steps: StepsOption = None,
     time: Annotated[
         str | None, typer.Option(metavar="A:B", help="Only this time from the start: 1.5s:2s.")
     ] = None,
@@ -32,6 +39,7 @@ def export(
         str | None, typer.Option(metavar="NAME", help="The table for Parquet, if not spans.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    process: ProcessOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a timeline for Perfetto, stacks for a flame graph, or a table."""
@@ -44,7 +52,8 @@ def export(
     check_apart(Path(path), output)
     with opened(path) as trace, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ExportWarning)
-        trace.export(output, force=force, steps=steps, time=time, table=table)
+        trace.export(output, force=force, steps=steps, time=time, table=table, process=process)
+        chosen = selected_in(trace, steps, process)
     for warning in caught:
         console(stderr=True).print(plain(f"tapeline: {warning.message}"), soft_wrap=True)
     written = output.stat().st_size
@@ -52,4 +61,5 @@ def export(
         write_json({"path": str(output), "bytes": written})
     else:
         advice = _NEXT.get(suffix, "Open it at https://ui.perfetto.dev")
-        console().print(plain(f"Wrote {output} ({size(written)}). {advice}"), soft_wrap=True)
+        only = f", with only {chosen}" * bool(chosen)
+        console().print(plain(f"Wrote {output} ({size(written)}){only}. {advice}"), soft_wrap=True)

@@ -2,7 +2,14 @@ from typing import Annotated
 
 import typer
 
-from tapeline.cli.output import JsonOption, TraceArgument, opened, show
+from tapeline.cli.output import (
+    JsonOption,
+    ProcessOption,
+    StepsOption,
+    TraceArgument,
+    opened,
+    show,
+)
 
 
 def lines(
@@ -10,9 +17,11 @@ def lines(
     file: Annotated[
         str | None, typer.Argument(help="One file, by the end of its path. It may be a library's.")
     ] = None,
+    steps: StepsOption = None,
+    process: ProcessOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Your source, with each line's cost in the margin."""
     with opened(path) as trace:
-        answer = trace.lines(file)
+        answer = trace.lines(file, steps=steps, process=process)
     show(answer, as_json)

@@ -20,6 +20,13 @@ TraceArgument = Annotated[
     str, typer.Argument(metavar="TRACE", help="A tape, a Chrome JSON file, or a folder of either.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+StepsOption = Annotated[
+    str | None, typer.Option(metavar="A:B", help="Only these steps, as a Python slice: 10:20.")
+]
+ProcessOption = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="Only this process, by its number, which may not be its rank."),
+]
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -64,6 +71,13 @@ def opened(path: str, *, warn: bool = True) -> Iterator["Trace"]:
         yield trace
     for problem in problems(trace._run.events) if warn else ():
         console(stderr=True).print(plain(f"tapeline: {describe_problem(problem)}"), soft_wrap=True)
+
+
+def selected_in(trace: "Trace", steps: str | None, process: int | None) -> str | None:
+    """For a verb whose result has no room to say so itself."""
+    from tapeline.model.choosing import choose, described
+
+    return described(trace._run, choose(trace._run, steps, process))
 
 
 def show(answer: "Answer", as_json: bool) -> None:

@@ -3,7 +3,14 @@ from typing import Annotated
 
 import typer
 
-from tapeline.cli.output import JsonOption, TraceArgument, show, showing_progress
+from tapeline.cli.output import (
+    JsonOption,
+    ProcessOption,
+    StepsOption,
+    TraceArgument,
+    show,
+    showing_progress,
+)
 
 
 def ranks(
@@ -12,12 +19,18 @@ def ranks(
         str | None, typer.Option(metavar="ADDRESS", help="Read the ranks on this Ray cluster.")
     ] = None,
     limit: Annotated[int, typer.Option(min=0, help="How many ranks to print; 0 for all.")] = 16,
+    steps: StepsOption = None,
+    process: ProcessOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Ranks side by side, who is late, and where it loses the time."""
-    from tapeline.execution import ranks_at
-    from tapeline.render.ranks import ranks_answer
+    from tapeline.api.ranks import ranks_answer
 
     with showing_progress():
-        found = ranks_at(Path(path), ray)
-    show(ranks_answer(found, path, limit), as_json)
+        if process is None:
+            answer = ranks_answer(Path(path), path, ray, limit, steps)
+        else:  # only the whole trace gives a process its number
+            from tapeline.api.reading import load
+
+            answer = load(path).ranks(ray=ray, limit=limit, steps=steps, process=process)
+    show(answer, as_json)

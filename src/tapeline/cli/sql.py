@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tapeline.cli.output import JsonOption, TraceArgument, console, opened
+from tapeline.cli.output import (
+    JsonOption,
+    ProcessOption,
+    StepsOption,
+    TraceArgument,
+    console,
+    opened,
+    selected_in,
+)
 from tapeline.errors import ArgumentError
 from tapeline.escaping import printable_json
 from tapeline.render.rows import query_result
@@ -21,6 +29,8 @@ _MOST_ROWS = 1000
 def sql(
     path: TraceArgument,
     query: Annotated[str, typer.Argument(help="In DuckDB's SQL. Try: describe spans")],
+    steps: StepsOption = None,
+    process: ProcessOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Ask anything of the trace's tables."""
@@ -31,7 +41,12 @@ def sql(
     if not query.strip(" \t\n;"):
         raise ArgumentError('The query is empty. Try "select * from steps".')
     with opened(path) as trace:
-        relation: duckdb.DuckDBPyRelation | None = trace.sql(query)
+        relation: duckdb.DuckDBPyRelation | None = trace.sql(query, steps=steps, process=process)
+        chosen = selected_in(trace, steps, process)
+    if chosen:
+        console(stderr=True).print(
+            plain(f"tapeline: The tables hold only {chosen}."), soft_wrap=True
+        )
     try:
         (_print_json if as_json else _print_table)(relation)
     except duckdb.Error as error:

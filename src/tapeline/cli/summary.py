@@ -1,8 +1,13 @@
-from tapeline.cli.output import JsonOption, TraceArgument, opened, show
+from tapeline.cli.output import JsonOption, ProcessOption, StepsOption, TraceArgument, opened, show
 
 
-def summary(path: TraceArgument, as_json: JsonOption = False) -> None:
+def summary(
+    path: TraceArgument,
+    steps: StepsOption = None,
+    process: ProcessOption = None,
+    as_json: JsonOption = False,
+) -> None:
     """One screen: steps, where the time went, peak memory and findings."""
     with opened(path, warn=False) as trace:
-        answer = trace.summary()
+        answer = trace.summary(steps=steps, process=process)
     show(answer, as_json)

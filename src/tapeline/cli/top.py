@@ -2,7 +2,14 @@ from typing import Annotated
 
 import typer
 
-from tapeline.cli.output import JsonOption, TraceArgument, opened, show
+from tapeline.cli.output import (
+    JsonOption,
+    ProcessOption,
+    StepsOption,
+    TraceArgument,
+    opened,
+    show,
+)
 
 
 def top(
@@ -16,9 +23,11 @@ def top(
     library: Annotated[
         bool, typer.Option("--library", help="Go into a model's lines even if it is a library's.")
     ] = False,
+    steps: StepsOption = None,
+    process: ProcessOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """A ranked table of where the time went."""
     with opened(path) as trace:
-        answer = trace.top(by, limit=limit, library=library)
+        answer = trace.top(by, limit=limit, library=library, steps=steps, process=process)
     show(answer, as_json)

@@ -1,17 +1,20 @@
 """Asks each file of a trace on its own: here, in a pool of processes, or on Ray."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 
 from tapeline import progress
-from tapeline.analysis.ranks.digest import digests_of
+from tapeline.analysis.ranks.digest import digests_in_steps
 from tapeline.analysis.ranks.merge import merge
 from tapeline.analysis.ranks.rows import Ranks
 from tapeline.errors import TraceError
-from tapeline.events import Health
+from tapeline.events import Health, Process
 from tapeline.execution import on_ray, pool
 from tapeline.execution.task import Reduced, Result, Task
+from tapeline.model.choosing import no_such_steps
 from tapeline.model.run import Run
+from tapeline.model.selection import Selection
 from tapeline.readers.opening import find_files
 from tapeline.schema.layout import is_beside_process_file
 
@@ -38,9 +41,12 @@ def ask_each_file(
     return read, troubles
 
 
-def ranks_at(path: Path, ray: str | None = None) -> Ranks:
+def ranks_at(
+    path: Path, ray: str | None = None, steps: str | None = None, only: Process | None = None
+) -> Ranks:
     """No process ever holds more than one rank's events."""
-    read, troubles = ask_each_file(path, digests_of, ray)
+    Selection(steps)  # steps that cannot be read are refused here, and not in a worker
+    read, troubles = ask_each_file(path, functools.partial(digests_in_steps, steps), ray)
     origins = [result.origin_ns or 0 for result in read]
     if max(origins) - min(origins) >= 2**61:
         raise TraceError(f"The times in {path} lie over 70 years apart.")
@@ -49,4 +55,10 @@ def ranks_at(path: Path, ray: str | None = None) -> Ranks:
         for digest in result.results:
             digest.move(origin_ns - first_ns)
     progress.announce("matching collectives")
-    return merge([digest for result in read for digest in result.results], troubles)
+    digests = [digest for result in read for digest in result.results]
+    found = merge(digests, troubles, only)
+    if steps is not None and digests and not found.ranks:
+        own = [one for one in digests if only is None or one.process.rank == only.rank]
+        numbers = (number for one in own for number in one.step_numbers.tolist())
+        raise no_such_steps(steps, numbers, f"Rank {only.rank}" if only else "The trace")
+    return found

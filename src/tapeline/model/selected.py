@@ -7,9 +7,10 @@ import numpy as np
 from tapeline.errors import ArgumentError
 from tapeline.events import NONE, Column, nesting
 from tapeline.events.nesting import Intervals
+from tapeline.model.choosing import described
 from tapeline.model.selection import FOREVER, Selection
 from tapeline.model.whole import Whole
-from tapeline.units import duration, plural
+from tapeline.units import duration
 
 
 class Selected:
@@ -58,23 +59,15 @@ class Selected:
         return inside * self.spans[rows]
 
     def require(self, found: object, what: str) -> None:
-        """Refuse a selection in which nothing was found, and say what could be selected."""
+        """Refuse a selection in which nothing was found."""
         if found or self.is_everything:
             return
-        asked, extent = [], []
-        if self.selection.steps is not None:
-            loops = (loop.numbers for loop in self._whole.run.loops)
-            if not len(numbers := max(loops, key=len, default=np.zeros(0))):
-                raise ArgumentError("The trace has no steps. Select by time instead.")
-            asked.append(f"steps {self.selection.steps}")
-            extent.append(f"has {plural(len(numbers), 'step')}, counted from {numbers[0]}")
+        asked, remedy = [described(self._whole.run, self.selection)], "Select more of the trace."
         if self.selection.time is not None:
             end_ns = max((process.end_ns for process in self._whole.events.processes), default=0)
             asked.append(f"time {self.selection.time}")
-            extent.append(f"lasts {duration(end_ns)}")
-        raise ArgumentError(
-            f"There are no {what} in {' and '.join(asked)}. The trace {', and '.join(extent)}."
-        )
+            remedy = f"The trace lasts {duration(end_ns)}."
+        raise ArgumentError(f"There are no {what} in {' and '.join(filter(None, asked))}. {remedy}")
 
     def _times_of(self, thread: int) -> Intervals:
         return self.times[self._whole.events.threads[thread].process]
@@ -83,6 +76,8 @@ class Selected:
         """A device lags its host, so its work goes with the step that queued it."""
         owner = self._whole.events.threads[thread]
         if self.selection.steps is None or owner.device is None:
+            return None
+        if not self.selection.among([owner.process]):
             return None
         loops = self._whole.run.skeleton(owner.process).loops
         is_chosen = np.concatenate([np.zeros(0, bool), *map(self.selection.steps_of, loops)])

@@ -8,7 +8,7 @@ from rich.text import Text
 from tapeline.analysis.memory import CurvePoint, FailedRequest, Memory
 from tapeline.analysis.memory.alive import Alive, LineBytes, ModuleBytes
 from tapeline.analysis.time.modules import display_name
-from tapeline.render.text import Column, Paragraph, Table, bar, file_names, heading
+from tapeline.render.text import Column, Paragraph, Table, bar, file_names, heading, plain
 from tapeline.render.top import source_column
 from tapeline.units import duration, share, size
 
@@ -16,8 +16,16 @@ _ROWS = 8
 _LEVELS = " ▁▂▃▄▅▆▇█"
 
 
-def memory(found: Memory, at_end: bool) -> Iterator[RenderableType]:
-    yield heading("Memory", f"of process {found.process} ({found.process_name})")
+def memory(
+    found: Memory, at_end: bool, whose: str, others: Sequence[int]
+) -> Iterator[RenderableType]:
+    """`others` are the processes that could have been shown instead, the fullest first."""
+    yield heading("Memory", f"of {whose}")
+    if others:
+        count = len(others) + 1
+        yield plain(
+            f"One of {count:,} processes with tensors. For another, add --process {others[0]}."
+        )
     if found.out_of_memory:
         yield from _failure(found.out_of_memory)
     if not at_end:
@@ -31,10 +39,10 @@ def memory(found: Memory, at_end: bool) -> Iterator[RenderableType]:
             yield from _groups(found.end)
         yield Text()
     yield from _curves(found.curve)
-    if others := [one for one in found.devices if one.device != found.peak.device]:
-        peaks = ", ".join(f"{size(one.bytes)} on {one.device}" for one in others)
+    if devices := [one for one in found.devices if one.device != found.peak.device]:
+        peaks = ", ".join(f"{size(one.bytes)} on {one.device}" for one in devices)
         yield Text()
-        yield Paragraph(f"Other peaks: {peaks}. Choose with --device {others[0].device}.", 0)
+        yield Paragraph(f"Other peaks: {peaks}. Choose with --device {devices[0].device}.", 0)
 
 
 def _failure(requests: Sequence[FailedRequest]) -> Iterator[RenderableType]:

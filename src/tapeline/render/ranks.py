@@ -8,8 +8,9 @@ from rich.text import Text
 
 from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.ranks.rows import Cause, CollectiveTime, Rank, Ranks, Straggler
+from tapeline.events import Process
 from tapeline.events.identity import rank_list
-from tapeline.render.answer import Answer
+from tapeline.model.choosing import titled
 from tapeline.render.text import Column, Paragraph, Table, heading, plain, printable
 from tapeline.units import duration, place, plural, size
 
@@ -21,18 +22,16 @@ _NO_RANKS = (
 )
 
 
-def ranks_answer(found: Ranks, path: str, limit: int | None) -> Answer:
-    return Answer(found, lambda: _screen(found, path, limit))
-
-
-def _screen(found: Ranks, path: str, limit: int | None) -> Iterator[RenderableType]:
+def ranks(
+    found: Ranks, path: str, limit: int | None, steps: str | None, only: Process | None
+) -> Iterator[RenderableType]:
     if not found.ranks:
         yield Paragraph(_NO_RANKS, 0)
         yield from _health(found)
         return
     yield from _verdict(found)
     yield Text()
-    yield _title(found)
+    yield _title(found, steps, only)
     shown = _most_telling(found.ranks, limit)
     yield _side_by_side(shown, found)
     if len(shown) < len(found.ranks):
@@ -41,6 +40,8 @@ def _screen(found: Ranks, path: str, limit: int | None) -> Iterator[RenderableTy
     if found.collectives:
         yield Text()
         yield _collectives(found.collectives[:_COLLECTIVES])
+        if len(found.ranks) > 1:
+            yield plain("Each is the mean over the ranks that make the call.", "dim")
         if more := len(found.collectives[_COLLECTIVES:]):
             yield plain(f"and {more:,} more (--json has all)", "dim")
     yield from _health(found)
@@ -54,13 +55,17 @@ def _screen(found: Ranks, path: str, limit: int | None) -> Iterator[RenderableTy
     yield Text.assemble(("Next: ", "dim"), next_command, overflow="ignore", no_wrap=True)
 
 
-def _title(found: Ranks) -> Text:
+def _title(found: Ranks, steps: str | None, only: Process | None) -> Text:
     present = len({rank.rank for rank in found.ranks})
-    count = plural(present + len(found.missing), "rank")
+    count = max(present + len(found.missing), found.world_size or 0)
+    title = f"{present:,} of " * (present < count) + plural(count, "rank")
     hosts = {rank.host for rank in found.ranks} - {None}
     rest = f"on {plural(len(hosts), 'host')}, " * (len(hosts) > 1)
-    rest += "in a mean step past warm-up" if found.per_step else "over the run"
-    return heading(f"{present:,} of {count}" if found.missing else count, rest)
+    if steps is not None:
+        rest += f"in a mean step of steps {steps}"
+    else:
+        rest += "in a mean step past warm-up" if found.per_step else "over the run"
+    return heading(f"Process {printable(titled(only))}" if only else title, rest)
 
 
 def _verdict(found: Ranks) -> Iterator[RenderableType]:

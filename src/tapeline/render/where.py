@@ -13,6 +13,7 @@ from tapeline.units import duration, place, plural
 _MOST_SPANS = 6
 _FATES = {
     "live": "running, and in no span; no stack of it was sampled",
+    "running": "in no span; no stack of it was sampled",
     "paused": "not being recorded",
     "died": "died, in no span",
     "exited": "exited",

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tapeline import progress
 from tapeline.errors import ArgumentError
+from tapeline.model.choosing import choose, described
 from tapeline.model.selected import Selected
 from tapeline.model.selection import Selection
 from tapeline.model.whole import Whole
@@ -26,6 +27,13 @@ _FEWEST_SPANS = 10_000
 class Subject(NamedTuple):
     whole: Whole
     path: str
+    process: int | None = None  # the one that the views are of, if not all
+
+    @property
+    def viewed(self) -> Whole:
+        if self.process is None:
+            return self.whole
+        return Whole(self.whole.run.only(Selection(processes=[self.process])))
 
     @property
     def name(self) -> str:
@@ -68,13 +76,15 @@ def _name(path: str) -> str:
 def _page(
     run: Subject, spans: int, room: int, steps: str | None = None, before: Subject | None = None
 ) -> str:
-    whole, selected = run.whole, Selected(run.whole, Selection(steps))
+    whole, selection = run.whole, choose(run.whole.run, steps, run.process)
     chosen = None
-    if not selected.is_everything:
+    if steps is not None:
+        selected = Selected(whole, selection)
         selected.require(selected.spans.any(), "spans")
         chosen = _packed(chosen_timeline(whole, selected.spans, selected.times))
     about = {"name": run.name, "chosen_steps": steps, "comparison": _comparison(before, run)}
-    views = packed(about | vars(report_of(whole)))
+    about["whose"] = described(whole.run, Selection(processes=selection.processes))
+    views = packed(about | vars(report_of(run.viewed)))
     timeline = chosen or _packed(fitted_timeline(whole, spans))
     # Spans that each have a name or arguments of their own take far more room than most.
     while not chosen and len(views) + len(timeline) > room and spans > _FEWEST_SPANS:
@@ -95,5 +105,5 @@ def _comparison(before: Subject | None, after: Subject) -> dict[str, object] | N
     from tapeline.render import diff
 
     names = (before.name, after.name) if before.name != after.name else (before.path, after.path)
-    found = compare(before.whole, after.whole, names)
+    found = compare(before.viewed, after.viewed, names)
     return {"diff": found, "headline": diff.headline(found), "remarks": diff.remarks(found)}

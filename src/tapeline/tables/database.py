@@ -11,7 +11,10 @@ import orjson
 from tapeline import progress
 from tapeline.errors import ArgumentError
 from tapeline.events import Column
+from tapeline.model.selected import Selected
+from tapeline.model.selection import Selection
 from tapeline.model.whole import Whole
+from tapeline.tables.conditions import condition
 
 
 class Table(NamedTuple):
@@ -22,8 +25,13 @@ class Table(NamedTuple):
 class Database:
     """A table whose name starts with an underscore is private: others are built from it."""
 
-    def __init__(self, whole: Whole, tables: dict[str, Table]) -> None:
-        self.whole, self.run, self.events = whole, whole.run, whole.events
+    def __init__(
+        self, whole: Whole, tables: dict[str, Table], selection: Selection | None = None
+    ) -> None:
+        self.whole, self.events = whole, whole.events
+        self.selected = Selected(whole, selection or Selection())
+        is_everything = self.selected.is_everything
+        self.run = whole.run if is_everything else whole.run.only(self.selected.selection)
         self._tables = tables
         self._built: set[str] = set()
         self._loaded = 0
@@ -34,6 +42,10 @@ class Database:
         # In a Jupyter kernel without ipywidgets there is no bar, and DuckDB refuses the setting.
         with contextlib.suppress(duckdb.InvalidInputException):
             self._connection.execute("set enable_progress_bar = false")
+
+    def only(self, selection: Selection) -> "Database":
+        """The same tables, with the rows that are selected. Each span keeps its id."""
+        return self if selection.is_everything else Database(self.whole, self._tables, selection)
 
     @property
     def public_names(self) -> list[str]:
@@ -84,6 +96,8 @@ class Database:
             self._build(needed)
         progress.announce(f"building the table {name.lstrip('_')}")
         query = self._tables[name].query(self)
+        if not self.selected.is_everything:
+            query = f"from ({query}) where {condition(self, self.selected, name)}"
         self._connection.execute(f"create view {name} as {query}")
         self._built.add(name)
 

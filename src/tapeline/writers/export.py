@@ -19,16 +19,14 @@ def export(
     source: Path,
     path: Path,
     force: bool,
-    *,
-    steps: str | None = None,
-    time: str | None = None,
-    table: str | None = None,
+    selection: Selection,
+    table: str | None,
 ) -> None:
     suffix = suffix_of(path)
     check_apart(source, path)
     if table is not None and suffix != ".parquet":
         raise ArgumentError(f"Only Parquet holds a table. Leave it out, or end {path} in .parquet.")
-    selected = Selected(whole, Selection(steps, time))
+    selected = Selected(whole, selection)
     with whole_or_not_at_all(path, force) as partial:
         if suffix == ".parquet":
             parquet.write(whole, selected, "spans" if table is None else table, partial)

@@ -15,11 +15,12 @@ from tapeline.analysis.memory.alive import (
     reserved,
     resident,
 )
-from tapeline.analysis.memory.heaps import Heap, heaps
+from tapeline.analysis.memory.heaps import Heap
 from tapeline.analysis.time.lines import source_line
 from tapeline.errors import ArgumentError
 from tapeline.events import NONE
 from tapeline.events.kinds import Kind
+from tapeline.model.choosing import choices
 from tapeline.model.whole import Whole
 
 _CURVE_POINTS = 60
@@ -71,11 +72,14 @@ class Memory:
     out_of_memory: list[FailedRequest]
 
 
-def memory_of(whole: Whole, process: int | None = None, device: str | None = None) -> Memory:
+def memory_of(
+    whole: Whole, candidates: list[Heap], process: int | None = None, device: str | None = None
+) -> Memory:
     """Where the choice is open: a device that ran out of memory, else a GPU, else the CPU; and of
     those, the one with the highest peak.
     """
-    candidates = heaps(whole)
+    if not candidates and len(whole.events.allocations):
+        raise ArgumentError("No tensor was alive in those steps. Choose later ones.")
     if not candidates:
         raise ArgumentError(
             "The trace has no tensor allocations. Record a program that uses torch, "
@@ -83,7 +87,7 @@ def memory_of(whole: Whole, process: int | None = None, device: str | None = Non
         )
     of_process = [heap for heap in candidates if process in (None, heap.process)]
     if not of_process:
-        numbers = ", ".join(map(str, sorted({heap.process for heap in candidates})))
+        numbers = choices(list({one.process: one.skeleton.process for one in candidates}.values()))
         raise ArgumentError(f"Process {process} has no allocations. Choose from {numbers}.")
     wanted = (device or "").lower()
     chosen = [heap for heap in of_process if wanted in ("", heap.device, heap.device.split(":")[0])]
@@ -95,14 +99,16 @@ def memory_of(whole: Whole, process: int | None = None, device: str | None = Non
         chosen, key=lambda one: ((one.process, one.device) not in failed, one.device == "cpu")
     )
     info = heap.skeleton.process
+    start_ns, end_ns = int(heap.times.start[0]), int(heap.times.end[-1]) - 1
+    start_ns, last_ns = max(start_ns, info.start_ns), min(end_ns, info.end_ns)
     siblings = {one.device: one for one in candidates if one.process == heap.process}
     return Memory(
         heap.process,
         info.name,
         info.complete,
         alive_at_peak(heap.skeleton, heap.peak),
-        alive_at(heap.skeleton, heap.device, info.end_ns, heap.blocks.take(heap.freed == NONE)),
-        _curve(heap),
+        alive_at(heap.skeleton, heap.device, last_ns, heap.alive_at(end_ns)),
+        _curve(heap, start_ns, last_ns),
         [DevicePeak(one.device, one.peak_bytes) for one in siblings.values()],
         [
             _failed_request(whole, one, siblings.get(one.device))
@@ -134,7 +140,10 @@ def _failures(whole: Whole) -> list[_Failure]:
                 thread = int(points.thread[row])
                 owner = events.threads[thread].process
                 found.append(_Failure(int(points.time_ns[row]), owner, thread, *request))
-    return sorted(found)
+    times_of = whole.run.times_of
+    return sorted(
+        one for one in found if times_of(one.process).index_of(np.array([one.time_ns])) != NONE
+    )
 
 
 def _failed_request(whole: Whole, failure: _Failure, heap: Heap | None) -> FailedRequest:
@@ -151,7 +160,7 @@ def _failed_request(whole: Whole, failure: _Failure, heap: Heap | None) -> Faile
         skeleton.step_at(time_ns),
         failure.bytes,
         failure.free_bytes,
-        heap.bytes_at(time_ns) if heap else 0,
+        int(heap.bytes_at(np.array([time_ns]))[0]) if heap else 0,
         highest(*reserved(skeleton, failure.device), np.array([time_ns, time_ns]))[0],
         frame.file if frame else None,
         frame.line if frame else None,
@@ -159,18 +168,10 @@ def _failed_request(whole: Whole, failure: _Failure, heap: Heap | None) -> Faile
     )
 
 
-def _curve(heap: Heap) -> list[CurvePoint]:
-    process = heap.skeleton.process
-    edges = np.linspace(process.start_ns, process.end_ns + 1, _CURVE_POINTS + 1).astype(np.int64)
+def _curve(heap: Heap, start_ns: int, end_ns: int) -> list[CurvePoint]:
+    edges = np.linspace(start_ns, end_ns + 1, _CURVE_POINTS + 1).astype(np.int64)
     totals, firsts = heap.totals(), np.searchsorted(heap.made, edges)
-    # At each edge, count exactly: the total after the last allocation ignores later frees.
-    at_edges = np.zeros(len(edges) + 1, np.int64)
-    is_freed = heap.freed != NONE
-    np.add.at(at_edges, np.searchsorted(edges, heap.made, "right"), heap.bytes)
-    np.subtract.at(
-        at_edges, np.searchsorted(edges, heap.freed[is_freed], "right"), heap.bytes[is_freed]
-    )
-    at_edges = np.cumsum(at_edges)
+    at_edges = heap.bytes_at(np.append(edges[0], edges[1:] - 1))
     residents = highest(*resident(heap.skeleton, heap.device), edges)
     reserves = highest(*reserved(heap.skeleton, heap.device), edges)
     return [

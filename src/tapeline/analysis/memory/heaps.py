@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tapeline.events import NONE, Column, nesting
+from tapeline.events.nesting import ALWAYS, Intervals
 from tapeline.model.blocks import Blocks
 from tapeline.model.run import Reduction, Run
 from tapeline.model.skeleton import Skeleton
@@ -22,15 +23,32 @@ class Peak(NamedTuple):
 
 
 class Heap:
-    """One process's allocations on one device."""
+    """One process's allocations on one device. Its peak is the highest within `times`."""
 
-    def __init__(self, skeleton: Skeleton, blocks: Blocks) -> None:
+    def __init__(self, skeleton: Skeleton, blocks: Blocks, times: Intervals = ALWAYS) -> None:
         self.skeleton, self.process, self.blocks = skeleton, skeleton.process.process, blocks
         self.device = skeleton.events.devices[blocks.device[0]]
         self.made, self.freed, self.bytes = blocks.made_ns, blocks.freed_ns, blocks.bytes
-        totals = self.totals()
-        self.peak_index = int(totals.argmax())
-        self.peak_bytes = int(totals[self.peak_index])
+        self.times = times
+        self._is_within = times.index_of(self.made) != NONE
+        totals = self._totals_within()
+        self.peak_index = int(totals.argmax())  # of the allocation that led to the most
+        self.peak_bytes, self._peak_at_start = int(totals[self.peak_index]), None
+        # A step may begin with more than it ever has again.
+        at_starts = self.bytes_at(times.start)
+        most, start_ns = int(at_starts.max()), int(times.start[at_starts.argmax()])
+        if most and (most, -start_ns) > (self.peak_bytes, -int(self.made[self.peak_index])):
+            self.peak_bytes, self._peak_at_start = most, start_ns
+
+    def _totals_within(self, without: Column | None = None) -> Column:
+        totals = self.totals(without)
+        totals[~self._is_within] = NONE
+        return totals
+
+    def peak_without(self, is_left_out: Column) -> int:
+        """What the peak would be."""
+        at_starts = self.bytes_at(self.times.start, is_left_out)
+        return int(max(self._totals_within(is_left_out).max(), at_starts.max()))
 
     def totals(self, without: Column | None = None) -> Column:
         """The bytes alive just after each allocation."""
@@ -46,9 +64,18 @@ class Heap:
             np.subtract.at(changes, next_made, self.bytes[block][is_freed])
         return np.cumsum(changes, out=changes)[:-1]
 
-    def bytes_at(self, time_ns: int) -> int:
-        is_alive = (self.made <= time_ns) & ((self.freed == NONE) | (self.freed > time_ns))
-        return int(self.bytes[is_alive].sum())
+    def bytes_at(self, times: Column, without: Column | None = None) -> Column:
+        """At each of these sorted times. The total after an allocation ignores later frees."""
+        changes = np.zeros(len(times) + 1, np.int64)
+        is_made = (self.made <= times[-1]) & (without is None or ~without)
+        is_freed = is_made & (self.freed != NONE)
+        np.add.at(changes, np.searchsorted(times, self.made[is_made]), self.bytes[is_made])
+        np.subtract.at(changes, np.searchsorted(times, self.freed[is_freed]), self.bytes[is_freed])
+        return np.cumsum(changes)[:-1]
+
+    def alive_at(self, time_ns: int) -> Blocks:
+        is_kept = (self.freed == NONE) | (self.freed > time_ns)
+        return self.blocks.take((self.made <= time_ns) & is_kept)
 
     def alive_after(self, index: int) -> Blocks:
         """Just after that allocation."""
@@ -57,20 +84,26 @@ class Heap:
 
     @property
     def peak(self) -> Peak:
-        time_ns, alive = int(self.made[self.peak_index]), self.alive_after(self.peak_index)
+        if (time_ns := self._peak_at_start) is not None:
+            alive = self.alive_at(time_ns)
+        else:
+            time_ns, alive = int(self.made[self.peak_index]), self.alive_after(self.peak_index)
         return Peak(self.process, self.device, time_ns, self.peak_bytes, alive)
 
 
-def heaps_in(skeleton: Skeleton, blocks: Blocks) -> list[Heap]:
-    return [Heap(skeleton, blocks.take(rows)) for _, rows in nesting.runs(blocks.device)]
+def heaps_in(skeleton: Skeleton, blocks: Blocks, times: Intervals = ALWAYS) -> list[Heap]:
+    """Those that had anything within the times."""
+    devices = nesting.runs(blocks.device) if len(times.start) else ()
+    found = (Heap(skeleton, blocks.take(rows), times) for _, rows in devices)
+    return [heap for heap in found if heap.peak_bytes != NONE]
 
 
 def heaps(whole: Whole) -> list[Heap]:
-    """Highest peak first."""
+    """Of what its run selects. Highest peak first."""
     found = (
         heap
         for process, blocks in whole.blocks.items()
-        for heap in heaps_in(whole.run.skeleton(process), blocks)
+        for heap in heaps_in(whole.run.skeleton(process), blocks, whole.run.times_of(process))
     )
     return sorted(found, key=lambda heap: (-heap.peak_bytes, heap.process, heap.device))
 
@@ -82,7 +115,8 @@ class Peaks(Reduction[dict[str, Peak], list[Peak]]):
     needs = Need.BLOCKS
 
     def reduce(self, window: Window) -> dict[str, Peak]:
-        return {heap.device: heap.peak for heap in heaps_in(window.skeleton, window.blocks)}
+        found = heaps_in(window.skeleton, window.blocks, window.times)
+        return {heap.device: heap.peak for heap in found}
 
     def merge(self, earlier: dict[str, Peak], later: dict[str, Peak]) -> dict[str, Peak]:
         both = earlier.keys() & later.keys()

@@ -16,6 +16,7 @@ from tapeline.events.nesting import Intervals
 from tapeline.model.job.calls import Calls, Exchanges, Log
 from tapeline.model.job.loading import ranks_in
 from tapeline.model.run import Reduction, Run
+from tapeline.model.selection import Selection
 
 _MOST_PLACES = 300
 
@@ -28,8 +29,8 @@ class RankDigest:
     call_places: list[Spot]
     call_place: Column  # of each call
     exchange_place: Column
-    has_steps: bool
-    window: Intervals  # its steps past warm-up, or else one stretch
+    step_numbers: Column  # all that it has
+    window: Intervals  # its counted steps, or else one stretch; nothing if none is selected
     parts_ns: dict[str, int]  # in the mean step
     idle: Intervals  # when, within the window, it communicated and did nothing else
     costs: dict[Spot, int]  # the rest of its time in the window
@@ -39,6 +40,10 @@ class RankDigest:
     @property
     def process(self) -> Process:
         return self.log.process
+
+    @property
+    def has_steps(self) -> bool:
+        return bool(len(self.step_numbers))
 
     @property
     def window_ns(self) -> int:
@@ -51,6 +56,10 @@ class RankDigest:
         process = moved(self.process, ns)
         self.log = replace(self.log, process=process, calls=calls, exchanges=exchanges)
         self.window, self.idle = (Intervals(a + ns, b + ns) for a, b in (self.window, self.idle))
+
+
+def digests_in_steps(steps: str | None, run: Run) -> list[RankDigest]:
+    return digests_of(run if steps is None else run.only(Selection(steps)))
 
 
 def digests_of(run: Run) -> list[RankDigest]:
@@ -82,7 +91,7 @@ def _digest(run: Run, process: int) -> RankDigest:
         skeleton.log,
         list(spots),
         *places,
-        has_steps=scope is not None,
+        step_numbers=np.concatenate([np.zeros(0, int), *(one.numbers for one in skeleton.loops)]),
         window=reduction.times,
         parts_ns=mean_parts(run, scope) if scope else {},
         idle=idle,

@@ -74,6 +74,8 @@ def standings_of(
     stretch_ns = float(np.median([digest.window_ns for digest in digests] or [0]))
     found = []
     for digest, match, wait in zip(digests, matches, waits, strict=True):
+        if not len(digest.window.start):
+            continue
         if not per_step:
             scale = stretch_ns / digest.window_ns if digest.log.communicates else 1
         else:

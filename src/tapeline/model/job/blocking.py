@@ -1,7 +1,7 @@
 """When a thread was blocked in a send or a receive.
 
-The range of one opens at the call and closes as its `wait()` returns, and the thread may do anything
-between. So it was blocked only from the last sign of something else until the range's end.
+The range of one opens at the call and closes as its `wait()` returns, and the thread may do
+anything between. So it was blocked only from the last sign of something else until it closed.
 """
 
 import numpy as np

@@ -1,6 +1,6 @@
 """One process's communication: each call, joined to the thread or kernel that did its work.
 
-Collectives are matched across ranks later. *Exchanges* cannot be, as no trace says who the peer was:
+Collectives are matched across ranks later. Exchanges are not, as a trace does not name the peer:
 they are sends, receives, and the kernels that other libraries launch past torch's process groups.
 """
 
@@ -85,7 +85,7 @@ class Calls(Columns):
 
 @dataclass
 class Exchanges(Columns):
-    """Those whose work is in the trace, and ended. On the host, that starts as the thread blocks."""
+    """Those whose work was seen to end. On the host, that starts when the thread blocks."""
 
     kind: Int32s
     start_ns: Int64s
