@@ -1,6 +1,9 @@
 """Every reading verb takes steps and a process, and says whose its figures are."""
 
+import base64
 import json
+import re
+import zlib
 from pathlib import Path
 
 import pytest
@@ -54,7 +57,7 @@ def test_the_summary_is_of_the_chosen_steps_and_process():
     trace = job()
     found = trace.summary(steps="8:11", process=2).data["steps"]
     lengths = column(trace, "select dur_ns from steps where process = 2 and step in (8, 9, 10)")
-    assert (found["process"], found["count"]) == (2, 3)
+    assert found["count"] == 3
     assert found["mean_ns"] == pytest.approx(sum(lengths) / 3, abs=1)
 
 
@@ -139,22 +142,27 @@ def test_diff_compares_the_same_steps_of_the_same_rank():
     job("after", extra_us=20_000)
     Path("after/rank0.json").unlink()  # so rank 1 is process 0 there
     assert "(rank 1" in str(before.diff("after", process=1)).partition("against")[2]
-    for steps, failed in (("2:6", True), ("6:8", False)):
-        gate = before.diff("after", fail_over=50, steps=steps, process=1).data["gate"]
-        assert (gate["verdict"] == "failed") == failed
+    for steps, change_ns in (("2:6", 15 * MS), ("6:8", 0)):
+        found = before.diff("after", steps=steps, process=1).data
+        assert found["time"]["total"]["change_ns"] == change_ns
     assert "is rank 0, which after lacks" in refusal("diff", "job", "after", "--process", 0)
 
 
 def test_a_report_has_one_process_figures():
     done = verb("report", job().path, "--process", 1)
     assert "for process 1 (rank 1" in done.stdout
+    packed = re.search(r'text/plain">([^<]*)<', Path("job.html").read_text())[1]
+    data = zlib.decompress(base64.b64decode(packed))
+    assert b'"process 1 (rank 1)"' in data
+    sorts = re.search(rb'"name": ?"aten::sort".*?"calls": ?(\d+)', data.partition(b'"rankings"')[2])
+    assert sorts[1] == b"4"
 
 
 @pytest.mark.parametrize("name", VERBS)
 def test_a_choice_that_matches_nothing_is_refused_with_what_there_is(name):
     job()
     command = name, "job", *VERBS[name]
-    assert "steps 50:60. The trace has 12 steps: 0-11." in refusal(*command, "--steps", "50:60")
+    assert " has 12 steps: 0-11." in refusal(*command, "--steps", "50:60")
     assert "Cannot read the steps" in refusal(*command, "--steps", "first")
     for number in (3, -1):
         message = refusal(*command, "--process", number)

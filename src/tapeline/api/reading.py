@@ -71,6 +71,12 @@ class _Part(NamedTuple):
     run: Run
     title: str | None  # None for everything
 
+    def nothing(self, in_any_part: str) -> RenderableType:
+        """What to say in place of an empty table."""
+        return plain(
+            "There is nothing to show. Choose more of the trace." if self.title else in_any_part
+        )
+
     def note(self, rows: Sequence[object] = ()) -> str | None:
         """Whose figures are, that are added up over processes. `rows` may have some per step."""
         if len(self.run.processes) < 2:
@@ -165,7 +171,7 @@ class Trace:
         rows = RANKINGS[by.lower()](part.run, library)
 
         def drawn() -> Iterator[RenderableType]:
-            yield draw(rows, slice(limit or None)) if rows else plain(when_empty)
+            yield draw(rows, slice(limit or None)) if rows else part.nothing(when_empty)
             if limit and len(rows) > limit:
                 yield plain(f"and {len(rows) - limit:,} more (a limit of 0 shows all)", "dim")
 
@@ -186,8 +192,8 @@ class Trace:
         rows = annotated_lines(costs, sources, None if file is None else os.fspath(file))
         return self._answer(
             rows,
-            lambda: draw_source.annotated(rows, sources) if rows else [_NO_LINES],
-            part.note(),
+            lambda: draw_source.annotated(rows, sources) if rows else [part.nothing(_NO_LINES)],
+            part.note() if rows else whose.only(part.title),
         )
 
     def memory(

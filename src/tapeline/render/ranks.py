@@ -10,6 +10,7 @@ from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.ranks.rows import Cause, CollectiveTime, Rank, Ranks, Straggler
 from tapeline.events import Process
 from tapeline.events.identity import rank_list
+from tapeline.model.account.entries import PARTS
 from tapeline.model.choosing import titled
 from tapeline.render.text import Column, Paragraph, Table, heading, plain, printable
 from tapeline.units import duration, place, plural, size
@@ -62,7 +63,7 @@ def _title(found: Ranks, steps: str | None, only: Process | None) -> Text:
     hosts = {rank.host for rank in found.ranks} - {None}
     rest = f"on {plural(len(hosts), 'host')}, " * (len(hosts) > 1)
     if steps is not None:
-        rest += f"in a mean step of steps {steps}"
+        rest += f"in a mean step of --steps {steps}"
     else:
         rest += "in a mean step past warm-up" if found.per_step else "over the run"
     return heading(f"Process {printable(titled(only))}" if only else title, rest)
@@ -112,6 +113,7 @@ def _most_telling(ranks: list[Rank], limit: int | None) -> list[Rank]:
 
 def _side_by_side(shown: list[Rank], found: Ranks) -> Table[Rank]:
     several_hosts = len({rank.host for rank in found.ranks}) > 1
+    asides = sorted({name for row in shown for name in row.parts_ns} - set(PARTS))
     late = found.straggler.rank if found.straggler else None
 
     def part(name: str, spare: int) -> Column[Rank]:
@@ -137,6 +139,7 @@ def _side_by_side(shown: list[Rank], found: Ranks) -> Table[Rank]:
             part("backward", 5),
             part("optimizer", 7),
             part("other", 3),
+            *(part(name, 3) for name in asides),
             Column("waiting", lambda row: duration(row.wait_ns)),
             Column("transfer", lambda row: duration(row.transfer_ns)),
             Column("clock", _clock, spare=6),

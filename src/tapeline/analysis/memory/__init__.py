@@ -140,10 +140,11 @@ def _failures(whole: Whole) -> list[_Failure]:
                 thread = int(points.thread[row])
                 owner = events.threads[thread].process
                 found.append(_Failure(int(points.time_ns[row]), owner, thread, *request))
-    times_of = whole.run.times_of
-    return sorted(
-        one for one in found if times_of(one.process).index_of(np.array([one.time_ns])) != NONE
-    )
+
+    def is_selected(one: _Failure) -> bool:
+        return bool(whole.run.skeleton(one.process).times.index_of(np.array([one.time_ns])) != NONE)
+
+    return sorted(filter(is_selected, found))
 
 
 def _failed_request(whole: Whole, failure: _Failure, heap: Heap | None) -> FailedRequest:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tapeline.events import NONE, Column, nesting
-from tapeline.events.nesting import ALWAYS, Intervals
+from tapeline.events.nesting import Intervals
 from tapeline.model.blocks import Blocks
 from tapeline.model.run import Reduction, Run
 from tapeline.model.skeleton import Skeleton
@@ -25,7 +25,7 @@ class Peak(NamedTuple):
 class Heap:
     """One process's allocations on one device. Its peak is the highest within `times`."""
 
-    def __init__(self, skeleton: Skeleton, blocks: Blocks, times: Intervals = ALWAYS) -> None:
+    def __init__(self, skeleton: Skeleton, blocks: Blocks, times: Intervals) -> None:
         self.skeleton, self.process, self.blocks = skeleton, skeleton.process.process, blocks
         self.device = skeleton.events.devices[blocks.device[0]]
         self.made, self.freed, self.bytes = blocks.made_ns, blocks.freed_ns, blocks.bytes
@@ -91,7 +91,12 @@ class Heap:
         return Peak(self.process, self.device, time_ns, self.peak_bytes, alive)
 
 
-def heaps_in(skeleton: Skeleton, blocks: Blocks, times: Intervals = ALWAYS) -> list[Heap]:
+def heaps_in(window: Window) -> list[Heap]:
+    times = window.skeleton.times.between(window.start_ns, window.end_ns)
+    return _heaps(window.skeleton, window.blocks, times)
+
+
+def _heaps(skeleton: Skeleton, blocks: Blocks, times: Intervals) -> list[Heap]:
     """Those that had anything within the times."""
     devices = nesting.runs(blocks.device) if len(times.start) else ()
     found = (Heap(skeleton, blocks.take(rows), times) for _, rows in devices)
@@ -102,8 +107,9 @@ def heaps(whole: Whole) -> list[Heap]:
     """Of what its run selects. Highest peak first."""
     found = (
         heap
-        for process, blocks in whole.blocks.items()
-        for heap in heaps_in(whole.run.skeleton(process), blocks, whole.run.times_of(process))
+        for one in whole.run.skeletons
+        if one.process.process in whole.blocks
+        for heap in _heaps(one, whole.blocks[one.process.process], one.times)
     )
     return sorted(found, key=lambda heap: (-heap.peak_bytes, heap.process, heap.device))
 
@@ -115,8 +121,7 @@ class Peaks(Reduction[dict[str, Peak], list[Peak]]):
     needs = Need.BLOCKS
 
     def reduce(self, window: Window) -> dict[str, Peak]:
-        found = heaps_in(window.skeleton, window.blocks, window.times)
-        return {heap.device: heap.peak for heap in found}
+        return {heap.device: heap.peak for heap in heaps_in(window)}
 
     def merge(self, earlier: dict[str, Peak], later: dict[str, Peak]) -> dict[str, Peak]:
         both = earlier.keys() & later.keys()

@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 
 from tapeline.analysis.ranks.rank_time import RankTime, Spot, spot_of
-from tapeline.analysis.scope import loop_scopes
 from tapeline.analysis.time.lines import source_line
-from tapeline.analysis.time.step_parts import PartsOfUnits, mean_parts
+from tapeline.analysis.time.step_parts import PartsOfUnits, asides_in_steps, parts_of
 from tapeline.events import Column, Health, Pool, Process
 from tapeline.events.identity import moved
 from tapeline.events.nesting import Intervals
+from tapeline.model.account.entries import PARTS
 from tapeline.model.job.calls import Calls, Exchanges, Log
 from tapeline.model.job.loading import ranks_in
 from tapeline.model.run import Reduction, Run
 from tapeline.model.selection import Selection
+from tapeline.model.skeleton import Skeleton
+from tapeline.model.units import Stage
 
 _MOST_PLACES = 300
 
@@ -86,14 +88,13 @@ def _digest(run: Run, process: int) -> RankDigest:
         return np.array(found, np.int32)[site]
 
     places = places_of(skeleton.log.calls), places_of(skeleton.log.exchanges)
-    scope = next(iter(loop_scopes(skeleton)), None)
     return RankDigest(
         skeleton.log,
         list(spots),
         *places,
         step_numbers=np.concatenate([np.zeros(0, int), *(one.numbers for one in skeleton.loops)]),
         window=reduction.times,
-        parts_ns=mean_parts(run, scope) if scope else {},
+        parts_ns=_mean_parts(run, skeleton),
         idle=idle,
         costs=kept,
         lines={
@@ -101,6 +102,18 @@ def _digest(run: Run, process: int) -> RankDigest:
         },
         health=[row for row in run.events.health if row.process == process],
     )
+
+
+def _mean_parts(run: Run, skeleton: Skeleton) -> dict[str, int]:
+    """With what the steps have beside their own work: the others wait while one rank evaluates."""
+    if not (loop := skeleton.main_loop):
+        return {}
+    parts, units = parts_of(run, loop), skeleton.units
+    found = {part: round(parts[part][loop.is_counted].mean()) for part in PARTS}
+    for stage in map(Stage, np.unique(units.asides.stage).tolist()):
+        if ns := round(asides_in_steps(units, stage)[units.rows_of(loop)][loop.is_counted].mean()):
+            found[stage.name.lower()] = found.get(stage.name.lower(), 0) + ns
+    return found
 
 
 def _source(sources: Mapping[str, str], spot: Spot) -> str | None:

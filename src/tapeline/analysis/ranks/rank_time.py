@@ -10,7 +10,7 @@ from tapeline.analysis.device.idle import OUTSIDE_SPANS
 from tapeline.analysis.device.work import device_of
 from tapeline.events import NONE, Column, nesting
 from tapeline.events.kinds import Kind
-from tapeline.events.nesting import NO_INTERVALS, Intervals, at
+from tapeline.events.nesting import ALWAYS, NO_INTERVALS, Intervals, at
 from tapeline.events.sums import Sums
 from tapeline.events.traits import Trait, has_trait, plain_name
 from tapeline.model.account.entries import Entries, Reason, is_sample
@@ -67,7 +67,10 @@ class RankTime(Reduction[_Partial, _Found]):
     @classmethod
     def of(cls, run: Run, process: int) -> "RankTime":
         skeleton, work = run.skeleton(process), device_of(run, process).work
-        times = skeleton.main_loop.steady if skeleton.main_loop else _stretch(skeleton.log)
+        if skeleton.main_loop:
+            times = skeleton.main_loop.steady
+        else:  # it has no steps, or none of those that are selected
+            times = _stretch(skeleton.log) if skeleton.times is ALWAYS else NO_INTERVALS
         calls = skeleton.log.calls.take(skeleton.log.calls.is_timed)
         work = work.take(~run.events.labels.have(_COMMUNICATES)[work.label])
         inside = Intervals.merged(calls.start_ns[calls.on_device], calls.end_ns[calls.on_device])

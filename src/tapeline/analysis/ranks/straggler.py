@@ -15,6 +15,7 @@ from tapeline.units import duration, share
 _LEAST_SHARE, _LEAST_NS = 0.1, 500_000
 _MOST_PEERS = 31  # enough for a median
 _CAUSES = 3
+_OF_LAYERS = (None, "forward", "backward", "optimizer", "other")  # phases that grow with them
 
 
 def straggler_of(standings: Sequence[Standing], per_step: bool) -> Straggler | None:
@@ -38,7 +39,7 @@ def straggler_of(standings: Sequence[Standing], per_step: bool) -> Straggler | N
         f"Rank {late.rank}{on_host} keeps the others waiting for {duration(late.late_ns)} "
         f"{'per step' if per_step else 'in all'}, {share(late.late_ns, step_ns)} of their time. "
     )
-    if is_stage and phase != "data":
+    if is_stage and phase in _OF_LAYERS:
         message += _advice_for_stage(late, peers, standings)
     elif first:
         where = "on this line" if first.file else f"in {first.name}"
