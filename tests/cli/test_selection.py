@@ -18,6 +18,7 @@ STEPS = 12
 VERBS = {
     "summary": (),
     "top": (),
+    "tree": (),
     "lines": (),
     "memory": (),
     "sql": ("from steps",),
