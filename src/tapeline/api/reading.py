@@ -210,7 +210,7 @@ class Trace:
         return self._answer(
             found,
             lambda: draw_tree.tree(found) if found.calls else [part.nothing(_NO_STACKS)],
-            part.note() if found.calls else whose.only(part.title),
+            whose.only(part.title),  # each root names its processes
         )
 
     def lines(
