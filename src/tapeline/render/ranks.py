@@ -8,8 +8,10 @@ from rich.text import Text
 
 from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.ranks.rows import Cause, CollectiveTime, Rank, Ranks, Straggler
+from tapeline.events import Process
 from tapeline.events.identity import rank_list
-from tapeline.render.answer import Answer
+from tapeline.model.account.entries import PARTS
+from tapeline.model.choosing import titled
 from tapeline.render.text import Column, Paragraph, Table, heading, plain, printable
 from tapeline.units import duration, place, plural, size
 
@@ -21,18 +23,16 @@ _NO_RANKS = (
 )
 
 
-def ranks_answer(found: Ranks, path: str, limit: int | None) -> Answer:
-    return Answer(found, lambda: _screen(found, path, limit))
-
-
-def _screen(found: Ranks, path: str, limit: int | None) -> Iterator[RenderableType]:
+def ranks(
+    found: Ranks, path: str, limit: int | None, steps: str | None, only: Process | None
+) -> Iterator[RenderableType]:
     if not found.ranks:
         yield Paragraph(_NO_RANKS, 0)
         yield from _health(found)
         return
     yield from _verdict(found)
     yield Text()
-    yield _title(found)
+    yield _title(found, steps, only)
     shown = _most_telling(found.ranks, limit)
     yield _side_by_side(shown, found)
     if len(shown) < len(found.ranks):
@@ -41,34 +41,42 @@ def _screen(found: Ranks, path: str, limit: int | None) -> Iterator[RenderableTy
     if found.collectives:
         yield Text()
         yield _collectives(found.collectives[:_COLLECTIVES])
+        if len(found.ranks) > 1:
+            yield plain("Each is the mean over the ranks that make the call.", "dim")
         if more := len(found.collectives[_COLLECTIVES:]):
-            yield plain(f"and {more:,} more in the table `collectives`", "dim")
+            yield plain(f"and {more:,} more (--json has all)", "dim")
     yield from _health(found)
     yield Text()
     command = f"sql {shlex.quote(path)} 'from collectives order by wait_ns desc limit 9'"
+    if all(row.transfer_ns is None for row in found.collectives):  # the table has no exchanges
+        command = f"top {shlex.quote(path)}"
     if any(rank.status in ("died", "live") for rank in found.ranks):
         command = f"where {shlex.quote(path)}"
     next_command = printable(f"tapeline {command}")
     yield Text.assemble(("Next: ", "dim"), next_command, overflow="ignore", no_wrap=True)
 
 
-def _title(found: Ranks) -> Text:
+def _title(found: Ranks, steps: str | None, only: Process | None) -> Text:
     present = len({rank.rank for rank in found.ranks})
-    count = plural(present + len(found.missing), "rank")
+    count = max(present + len(found.missing), found.world_size or 0)
+    title = f"{present:,} of " * (present < count) + plural(count, "rank")
     hosts = {rank.host for rank in found.ranks} - {None}
     rest = f"on {plural(len(hosts), 'host')}, " * (len(hosts) > 1)
-    rest += "in a mean step past warm-up" if found.per_step else "over the run"
-    return heading(f"{present:,} of {count}" if found.missing else count, rest)
+    if steps is not None:
+        rest += f"in a mean step of --steps {steps}"
+    else:
+        rest += "in a mean step past warm-up" if found.per_step else "over the run"
+    return heading(f"Process {printable(titled(only))}" if only else title, rest)
 
 
 def _verdict(found: Ranks) -> Iterator[RenderableType]:
     late = found.straggler
     if not late:
-        is_known = any(rank.wait_ns is not None for rank in found.ranks)
+        is_known = any(rank.late_ns is not None for rank in found.ranks)
         yield heading(
             f"No rank {'in the trace ' * bool(found.missing)}holds the others up."
             if is_known
-            else "Who is late is unknown: no collective is in the trace for two ranks."
+            else "Who is late is unknown: the trace has no communication between two ranks."
         )
         return
     at = f" at {place(late.file, late.line)}" * bool(late.file)
@@ -105,6 +113,7 @@ def _most_telling(ranks: list[Rank], limit: int | None) -> list[Rank]:
 
 def _side_by_side(shown: list[Rank], found: Ranks) -> Table[Rank]:
     several_hosts = len({rank.host for rank in found.ranks}) > 1
+    asides = sorted({name for row in shown for name in row.parts_ns} - set(PARTS))
     late = found.straggler.rank if found.straggler else None
 
     def part(name: str, spare: int) -> Column[Rank]:
@@ -130,6 +139,7 @@ def _side_by_side(shown: list[Rank], found: Ranks) -> Table[Rank]:
             part("backward", 5),
             part("optimizer", 7),
             part("other", 3),
+            *(part(name, 3) for name in asides),
             Column("waiting", lambda row: duration(row.wait_ns)),
             Column("transfer", lambda row: duration(row.transfer_ns)),
             Column("clock", _clock, spare=6),
