@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from tapeline.cli.output import JsonOption, TraceArgument, opened, show
+from tapeline.cli.output import JsonOption, ProcessOption, StepsOption, TraceArgument, opened, show
 
 
 def tree(
@@ -15,9 +15,11 @@ def tree(
     fold: Annotated[
         bool, typer.Option("--fold/--no-fold", help="Fold frames that only pass a call on.")
     ] = True,
+    steps: StepsOption = None,
+    process: ProcessOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """The calls from your lines into any library, down to operators and waits."""
     with opened(path) as trace:
-        answer = trace.tree(depth=depth, percent=percent, fold=fold)
+        answer = trace.tree(depth=depth, percent=percent, fold=fold, steps=steps, process=process)
     show(answer, as_json)

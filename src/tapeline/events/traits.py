@@ -43,6 +43,7 @@ class Trait(IntFlag):
     ATEN = auto()
     ONLY_ALLOCATES = auto()
     COPIES = auto()
+    MAY_UPDATE_WEIGHTS = auto()
     SHAPED_BY_DATA = auto()
     MAY_WAIT_FOR_DEVICE = auto()
     RECOMPILATION = auto()
@@ -86,6 +87,7 @@ _OF_ANY_KIND = {
     Trait.ATEN: "aten::",
     Trait.ONLY_ALLOCATES: "aten::(empty|resize_|new_empty)",
     Trait.COPIES: r"aten::(to|_to_copy|copy_)\Z",
+    Trait.MAY_UPDATE_WEIGHTS: r"aten::(add|sub|addc(mul|div)|lerp|copy|_(foreach|fused)_\w+)_\Z",
     Trait.SHAPED_BY_DATA: "aten::(index|masked_select|nonzero)",
     Trait.MAY_WAIT_FOR_DEVICE: r"aten::(item|_local_scalar_dense|is_nonzero|nonzero|equal|index"
     r"|masked_select|_?unique\w*|repeat_interleave|bincount|to|_to_copy|copy_)\Z",

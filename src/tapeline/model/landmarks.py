@@ -1,6 +1,5 @@
 """The first pass: the few spans and totals that say what shape a process's run has."""
 
-import re
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import cached_property
@@ -202,12 +201,9 @@ def _outer_updates(structure: Structure, is_own: Column) -> Column:
     return updates
 
 
-_UPDATES = re.compile(r"aten::(add_|sub_|addc(mul|div)_|lerp_|copy_|_(foreach|fused)_\w+_)\Z")
-
-
 def _may_update(label: Label) -> bool:
     """A running sum of losses is no update."""
-    return bool(_UPDATES.match(label.name)) and not (label.shapes or "").startswith("[[],")
+    return Trait.MAY_UPDATE_WEIGHTS in label.traits and not (label.shapes or "").startswith("[[],")
 
 
 def _graph_starts(structure: Structure, is_own: Column) -> Column:

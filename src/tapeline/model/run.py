@@ -83,7 +83,7 @@ class Run:
         if selection.steps is None and selection.time is None:
             return part
         of_any = Selection(selection.steps, selection.time)
-        times = of_any.times(part.loops, len(self.events.processes))
+        times = of_any.times(part.loops or self.loops, len(self.events.processes))
 
         def skeleton(process: int) -> Skeleton:
             def is_chosen(loop: Loop) -> Column:

@@ -79,9 +79,9 @@ class Selected:
             return None
         if not self.selection.among([owner.process]):
             return None
-        loops = self._whole.run.skeleton(owner.process).loops
-        is_chosen = np.concatenate([np.zeros(0, bool), *map(self.selection.steps_of, loops)])
-        return np.isin(self._whole.unit[rows], np.flatnonzero(is_chosen))
+        units = self._whole.run.skeleton(owner.process).units
+        is_chosen = np.concatenate([np.zeros(0, bool), *map(self.selection.steps_of, units.loops)])
+        return np.isin(units.step_of(self._whole.unit[rows]), np.flatnonzero(is_chosen))
 
 
 def _reaches(times: Intervals, start: Column, end: Column) -> Column:

@@ -39,13 +39,13 @@ class _PeakWithout(Reduction[int, int]):
     needs = Need.BLOCKS
 
     def reduce(self, window: Window) -> int:
-        for heap in heaps_in(window.skeleton, window.blocks):
+        for heap in heaps_in(window):
             if heap.device == self.device:
                 line, lines = _locations(window.glossary, heap.blocks.site)
                 is_left_out = (heap.blocks.role == Role.TEMPORARY) & (
                     line == lines.add(self.location)
                 )
-                return int(heap.totals(without=is_left_out).max())
+                return heap.peak_without(is_left_out)
         return 0
 
     def merge(self, earlier: int, later: int) -> int:

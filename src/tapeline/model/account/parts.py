@@ -54,6 +54,7 @@ class Parts:
         self._bounds = excerpt.start_ns, excerpt.end_ns
         structure, opened = excerpt.structure, excerpt.structure.opened_phase
         communicates = structure.with_trait(Trait.COMMUNICATION) & structure.is_on_host
+        communicates &= ~structure.with_trait(Trait.PEER_TRANSFER)  # open long before it blocks
         computes = structure.is_outermost & structure.is_operator & ~communicates
         self._structure, is_worker = structure, np.bool_(skeleton.process.is_worker)
         chosen: dict[int, Column] = {
@@ -81,7 +82,9 @@ class Parts:
             thread in self._loop_threads
         )
         taken = hooked.take((hooked.thread == thread) | is_awaited).intervals.between(*self._bounds)
-        found = [(taken, Part.OPTIMIZER)]
+        blocked = self._skeleton.log.blocked(thread).between(*self._bounds)
+        found = [(blocked, Part.COMM), (taken.without(blocked), Part.OPTIMIZER)]
+        taken = taken.union(blocked)
         for part, whose in _CLAIMS:
             if whose == _OWN:
                 claim = self._own(part, thread)

@@ -108,7 +108,7 @@ def counter_curves(run: Run, most: int, points: int) -> tuple[list[CounterCurve]
             for label in labels
         ]
     )
-    values = everything.take(number[everything.label] != NONE)
+    values = everything.take((number[everything.label] != NONE) & _are_selected(run))
     process = run.glossary.process_of_thread[values.thread].astype(np.int64)
     key = process << 32 | number[values.label]
     order = np.lexsort((values.time_ns, key))
@@ -128,10 +128,15 @@ def counter_curves(run: Run, most: int, points: int) -> tuple[list[CounterCurve]
     return found, len(series)
 
 
+def _are_selected(run: Run) -> Column:
+    """Whether each point is of a process that the page is about."""
+    return np.isin(run.glossary.process_of_thread[run.events.points.thread], run.processes)
+
+
 def marks_of(run: Run) -> tuple[list[Mark], int]:
     """Evenly chosen if they are many, and how many there are."""
     labels, points = run.events.labels, run.events.points
-    rows = np.flatnonzero(labels.are(Kind.MARK)[points.label])
+    rows = np.flatnonzero(labels.are(Kind.MARK)[points.label] & _are_selected(run))
     rows = rows[np.argsort(points.time_ns[rows], kind="stable")]
     kept = points.take(rows[:: max(1, math.ceil(len(rows) / _MARKS))])
     process = run.glossary.process_of_thread[kept.thread]

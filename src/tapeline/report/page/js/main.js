@@ -57,6 +57,7 @@ function header(data, views) {
       el("span.logo", el("i"), el("i"), el("i")),
       "tapeline",
       el("span.trace", (!data.is_imported && data.summary.name) || data.name),
+      data.whose && el("span.trace", `only ${data.whose}`),
     ),
     el(
       "nav",
