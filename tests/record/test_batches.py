@@ -6,26 +6,19 @@ import json
 import threading
 import time
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
+from point_support import points
 from support import codes, column, record
 
 import tapeline
 from tapeline.errors import ArgumentError, RecordingError
 from tapeline.events import SpanFlag
 from tapeline.events.kinds import Kind
-from tapeline.readers.opening import open_trace
 from tapeline.record.engines import native
 
 Batch = collections.namedtuple("Batch", "mode shape dtype items")
-
-
-def points(tape, kind):
-    events = open_trace(Path(tape))
-    found = events.points.take(events.labels.are(kind)[events.points.label])
-    return events, found.take(np.argsort(found.time_ns, kind="stable"))
 
 
 def batches(tape):

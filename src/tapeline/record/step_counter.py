@@ -1,6 +1,7 @@
 """Counts the program's steps as they happen, also while nothing is recorded.
 
-It goes by `tapeline.step()`, else by optimizer steps, else by model calls, as `schema.steps` says.
+It goes by `tapeline.step()`, else by optimizer steps, else by backward passes, else by model calls,
+as `schema.steps` says.
 """
 
 import collections
@@ -8,12 +9,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from types import FrameType, ModuleType
-from typing import Any
+from types import ModuleType
 
 from tapeline import _native
-from tapeline.record import compiling, imports, model_calls, notes
+from tapeline.record import backward_passes, compiling, imports, model_calls, notes, optimizer_steps
 from tapeline.record.optimizers import Seats, has_optimizer
+from tapeline.record.patches import Patches
 from tapeline.schema.steps import MOST_REMEMBERED, Loops, Rounds, Sign, leading_model
 
 _NO_SIGN_COUNTS = max(Sign) + 1
@@ -23,11 +24,14 @@ class StepCounter:
     """Tells the session of each step that ends."""
 
     def __init__(self, on_count: Callable[[Sign, float], None], chosen: range | None) -> None:
-        """`on_count` gets the number of finished steps. Only `chosen` steps need model calls."""
+        """`on_count` gets the number of finished steps.
+
+        Only `chosen` steps need model calls and backward passes, which a reader finds by itself.
+        """
         self._on_count, self._chosen = on_count, chosen
         self._is_installed = False
         self._models = model_calls.Watcher(self._begin_model_call)
-        self._optimizer_hook: Any = None
+        self._patches = Patches()
         self.start_over()
 
     def start_over(self) -> None:
@@ -48,8 +52,8 @@ class StepCounter:
         self._is_installed = False
         imports.cancel("torch", self._attach)
         model_calls.unwatch(self._models)
-        if self._optimizer_hook:
-            self._optimizer_hook.remove()
+        optimizer_steps.unwatch(self._end_optimizer_step)
+        self._patches.undo()
 
     def note_declared(self) -> None:
         with self._lock, notes.contained("count a step"):
@@ -70,17 +74,10 @@ class StepCounter:
         self._on_count(sign, count)
 
     def _attach(self, torch: ModuleType) -> None:
-        is_compiling, uncompiled = compiling.compiler_test(torch), compiling.bypass(torch)
-
-        def after_step(optimizer: object, *_: object) -> None:
-            if not is_compiling():
-                uncompiled(self._safely, self._note_optimizer_step, optimizer, sys._getframe(1))
-
-        compiling.hide(after_step)
-        optimizers = sys.modules[torch.optim.Optimizer.__module__]
-        self._optimizer_hook = optimizers.register_optimizer_step_post_hook(after_step)
+        optimizer_steps.watch(torch, self._end_optimizer_step)
         if self._chosen and self._by <= Sign.MODEL_CALLS:
             model_calls.watch(torch, self._models)
+            backward_passes.watch(torch, self._patches, self._end_backward_pass)
 
     def _safely(self, note: Callable[..., None], *args: object) -> None:
         with self._lock, notes.contained("count a step"):
@@ -89,16 +86,30 @@ class StepCounter:
     def _begin_model_call(self, call: model_calls.Call) -> model_calls.Ending | None:
         if self._by > Sign.MODEL_CALLS:
             return None
-        self._safely(self._note_model_call, sys.modules["torch"], module := call.module)
+        self._safely(self._note_model_call, module := call.module)
         start_ns = time.perf_counter_ns()
         return lambda: self._safely(self._note_busy, module, time.perf_counter_ns() - start_ns)
 
-    def _note_optimizer_step(self, optimizer: object, stepping: FrameType) -> None:
-        # An optimizer that wraps another, or calls its base class's step, counts once.
-        outer = stepping.f_back
-        while outer and outer.f_code is not stepping.f_code:
-            outer = outer.f_back
-        if outer or not self._go_by(Sign.OPTIMIZER_STEPS):
+    def _end_backward_pass(self) -> None:
+        if self._is_installed and self._by <= Sign.BACKWARD_PASSES:
+            self._safely(self._note_backward_pass)
+
+    def _end_optimizer_step(self, optimizer: object) -> None:
+        self._safely(self._note_optimizer_step, optimizer)
+
+    def _go_by_unless_optimizer(self, sign: Sign) -> bool:
+        # A recording that this sign has begun too early can begin again at an optimizer's step. One
+        # that it has ended too early cannot go back to step 0.
+        if self._by < sign and 0 in (self._chosen or ()) and has_optimizer(sys.modules["torch"]):
+            self._go_by(Sign.OPTIMIZER_STEPS)
+        return self._go_by(sign)
+
+    def _note_backward_pass(self) -> None:
+        if self._go_by_unless_optimizer(Sign.BACKWARD_PASSES):
+            self._reach(Sign.BACKWARD_PASSES, self.finished + 1)
+
+    def _note_optimizer_step(self, optimizer: object) -> None:
+        if not self._go_by(Sign.OPTIMIZER_STEPS):
             return
         thread = threading.get_native_id()
         seat = self._seats.of(optimizer, thread)
@@ -112,12 +123,8 @@ class StepCounter:
     def _note_busy(self, module: object, ns: int) -> None:
         self._busy_ns[id(module)] += ns
 
-    def _note_model_call(self, torch: ModuleType, module: object) -> None:
-        # A recording that calls have begun too early can begin again at an optimizer's step. One
-        # that they have ended too early cannot go back to step 0.
-        if not self._by and 0 in (self._chosen or ()) and has_optimizer(torch):
-            self._go_by(Sign.OPTIMIZER_STEPS)
-        if not self._go_by(Sign.MODEL_CALLS):
+    def _note_model_call(self, module: object) -> None:
+        if not self._go_by_unless_optimizer(Sign.MODEL_CALLS):
             return
         if len(self._calls) > MOST_REMEMBERED:
             self._calls = collections.Counter(dict(self._calls.most_common(10)))

@@ -21,8 +21,9 @@ class Sign(IntEnum):
     """What steps are counted by. At the first sign of a surer kind, the count starts again."""
 
     MODEL_CALLS = 1
-    OPTIMIZER_STEPS = 2
-    DECLARED = 3
+    BACKWARD_PASSES = 2  # of a loop that updates its parameters by hand
+    OPTIMIZER_STEPS = 3
+    DECLARED = 4
 
     @functools.cache
     def count_name(self, loop: int = 0) -> str:

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from tapeline import _native
-from tapeline.record import compiling, model_calls
+from tapeline.record import backward_passes, compiling, model_calls, optimizer_steps
 from tapeline.record.patches import Patches
 from tapeline.schema.layout import BACKWARD_SPAN, FORWARD_SPAN
 
@@ -35,9 +35,7 @@ class PhaseSpans:
         naming = _native.name_running_modules if names_layers else None
         self._models = model_calls.Watcher(_time_model, naming)
         model_calls.watch(torch, self._models)
-        has_engine = hasattr(torch.autograd, "_engine_run_backward")  # since torch 2.3
-        backward = "_engine_run_backward" if has_engine else "backward"
-        self._wrap(torch.autograd, backward, self._timing_backward)
+        self._wrap(torch.autograd, backward_passes.entry_point(torch), self._timing_backward)
         # Optimizers and loaders open these ranges, as the program may.
         self._wrap(torch.autograd.profiler.record_function, "__enter__", self._opening)
         self._wrap(torch.autograd.profiler.record_function, "__exit__", self._closing)
@@ -74,10 +72,11 @@ class PhaseSpans:
             result = enter(opened)
             if not is_compiling() and self._is_on:
                 name = str(opened.name)
-                # Two optimizers of one class, as in a GAN, give their ranges the same name.
-                is_step = name.startswith("Optimizer.step#")
-                args = {"optimizer": id(sys._getframe(1).f_locals.get("self"))} if is_step else {}
-                self._ranges[id(opened)] = _native.span(name, **args).__enter__()
+                if name.startswith(optimizer_steps.STEP_RANGE):
+                    span = optimizer_steps.step_span(name, sys._getframe(1).f_locals.get("self"))
+                else:
+                    span = _native.span(name)
+                self._ranges[id(opened)] = span.__enter__()
             return result
 
         return wrapper

@@ -7,6 +7,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from tapeline import _native
+from tapeline.record import optimizer_steps
 from tapeline.record.patches import Patches
 
 _compiling = threading.local()
@@ -52,7 +53,9 @@ def time_compiled_regions(patches: Patches, output_code: ModuleType) -> None:
 
     def timed(call: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(graph: Any, inputs: Any) -> Any:
-            with _native.operator_span(_region_name(sys._getframe(1))):
+            if owner := _owner_of_graph(sys._getframe(1)):
+                optimizer_steps.note_graph(owner)
+            with _native.operator_span(_region_name(owner)):
                 return call(graph, inputs)
 
         return wrapper
@@ -60,14 +63,18 @@ def time_compiled_regions(patches: Patches, output_code: ModuleType) -> None:
     patches.wrap(output_code.CompiledFxGraph, "__call__", timed)
 
 
-def _region_name(frame: FrameType | None) -> str:
+def _owner_of_graph(frame: FrameType | None) -> FrameType | None:
     rewritten = sys.modules["torch._dynamo.utils"].orig_code_map
-    while frame:
-        code = frame.f_code
-        if code in rewritten:
-            function = code.co_name.removeprefix("torch_dynamo_resume_in_")
-            return f"compiled {code.co_qualname if function == code.co_name else function}"
-        if code.co_name == "backward":
-            return "compiled backward"
+    while frame and frame.f_code not in rewritten and frame.f_code.co_name != "backward":
         frame = frame.f_back
-    return "compiled graph"
+    return frame
+
+
+def _region_name(owner: FrameType | None) -> str:
+    if not owner:
+        return "compiled graph"
+    code = owner.f_code
+    if code not in sys.modules["torch._dynamo.utils"].orig_code_map:
+        return "compiled backward"
+    function = code.co_name.removeprefix("torch_dynamo_resume_in_")
+    return f"compiled {code.co_qualname if function == code.co_name else function}"
