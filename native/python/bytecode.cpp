@@ -116,7 +116,7 @@ std::optional<Operands> find_operands(const PyCodeObject* code, const void* inst
   const int depth =
       is_call ? depths->after - opcode.callable_below : depths->before - opcode.operands_below;
   if (depth < 0) return std::nullopt;
-  const uint32_t count = is_call ? 2 + (current.argument != 0) : opcode.operands;
+  const uint32_t count = is_call ? std::min(2U + current.argument, kMostOperands) : opcode.operands;
   return Operands{is_call, count, static_cast<uint32_t>(copy.co_nlocalsplus + depth)};
 }
 
@@ -128,11 +128,11 @@ std::optional<Operands> operands_at(Lane& lane, const PyCodeObject* code, const 
   Id packed = lane.find(key);
   if (!packed) {
     const auto found = find_operands(code, instruction);
-    packed = found ? (Id{found->first} << 3 | found->count << 1 | found->is_call) + 1 : kUnknown;
+    packed = found ? (Id{found->first} << 4 | found->count << 1 | found->is_call) + 1 : kUnknown;
     lane.remember(key, packed);
   }
   if (packed-- == kUnknown) return std::nullopt;
-  return Operands{bool(packed & 1), packed >> 1 & 3, packed >> 3};
+  return Operands{bool(packed & 1), packed >> 1 & 7, packed >> 4};
 }
 
 }  // namespace tapeline

@@ -11,10 +11,12 @@
 
 namespace tapeline {
 
+inline constexpr uint32_t kMostOperands = 5;
+
 struct Operands {
   bool is_call : 1;     // then the first of two that is not null is called, and arguments follow
-  uint32_t count : 2;   // 0 where the interpreter does the work by itself
-  uint32_t first : 28;  // among the frame's locals, which its stack follows
+  uint32_t count : 3;   // 0 where the interpreter does the work by itself
+  uint32_t first : 27;  // among the frame's locals, which its stack follows
 };
 
 // Nothing where the code has died, or a tracer has replaced some of its instructions.

@@ -1,5 +1,8 @@
 #include "python/callees.h"
 
+#include <algorithm>
+#include <span>
+
 #include "core/os.h"
 #include "python/codes.h"
 
@@ -7,6 +10,7 @@ namespace tapeline {
 namespace {
 
 constexpr int kMostWrappers = 8, kMostBases = 32;  // a dead object can lead anywhere
+constexpr std::string_view kTakeFunctions[] = {"sorted", "sort", "min", "max", "reduce"};
 
 template <class Value>
 std::optional<Value> copy_of(const void* address) {
@@ -79,10 +83,20 @@ std::string Callee::standard_module() const {
 Callee Callees::of(Operands operands, const Objects& objects) {
   if (!operands.count) return {Callee::kInterpreter};
   if (!operands.is_call) {
+    if (const auto mapped = of_mapping(objects[0])) return *mapped;
     const Callee first = of_operand(objects[0]);
     return first.owner == Callee::kInterpreter && objects[1] ? of_operand(objects[1]) : first;
   }
   const Callee callee = of_call(objects[0] ? objects[0] : objects[1]);
+  if (callee.owner == Callee::kInterpreter && callee.is_builtin_call() && objects[2]) {
+    if (const auto mapped = of_mapping(objects[2])) return *mapped;
+  }
+  // Nothing says whether it is at its own work, or in the function that it was given.
+  for (const PyObject* argument : std::span(objects).subspan(2)) {
+    if (callee.takes_function && argument && of_call(argument).owner != Callee::kInterpreter) {
+      return {};
+    }
+  }
   // Builtins such as next(), list() and sum() leave the work to their argument.
   const bool has_self = objects[0] && objects[1];
   if (callee.owner == Callee::kInterpreter && callee.is_builtin_call() && !has_self && objects[2]) {
@@ -134,7 +148,29 @@ Callee Callees::of_method(const PyMethodDef* definition) {
   if (callee.library == "torch" && name_at(method->ml_name) == "run_backward") {
     callee.owner = Callee::kAutograd;
   }
+  if (callee.owner == Callee::kInterpreter) {
+    const std::string name = name_at(method->ml_name);
+    callee.takes_function = std::ranges::find(kTakeFunctions, name) != std::end(kTakeFunctions);
+  }
   return callee;
+}
+
+// The function that a `map` or `filter` applies, unless that is plain Python. They can be chained.
+std::optional<Callee> Callees::of_mapping(const PyObject* iterator) {
+  for (int wrappers = 0; wrappers < kMostWrappers; ++wrappers) {
+    const PyTypeObject* type = type_of(iterator);
+    if (!type || is_plain(type)) break;
+    const bool is_map = type == &PyMap_Type;
+    if (!is_map && type != &PyFilter_Type && name_of(type) != "itertools.starmap") break;
+    // A map has a tuple of iterators and then the function; the others, the function and then one.
+    const auto fields = copy_of<std::array<const PyObject*, 2>>(iterator + 1);
+    if (!fields) return Callee{};
+    const Callee callee = of_call((*fields)[is_map]);
+    if (callee.owner != Callee::kInterpreter || !callee.standard_module().empty()) return callee;
+    iterator = is_map ? pointer_at<const PyObject*>((*fields)[0], offsetof(PyTupleObject, ob_item))
+                      : (*fields)[1];
+  }
+  return std::nullopt;
 }
 
 Callee Callees::of_class(const PyTypeObject* address) {

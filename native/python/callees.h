@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string>
 
 #include "kernel/code_files.h"
@@ -17,6 +18,7 @@ struct Callee {
   // For kInterpreter, which the standard library is a part of: what can name the module.
   const PyObject* module_name = nullptr;
   const PyTypeObject* type = nullptr;
+  bool takes_function = false;  // as `sorted` does
 
   bool is_builtin_call() const { return module_name || type; }
   // Such as "zlib". Empty for a builtin.
@@ -25,7 +27,7 @@ struct Callee {
 
 class Callees {
  public:
-  using Objects = std::array<const PyObject*, 3>;  // null after `operands.count`
+  using Objects = std::array<const PyObject*, kMostOperands>;  // null after `operands.count`
   Callee of(Operands operands, const Objects& objects);
 
  private:
@@ -33,6 +35,7 @@ class Callees {
   Callee of_method(const PyMethodDef* definition);
   Callee of_class(const PyTypeObject* address);
   Callee of_instance(const PyObject* callable, const PyTypeObject* type_address);
+  std::optional<Callee> of_mapping(const PyObject* iterator);
   Callee of_operand(const PyObject* object);
   template <class Function>
   Callee of_code(Function* function);
