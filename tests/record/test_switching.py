@@ -41,12 +41,15 @@ def steps_and_counters(trace):
 @pytest.mark.parametrize("sign", ["step()", "optimizer", "two optimizers", "both", "model calls"])
 def test_only_the_chosen_steps_are_recorded(torch, sign, steps, expected):
     model = torch.nn.Linear(3, 3)
-    model.register_forward_hook(lambda *_: tapeline.counter("step", step))
+    # With an operator after the counter, since the last model call ends with its last operator.
+    model.register_forward_hook(lambda _, x, y: tapeline.counter("step", step) or 2 * y)
     count = {"optimizer": 1, "both": 1, "two optimizers": 2}.get(sign, 0)
     optimizers = [torch.optim.SGD([one], lr=0.1) for one in model.parameters()][:count]
     with tapeline.profile(steps=steps) as recording:
         for step in range(10):
-            model(torch.ones(step + 1, 3)).sum().backward()
+            loss = model(torch.ones(step + 1, 3)).sum()
+            if sign != "model calls":
+                loss.backward()
             for optimizer in optimizers:
                 optimizer.step()
             if sign in ("step()", "both"):
