@@ -301,10 +301,13 @@ def test_the_summary_tells_that_the_device_sets_the_pace(mixed):
     summary = mixed.summary()
     (device,) = summary.data["devices"]
     assert (device["steps"], device["span_ns"], device["idle_ns"]) == (4, 4010 * US, 0)
-    assert summary.data["steps"]["mean_ns"] < MS
+    steps = summary.data["steps"]
+    assert steps["mean_ns"] == steps["median_ns"] == sum(steps["parts_ns"].values()) == 4010 * US
+    assert steps["parts_ns"]["device_lag"] > 3 * MS
     assert sum(summary.data["steps"]["device_parts_ns"].values()) == 4010 * US
     assert summary.data["lines"][0]["device_ns"] == 4 * MS
-    assert "the device needs 4.01 ms for a step" in str(summary)
+    assert "A step takes 4.01 ms" in str(summary)
+    assert "The device sets the pace" in str(summary)
     assert max(map(len, str(summary).split("\n"))) <= 80
 
 
@@ -376,3 +379,19 @@ def test_subtree_sums(distances):
             sums[parent[row]] += sums[row]
     found = nesting.subtree_sums(np.array(distances, np.int64), np.array(parent, np.int32))
     assert found.tolist() == sums
+
+
+def test_work_that_was_queued_before_the_recording_belongs_to_no_step():
+    machine = Machine()
+    backlog = {"ph": "X", "cat": "kernel", "name": "earlier", "pid": 0, "tid": 7}
+    machine._events += [backlog | {"ts": ms * 1000, "dur": 1000} for ms in range(50)]
+    machine.device_free = 50_000
+    with machine.span("user_annotation", "ProfilerStep#0"):
+        machine.python(10_000)
+        machine.kernel(20_000)
+    trace = machine.trace()
+    steps = trace.summary().data["steps"]
+    assert (steps["mean_ns"], sum(steps["device_parts_ns"].values())) == (20 * MS, 20 * MS)
+    assert trace.sql("select distinct step from spans where name = 'earlier'").fetchall() == [
+        (None,)
+    ]

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tapeline.events import Events, Frame
+from tapeline.model import packages
 from tapeline.schema.layout import CELL_FILES, Origin
 
 # Where Python and torch wait for another thread: in a join, a future, a queue, an event loop, a
@@ -20,7 +21,6 @@ class Site(NamedTuple):
     library: int = 0  # the innermost frame outside Python and torch, if it is in a model
     module: int = 0
     outermost_module: int = 0
-    in_import: bool = False
     moves_parameters: bool = False  # as model.to() does
     makes_parameter: bool = False
     in_backward: bool = False
@@ -29,6 +29,8 @@ class Site(NamedTuple):
     is_recomputed: bool = False  # model code that a checkpoint runs
     awaits_device: bool = False
     awaits_thread: bool = False  # if it waits here
+    opened: int = 0  # the innermost frame that a ranking of libraries' lines shows
+    in_torch: bool = False  # or in what torch calls of Python's own, which stays folded with it
 
 
 def sites_of(events: Events) -> list[Site]:
@@ -39,13 +41,14 @@ def sites_of(events: Events) -> list[Site]:
         is_own = _is_own(events, frame, outer)
         in_library_model = frame.origin == Origin.LIBRARY and frame.module != 0
         is_model_code = is_own or frame.origin == Origin.LIBRARY or frame.module != outer.module
+        in_torch = not is_own and _stays_in_torch(frame, outer, events.frames[outer.opened])
+        is_opened = is_own or not (in_torch or packages.is_plumbing(frame))
         sites.append(
             Site(
                 own=index if is_own else outer.own,
                 library=index if is_own or in_library_model else outer.library,
                 module=frame.module,
                 outermost_module=outer.outermost_module or frame.module,
-                in_import=outer.in_import or frame.function == "_find_and_load",
                 moves_parameters=outer.moves_parameters or frame.function == "Module._apply",
                 makes_parameter=_makes_parameter(frame),
                 in_backward=outer.in_backward or _runs_backward(frame),
@@ -54,6 +57,8 @@ def sites_of(events: Events) -> list[Site]:
                 is_recomputed=outer.is_recomputed or (outer.in_checkpoint and is_model_code),
                 awaits_device=_awaits_device(frame),
                 awaits_thread=_awaits_thread(frame),
+                opened=index if is_opened else outer.opened,
+                in_torch=in_torch,
             )
         )
     return sites
@@ -75,6 +80,15 @@ def _is_own(events: Events, frame: Frame, outer: Site) -> bool:
     return frame.caller == 0 and frame.file.startswith("<string") and frame.file in events.sources
 
 
+def _stays_in_torch(frame: Frame, outer: Site, opened: Frame) -> bool:
+    """The line that calls a layer, a loss or an optimizer says more than torch's own lines."""
+    package = packages.package_of(frame)
+    if package != packages.TORCH:
+        return outer.in_torch and package in (packages.STANDARD_LIBRARY, "tapeline", None)
+    in_tool = packages.is_torch_tool(frame) or packages.package_of(opened) == packages.TORCH
+    return outer.in_torch or not in_tool or frame.module != 0
+
+
 def _makes_parameter(frame: Frame) -> bool:
     in_layer = frame.function.endswith(".__init__") and "/torch/nn/modules/" in frame.file
     return in_layer or frame.function == "Parameter.__deepcopy__"
@@ -85,7 +99,7 @@ def _awaits_device(frame: Frame) -> bool:
 
 
 def _awaits_thread(frame: Frame) -> bool:
-    return frame.origin == Origin.RUNTIME and frame.file.endswith(_WAITS_FOR_THREADS)
+    return frame.origin == Origin.RUNTIME and f"/{frame.file}".endswith(_WAITS_FOR_THREADS)
 
 
 def _runs_backward(frame: Frame) -> bool:
