@@ -1,6 +1,5 @@
 """A sample's reason where a builtin calls native code on the program's behalf."""
 
-import collections
 import functools
 import itertools
 import time
@@ -8,14 +7,14 @@ import zlib
 
 import numpy as np
 import pytest
-from reason_support import samples_in
+from support import rows
 
 import tapeline
 
 ARRAYS = [np.linspace(0, 1, 100_000)] * 20
 TEXTS = [ARRAYS[0].tobytes()]
 NUMBERS = ARRAYS[0].tolist()
-NUMPY, PYTHON, UNKNOWN = ("library", "numpy"), ("python", None), ("unknown", None)
+NUMPY, PYTHON, UNKNOWN = ("library", "numpy"), ("python", None), (None, None)
 
 
 def in_a_loop():
@@ -41,10 +40,11 @@ WORK = {
 @pytest.mark.parametrize("way", WORK)
 def test_the_function_that_a_builtin_applies_decides(way):
     work, expected = WORK[way]
-    with tapeline.profile("run.tape"):
+    with tapeline.profile() as recording:
         end = time.thread_time() + 0.3
         while time.thread_time() < end:
             work()
-    ran = (one for one in samples_in("run.tape") if work.__name__ in one.functions)
-    found = collections.Counter((one.reason, one.library) for one in ran if one.reason != "starved")
-    assert found.most_common(1)[0][0] == expected
+    commonest = f"""select reason, library from samples
+        where stack[-1] like '{work.__name__} (%' and reason is distinct from 'starved'
+        group by all order by count(*) desc limit 1"""
+    assert rows(recording.trace, commonest) == [expected]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import mounts
 import pytest
+from point_support import points
 from support import (
     MS,
     ROOT,
@@ -26,6 +27,7 @@ from support import (
 )
 
 import tapeline
+from tapeline.events.kinds import Kind
 from tapeline.schema.file_header import Header
 from tapeline.schema.layout import FileState
 
@@ -91,6 +93,22 @@ def test_source_is_checked_quietly_in_a_program_that_has_not_imported_warnings(p
     """)
     assert portable("run", "-q", "-o", "run.tape", program).stderr.count("SyntaxWarning") == 1
     assert any(b"os.utime" in file.read_bytes() for file in Path("run.tape").iterdir())
+
+
+def test_batches_and_items_are_recorded(portable, script):
+    program = script("""
+        import torch, tapeline
+        model = torch.nn.Linear(4, 4).eval()
+        for size in (2, 3):
+            model(torch.ones(size, 4))
+            tapeline.step(items=10 * size)
+    """)
+    portable("run", "-q", "-o", "run.tape", program)
+    events, batches = points("run.tape", Kind.BATCH)
+    described = [events.labels[label][1:4] for label in batches.label]
+    assert described == [("eval", f"[[{size},4]]", '["float32"]') for size in (2, 3)]
+    assert batches.value.tolist() == [2, 3]
+    assert points("run.tape", Kind.STEP)[1].value.tolist() == [20, 30]
 
 
 def test_operators_come_from_torchs_profiler(portable, script):

@@ -38,7 +38,9 @@ def steps_and_counters(trace):
     ("steps", "expected"),
     [("3:6", [3, 4, 5]), (":2", [0, 1]), ("8:", [8, 9]), ("1:2", [1]), (" 9 : 50 ", [9])],
 )
-@pytest.mark.parametrize("sign", ["step()", "optimizer", "two optimizers", "both", "model calls"])
+@pytest.mark.parametrize(
+    "sign", ["step()", "optimizer", "two optimizers", "both", "backward", "model calls"]
+)
 def test_only_the_chosen_steps_are_recorded(torch, sign, steps, expected):
     model = torch.nn.Linear(3, 3)
     # With an operator after the counter, since the last model call ends with its last operator.
