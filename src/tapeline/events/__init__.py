@@ -132,6 +132,24 @@ class StatedSteps(NamedTuple):
     numbers: list[int]  # of the step between each two edges; NONE for a hole
 
 
+class Loader(NamedTuple):
+    """The settings of a DataLoader that the process iterated over."""
+
+    num_workers: int
+    pin_memory: bool
+    persistent_workers: bool
+    file: str | None = None  # with the line, the user's that iterates over it
+    line: int | None = None
+
+
+class ThreadCount(NamedTuple):
+    """Of torch's intra-op pool, while the process worked."""
+
+    threads: int
+    file: str | None = None  # with the line, where `torch.set_num_threads` was called
+    line: int | None = None
+
+
 @dataclass
 class Process:
     """What a trace says about one of its processes."""
@@ -166,6 +184,8 @@ class Process:
     # The threads whose operators were recorded, if not all. On others, a sample may be in one.
     operator_tids: frozenset[int | None] | None = None
     stated_steps: StatedSteps | None = None
+    loaders: tuple[Loader, ...] = ()
+    torch_threads: ThreadCount | None = None
 
     @property
     def main_thread_id(self) -> int | None:

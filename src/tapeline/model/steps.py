@@ -150,18 +150,11 @@ class LoopFinder:
 
     def _by_counted_passes(self) -> list[_Found]:
         """With no optimizer, these are what `run --steps` goes by."""
-        passes = self._landmarks.marks(Landmark.BACKWARD_PASS)
-        counted = (
-            self._counts(Sign.BACKWARD_PASSES, Marks.of())
-            if self._process.gaps and hasattr(Sign, "BACKWARD_PASSES")
-            else []
-        )
+        counted = self._counts(Sign.BACKWARD_PASSES, Marks.of()) if self._process.gaps else []
         if not counted or not len(ends := boundaries.settled(counted[0], self._process)):
             return []
         start_ns = self._first_start(int(ends.thread[0]), int(ends.time_ns[0]))
-        return [_Found(boundaries.from_the_start(ends, start_ns, self._process))] * bool(
-            len(passes)
-        )
+        return [_Found(boundaries.from_the_start(ends, start_ns, self._process))]
 
     def _by_updates(self) -> list[_Found]:
         if not len(updates := updates_by_hand(self._landmarks)):

@@ -149,7 +149,7 @@ class _Profile:
 
     def later_steps(self, points: Points) -> Column:
         """With no operators in them, they would lower every figure that is given per step."""
-        is_step = self._tape.labels.are(Kind.STEP, Kind.STEP_COUNT)[points.label]
+        is_step = self._tape.labels.are(Kind.STEP, Kind.STEP_COUNT, Kind.BATCH)[points.label]
         return is_step & self._is_ours(points.thread) & (points.time_ns > self._end_ns)
 
     def seen_tids(self) -> frozenset[int | None] | None:
