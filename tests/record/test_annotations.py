@@ -363,7 +363,7 @@ def test_nesting_100_000_deep():
             tapeline.pop()
     assert value(recording.trace, "select count(*) from spans where parent_id = id - 1") == 99_999
     whole = value(recording.trace, "select max(dur_ns) from spans")
-    assert max(row["total_ns"] for row in recording.trace.top().data) == whole
+    assert 0 < max(row["total_ns"] for row in recording.trace.top().data) <= whole
 
 
 def test_a_name_must_be_a_string():

@@ -156,6 +156,11 @@ def plain_name(name: str) -> str:
     return name.removeprefix(f"{_EVALUATE_NODE}: ")
 
 
+def optimizer_class(step: str) -> str:
+    """From the name of its step's range."""
+    return step.partition("#")[2].removesuffix(".step")
+
+
 def distinct_name(name: str) -> str:
     """Plain, for a table that lists both a node and the span around it."""
     return "evaluate " * name.startswith(f"{_EVALUATE_NODE}: ") + plain_name(name)

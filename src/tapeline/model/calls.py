@@ -37,6 +37,7 @@ class ModelCalls(Columns):
     items: Int64s  # 0 where that is not known
     in_eval_mode: Flags
     has_graph: Flags  # gradients were not turned off
+    nodes: Int32s  # about how many it added to autograd's graph
     is_trained: Flags  # a backward pass went through it, or that cannot be ruled out
     opens_pass: Flags  # of those that one backward pass went through, the first with items
 
@@ -73,14 +74,17 @@ def model_calls(
 
         made = graphs.take(graphs.thread == thread)
         call, first = np.unique(start.searchsorted(made.start_ns, "right") - 1, return_index=True)
-        first_link[rows[call[call >= 0]]] = made.link[first[call >= 0]]
+        last = np.append(first[1:], len(made))[: len(first)] - 1
+        call, first, last = (one[call >= 0] for one in (call, first, last))
+        first_link[rows[call]] = made.link[first]
+        calls.nodes[rows[call]] = (made.link[last] - first_link[rows[call]]).clip(0, 2**30)
     names = {one: events.labels[one].name for one in np.unique(calls.batch).tolist() if one != NONE}
     calls.in_eval_mode = np.isin(calls.batch, [one for one in names if names[one] == _EVAL_MODE])
     calls.has_graph = first_link != NONE
 
     nodes = landmarks.marks(Landmark.NODE)
     if len(nodes) and len(graphs):
-        _follow_links(calls, first_link, nodes, passes.intervals)
+        _follow_links(calls, first_link, nodes, passes.intervals, landmarks.marks(Landmark.SKIP))
     elif len(passes):
         _go_by_time(calls, passes.intervals)
     return calls
@@ -93,12 +97,16 @@ def _models(events: Events, module: Column) -> Column:
     return distinct[np.unique(name, return_index=True)[1]].take(name).take(index)
 
 
-def _follow_links(calls: ModelCalls, first_link: Column, nodes: Marks, passes: Intervals) -> None:
+def _follow_links(
+    calls: ModelCalls, first_link: Column, nodes: Marks, passes: Intervals, skips: Marks
+) -> None:
     """Autograd numbers its nodes as they are made, so each call has those up to the next one's."""
     index = passes.index_of(nodes.start_ns)
     lowest, highest = np.full(len(passes.start), EVER), np.full(len(passes.start), NONE)
     np.minimum.at(lowest, index[index != NONE], nodes.link[index != NONE])
     np.maximum.at(highest, index[index != NONE], nodes.link[index != NONE])
+    within = passes.index_of(skips.start_ns)
+    skips = skips.take((within != NONE) & (within == passes.index_of(skips.end_ns)))
     for rows in nesting.rows_by(calls.thread).values():
         rows = rows[first_link[rows] != NONE]
         rows = rows[np.argsort(first_link[rows], kind="stable")]
@@ -108,6 +116,21 @@ def _follow_links(calls: ModelCalls, first_link: Column, nodes: Marks, passes: I
         end = first_link[rows].searchsorted(highest, "right")
         end = np.minimum(end, np.sort(calls.start_ns[rows]).searchsorted(passes.start))
         _mark(calls, rows, first, end)
+        # A pass jumps over the nodes of a call whose result was detached.
+        last_link = first_link[rows] + calls.nodes[rows]
+        skipped = (
+            first_link[rows].searchsorted(skips.link, "right"),
+            last_link.searchsorted(skips.link + skips.label.astype(np.int64)),
+        )
+        passed = _coverage(first, end, len(rows)) - _coverage(*skipped, len(rows))
+        calls.is_trained[rows[(passed <= 0) & (calls.nodes[rows] > 0)]] = False
+    calls.opens_pass &= calls.is_trained
+
+
+def _coverage(first: Column, end: Column, count: int) -> Column:
+    """How many of these ranges hold each row."""
+    edges = (np.bincount(one[first < end], minlength=count + 1) for one in (first, end))
+    return np.cumsum(np.subtract(*edges))[:-1]
 
 
 def _go_by_time(calls: ModelCalls, passes: Intervals) -> None:
@@ -119,8 +142,7 @@ def _go_by_time(calls: ModelCalls, passes: Intervals) -> None:
 def _mark(calls: ModelCalls, rows: Column, first: Column, end: Column) -> None:
     """Each backward pass went through `rows[first:end]`."""
     first, end = first[first < end], end[first < end]
-    reached = Intervals.merged(first, end).index_of(np.arange(len(rows))) != NONE
-    calls.is_trained[rows[reached]] = True
+    calls.is_trained[rows[_coverage(first, end, len(rows)) > 0]] = True
     with_items = np.append(np.flatnonzero(calls.items[rows]), EVER)
     opener = with_items[with_items.searchsorted(first)]
     calls.opens_pass[rows[opener[opener < end]]] = True

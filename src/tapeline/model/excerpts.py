@@ -118,6 +118,7 @@ def _needed_after(structure: Structure, bundle: Column, due_ns: Column, time_ns:
         structure.is_outermost & structure.is_operator,
         structure.breaks_backward,
         structure.with_trait(Trait.NODE_WRAPPER),
+        structure.is_numbered_node,
         structure.of_kind(Kind.PYTHON),
     ):
         rows = np.flatnonzero(is_followed & (due_ns < time_ns))

@@ -3,6 +3,7 @@
 A multiply-add counts as two, and the conventions are those of torch's FlopCounterMode.
 """
 
+import functools
 import json
 from collections.abc import Callable
 from math import prod
@@ -15,6 +16,7 @@ Shape = list[int]
 Formula = Callable[[list[Shape], list[Any]], int]
 
 _MOST_DIMENSIONS = 64
+_HALF_RATE_ROWS, _STACKED = 16, 32
 
 
 def flops_of(label: Label) -> int | None:
@@ -31,6 +33,19 @@ def flops_of(label: Label) -> int | None:
     except (IndexError, TypeError, ValueError, ZeroDivisionError, AttributeError):
         return None  # nested or symbolic shapes
     return flops if isinstance(flops, int) and 0 <= flops < 2**63 else None
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def thinness(label: Label) -> float:
+    """The share of a matrix product's time that goes away if it is one of many that are stacked.
+
+    One with few rows waits for its weights to be read, and reaches half of its rate at about 16.
+    """
+    if not short_name(label.name).endswith(("mm", "mv")) or not flops_of(label):
+        return 0
+    matrices = [one for one in json.loads(label.shapes or "[]") if one][-2:]
+    rows = min(min(one[-2:]) if len(one) > 1 else 1 for one in matrices)
+    return 1 - (_STACKED * rows + _HALF_RATE_ROWS) / (_STACKED * (rows + _HALF_RATE_ROWS))
 
 
 def _are_whole(values: Any) -> bool:

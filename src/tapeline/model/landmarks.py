@@ -30,6 +30,7 @@ from tapeline.model.structure import Phase, Structure
 # A sample's time and its weight come from two readings of the clock.
 _SAMPLE_SLACK_NS = 1_000_000
 _LONGEST_SAMPLE_GAP_NS = 20_000_000
+_LEAST_SKIP = 4
 _LONG_NS = 5_000_000
 
 
@@ -42,8 +43,9 @@ class Landmark(IntEnum):
     UPDATE = auto()  # the first and the last of some operators that may update weights by hand
     PROFILER_STEP = auto()
     MODEL_CALL = auto()  # its first operator
-    GRAPH = auto()  # and its first that may record gradients
+    GRAPH = auto()  # and its first and last that may record gradients
     NODE = auto()  # those of a backward pass that have the lowest and the highest link
+    SKIP = auto()  # a node, where its pass has left out many links since the one before
     FETCH = auto()
     LONG_OPERATOR = auto()  # outside all modules and phases
     COMPILATION = auto()
@@ -149,7 +151,7 @@ class Landmarks:
 def landmarks_in(excerpt: Excerpt) -> Landmarks:
     structure, is_own = excerpt.structure, excerpt.is_own
     return Landmarks(
-        Marks.joined([*_spans(excerpt), *_passes(excerpt), *_sampled(structure)]),
+        Marks.joined([*_spans(excerpt), _skips(excerpt), *_passes(excerpt), *_sampled(structure)]),
         _extents(excerpt),
         handovers_in(structure, is_own),
         collective_spans(structure, is_own),
@@ -165,7 +167,7 @@ def _spans(excerpt: Excerpt) -> list[Marks]:
         Landmark.OPTIMIZER_RANGE: structure.opened_phase == Phase.OPTIMIZER,
         Landmark.OPTIMIZER_IN_BACKWARD: structure.steps_in_backward,
         Landmark.UPDATE: _outer_updates(structure, excerpt.is_own),
-        Landmark.GRAPH: _graph_starts(structure, excerpt.is_own),
+        Landmark.GRAPH: _graph_ends(structure, excerpt.is_own),
         Landmark.NODE: _outer_nodes(structure, excerpt.is_own),
         Landmark.PROFILER_STEP: structure.with_trait(Trait.PROFILER_STEP)
         & structure.of_kind(Kind.OPERATOR, Kind.USER),
@@ -206,13 +208,13 @@ def _may_update(label: Label) -> bool:
     return Trait.MAY_UPDATE_WEIGHTS in label.traits and not (label.shapes or "").startswith("[[],")
 
 
-def _graph_starts(structure: Structure, is_own: Column) -> Column:
+def _graph_ends(structure: Structure, is_own: Column) -> Column:
     spans = structure.spans
     is_linked = structure.is_in_model & spans.has(SpanFlag.HAS_LINK) & is_own
     rows = np.flatnonzero(is_linked)
     call = np.flatnonzero(structure.starts_call).searchsorted(rows, "right")
     follows = (call[1:] == call[:-1]) & (spans.thread[rows[1:]] == spans.thread[rows[:-1]])
-    is_linked[rows[1:][follows]] = False
+    is_linked[rows[1:-1][follows[1:] & follows[:-1]]] = False
     return is_linked
 
 
@@ -227,6 +229,25 @@ def _outer_nodes(structure: Structure, is_own: Column) -> Column:
     goes_on = (np.diff(link) < 0) & (np.diff(breaks) == 0) & (np.diff(spans.thread[rows]) == 0)
     is_node[rows[1:-1][goes_on[1:] & goes_on[:-1]]] = False
     return is_node
+
+
+def _skips(excerpt: Excerpt) -> Marks:
+    """Each one's `label` is how many links it lies below the node before."""
+    spans, rows = excerpt.structure.spans, np.flatnonzero(excerpt.structure.is_numbered_node)
+    drop = -np.diff(spans.link[rows].astype(np.int64))
+    is_skip = (drop > _LEAST_SKIP) & (drop < 2**31) & (np.diff(spans.thread[rows]) == 0)
+    before, rows, drop = (
+        one[is_skip & excerpt.is_own[rows[1:]]] for one in (rows[:-1], rows[1:], drop)
+    )
+    times = {"start_ns": spans.start_ns[before], "end_ns": spans.start_ns[rows]}
+    return Marks.of(
+        len(rows),
+        what=Landmark.SKIP,
+        thread=spans.thread[rows],
+        link=spans.link[rows],
+        label=drop,
+        **times,
+    )
 
 
 def _passes(excerpt: Excerpt) -> list[Marks]:

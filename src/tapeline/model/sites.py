@@ -31,6 +31,7 @@ class Site(NamedTuple):
     awaits_thread: bool = False  # if it waits here
     opened: int = 0  # the innermost frame that a ranking of libraries' lines shows
     in_torch: bool = False  # or in what torch calls of Python's own, which stays folded with it
+    in_layer: bool = False  # one of torch's own, with no frame of the user's since
 
 
 def sites_of(events: Events) -> list[Site]:
@@ -59,6 +60,7 @@ def sites_of(events: Events) -> list[Site]:
                 awaits_thread=_awaits_thread(frame),
                 opened=index if is_opened else outer.opened,
                 in_torch=in_torch,
+                in_layer=in_torch and (outer.in_layer or "/torch/nn/modules/" in frame.file),
             )
         )
     return sites

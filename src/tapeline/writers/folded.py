@@ -144,7 +144,7 @@ class _SampledStacks(Reduction[Tally, Sums]):
     needs = Need.ACCOUNT
 
     def reduce(self, window: Window) -> Tally:
-        entries = window.account
+        entries = window.measured_account
         stack = entries.stack * is_sample(entries.reason)
         return Tally.of(entries, window.units, {"stack": stack})
 

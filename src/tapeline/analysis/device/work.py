@@ -26,6 +26,7 @@ class Work(Columns):
     loop: Int32s  # if that is a step past warm-up
     phase: Uint8s
     site: Int32s
+    stack: Int32s  # where its launch really was
     launch_ns: Int64s
     queued_ns: Int64s  # when the launch was complete
     launching_thread: Int32s
@@ -100,6 +101,7 @@ def _work(window: Window) -> Work:
         loop=window.units.steady_loop(window.unit[rows]),
         phase=window.phase[rows],
         site=window.site[rows],
+        stack=at(spans.stack, launcher),
         launch_ns=launches.launch_ns[chosen],
         queued_ns=np.where(call == NONE, launches.launch_ns[chosen], spans.end_ns(call)),
         launching_thread=at(spans.thread, launcher, NONE),

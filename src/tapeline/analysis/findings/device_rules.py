@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tapeline.analysis.device.idle import DeviceTimeline
 from tapeline.analysis.device.work import Stalls
 from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.findings.evidence import (
@@ -32,7 +31,7 @@ def device_idle(evidence: Evidence) -> Iterator[Ranked]:
         return
     starved = device.starved
     gaps = starved.take(starved.end - starved.start > _LONGEST_LAUNCH_NS)
-    if not _is_worth_saying(evidence, gaps.ns, 0.2):
+    if not _is_worth_saying(evidence, cost := _unclaimed(evidence, gaps.ns), 0.2):
         return
     activities, places = evidence.host_before(gaps)
     doing = ", ".join(
@@ -47,7 +46,7 @@ def device_idle(evidence: Evidence) -> Iterator[Ranked]:
         + "Shorten that, or do it while the device works."
         + " The trace has no steps, so this may be set-up." * (not device.has_steps)
     )
-    yield _finding(device, FindingCode.DEVICE_IDLE, places, gaps.ns, message)
+    yield _finding(evidence, FindingCode.DEVICE_IDLE, places, cost, message)
 
 
 def launch_bound(evidence: Evidence) -> Iterator[Ranked]:
@@ -56,7 +55,8 @@ def launch_bound(evidence: Evidence) -> Iterator[Ranked]:
     starved = device.starved
     gaps = starved.take(starved.end - starved.start <= _LONGEST_LAUNCH_NS)
     # What a wait for the device brought about has the simpler remedy.
-    if not _is_worth_saying(evidence, gaps.ns - evidence.stalled_idle_ns, 0.25):
+    cost = _unclaimed(evidence, gaps.ns)
+    if not _is_worth_saying(evidence, min(cost, gaps.ns - evidence.stalled_idle_ns), 0.25):
         return
     lengths = device.work.dur_ns[device.is_counted]
     message = (
@@ -66,14 +66,14 @@ def launch_bound(evidence: Evidence) -> Iterator[Ranked]:
         "batches, fused operators, torch.compile or CUDA graphs."
     )
     places = evidence.host_before(gaps).by_place
-    yield _finding(device, FindingCode.LAUNCH_BOUND, places, gaps.ns, message)
+    yield _finding(evidence, FindingCode.LAUNCH_BOUND, places, cost, message)
 
 
 def host_sync(evidence: Evidence) -> Iterator[Ranked]:
     if not (device := evidence.device):
         return
     stalls = evidence.stalls.take(~evidence.stalls.is_pageable)
-    cost = _idle_from(evidence, stalls)
+    cost = _unclaimed(evidence, _idle_from(evidence, stalls))
     if not _is_worth_saying(evidence, cost, 0.05):
         return
     waited = stalls.end_ns - stalls.start_ns
@@ -93,7 +93,7 @@ def host_sync(evidence: Evidence) -> Iterator[Ranked]:
     )
     if others:
         message += f" The host also waits at {', '.join(place(*one) for one in others[:3])}."
-    yield _finding(device, FindingCode.HOST_SYNC, places, cost, message)
+    yield _finding(evidence, FindingCode.HOST_SYNC, places, cost, message)
 
 
 def _advice(name: str) -> str:
@@ -125,7 +125,10 @@ def pageable_copy(evidence: Evidence) -> Iterator[Ranked]:
     places.update(evidence.by_place(stalls.site, waited))
     is_upload = labels.have(Trait.UPLOAD)[label[counted]]
     if lengths[is_upload].sum() >= lengths[~is_upload].sum() or idle_ns > exposed_ns:
+        loaders = evidence.skeleton.process.loaders
         way, advice = "from", "Pin it (pin_memory=True in a DataLoader)"
+        if loaders and all(one.pin_memory for one in loaders):
+            advice = "The DataLoader pins its batches, but not this tensor. Call its pin_memory()"
     else:
         way, advice = "to", "Copy into a pinned tensor"
     held = f", and hold the host up for {duration(waited.sum() / device.count)}" * bool(len(waited))
@@ -133,7 +136,14 @@ def pageable_copy(evidence: Evidence) -> Iterator[Ranked]:
         f"Copies {way} pageable memory take {duration(lengths.sum() / device.count)} "
         f"{evidence.each_step}{held}. {advice}, and pass non_blocking=True."
     )
-    yield _finding(device, FindingCode.PAGEABLE_COPY, places, cost, message)
+    yield _finding(evidence, FindingCode.PAGEABLE_COPY, places, cost, message)
+
+
+def _unclaimed(evidence: Evidence, idle_ns: int) -> int:
+    """As much of this idle time as no finding has promised to fill."""
+    device = evidence.device
+    assert device
+    return min(idle_ns, max(0, round(device.starved.ns - evidence.claimed_idle_ns * device.count)))
 
 
 def _idle_from(evidence: Evidence, stalls: Stalls) -> int:
@@ -147,12 +157,15 @@ def _is_worth_saying(evidence: Evidence, ns: int, least_share: float) -> bool:
 
 
 def _finding(
-    device: DeviceTimeline,
+    evidence: Evidence,
     code: FindingCode,
     places: Counter[Place],
     ns: int,
     message: str,
 ) -> Ranked:
+    device = evidence.device
+    assert device
     where = worst(places.items())
+    evidence.claimed_idle_ns += ns / device.count
     finding = Finding(code, *where, ns // device.count, None, message, *layer_of(places))
     return ns / max(device.times.ns, 1), finding

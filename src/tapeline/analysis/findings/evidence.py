@@ -12,18 +12,24 @@ from tapeline.analysis.device.stalls import idle_after, stalls_of
 from tapeline.analysis.device.work import Stalls, device_of
 from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.scope import Scope
+from tapeline.analysis.time.cores import CoreUse, core_use
 from tapeline.analysis.time.costs import Costs, TimeCost, costs_of
 from tapeline.analysis.time.kinds import kind_time
-from tapeline.analysis.time.lines import CodeTime, time_by_line
 from tapeline.analysis.time.modules import paths_down_to
 from tapeline.analysis.time.step_parts import parts_in
 from tapeline.events import NONE, Column
 from tapeline.events.sums import totals_by
 from tapeline.model.batches import Handovers, batch_links
+from tapeline.model.calls import ModelCalls
 from tapeline.model.glossary import Place
 from tapeline.model.landmarks import Landmark
 from tapeline.model.run import Run
+from tapeline.model.units import MAIN_LOOP
+from tapeline.schema.layout import SampleReason
 from tapeline.units import unit_noun
+
+STARVED = 0.15  # of a step; from here on, the wait for a core is the first thing to say
+_LEAST_NS = 5_000_000  # over all steps
 
 Location = tuple[str | None, int | None]  # file, line
 Layer = tuple[str | None, str | None]  # model, path
@@ -94,7 +100,9 @@ def batches_of(run: Run) -> Batches:
 class Evidence:
     """What is known about one loop's steps, worked out once for all the rules."""
 
-    def __init__(self, run: Run, scope: Scope, batches: Batches) -> None:
+    def __init__(self, run: Run, scope: Scope, batches: Batches, weight: float = 1) -> None:
+        """`weight` is the scope's share of all that its thread does in a loop."""
+        self.weight, self.claimed_idle_ns = weight, 0.0  # of a device, per step
         self.run, self.events, self.scope, self._all_batches = run, run.events, scope, batches
         self.skeleton = run.skeleton(scope.process)
         self.each_step = f"per {unit_noun(scope.series.kind)}" if scope.series else "in all"
@@ -104,8 +112,58 @@ class Evidence:
         return costs_of(self.run, self.scope)
 
     @cached_property
-    def lines(self) -> list[CodeTime]:
-        return time_by_line(self.costs, {})
+    def left(self) -> list[TimeCost]:
+        """The time that no finding has claimed yet. A wait for a core is no line's fault."""
+        return [
+            row if row.is_sample else row._replace(ns=round(row.ns * self.had_core))
+            for row in self.costs.time
+            if row.cause != SampleReason.STARVED
+            and not row.place.in_import
+            and (self.scope.series or row.thread == self.scope.thread)
+        ]
+
+    def each(self, rows: Iterable[TimeCost]) -> float:
+        """Their time per step."""
+        return sum(row.ns for row in rows) / self.scope.count
+
+    def claim(self, rows: Iterable[TimeCost]) -> None:
+        taken = set(map(id, rows))
+        self.left[:] = [row for row in self.left if id(row) not in taken]
+
+    @cached_property
+    def cores(self) -> CoreUse | None:
+        return core_use(self.run, self.scope)
+
+    @property
+    def is_starved(self) -> bool:
+        return self._starved_ns >= STARVED * self.scope.step_ns
+
+    @property
+    def had_core(self) -> float:
+        """The share of the step."""
+        return 1 - self._starved_ns / self.scope.step_ns
+
+    @property
+    def _starved_ns(self) -> int:
+        return self.cores.starved_ns if self.cores else 0
+
+    @property
+    def is_distorted(self) -> bool:
+        """With too few cores an operator's threads wait for one another, and brief ones most."""
+        pool = self.skeleton.process.torch_threads
+        return self.is_starved and not (pool and pool.threads == 1)
+
+    def matters(self, ns: float, least_share: float) -> bool:
+        """Whether saving this much of each step is worth a finding."""
+        share = ns / self.busy_ns * (1 if self.scope.index <= MAIN_LOOP else self.weight)
+        least_share *= 1.5 if self.is_distorted else 1.25 if self.is_starved else 1
+        return share >= least_share and ns * self.scope.count >= _LEAST_NS
+
+    @cached_property
+    def calls(self) -> ModelCalls:
+        calls = self.skeleton.calls
+        is_in = self.scope.times.index_of(calls.start_ns) != NONE
+        return calls.take(is_in & (calls.thread == self.scope.thread))
 
     @cached_property
     def device(self) -> DeviceTimeline | None:
@@ -161,7 +219,9 @@ class Evidence:
             return host_ns
         # Without steps, the host also runs before the device's first work and after its last.
         outside = 0 if device.has_steps else max(0, self.scope.step_ns - self.step_ns)
-        return min(host_ns, device.starved.ns / device.count + outside)
+        return min(
+            host_ns, max(0, device.starved.ns / device.count + outside - self.claimed_idle_ns)
+        )
 
     @cached_property
     def data_by_step(self) -> Column:
@@ -199,13 +259,27 @@ class Evidence:
 
     @property
     def busy_ns(self) -> int:
-        """The step, less any time in which it only waits for workers."""
-        return max(1, max(self.step_ns, self.host_step_ns) - self._worker_wait_ns)
+        """The step, less the time in which it only waits for workers or for a core."""
+        lost_ns = self._worker_wait_ns + (0 if self.device else self._starved_ns)
+        return max(1, self.step_ns // 20, max(self.step_ns, self.host_step_ns) - lost_ns)
 
-    @property
+    @cached_property
     def _worker_wait_ns(self) -> int:
         wait = round(self.exposed(self.data_ns)) if self.workers else 0
         return wait if not self.device or wait >= 0.1 * self.step_ns else 0
+
+    def host_finding(
+        self,
+        code: FindingCode,
+        location: Location,
+        rows: Iterable[TimeCost],
+        cost_ns: float,
+        message: str,
+    ) -> Ranked:
+        """Claims the rows, and the idle time of a device that they cause."""
+        self.claim(rows)
+        self.claimed_idle_ns += cost_ns
+        return self.compute_finding(code, location, cost_ns, message)
 
     def compute_finding(
         self,
@@ -216,7 +290,8 @@ class Evidence:
         layer: Layer = (None, None),
     ) -> Ranked:
         """For time that the loop itself spends. Saving it only lengthens a wait for workers."""
-        share = cost_ns / max(self.step_ns, self.host_step_ns)
+        cost_ns = min(cost_ns, self.busy_ns)
+        share = min(cost_ns / max(self.step_ns, self.host_step_ns), 0.99)
         if self._worker_wait_ns:
             message += " The wait for data hides this: it saves nothing until that is fixed."
             share, cost_ns = share / 100, 0

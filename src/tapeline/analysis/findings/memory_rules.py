@@ -14,11 +14,13 @@ from tapeline.events.sums import Sums, add_up
 from tapeline.model.glossary import Glossary
 from tapeline.model.run import Reduction, Run
 from tapeline.model.skeleton import Skeleton
+from tapeline.model.structure import Phase
 from tapeline.model.window import Need, Window
 from tapeline.schema.layout import Role
 from tapeline.units import share, size
 
-_LEAST_PEAK_BYTES = 16 << 20
+_LEAST_PEAK_BYTES = 32 << 20
+_LEAST_GROWTH_BYTES = 1024  # in a step
 _LEAST_STEPS = 5
 
 
@@ -57,7 +59,13 @@ class _PeakWithout(Reduction[int, int]):
 
 def memory_peak(run: Run, peak: Peak) -> Iterator[Ranked]:
     line, lines = _locations(run.glossary, peak.alive.site)
-    held = add_up(line, peak.alive.bytes * (peak.alive.role == Role.TEMPORARY), len(lines))
+    # What a library, a layer of torch's or an optimizer needs is not the line's to cut.
+    glossary, alive = run.glossary, peak.alive
+    in_library = glossary.of_sites("opened")[alive.site] != glossary.of_sites("own")[alive.site]
+    is_lines = (
+        ~in_library & (alive.phase != Phase.OPTIMIZER) & ~glossary.of_sites("in_layer")[alive.site]
+    )
+    held = add_up(line, alive.bytes * (alive.role == Role.TEMPORARY) * is_lines, len(lines))
     worst, least = int(held.argmax()), max(_LEAST_PEAK_BYTES, 0.25 * peak.bytes)
     if held[worst] < least:
         return
@@ -70,7 +78,7 @@ def memory_peak(run: Run, peak: Peak) -> Iterator[Ranked]:
             "Work in chunks or in place, or use a formula that needs no large intermediate."
         )
         yield (
-            saved / peak.bytes,
+            saved / peak.bytes / 2,
             Finding(FindingCode.MEMORY_PEAK, *lines[worst], None, saved, message),
         )
 
@@ -126,7 +134,12 @@ def memory_growth(run: Run, peak: Peak) -> Iterator[Ranked]:
     if not (loop := run.skeleton(peak.process).main_loop):
         return
     growths = run.result(Growth(), peak.process).get(peak.device, Counter())
+    learns = len(run.skeleton(peak.process).backward_passes.start) > 0
     for location, each in growths.most_common(3):
+        # What inference keeps may be its results, until that is a good part of its memory.
+        least_total = 0 if learns else max(_LEAST_PEAK_BYTES, 0.25 * peak.bytes)
+        if each < _LEAST_GROWTH_BYTES or each * len(loop.numbers) < least_total:
+            continue
         message = (
             f"Each step leaves {size(each)} more alive from this line. If a list or dict "
             "keeps these tensors, store .item() or a summary instead, or clear it."

@@ -9,13 +9,15 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tapeline.analysis.scope import Scope, steady_step_count
+from tapeline.analysis.time.causes import causes_of
 from tapeline.analysis.time.totals import summed
 from tapeline.events import NONE
 from tapeline.events.nesting import at
 from tapeline.events.sums import Sums
 from tapeline.events.traits import Trait
-from tapeline.model.account.entries import Reason
+from tapeline.model.account.entries import Part, Reason
 from tapeline.model.account.tally import Tally
+from tapeline.model.flops import thinness
 from tapeline.model.glossary import Line, Place
 from tapeline.model.run import Reduction, Run
 from tapeline.model.skeleton import Skeleton
@@ -38,6 +40,7 @@ class Totals(NamedTuple):
     operators: int = 0
     flops: int = 0
     flop_ns: int = 0
+    thin_ns: int = 0  # of that, what products with more rows would save
     alloc_bytes: int = 0
     device_ns: int = 0
     device_forward_ns: int = 0
@@ -76,6 +79,14 @@ class TimeCost(NamedTuple):
     reason: int
     ns: int
     elapsed_ns: int
+    cause: int = 0  # of a sample, as `causes_of` gives it
+    library: str | None = None
+    in_torch: bool = False  # its Python is torch's own
+    is_recomputed: bool = False
+
+    @property
+    def is_sample(self) -> bool:
+        return Reason.PYTHON <= self.reason <= Reason.IDLE
 
     @property
     def totals(self) -> Totals:
@@ -163,6 +174,9 @@ class CostsByPlace(Reduction[_Partial, Costs]):
         place = place_of[window.site]
         keys = {"place": place_of[entries.site], "real": place_of[entries.stack]}
         keys["phase"] = at(at(window.phase, structure.work), entries.span)
+        keys["in_torch"] = structure.by_site("in_torch", entries.stack) & (entries.sample != NONE)
+        keys["recomputed"] = structure.by_site("is_recomputed", entries.stack)
+        keys["recomputed"] &= entries.part == Part.BACKWARD
 
         is_outermost = structure.is_outermost & structure.is_operator
         calls = window.counted(is_outermost | structure.bears_flops)
@@ -174,7 +188,7 @@ class CostsByPlace(Reduction[_Partial, Costs]):
         has_place |= phase != Phase.BACKWARD
         allocations, sites = window.allocations
         return (
-            Tally.of(entries, window.units, keys),
+            Tally.of(entries, window.units, keys | causes_of(window)),
             Sums(
                 {
                     "place": place[calls.row],
@@ -213,6 +227,10 @@ class CostsByPlace(Reduction[_Partial, Costs]):
                 row.reason,
                 row.ns,
                 row.elapsed_ns,
+                row.cause,
+                skeleton.events.labels[row.library].name if row.library else None,
+                row.in_torch,
+                row.recomputed,
             )
             for row in filled.rows()
             if row.reason in _FIELD_OF_REASON
@@ -220,7 +238,10 @@ class CostsByPlace(Reduction[_Partial, Costs]):
         others = []
         for row in calls.rows():
             flops = (glossary.label_flops[row.formula] or 0) * row.calls
-            totals = Totals(operators=row.operators, flops=flops, flop_ns=row.flop_ns)
+            thin_ns = round(row.flop_ns * thinness(skeleton.events.labels[row.formula]))
+            totals = Totals(
+                operators=row.operators, flops=flops, flop_ns=row.flop_ns, thin_ns=thin_ns
+            )
             others.append(((row.place, row.loop, row.stage), totals))
         for row in work.rows():
             totals = Totals(

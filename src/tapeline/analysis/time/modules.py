@@ -62,6 +62,10 @@ def display_name(model: str, path: str, with_model: bool = False) -> str:
     return f"{model}.{path}" if path and (with_model or path[0].isdigit()) else path or model
 
 
+def full_name(module: Module) -> str:
+    return display_name(module.model, module.path, with_model=True)
+
+
 def totals_of_layers(costs: Costs) -> tuple[dict[_Key, Totals], dict[_Key, Totals]]:
     """Each layer's own, and with its children."""
     own = summed(

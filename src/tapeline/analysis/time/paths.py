@@ -79,6 +79,7 @@ class CostsByPath(Reduction[tuple[Tally, Sums], PathCosts]):
         span, work = at(drawn, entries.span, NONE), window.device_time
         keys = {"site": entries.site, "path": at(path, span), "phase": at(window.phase, span)}
         columns = {"thread": owner, "site": window.site, "path": path, "phase": window.phase}
+        keys["place"] = window.glossary.place_of_site[entries.site]
         return Tally.of(entries, window.units, keys | causes_of(window)), Sums(
             {name: column[work.row] for name, column in columns.items()} | {"loop": work.loop},
             ns=work.of(spans.dur_ns),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tapeline.analysis.scope import Scope
-from tapeline.analysis.time.modules import display_name
+from tapeline.analysis.time.modules import full_name
 from tapeline.events import NONE
 from tapeline.model.run import Run
 
@@ -35,5 +35,5 @@ def items_of(run: Run, scope: Scope) -> Items | None:
     labels, counts = np.unique(calls.batch, return_counts=True)
     shapes = [json.loads(run.events.labels[one].shapes or "[[]]")[0] for one in labels.tolist()]
     size = float(np.dot(list(map(math.prod, shapes)), counts) / max(1, calls.items.sum()))
-    name = display_name(*run.events.modules[module][:2], with_model=True)
+    name = full_name(run.events.modules[module])
     return Items(float(items[items > 0].mean()), f"from the batches of {name}", size)

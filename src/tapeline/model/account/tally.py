@@ -6,7 +6,7 @@ import numpy as np
 
 from tapeline.events import Column
 from tapeline.events.sums import Sums, add_up, groups_of
-from tapeline.model.account.entries import Entries, Reason, explains, is_sample
+from tapeline.model.account.entries import Entries, Reason, explains, is_sample, is_work
 from tapeline.model.units import Units
 
 # Samples stand only for time that is like their own. A single step has too few of them.
@@ -44,10 +44,9 @@ class Tally:
 
     def filled(self) -> Sums:
         """With BETWEEN given to what explains it. What is left of it becomes UNSEEN, at site 0."""
-        sums = self._sums
+        sums = _without_deficits(self._sums)
         reason, (example, cell) = sums["reason"], groups_of(*(sums[key] for key in _LIKE))
         is_gap, fills = reason == Reason.BETWEEN, explains(reason)
-        sums = Sums(sums.keys, **{name: column.clip(0) for name, column in sums.values.items()})
         values, left = dict(sums.values), {}
         for measure in _MEASURES:
             gap, known, sampled = (
@@ -71,6 +70,21 @@ class Tally:
             **{name: column[~is_gap] for name, column in values.items()},
         )
         return kept + Sums(rest, **{n: left[n][has_rest] if n in left else none for n in values})
+
+
+def _without_deficits(sums: Sums) -> Sums:
+    """A mean cost of recording can exceed a brief operator. Others at its place pay that."""
+    if all((column >= 0).all() for column in sums.values.values()):
+        return sums
+    works, values = is_work(sums["reason"]), {}
+    keys = [sums[key] for key in (*_LIKE, "place") if key in sums.keys]
+    example, group = groups_of(*keys, sums["reason"])
+    for name, column in sums.values.items():
+        values[name] = kept = column.clip(0)
+        net, gross = (add_up(group, one, len(example))[group] for one in (column, kept))
+        pays = works & (net < gross)
+        kept[pays] = _scaled(kept[pays], net[pays], gross[pays])
+    return Sums(sums.keys, **values)
 
 
 def _scaled(values: Column, target: Column, known: Column) -> Column:

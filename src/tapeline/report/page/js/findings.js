@@ -19,6 +19,8 @@ function evidence(data, { code, file, line, model, module }) {
     ["pageable_copy", sought("memcpy pageable", "The copies")],
     ["memory_peak", memory],
     ["memory_growth", memory],
+    ["needless_grad", memory],
+    ["library_bound", link({ view: "flame", q: place(file, line) }, "Flame graph")],
     ["straggler", link({ view: "ranks" }, "Ranks")],
   ]);
   const step = link({ view: "timeline" }, data.typical_step ? "A typical step" : "Timeline");
@@ -33,7 +35,7 @@ function evidence(data, { code, file, line, model, module }) {
 export function findingOf(data, finding) {
   const { code, file, line, cost_ns, cost_bytes, message, rank } = finding;
   const cost = cost_ns ? duration(cost_ns) : size(cost_bytes);
-  const isPerStep = data.summary.per_step && cost && code !== "memory_peak";
+  const isPerStep = data.summary.per_step && cost && (cost_ns || code === "memory_growth");
   const source = sourceLine(data, file, line);
   return el(
     "article.finding",

@@ -1,0 +1,144 @@
+"""Operators that fall back on a slow kernel where a fast one exists."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tapeline.analysis.findings.codes import FindingCode
+from tapeline.analysis.findings.evidence import (
+    Evidence,
+    Ranked,
+    layer_of,
+    worst,
+)
+from tapeline.events import NONE, nesting
+from tapeline.events.nesting import at
+from tapeline.events.sums import Sums
+from tapeline.events.traits import short_name
+from tapeline.model.account.entries import is_work
+from tapeline.model.run import Reduction
+from tapeline.model.skeleton import Skeleton
+from tapeline.model.window import Need, Window
+from tapeline.units import duration
+
+_MATH, _DROPOUT = "_scaled_dot_product_attention_math", ("dropout", "native_dropout")
+_FUSED_ATTENTION = 1.2  # a fused kernel's time, over that of the fallback's products alone
+_PLAIN_FLOAT32 = re.compile("sgemm|gemm_f32f32_f32f32.*ffma")
+_HAS_NO_TF32 = re.compile("(volta|turing|maxwell)_|.*_(sm)?(5|6|7)\\d_")
+_UNALIGNED = re.compile(r"(f16|bf16).*_align[124]\b|tensorop_s1688gemm.*_align[12]\b")
+_TENSOR_CORES = 0.5  # of those kernels' time, the least that is expected to go
+
+
+@dataclass(frozen=True)
+class _TimeBySite(Reduction[Sums, Sums]):
+    """Backward operators have their forward operator's site, so this is all of an attention."""
+
+    needs = Need.ACCOUNT
+
+    def reduce(self, window: Window) -> Sums:
+        structure, spans, entries = window.structure, window.spans, window.account
+        names = np.array([short_name(label.name) for label in window.labels])
+        is_math = (names == _MATH)[spans.label]
+        drops = np.isin(names, _DROPOUT)[spans.label] & at(is_math, structure.parent)
+        in_product = nesting.nearest(structure.bears_flops, structure.parent) != NONE
+        entries, work = entries.take(is_work(entries.reason)), window.device_time
+        launcher = np.full(len(spans), NONE)
+        launcher[structure.launches.work] = structure.launches.launcher
+        rows = np.append(entries.span, launcher[work.row])
+        ns = np.append(entries.ns, work.of(spans.dur_ns))
+        marked = window.counted(is_math | drops)
+        keys = {
+            "site": np.concatenate([entries.site, window.site[work.row], window.site[marked.row]]),
+            "loop": np.concatenate(
+                [window.units.steady_loop(entries.unit), work.loop, marked.loop]
+            ),
+            "on_device": np.repeat(
+                [False, True, False], [len(entries), len(work.row), len(marked.row)]
+            ),
+        }
+        before, after = np.zeros(len(ns), np.int64), np.zeros(len(marked.row), np.int64)
+        return Sums(
+            keys,
+            ns=np.append(ns, after),
+            product_ns=np.append(ns * at(in_product, rows), after),
+            math=np.append(before, is_math[marked.row]),
+            drops=np.append(before, drops[marked.row]),
+        )
+
+    def finish(self, partial: Sums, skeleton: Skeleton) -> Sums:
+        return partial
+
+
+def attention_questions(skeleton: Skeleton) -> list[Reduction[Sums, Sums]]:
+    has_math = any(short_name(label.name) == _MATH for label in skeleton.events.labels)
+    return [_TimeBySite()] * has_math
+
+
+def math_attention(evidence: Evidence) -> Iterator[Ranked]:
+    scope = evidence.scope
+    if evidence.is_distorted or not attention_questions(evidence.skeleton):
+        return
+    sums = evidence.run.result(_TimeBySite(), scope.process)
+    is_in = (sums["loop"] == scope.index) | (scope.series is None)
+    is_in &= np.isin(sums["site"], sums["site"][is_in & (sums["math"] > 0) & (sums["site"] != 0)])
+    had_core = 1 if evidence.device else evidence.had_core
+    has_dropout = sums["drops"][is_in].any()
+    is_in &= sums["on_device"] == bool(evidence.device)
+    spent, in_products = (
+        sums[name][is_in].sum() * had_core / scope.count for name in ("ns", "product_ns")
+    )
+    if not evidence.matters(cost := spent - _FUSED_ATTENTION * in_products, 0.15):
+        return
+    remedy = (
+        "Remove any sdpa_kernel() that asks for it, and give it inputs of four dimensions and a "
+        "mask that needs no gradient."
+    )
+    if has_dropout and not evidence.device:
+        remedy = "On a CPU the fused kernel has no dropout, so set attention's dropout to 0."
+    message = (
+        f"Attention takes {duration(spent)} {evidence.each_step} on its math fallback, which "
+        f"stores every score. {remedy}"
+    )
+    places = evidence.by_place(sums["site"][is_in], sums["ns"][is_in])
+    evidence.claim(row for row in evidence.left if row.place in places)
+    yield evidence.compute_finding(FindingCode.SLOW_PATH, worst(places.items()), cost, message)
+
+
+def plain_products(evidence: Evidence) -> Iterator[Ranked]:
+    """Known by the names of cuBLAS's and CUTLASS's kernels."""
+    if not (device := evidence.device):
+        return
+    work, labels = device.work.take(device.is_counted), evidence.events.labels
+    names = {one: labels[one].name for one in np.unique(work.label).tolist()}
+    for pattern in (_PLAIN_FLOAT32, _UNALIGNED):
+        slow = work.take(np.isin(work.label, [one for one in names if pattern.search(names[one])]))
+        spent = slow.dur_ns.sum() / device.count
+        # A device that waits for its host would only wait longer.
+        cost = (
+            spent * _TENSOR_CORES * device.busy.within(device.times).sum() / max(1, device.times.ns)
+        )
+        if not evidence.matters(cost, 0.1):
+            continue
+        launcher = labels[int(np.bincount(slow.launcher.clip(0), slow.dur_ns).argmax())]
+        if pattern is _UNALIGNED:
+            shapes = " and ".join(
+                "x".join(map(str, one))
+                for one in json.loads(launcher.shapes or "[]")
+                if len(one) > 1
+            )
+            what = "Products whose shapes miss the tensor cores' fast kernels"
+            remedy = (
+                f"The most is in {shapes}. " * bool(shapes) + "Pad each size to a multiple of 8."
+            )
+        else:
+            what, remedy = "float32 products that use no tensor cores", "Use torch.autocast"
+            has_tf32 = not _HAS_NO_TF32.match(names[int(np.bincount(slow.label).argmax())])
+            remedy += ', or call torch.set_float32_matmul_precision("high").' if has_tf32 else "."
+        places = evidence.by_place(slow.site, slow.dur_ns)
+        message = f"{what} take {duration(spent)} on the device {evidence.each_step}. {remedy}"
+        yield evidence.compute_finding(
+            FindingCode.SLOW_PATH, worst(places.items()), cost, message, layer_of(places)
+        )
