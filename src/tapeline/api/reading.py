@@ -38,6 +38,7 @@ from tapeline.render import top as draw_top
 from tapeline.render import where as draw_where
 from tapeline.render import whose
 from tapeline.render.answer import Answer
+from tapeline.render.limits import largest_changes, printed_rows, slowest_modules
 from tapeline.render.text import Paragraph, plain
 
 if TYPE_CHECKING:
@@ -157,36 +158,39 @@ class Trace:
         self,
         by: str = "op",
         *,
-        limit: int | None = 20,
+        limit: int | None = None,
         library: bool | None = None,
         steps: str | None = None,
         process: int | None = None,
     ) -> Answer:
         """Rank by op, shape, module, class, line, function, package, kernel or thread.
 
-        `limit` is how many rows are printed; `data` has them all. With `library`, lines and
-        functions are those of any library too. By default they are if most of the time is there.
+        `limit` is how many rows are kept, or 0 for all. Without it, 20 are printed and `data` has
+        all. With `library`, lines and functions are those of any library too. By default they are
+        if most of the time is there.
         """
         if by.lower() not in RANKINGS:
             raise ArgumentError(f"Cannot rank by {by!r}. Choose from {', '.join(RANKINGS)}.")
         is_code = by.lower() in ("line", "function")
         if library and not is_code:
             raise ArgumentError(f"library applies to lines and functions, and not to {by!r}.")
+        printed = printed_rows(limit, 20)
         draw, when_empty = _DRAWINGS[by.lower()]
         part = self._part(steps, process)
         opened = in_library(costs_of(part.run)) if is_code and library is None else None
         rows = RANKINGS[by.lower()](part.run, bool(library or opened))
 
         def drawn() -> Iterator[RenderableType]:
-            yield draw(rows, slice(limit or None)) if rows else part.nothing(when_empty)
-            if limit and len(rows) > limit:
-                yield plain(f"and {len(rows) - limit:,} more (a limit of 0 shows all)", "dim")
+            yield draw(rows, slice(printed or None)) if rows else part.nothing(when_empty)
+            if printed and len(rows) > printed:
+                yield plain(f"and {len(rows) - printed:,} more (a limit of 0 shows all)", "dim")
             if opened:
                 yield draw_top.opened(opened)
 
+        kept = slowest_modules(rows, limit) if by.lower() == "module" else rows[: limit or None]
         # A thread's row names its process.
         is_sum = bool(rows) and by.lower() != "thread"
-        return self._answer(rows, drawn, part.note(rows) if is_sum else whose.only(part.title))
+        return self._answer(kept, drawn, part.note(rows) if is_sum else whose.only(part.title))
 
     def tree(
         self,
@@ -270,14 +274,14 @@ class Trace:
         self,
         *,
         ray: str | None = None,
-        limit: int | None = 16,
+        limit: int | None = None,
         steps: str | None = None,
         process: int | None = None,
     ) -> Answer:
         """Ranks side by side, and who is late. `ray` is the address of a cluster to read them on.
 
-        `limit` is how many ranks are printed; `data` has them all. With `process`, all ranks are
-        still compared, and the rows are that one's.
+        `limit` is how many ranks are kept, or 0 for all. Without it, 16 are printed and `data` has
+        all. With `process`, all ranks are still compared, and the rows are that one's.
         """
         from tapeline.api.ranks import ranks_answer
 
@@ -289,7 +293,7 @@ class Trace:
         after: "Trace | str | os.PathLike[str]",
         *,
         fail_over: float | None = None,
-        limit: int | None = 5,
+        limit: int | None = None,
         steps: str | None = None,
         process: int | None = None,
     ) -> Answer:
@@ -297,18 +301,24 @@ class Trace:
 
         `data["gate"]["failed"]` is true unless the step was shown to be at most `fail_over` percent
         slower. `data["gate"]["verdict"]` is passed, failed or unknown. `process` is a number in
-        this run; if that is a rank, it is compared with the same rank.
+        this run; if that is a rank, it is compared with the same rank. `limit` is how many rows
+        each table keeps, or 0 for all. Without it, 5 are printed and `data` has all.
         """
         from tapeline.analysis.diff import compare
         from tapeline.render import diff as draw_diff
 
+        printed = printed_rows(limit, 5)
         later = after if isinstance(after, Trace) else load(after)
         old = self._part(steps, process, self.path)
         new = later._part(steps, self._number_in(later, process), later.path)
         found = compare(
             self._whole_of(old), later._whole_of(new), (self.path, later.path), fail_over
         )
-        return _noted(found, lambda: draw_diff.diff(found, limit), whose.both(old.title, new.title))
+        return _noted(
+            largest_changes(found, limit),
+            lambda: draw_diff.diff(found, printed),
+            whose.both(old.title, new.title),
+        )
 
     def _number_in(self, other: "Trace", process: int | None) -> int | None:
         if process is None:

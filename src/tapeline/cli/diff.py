@@ -8,6 +8,7 @@ from tapeline.cli.output import (
     ProcessOption,
     StepsOption,
     console,
+    limit_option,
     opened,
     show,
 )
@@ -31,10 +32,7 @@ def diff(
             help="Exit 1 if the step is over this much slower, and 2 if that cannot be judged.",
         ),
     ] = None,
-    limit: Annotated[
-        int,
-        typer.Option("--limit", "-n", min=0, help="Rows in each table; 0 for all, noise included."),
-    ] = 5,
+    limit: Annotated[int | None, limit_option("Rows to keep in each table", 5)] = None,
     steps: StepsOption = None,
     process: ProcessOption = None,
     as_json: JsonOption = False,

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -27,6 +27,11 @@ ProcessOption = Annotated[
     int | None,
     typer.Option(metavar="N", help="Only this process, by its number, which may not be its rank."),
 ]
+
+
+def limit_option(what: str, printed: int) -> Any:
+    words = f"{what}; 0 for all. By default, text has {printed} and JSON has all."
+    return typer.Option("--limit", "-n", min=0, metavar="N", help=words)
 
 
 def console(*, stderr: bool = False) -> Console:

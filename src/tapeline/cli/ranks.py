@@ -8,6 +8,7 @@ from tapeline.cli.output import (
     ProcessOption,
     StepsOption,
     TraceArgument,
+    limit_option,
     show,
     showing_progress,
 )
@@ -18,7 +19,7 @@ def ranks(
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Read the ranks on this Ray cluster.")
     ] = None,
-    limit: Annotated[int, typer.Option(min=0, help="How many ranks to print; 0 for all.")] = 16,
+    limit: Annotated[int | None, limit_option("Ranks to keep", 16)] = None,
     steps: StepsOption = None,
     process: ProcessOption = None,
     as_json: JsonOption = False,

@@ -7,6 +7,7 @@ from tapeline.cli.output import (
     ProcessOption,
     StepsOption,
     TraceArgument,
+    limit_option,
     opened,
     show,
 )
@@ -18,9 +19,7 @@ def top(
         str,
         typer.Option(help="op, shape, module, class, line, function, package, kernel or thread."),
     ] = "op",
-    limit: Annotated[
-        int, typer.Option("--limit", "-n", min=0, help="Rows to print; 0 for all. JSON has all.")
-    ] = 20,
+    limit: Annotated[int | None, limit_option("Rows to keep", 20)] = None,
     library: Annotated[
         bool | None,
         typer.Option(

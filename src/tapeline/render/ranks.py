@@ -12,6 +12,7 @@ from tapeline.events import Process
 from tapeline.events.identity import rank_list
 from tapeline.model.account.entries import PARTS
 from tapeline.model.choosing import titled
+from tapeline.render.limits import most_telling_ranks
 from tapeline.render.text import Column, Paragraph, Table, heading, plain, printable
 from tapeline.units import duration, place, plural, size
 
@@ -33,7 +34,7 @@ def ranks(
     yield from _verdict(found)
     yield Text()
     yield _title(found, steps, only)
-    shown = _most_telling(found.ranks, limit)
+    shown = most_telling_ranks(found.ranks, limit)
     yield _side_by_side(shown, found)
     if len(shown) < len(found.ranks):
         more = len(found.ranks) - len(shown)
@@ -99,16 +100,6 @@ def _causes(late: Straggler) -> Table[Cause]:
             Column("", lambda row: row.source or "", True, keeps_start=True, yields=True),
         ],
     )
-
-
-def _most_telling(ranks: list[Rank], limit: int | None) -> list[Rank]:
-    """The latest ones and those in trouble, and one that waits the most, in order of rank."""
-    if not limit or len(ranks) <= limit:
-        return ranks
-    order = sorted(ranks, key=lambda row: (-(row.late_ns or 0), row.wait_ns or 0))
-    troubled = [row for row in ranks if row.status not in ("ok", "live")][: limit // 2]
-    chosen = list(dict.fromkeys(map(id, [order[0], *troubled, order[-1], *order])))[:limit]
-    return [row for row in ranks if id(row) in chosen]
 
 
 def _side_by_side(shown: list[Rank], found: Ranks) -> Table[Rank]:

@@ -16,6 +16,7 @@ from tapeline.analysis.time.packages import PackageTime
 from tapeline.analysis.time.threads import ThreadTime
 from tapeline.events.kinds import Kind
 from tapeline.events.traits import distinct_name
+from tapeline.render.limits import slowest_modules
 from tapeline.render.text import Column, Paragraph, Table, file_names
 from tapeline.units import duration, flops, place, share, size
 
@@ -163,13 +164,11 @@ def _model_order(row: ModuleTime) -> tuple[str, int, str]:
 
 
 def _modules(rows: Sequence[ModuleTime], shown: slice) -> Table[ModuleTime]:
-    """The slowest ones, still as a tree: a parent is never quicker than its child."""
     device, ns = on_device(rows), ranked_ns(rows)
     whole = sum(ns(row) for row in rows if not row.depth)
-    slowest = set(sorted(rows, key=lambda row: (-ns(row), -row.total_ns, row.depth))[shown])
     host: Column[ModuleTime] = Column("host", lambda row: duration(row.total_ns), spare=1)
     return Table(
-        [row for row in rows if row in slowest],
+        slowest_modules(rows, shown.stop),
         [
             Column("module", _module_name, is_text=True),
             Column("device" if device else "total", lambda row: duration(ns(row))),
