@@ -78,7 +78,7 @@ for verb in (
     pause.resume,
     doctor.doctor,
 ):
-    app.command()(verb)
+    app.command(epilog=sql.EPILOG if verb is sql.sql else None)(verb)
 
 
 def _print_version(asked: bool) -> None:

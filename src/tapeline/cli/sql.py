@@ -2,6 +2,7 @@ import datetime
 import decimal
 import itertools
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -17,18 +18,36 @@ from tapeline.cli.output import (
 )
 from tapeline.errors import ArgumentError
 from tapeline.escaping import printable_json
-from tapeline.render.rows import query_result
+from tapeline.render.rows import last_column_wrapped, query_result
 from tapeline.render.text import plain
+from tapeline.tables.catalog import CATALOG, DESCRIPTION, without_markup
 
 if TYPE_CHECKING:
     import duckdb
 
 _MOST_ROWS = 1000
+_TABLES = "\n".join(f"  {name:13}{without_markup(one.rows)}" for name, one in CATALOG.items())
+# `\b` keeps a paragraph's lines as they are.
+EPILOG = f"""\b
+Tables:
+{_TABLES}
+
+\b
+What each column of a table means:
+  tapeline sql run.tape "describe spans"
+
+\b
+The five operators or ranges with the most time of their own:
+  tapeline sql run.tape "select name, count(*) as calls,
+    sum(self_ns) / 1e6 as ms from spans
+    group by name order by ms desc limit 5"
+
+Times are nanoseconds, and unknown is NULL."""
 
 
 def sql(
     path: TraceArgument,
-    query: Annotated[str, typer.Argument(help="In DuckDB's SQL. Try: describe spans")],
+    query: Annotated[str, typer.Argument(help="In DuckDB's SQL.")],
     steps: StepsOption = None,
     process: ProcessOption = None,
     as_json: JsonOption = False,
@@ -59,9 +78,10 @@ def _print_table(relation: "duckdb.DuckDBPyRelation | None") -> None:
     rows, output = list(itertools.islice(relation.iter_rows(), _MOST_ROWS + 1)), console()
     if not output.is_terminal:
         output.width = 1 << 20
-    output.print(
-        query_result(relation.columns, rows[:_MOST_ROWS]) if rows else "No rows.", crop=False
-    )
+    shown: Sequence[Sequence[object]] = rows[:_MOST_ROWS]
+    if tuple(relation.columns) == DESCRIPTION:
+        shown = last_column_wrapped(DESCRIPTION, shown, output.width)
+    output.print(query_result(relation.columns, shown) if rows else "No rows.", crop=False)
     if len(rows) > _MOST_ROWS:
         output.print(plain(f"These are the first {_MOST_ROWS:,} rows; --json prints all.", "dim"))
 

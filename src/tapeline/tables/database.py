@@ -14,7 +14,10 @@ from tapeline.events import Column
 from tapeline.model.selected import Selected
 from tapeline.model.selection import Selection
 from tapeline.model.whole import Whole
+from tapeline.tables.catalog import CATALOG, DESCRIPTION, without_markup
 from tapeline.tables.conditions import condition
+
+_DESCRIBE = re.compile(r'\s*(?:describe|desc|show)\s+(?:table\s+)?("?)(\w+)\1[\s;]*')
 
 
 class Table(NamedTuple):
@@ -57,6 +60,8 @@ class Database:
         if re.fullmatch(r"\s*show\s+(all\s+)?tables[\s;]*", query, re.IGNORECASE):
             query = f"select unnest({self.public_names}) as name"
             return self._connection.sql(query)
+        if (asked := _DESCRIBE.fullmatch(query.lower())) and asked[2] in CATALOG:
+            return self._described(asked[2])
         words = set(re.findall(r"\w+", query.lower()))
         lists_tables = words & {"information_schema", "duckdb_views", "duckdb_columns"}
         for name in self.public_names:
@@ -84,6 +89,12 @@ class Database:
             [text, orjson.dumps([types]).decode()],
         )
         return name
+
+    def _described(self, table: str) -> duckdb.DuckDBPyRelation:
+        """From the catalog, so that nobody waits for a large table to be built."""
+        rows = ((one.name, one.type, without_markup(one.meaning)) for one in CATALOG[table].fields)
+        schema = ", ".join(f"{name} varchar" for name in DESCRIPTION)
+        return self._connection.sql("from " + self.from_rows(schema, rows))
 
     def _new_name(self) -> str:
         self._loaded += 1

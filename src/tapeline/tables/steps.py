@@ -10,16 +10,10 @@ from tapeline.events import NONE, Column
 from tapeline.model.account.entries import PARTS
 from tapeline.model.run import Run
 from tapeline.model.units import Loop, Stage
+from tapeline.tables.catalog import schema_of
 from tapeline.tables.database import Database, Table
 
 _ASIDES = (Stage.EVALUATION, Stage.GENERATION, Stage.CHECKPOINT)
-_SCHEMA = (
-    "process int, step int, start_ns bigint, dur_ns bigint, "
-    + "".join(f"{part}_ns bigint, " for part in (*PARTS, "compile"))
-    + "warm_up boolean, tid bigint, kind varchar, model varchar, items bigint, "
-    + "".join(f"{stage.name.lower()}_ns bigint, " for stage in _ASIDES)
-    + "starved_ns bigint"
-)
 
 
 def _rows(run: Run, loop: Loop) -> Iterator[tuple[object, ...]]:
@@ -51,7 +45,7 @@ def _unless(values: Column, unknown: int) -> Column:
 def _steps(database: Database) -> str:
     run = database.run
     return "from " + database.from_rows(
-        _SCHEMA, (row for one in run.loops for row in _rows(run, one))
+        schema_of("steps"), (row for one in run.loops for row in _rows(run, one))
     )
 
 
