@@ -1,11 +1,13 @@
 """Wraps the few functions of torch that report nothing by themselves, and unwraps them again."""
 
 import functools
-from collections.abc import Callable
-from types import ModuleType
+from collections.abc import Callable, Mapping
+from types import FunctionType, ModuleType
 from typing import Any
 
 from tapeline.record import imports
+
+Wrap = Callable[[Any], Callable[..., Any]]
 
 _INHERITED = object()
 
@@ -15,14 +17,37 @@ class Patches:
 
     def __init__(self) -> None:
         self._made: list[tuple[object, str, object, object]] = []
+        self._era = 0
 
-    def wrap(self, owner: object, name: str, wrap: Callable[[Any], Callable[..., Any]]) -> None:
+    def wrap(self, owner: object, name: str, wrap: Wrap) -> None:
         original = getattr(owner, name)
-        wrapper = functools.wraps(original)(wrap(original))
+        self._put(owner, name, functools.wraps(original)(wrap(original)))
+
+    def wrap_in_subclasses(self, base: type, wraps: Mapping[str, Wrap]) -> None:
+        """In each subclass that defines one of these methods, also one that is made later."""
+        era, earlier = self._era, vars(base).get("__init_subclass__")
+
+        def wrap_own(kind: type) -> None:
+            for name, wrap in wraps.items():
+                if isinstance(vars(kind).get(name), FunctionType):
+                    self.wrap(kind, name, wrap)
+
+        def on_subclass(kind: type, /, **keywords: Any) -> None:
+            inherited = earlier.__get__(None, kind) if earlier else _after(base, kind)
+            inherited(**keywords)
+            if self._era == era:
+                wrap_own(kind)
+
+        for kind in _descendants(base):
+            wrap_own(kind)
+        self._put(base, "__init_subclass__", classmethod(on_subclass))
+
+    def _put(self, owner: object, name: str, wrapper: object) -> None:
         self._made.append((owner, name, vars(owner).get(name, _INHERITED), wrapper))
         setattr(owner, name, wrapper)
 
     def undo(self) -> None:
+        self._era += 1
         while self._made:
             owner, name, original, wrapper = self._made.pop()
             # If someone has wrapped ours in turn, it stays. It does nothing while off.
@@ -32,6 +57,15 @@ class Patches:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
+
+
+def _descendants(base: type) -> set[type]:
+    children: list[type] = type.__subclasses__(base)
+    return set(children).union(*map(_descendants, children))
+
+
+def _after(base: Any, kind: Any) -> Any:
+    return super(base, kind).__init_subclass__
 
 
 class ModulePatches:

@@ -14,8 +14,10 @@ from tapeline.record.config import Config, engine_of, step_range
 from tapeline.record.errands import Errands
 from tapeline.record.hooks import Hook
 from tapeline.record.hooks.groups import group_notes
+from tapeline.record.hooks.loader_settings import LoaderSettings
 from tapeline.record.hooks.loader_spans import batch_links
 from tapeline.record.hooks.python import PythonHooks
+from tapeline.record.hooks.thread_counts import ThreadCounts
 from tapeline.record.hooks.torch import TorchHooks
 from tapeline.record.step_counter import StepCounter
 from tapeline.record.switch import Switch
@@ -43,6 +45,8 @@ class Session:
         self.errands = Errands(self._is_remote)
         self._torch = TorchHooks(config, self.errands)
         self._lasting: list[Hook] = []  # these stay through a pause
+        self._loaders = LoaderSettings(config.stacks)
+        self._threads = ThreadCounts(config.stacks)
         self._switch = Switch(tape, config, self.errands)
         self.steps = StepCounter(self._on_count, step_range(config))
         self.file = ""  # this process's, within the tape
@@ -61,7 +65,14 @@ class Session:
         # The file must be there to tell of an early death, and to take the place of a claim.
         if (error := _native.flush()) and self.has_claim:
             raise folder.unwritable(self.tape, OSError(error, _reason_for(error)))
-        self._lasting = [exits.exit_hooks(self.errands), group_notes(), batch_links(), self.steps]
+        self._lasting = [
+            exits.exit_hooks(self.errands),
+            group_notes(),
+            self._loaders,
+            batch_links(),
+            self._threads,
+            self.steps,
+        ]
         for hook in self._lasting:
             hook.install()
         self._set_hooks(_native.is_recording())
@@ -79,6 +90,8 @@ class Session:
         self._open_file()
         _native.hold_watching(False)
         notes.describe_process(forked=True)
+        self._loaders.continue_in_child()
+        self._threads.continue_in_child()
         self._torch.continue_in_child(self.file)
         if self.is_hooked and _native.is_recording():
             self.python.install()
@@ -91,7 +104,7 @@ class Session:
             with notes.contained("finish the recording"):
                 _native.hold_watching(True)
                 self._set_hooks(False)
-                for hook in self._lasting:
+                for hook in reversed(self._lasting):  # some wrap the same function
                     hook.remove()
                 self._switch.close()
                 if self.config.steps:
@@ -162,6 +175,7 @@ class Session:
         with _lock:
             if self is not _current:
                 return
+            self._threads.look()
             was_recording = _native.is_recording()
             if self._switch.move_to_step(int(count)):
                 if was_recording and self._switch.has_left_steps and sign == Sign.OPTIMIZER_STEPS:

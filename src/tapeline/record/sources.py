@@ -1,53 +1,30 @@
 """Tells the recorder whose code is whose, and supplies the source that it cannot store itself."""
 
 import importlib.util
-import os
 import sys
 from types import CodeType
 
 from tapeline import _native
 from tapeline.masking import WORDS, Word, mask_source
-from tapeline.record import notes, source_check
-from tapeline.record.invocation import invocation
+from tapeline.record import notes, origins, source_check
 from tapeline.schema.health import HealthCode
-from tapeline.schema.layout import CELL_FILES, NoteKind, Origin
+from tapeline.schema.layout import NoteKind
 
 # Running as the recording began. A module's code dies when it ends, and may be needed for a check.
 _outer_codes: set[CodeType] = set()
 
 
 def configure(store_source: bool) -> None:
-    """Anything under site-packages is a library; anything else that is not listed, the user's."""
-    folders = {
-        os.path.dirname(os.__file__): Origin.RUNTIME,
-        os.path.join(sys.prefix, "bin"): Origin.LIBRARY,
-        os.path.dirname(os.path.dirname(__file__)): Origin.TAPELINE,
-    }
-    # Code with no file was generated, unless a person typed it.
-    typed = (*CELL_FILES, "<string>") if _command() else CELL_FILES
-    prefixes: dict[str, int] = {"<": Origin.RUNTIME, **dict.fromkeys(typed, Origin.USER)}
-    if torch := sys.modules.get("torch"):
-        folders[os.path.dirname(torch.__file__ or "")] = Origin.RUNTIME
-        # Where torch.compile writes the Python that it generates.
-        generated = os.path.join(os.environ.get("TMPDIR") or "/tmp", "torchinductor_")
-        prefixes[os.environ.get("TORCHINDUCTOR_CACHE_DIR") or generated] = Origin.RUNTIME
-    prefixes.update({os.path.join(folder, ""): origin for folder, origin in folders.items()})
     if store_source:
         words = [sorted(WORDS[kind]) for kind in Word]
         _native.watch_sources(source_check.process_start_ns(), words)
         _outer_codes.update(c for c in source_check.running_codes() if c.co_name == "<module>")
-    _native.set_code_origins(prefixes, store_source)
+    _native.set_code_origins(origins.known_prefixes(), store_source)
 
 
 def store_command() -> None:
-    if text := _command():
+    if text := origins.users_command():
         _store("<string>", text)
-
-
-def _command() -> str:
-    """The user's program, if it was given with `-c`."""
-    text = invocation().command
-    return "" if text.startswith("from multiprocessing.") else text
 
 
 def store_remaining() -> None:

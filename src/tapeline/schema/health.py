@@ -39,6 +39,7 @@ class HealthCode(StrEnum):
     UNMATCHED_POP = auto()
     ARGS_DROPPED = auto()
     BAD_COUNTER = auto()
+    SETTINGS_DROPPED = auto()
     INTERNAL_ERROR = auto()
 
     # Source

@@ -44,6 +44,9 @@ RANK_VARIABLES = {
 }
 # Followed by a process group's name, the fact that lists its members.
 GROUP_FACT = "group "
+# Each followed by a number: a DataLoader's settings, and a count of torch's threads.
+LOADER_FACT = "loader "
+THREADS_FACT = "threads "
 
 
 class FileState(IntEnum):

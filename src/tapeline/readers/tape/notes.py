@@ -81,6 +81,10 @@ class Definitions:
     def thread_name(self, tid: int) -> str | None:
         return self._python_names.get(tid) or self._system_names.get(tid) or None
 
+    def name_of_file(self, file: str) -> str:
+        """Of a file of the user's that a fact names, as frames have it."""
+        return self._command if file == _COMMAND and self._command else _escaped(file)
+
     def _add_source(self, file: str, data: bytes) -> None:
         try:
             text = importlib.util.decode_source(data)
@@ -216,8 +220,12 @@ def _python_dtypes(dtypes: str) -> str:
 def _text(data: bytes) -> str:
     """SQL and JSON have no lone surrogates, so those are spelled as escapes."""
     with contextlib.suppress(UnicodeDecodeError):
-        return data.decode(errors="surrogatepass").encode(errors="backslashreplace").decode()
+        return _escaped(data.decode(errors="surrogatepass"))
     return data.decode(errors="backslashreplace")
+
+
+def _escaped(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
 
 
 _outline_of = functools.lru_cache(maxsize=64)(Outline)  # a job's processes have the same files

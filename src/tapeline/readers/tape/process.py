@@ -38,6 +38,7 @@ from tapeline.readers.tape.file import (
 from tapeline.readers.tape.health import health_of, state_of
 from tapeline.readers.tape.lifetimes import LateFrees
 from tapeline.readers.tape.notes import Definitions
+from tapeline.readers.tape.settings import loaders_of, thread_count_of
 from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import (
     ChunkKind,
@@ -122,6 +123,8 @@ class ProcessReader:
             config=fact("config", dict),
             event_costs_ns={} if lacks_operators else costs,
             operator_tids=frozenset() if lacks_operators else None,
+            loaders=loaders_of(self.definitions),
+            torch_threads=thread_count_of(self.events, file, self.definitions, self.clock),
         )
 
     def _latest_ticks(self) -> Iterator[int]:

@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from types import FrameType
 
+from tapeline.record.origins import origin_of
 from tapeline.record.portable.chunks import ChunkFile, Stream
 from tapeline.record.portable.sources import Sources
 from tapeline.record.portable.writer import Writer
@@ -105,20 +106,10 @@ class PortableTape:
     ) -> int:
         stored = file.replace(os.sep, "/")  # readers know torch's files by such paths
         if file not in self.files:
-            self.files[file] = _origin_of(file, settings[0])
+            self.files[file] = origin_of(file, settings[0])
             if self.files[file] == Origin.USER and settings[1]:
                 self.sources.fetch(file)
         if self.files[file] == Origin.TAPELINE:
             return caller
         code = self.define(NoteKind.CODE, (0, self.files[file]), stored, function)
         return self.define(NoteKind.FRAME, (caller, code, line or 0, 0))
-
-
-def _origin_of(file: str, prefixes: dict[str, int]) -> int:
-    """The longest match decides."""
-    matches = [
-        (len(prefix), origin) for prefix, origin in prefixes.items() if file.startswith(prefix)
-    ]
-    if in_packages := re.match(r".*[/\\](site|dist)-packages[/\\]", file):
-        matches.append((in_packages.end(), Origin.LIBRARY))
-    return max(matches, default=(0, Origin.USER))[1]
