@@ -25,6 +25,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -34,12 +35,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
+from subprocess import PIPE
 
 from harness import check, show
 
 PROGRAMS = Path(__file__).resolve().parent / "advice"
 TAPELINE = Path(sys.executable).with_name("tapeline")
 INSTALL = f"{Path(sys.executable).with_name('pip')} install --group advice"
+LIMIT_S = 180
 MEMORY_CODES = {"memory_peak", "memory_growth"}
 # It ends by itself if the benchmark is killed.
 SPIN = "import os, sys\nwhile os.getppid() == int(sys.argv[1]): sum(range(100_000))"
@@ -118,11 +121,21 @@ def require_libraries(program: Program) -> None:
 
 
 def output_of(*command: object) -> str:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if done.returncode:
-        last = done.stderr.strip().rpartition("\n")[2]
-        raise NotRun(f"FAILED with status {done.returncode}: {last}")
-    return done.stdout
+    # In a group of its own, so that ranks and workers can be ended with it.
+    with subprocess.Popen(
+        list(map(str, command)), stdout=PIPE, stderr=PIPE, text=True, process_group=0
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=LIMIT_S)
+        except subprocess.TimeoutExpired:
+            raise NotRun(f"FAILED: still running after {LIMIT_S} s") from None
+        finally:
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode:
+        last = errors.strip().rpartition("\n")[2]
+        raise NotRun(f"FAILED with status {process.returncode}: {last}")
+    return output
 
 
 def summary_of(program: Program, tape: Path) -> dict:
@@ -133,7 +146,7 @@ def summary_of(program: Program, tape: Path) -> dict:
         shutil.rmtree(partial, ignore_errors=True)
         output_of(TAPELINE, "run", "-q", "-o", partial, program.path)
         partial.rename(tape)
-    return json.loads(output_of(TAPELINE, "summary", "--json", tape))["summary"]
+    return json.loads(output_of(TAPELINE, "summary", "--json", tape))
 
 
 def bare_runs(program: Program, folder: Path) -> tuple[float, float]:

@@ -35,6 +35,7 @@ def train(rank, folder):
         optimizer.step()
         if rank == 0:
             print("clock", time.perf_counter(), flush=True)
+    distributed.barrier()
     distributed.destroy_process_group()
 
 

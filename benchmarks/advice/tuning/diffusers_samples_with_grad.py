@@ -25,7 +25,7 @@ unet = UNet2DModel(
     add_attention=False,
 ).eval()
 scheduler = DDIMScheduler()
-scheduler.set_timesteps(40)
+scheduler.set_timesteps(30)
 images = torch.randn(8, 3, 32, 32)
 with torch.no_grad() if fixed else nullcontext():
     for timestep in scheduler.timesteps:

@@ -20,7 +20,7 @@ model = nn.Sequential(
     nn.Linear(256, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 1)
 ).eval()
 with tempfile.TemporaryFile("w", buffering=1) as results, torch.inference_mode():
-    for batch in torch.randn(40, 96, 256):
+    for batch in torch.randn(60, 96, 256):
         for score in model(batch).sigmoid().flatten().tolist():
             results.write(f"{score:.5f}\n")
             if not fixed:

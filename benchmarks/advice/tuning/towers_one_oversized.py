@@ -40,7 +40,7 @@ class Fusion(nn.Module):
 lengths = {"motion": 256, "pulse": 256, "audio": 4096, "pressure": 256}
 model = Fusion(dict.fromkeys(lengths, 1) | {"audio": 16 if fixed else 1})
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-for labels in torch.randint(6, (40, 16)):
+for labels in torch.randint(6, (30, 16)):
     signals = {name: torch.randn(16, 1, length) for name, length in lengths.items()}
     loss = functional.cross_entropy(model(signals), labels)
     optimizer.zero_grad()

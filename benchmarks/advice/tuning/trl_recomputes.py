@@ -26,7 +26,7 @@ class Clock(TrainerCallback):
 
 words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(256)}, unk_token="w2"))
 tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w1")
-rows = Dataset.from_dict({"input_ids": torch.randint(3, 256, (80, 64)).tolist()})
+rows = Dataset.from_dict({"input_ids": torch.randint(3, 256, (120, 64)).tolist()})
 config = LlamaConfig(
     vocab_size=256,
     hidden_size=128,
