@@ -86,7 +86,7 @@ def findings_of(run: Run) -> list[Finding]:
             cost_ns = finding.cost_ns and finding.cost_ns * scope.count // steps
             ranked.append(
                 (
-                    share * weight if share < 1 else share,
+                    share * weight,
                     _of(run, scope.process, replace(finding, cost_ns=cost_ns)),
                 )
             )

@@ -14,8 +14,11 @@ from tapeline.events.sums import Sums
 from tapeline.model.glossary import Place
 from tapeline.model.run import Reduction
 from tapeline.model.skeleton import Skeleton
+from tapeline.model.units import MAIN_LOOP
 from tapeline.model.window import Need, Window
 from tapeline.units import plural, share
+
+_FIRST = 100  # a share that ranks before any other
 
 
 def starved(evidence: Evidence) -> Iterator[Ranked]:
@@ -39,7 +42,7 @@ def starved(evidence: Evidence) -> Iterator[Ranked]:
         message += f"{why} " * (ns > cost / 4) + "Until then, all other times are too long."
         evidence.claimed_idle_ns += cost
         yield (
-            1 + cost / cores.of_ns,
+            _FIRST * (evidence.scope.index <= MAIN_LOOP) + cost / cores.of_ns,
             Finding(FindingCode.STARVED, None, None, round(cost), None, message),
         )
 
@@ -94,7 +97,7 @@ def oversubscribed(evidence: Evidence) -> Iterator[Ranked]:
         evidence.claimed_idle_ns += cost
         location = location if location[0] else worst(waits.items())
         finding = Finding(FindingCode.OVERSUBSCRIBED, *location, round(cost), None, message)
-        yield 1 + cost / scope.step_ns, finding
+        yield _FIRST * (scope.index <= MAIN_LOOP) + cost / scope.step_ns, finding
 
 
 def _fewer_threads(evidence: Evidence, peers: int) -> tuple[Location, str]:

@@ -61,7 +61,8 @@ def disk_wait(evidence: Evidence) -> Iterator[Ranked]:
         lines = {where.line for where, ns in waits.items() if ns > waits.total() / 10}
         rows = [row for row in evidence.left if row.place.line in lines and row.is_sample]
         cost = max(cost, evidence.exposed(evidence.each(rows)))
-        message = f"This line waits for the disk, for {duration(spent)} {evidence.each_step}. "
+        message = f"This line takes {duration(max(cost, spent))} {evidence.each_step}, and "
+        message += f"waits for the disk for {duration(spent)} of that. "
         message += "Keep what it reads in memory, write less often, or use a faster disk."
         yield evidence.host_finding(
             FindingCode.DISK_WAIT, worst(waits.items()), rows, cost, message
@@ -71,7 +72,7 @@ def disk_wait(evidence: Evidence) -> Iterator[Ranked]:
 def data_wait(evidence: Evidence) -> Iterator[Ranked]:
     scope, rows = evidence.scope, [row for row in evidence.left if row.part == Part.DATA]
     all_ns = evidence.each(row for row in evidence.costs.time if row.part == Part.DATA)
-    wait = evidence.data_ns - (all_ns - evidence.each(rows))
+    wait = evidence.data_ns * (evidence.each(rows) / all_ns if all_ns else evidence.had_core)
     # Rare long waits, as at the start of an epoch, are slow_step's. But many workers that are too
     # slow deliver in bursts, so those need not make the median step wait.
     is_usual = np.median(evidence.data_by_step) >= 0.1 * scope.step_ns or evidence.workers
@@ -85,7 +86,8 @@ def data_wait(evidence: Evidence) -> Iterator[Ranked]:
             (wait + evidence.busy_ns) * by_cause[SampleReason.STARVED] / max(1, by_cause.total())
         )
     cost = round(evidence.exposed(wait))
-    if cost * min(1, 2 * evidence.weight) < max(0.2 * scope.step_ns, 1_000_000) or not is_usual:
+    least_ns = max((0.2 + 0.1 * evidence.is_starved) * evidence.had_core * scope.step_ns, 1_000_000)
+    if cost * min(1, 2 * evidence.weight) < least_ns or not is_usual:
         return
     code, fetching = FindingCode.DATA_WAIT, fetching or rows
     message = f"The loop waits {duration(evidence.data_ns)} {evidence.each_step} for its batch"

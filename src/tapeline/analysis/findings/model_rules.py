@@ -63,7 +63,7 @@ def slow_optimizer(evidence: Evidence) -> Iterator[Ranked]:
     scope, device = evidence.scope, evidence.device
     steps = evidence.skeleton.landmarks.marks(Landmark.OPTIMIZER_STEP)
     steps = steps.take(scope.times.index_of(steps.start_ns) != NONE)
-    if evidence.is_starved or not len(steps):
+    if evidence.is_distorted or not len(steps):
         return
     label = np.bincount(steps.label, steps.end_ns - steps.start_ns).argmax()
     name = optimizer_class(evidence.events.labels[label].name)
@@ -102,7 +102,7 @@ def slow_optimizer(evidence: Evidence) -> Iterator[Ranked]:
 def recomputation(evidence: Evidence) -> Iterator[Ranked]:
     rows = [row for row in evidence.left if row.is_recomputed]
     spent, glossary = evidence.each(rows), evidence.run.glossary
-    if evidence.is_starved or not rows:
+    if not rows:
         return
     cost = evidence.exposed(spent)
     if device := evidence.device:
@@ -131,11 +131,7 @@ def hot_module(evidence: Evidence) -> Iterator[Ranked]:
     left = (r for r in evidence.left if r.reason not in (Reason.COMPILE, Reason.GARBAGE_COLLECTION))
     costs = replace(evidence.costs, time=list(left))
     modules = time_by_module(costs, evidence.events.modules)
-    if (
-        evidence.is_starved
-        or not modules
-        or not evidence.events.sees_operators(evidence.scope.thread)
-    ):
+    if not modules or not evidence.events.sees_operators(evidence.scope.thread):
         return  # samples alone cannot tell a slow layer from a large one
     # On the host, a layer that waits for the device would take the blame for all before it.
     time_of = ranked_ns(modules)
@@ -156,6 +152,8 @@ def hot_module(evidence: Evidence) -> Iterator[Ranked]:
         usual = statistics.median(map(time_of, peers))
         work = sorted(peer.flops or 0 for peer in peers)
         if work[len(work) // 2] > 2 * work[(len(work) - 1) // 4]:
+            continue
+        if evidence.is_starved and (row.flops or 0) <= 2 * work[len(work) // 2]:
             continue
         if time_of(row) < 3 * usual or not evidence.matters(time_of(row) - usual, 0.2):
             continue
