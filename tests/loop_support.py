@@ -7,7 +7,7 @@ from export_support import made, span
 from support import MS
 
 from tapeline.events import NONE, Frame, Label, Module, Pool, Process, Samples, SpanFlag
-from tapeline.schema.layout import Origin
+from tapeline.schema.layout import Origin, SampleReason
 
 PYTHON = "/usr/lib/python3.11/"
 TORCH = f"{PYTHON}site-packages/torch/"
@@ -19,6 +19,7 @@ class Program:
     def __init__(self):
         self.now, self._next_link = 0, 1
         self._spans, self._points, self._stacks, self._open = [], [], [], [NONE]
+        self._reasons = []
         self._frames = Pool(Frame(0, "", "", 0, Origin.RUNTIME))
         self._modules = Pool(Module("", "", None))
         self._path = [("/train.py", "<module>", 0)]
@@ -41,8 +42,9 @@ class Program:
             stack = self._frames.add(Frame(stack, file, function, number, origin, *module))
         return stack
 
-    def python(self, line, ms):
+    def python(self, line, ms, reason="python", library=None):
         self._stacks += [self._at(line)] * ms
+        self._reasons += [(SampleReason[reason.upper()], library)] * ms
         self.now += ms
 
     @contextlib.contextmanager
@@ -60,12 +62,28 @@ class Program:
         with self.span(line, Label("op", name, shapes), **columns):
             self.python(line, ms)
 
-    def call(self, line, ms, model="Net", items=32, gradients=True, mode="training", width=8):
+    def call(
+        self,
+        line,
+        ms,
+        model="Net",
+        items=32,
+        gradients=True,
+        mode="training",
+        width=8,
+        is_thin=False,
+        dtype="Float",
+    ):
         shapes = json.dumps([[items, width]])
-        self._points.append((Label("batch", mode, shapes), self.now * MS, items))
+        self._points.append(
+            (Label("batch", mode, shapes, json.dumps([dtype])), self.now * MS, items)
+        )
+        product = (
+            json.dumps([[items, 1024], [1024, 1024]]) if is_thin else "[[4096,4096],[4096,4096]]"
+        )
         flags = SpanFlag.STARTS_MODEL_CALL | SpanFlag.HAS_LINK * gradients
         with self.inside(line, f"{model}.forward", model=model):
-            self.operator(100, ms, flags=flags, link=self._next_link * gradients)
+            self.operator(100, ms, shapes=product, flags=flags, link=self._next_link * gradients)
         self._next_link += gradients
         return self._next_link - 1
 
@@ -80,9 +98,9 @@ class Program:
         with self.span(line, "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"):
             self.python(line, ms)
 
-    def optimize(self, line, ms):
-        with self.span(line, "Optimizer.step#SGD.step"):
-            self.operator(line, ms, "aten::add_")
+    def optimize(self, line, ms, optimizer="SGD", operator="aten::add_"):
+        with self.span(line, f"Optimizer.step#{optimizer}.step"):
+            self.operator(line, ms, operator)
 
     def train(self, ms=10, model="Net", items=32, **batch):
         """On lines 10 to 12: a step of four times `ms`."""
@@ -99,23 +117,42 @@ class Program:
         with self.inside(line, function, f"{TORCH}serialization.py"):
             self.python(1, ms)
 
+    def in_library(self, line, package, function, ms, **why):
+        with self.inside(line, function, f"{PYTHON}site-packages/{package}/core.py"):
+            self.python(1, ms, **why)
+
     def step(self, items=0):
         self._points.append((Label("step", "step"), self.now * MS, items))
 
-    def trace(self):
+    def trace(self, **facts):
         times = [index * MS + MS // 2 for index in range(self.now)]
+        reasons, libraries = zip(*self._reasons, strict=True)
         samples = Samples.of(
-            len(times), time_ns=times, weight_ns=MS, cpu_ns=MS, running=True, stack=self._stacks
+            len(times),
+            time_ns=times,
+            weight_ns=MS,
+            cpu_ns=[MS * (reason <= SampleReason.OPERATOR) for reason in reasons],
+            running=[
+                reason <= SampleReason.OPERATOR or reason == SampleReason.STARVED
+                for reason in reasons
+            ],
+            stack=self._stacks,
+            reason=reasons,
+            queued_ns=[MS * (reason == SampleReason.STARVED) for reason in reasons],
+            knows_queued=True,
         )
         trace = made(
             self._spans,
-            processes=[Process(0, pid=10, name="train.py", end_ns=self.now * MS)],
+            processes=[Process(0, pid=10, name="train.py", end_ns=self.now * MS, **facts)],
             frames=self._frames[1:],
             points=self._points,
             samples=samples,
         )
         for module in self._modules[1:]:
             trace._events.modules.add(module)
+        samples.library[:] = [
+            (name and trace._events.labels.add(Label("other", name))) or 0 for name in libraries
+        ]
         return trace
 
 

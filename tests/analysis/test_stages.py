@@ -107,7 +107,7 @@ def test_a_rate_is_of_the_same_steps_as_the_time_beside_it():
     summary = program.trace().summary().data
     (layer,), (operator,) = summary["modules"], summary["operators"]
     assert layer["total_ns"] == operator["self_per_step_ns"] == 2 * MS
-    assert layer["flops_per_s"] == operator["flops_per_s"] == 128 / 0.002
+    assert layer["flops_per_s"] == operator["flops_per_s"] == 2 * 4096**3 / 0.002
     assert operator["calls_per_step"] == 1
 
 

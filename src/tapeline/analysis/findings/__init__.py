@@ -32,8 +32,7 @@ from tapeline.model.units import MAIN_LOOP, Stage
 
 # Each takes its time from what those before it have left, so the surest causes come first.
 _TIME_RULES = [
-    core_rules.starved,
-    core_rules.oversubscribed,
+    core_rules.short_of_cores,
     step_rules.recompile,
     data_rules.checkpoint,
     data_rules.disk_wait,

@@ -21,7 +21,12 @@ from tapeline.units import plural, share
 _FIRST = 100  # a share that ranks before any other
 
 
-def starved(evidence: Evidence) -> Iterator[Ranked]:
+def short_of_cores(evidence: Evidence) -> Iterator[Ranked]:
+    """One wait has one cause."""
+    yield from list(_oversubscribed(evidence)) or _starved(evidence)
+
+
+def _starved(evidence: Evidence) -> Iterator[Ranked]:
     """By others than the job itself."""
     if not evidence.is_starved or not (cores := evidence.cores):
         return
@@ -67,7 +72,7 @@ class _WaitsForCore(Reduction[Sums, Counter[Place]]):
         return Counter({skeleton.glossary.places[place]: ns for place, ns in partial.rows()})
 
 
-def oversubscribed(evidence: Evidence) -> Iterator[Ranked]:
+def _oversubscribed(evidence: Evidence) -> Iterator[Ranked]:
     run, scope, main, cores = (
         evidence.run,
         evidence.scope,
