@@ -163,7 +163,8 @@ def bare_runs(program: Program, folder: Path) -> tuple[float, float]:
 
 def promise_of(finding: dict, summary: dict, in_bytes: bool) -> float:
     """Over the whole loop, in bytes or seconds. A promise of the other kind counts as none."""
-    steps = summary["steps"]["count"] if summary["steps"] else 1
+    kinds = summary["steps"]["kinds"] if summary["steps"] else []
+    steps = sum(one["count"] for one in kinds if one["kind"] == kinds[0]["kind"]) or 1
     if in_bytes:
         return (finding["cost_bytes"] or 0) * (steps if finding["code"] == "memory_growth" else 1)
     return (finding["cost_ns"] or 0) * (steps if summary["per_step"] else 1) / 1e9

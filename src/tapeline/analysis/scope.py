@@ -1,6 +1,6 @@
 """The part of a trace that per-step figures describe."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from tapeline.events.nesting import Intervals
 from tapeline.model.landmarks import Crowd
 from tapeline.model.run import Run
 from tapeline.model.skeleton import Skeleton, recorded
-from tapeline.model.units import MAIN_LOOP, Loop, Series
+from tapeline.model.units import MAIN_LOOP, Loop, Series, Stage
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Scope:
     series: Series | None = field(compare=False)
     times: Intervals = field(compare=False)  # without the asides in its steps
     extents: Intervals = field(compare=False)  # one for each unit, from its start to its end
+    stage: Stage | None = None  # with no series, the one stage that it is about
 
     @property
     def loop(self) -> Loop | None:
@@ -68,6 +69,13 @@ def whole_scope(skeleton: Skeleton) -> Scope:
         times = selected
     extent = Intervals(times.start[:1], times.end[-1:])
     return Scope(skeleton.process.process, max(0, skeleton.lead), NONE, None, times, extent)
+
+
+def between_scope(skeleton: Skeleton) -> Scope:
+    """What lies between one model's steps and the next one's, as one long step."""
+    whole = whole_scope(skeleton)
+    times = skeleton.stages.times(Stage.BETWEEN).both(whole.times)
+    return replace(whole, times=times, stage=Stage.BETWEEN)
 
 
 def series_scopes(skeleton: Skeleton) -> list[Scope]:

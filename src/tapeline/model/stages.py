@@ -50,6 +50,8 @@ def stages_of(
         stage_of_step = np.array([sort.stage for sort in loop.sorts])[loop.sort]
         for stage in map(Stage, np.unique(stage_of_step).tolist()):
             claims.append((stage, Intervals.merged(*loop.steps.take(stage_of_step == stage))))
+    for loop in loops:
+        claims.append((Stage.BETWEEN, Intervals(loop.steps.start[:1], loop.steps.end[-1:])))
     return Stages(claims)
 
 

@@ -31,6 +31,7 @@ class Stage(IntEnum):
     GENERATION = 5  # and rollouts
     CHECKPOINT = 6
     FIRST_CALL = 7  # shown within STARTUP
+    BETWEEN = 8  # one model's steps and the next one's; shown within OTHER
 
 
 @dataclass(eq=False)

@@ -227,10 +227,12 @@ def _notable_python(row: ModuleTime) -> str:
 
 
 def _finding(number: int, finding: Finding, found: Summary) -> Iterator[RenderableType]:
-    cost = duration(finding.cost_ns) if finding.cost_ns else size(finding.cost_bytes)
+    cost = size(finding.cost_bytes) or duration(finding.cost_ns or None)
     layer = display_name(finding.model or "", finding.module) if finding.module else ""
     is_per_step = (
-        found.per_step and cost and (finding.cost_ns or finding.code == FindingCode.MEMORY_GROWTH)
+        found.per_step
+        and cost
+        and (not finding.cost_bytes or finding.code == FindingCode.MEMORY_GROWTH)
     )
     yield Text.assemble(
         f"{number}. ",

@@ -21,7 +21,7 @@ from tapeline.analysis.findings import (
 from tapeline.analysis.findings.evidence import Evidence, Finding, Ranked, batches_of, location_of
 from tapeline.analysis.memory.heaps import Peaks, peaks_of
 from tapeline.analysis.ranks.digest import rank_reductions
-from tapeline.analysis.scope import Scope, scopes, series_scopes, whole_scope
+from tapeline.analysis.scope import Scope, between_scope, scopes, series_scopes, whole_scope
 from tapeline.analysis.time.cores import WaitsForCores
 from tapeline.analysis.time.costs import CostsByPlace
 from tapeline.analysis.time.stages import steps_are_a_sliver
@@ -52,6 +52,12 @@ _TIME_RULES = [
     device_rules.device_idle,
     device_rules.launch_bound,
 ]
+_BETWEEN_RULES = [
+    data_rules.disk_wait,
+    code_rules.gc_pause,
+    code_rules.library_bound,
+    code_rules.slow_functions,
+]
 _LEAST_WEIGHT = 0.15
 _MEMORY_RULES = [memory_rules.memory_peak, memory_rules.memory_growth]
 
@@ -80,8 +86,9 @@ def findings_of(run: Run) -> list[Finding]:
     gather_evidence(run, lambda _: ())
     batches, ranked = batches_of(run), []
     for scope, weight, steps in _subjects(run):
+        rules = _BETWEEN_RULES if scope.stage else _TIME_RULES
         evidence = Evidence(run, scope, batches, weight)
-        for share, finding in (found for rule in _TIME_RULES for found in rule(evidence)):
+        for share, finding in (found for rule in rules for found in rule(evidence)):
             cost_ns = finding.cost_ns and finding.cost_ns * scope.count // steps
             ranked.append(
                 (
@@ -130,13 +137,22 @@ def _subjects(run: Run) -> Iterator[tuple[Scope, float, int]]:
     if not main.series or steps_are_a_sliver(run.skeleton(main.process)):
         yield whole_scope(run.skeleton(main.process)), 1, 1
         return
-    for skeleton in run.skeletons:
-        every = series_scopes(skeleton) if skeleton.main_loop else []
-        total_ns: Counter[int] = Counter()
+    for skeleton in filter(lambda one: one.main_loop, run.skeletons):
+        every = [*series_scopes(skeleton), between_scope(skeleton)]
+        total_ns, in_steps_ns, steps = Counter[int](), Counter[int](), Counter[int]()
         for scope in every:
             total_ns[scope.thread] += scope.times.ns
+            in_steps_ns[scope.thread] += scope.times.ns * bool(scope.loop)
+            steps[scope.thread] += scope.count * bool(scope.loop)
         for scope in every:
-            weight = scope.times.ns / max(1, total_ns[scope.thread])
+            whole_ns = max(1, total_ns[scope.thread])
             is_saving = scope.series and scope.series.sort.stage == Stage.CHECKPOINT
-            if scope.index == MAIN_LOOP or (weight >= _LEAST_WEIGHT and not is_saving):
-                yield scope, weight, (scope if scope.loop else every[0]).count
+            if scope.index != MAIN_LOOP and (
+                is_saving or scope.times.ns < _LEAST_WEIGHT * whole_ns
+            ):
+                continue
+            # What is wrong with one model of a sweep is likely to be wrong with the others.
+            if scope.loop:
+                yield scope, in_steps_ns[scope.thread] / whole_ns, scope.count
+            else:
+                yield scope, scope.times.ns / whole_ns, max(1, steps[scope.thread])

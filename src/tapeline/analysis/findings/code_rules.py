@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tapeline.analysis.findings.codes import FindingCode
+from tapeline.analysis.findings.data_rules import FILE_CALLS
 from tapeline.analysis.findings.evidence import Evidence, Location, Ranked, location_of, worst
 from tapeline.analysis.time.costs import TimeCost
 from tapeline.analysis.time.lines import enclosing
@@ -103,7 +104,7 @@ def _library_of(row: TimeCost, drivers: set[str | None]) -> str | None:
     inner = row.place.library_line
     packages = {line.package for line in row.place.through if line.package} - {STANDARD_LIBRARY}
     is_native = row.cause == SampleReason.LIBRARY or (row.cause == SampleReason.LOCK and packages)
-    if row.library and row.library not in (TORCH, "libc") and is_native:
+    if row.library and row.library not in (TORCH, "libc", *FILE_CALLS) and is_native:
         return row.library
     if not inner or not inner.package or inner.package == TORCH or row.in_torch:
         return None

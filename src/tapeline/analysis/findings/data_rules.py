@@ -23,6 +23,7 @@ from tapeline.schema.layout import SampleReason
 from tapeline.units import duration, plural
 
 _LEAST_SAMPLED_NS = 50_000_000  # below this, sampled time is too uncertain to blame a line
+FILE_CALLS = ("posix", "io")  # the standard library's ways to the kernel
 _READ_LESS = "Read it into memory once, read larger pieces in order, or use a faster disk."
 
 
@@ -53,6 +54,10 @@ def disk_questions(scope: Scope) -> list[Reduction[Sums, Counter[Place]]]:
 
 def disk_wait(evidence: Evidence) -> Iterator[Ranked]:
     waits = evidence.run.result(_DiskWaits(evidence.scope), evidence.scope.process)
+    waits = waits.copy()
+    for row in evidence.left:
+        if row.cause == SampleReason.LIBRARY and row.library in FILE_CALLS and not row.in_torch:
+            waits[row.place] += row.ns
     spent = waits.total() / evidence.scope.count
     if waits.total() >= _LEAST_SAMPLED_NS and evidence.matters(
         cost := evidence.exposed(spent), 0.2
@@ -61,8 +66,8 @@ def disk_wait(evidence: Evidence) -> Iterator[Ranked]:
         lines = {where.line for where, ns in waits.items() if ns > waits.total() / 10}
         rows = [row for row in evidence.left if row.place.line in lines and row.is_sample]
         cost = max(cost, evidence.exposed(evidence.each(rows)))
-        message = f"This line takes {duration(max(cost, spent))} {evidence.each_step}, and "
-        message += f"waits for the disk for {duration(spent)} of that. "
+        message = f"This line reads, writes or waits for files for {duration(max(cost, spent))} "
+        message += f"{evidence.each_step}. "
         message += "Keep what it reads in memory, write less often, or use a faster disk."
         yield evidence.host_finding(
             FindingCode.DISK_WAIT, worst(waits.items()), rows, cost, message

@@ -106,6 +106,7 @@ class Evidence:
         self.run, self.events, self.scope, self._all_batches = run, run.events, scope, batches
         self.skeleton = run.skeleton(scope.process)
         self.each_step = f"per {unit_noun(scope.series.kind)}" if scope.series else "in all"
+        self.each_step += " between the models' steps" * bool(scope.stage)
 
     @cached_property
     def costs(self) -> Costs:
@@ -132,7 +133,7 @@ class Evidence:
 
     @cached_property
     def cores(self) -> CoreUse | None:
-        return core_use(self.run, self.scope)
+        return None if self.scope.stage else core_use(self.run, self.scope)
 
     @property
     def is_starved(self) -> bool:
@@ -155,7 +156,7 @@ class Evidence:
 
     def matters(self, ns: float, least_share: float) -> bool:
         """Whether saving this much of each step is worth a finding."""
-        share = ns / self.busy_ns * (1 if self.scope.index <= MAIN_LOOP else self.weight)
+        share = ns / self.busy_ns * (1 if self.scope.index == MAIN_LOOP else self.weight)
         least_share *= 1.5 if self.is_distorted else 1.25 if self.is_starved else 1
         return share >= least_share and ns * self.scope.count >= _LEAST_NS
 

@@ -24,6 +24,7 @@ from tapeline.schema.layout import Role
 from tapeline.units import plural, size
 
 _NODE_NS = 2000  # to make one and to free it
+_FRESH_BYTE_NS = 0.4  # the kernel clears each page that a process touches for the first time
 _LEAST_BYTES = 1 << 20
 _WORKING_SET = 3  # of the largest tensors, which are alive at once with no graph too
 
@@ -103,7 +104,12 @@ def _finding(
         f"pass uses that{kept}. Call it under torch.no_grad() or torch.inference_mode()."
     )
     steps = max(1, len(units.series[MAIN_LOOP].units) if units.series else 1)
-    cost_ns, cost_bytes = (None, saved_bytes) if in_memory else (saved_ns // steps, None)
+    if peak and peak.device == "cpu":
+        saved_ns += round(saved_bytes * _FRESH_BYTE_NS)
+    cost_ns, cost_bytes = (
+        min(saved_ns, whole_ns or saved_ns) // steps,
+        saved_bytes * in_memory or None,
+    )
     return max(of_peak * in_memory, of_time), Finding(
         FindingCode.NEEDLESS_GRAD, line.file, line.line, cost_ns, cost_bytes, message
     )

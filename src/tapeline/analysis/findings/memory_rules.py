@@ -44,9 +44,14 @@ class _PeakWithout(Reduction[int, int]):
         for heap in heaps_in(window):
             if heap.device == self.device:
                 line, lines = _locations(window.glossary, heap.blocks.site)
-                is_left_out = (heap.blocks.role == Role.TEMPORARY) & (
-                    line == lines.add(self.location)
-                )
+                # Outside the steps, nothing is called a temporary.
+                blocks, loop = heap.blocks, window.skeleton.main_loop
+                is_brief = blocks.role == Role.TEMPORARY
+                if loop:
+                    is_brief |= (loop.steps.index_of(blocks.made_ns) == NONE) & (
+                        blocks.freed_ns != NONE
+                    )
+                is_left_out = is_brief & (line == lines.add(self.location))
                 return heap.peak_without(is_left_out)
         return 0
 

@@ -136,7 +136,7 @@ class Costs:
     def within(self, scope: Scope) -> Self:
         """From those of the scope's process, the average step's. Its time is elapsed time."""
         if not scope.series:
-            return self
+            return self.during([scope.stage], scope.thread) if scope.stage else self
         rows = (row for row in self.time if row.loop == scope.index and row.elapsed_ns)
         time = [row._replace(ns=row.elapsed_ns, loop=MAIN_LOOP) for row in rows]
         others = [row for row in self.others if row.loop == scope.index]

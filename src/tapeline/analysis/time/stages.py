@@ -17,6 +17,7 @@ _IN_ORDER = (
     *(Stage.STARTUP, Stage.TRAIN, Stage.INFERENCE, Stage.GENERATION),
     *(Stage.EVALUATION, Stage.CHECKPOINT, Stage.OTHER),
 )
+_WITHIN = {Stage.STARTUP: Stage.FIRST_CALL, Stage.OTHER: Stage.BETWEEN}
 _LINES = 3
 _SLIVER = 0.1  # of the time in which the program does anything but start
 _LEAST_REST_NS = 250_000_000
@@ -48,8 +49,8 @@ def time_by_stage(run: Run, main: Skeleton) -> list[StageTime]:
     found = []
     for stage in _IN_ORDER:
         is_startup = stage == Stage.STARTUP
-        members = (stage, Stage.FIRST_CALL) if is_startup else (stage,)
-        if ns := sum(main.stages.times(one).both(whole).ns for one in members):
+        members = (stage, _WITHIN.get(stage, stage))
+        if ns := sum(main.stages.times(one).both(whole).ns for one in set(members)):
             during = costs.during(members, main.lead)
             lines = time_by_line(during, run.events.sources, bool(in_library(during)))
             startup = startup_of(run, main, whole) if is_startup else None
@@ -65,7 +66,8 @@ def steps_are_a_sliver(skeleton: Skeleton) -> bool:
     starting = skeleton.visits(skeleton.main_thread)[Purpose.IMPORTS].likely
     starting = starting.union(skeleton.compilations().intervals)
     in_steps = Intervals.all_of(Intervals.merged(*loop.steps) for loop in skeleton.loops)
-    rest_ns = skeleton.stages.times(Stage.OTHER).both(whole).without(starting).ns
+    rest = skeleton.stages.times(Stage.OTHER).union(skeleton.stages.times(Stage.BETWEEN))
+    rest_ns = rest.both(whole).without(starting).ns
     set_up = skeleton.stages.times(Stage.STARTUP).both(whole).without(starting)
     rest_ns += skeleton.landmarks.times(Landmark.LONG_OPERATOR, skeleton.lead).both(set_up).ns
     return rest_ns > max(_LEAST_REST_NS, in_steps.both(whole).ns / _SLIVER)

@@ -34,8 +34,8 @@ function evidence(data, { code, file, line, model, module }) {
 
 export function findingOf(data, finding) {
   const { code, file, line, cost_ns, cost_bytes, message, rank } = finding;
-  const cost = cost_ns ? duration(cost_ns) : size(cost_bytes);
-  const isPerStep = data.summary.per_step && cost && (cost_ns || code === "memory_growth");
+  const cost = size(cost_bytes) || duration(cost_ns || null);
+  const isPerStep = data.summary.per_step && cost && (!cost_bytes || code === "memory_growth");
   const source = sourceLine(data, file, line);
   return el(
     "article.finding",
