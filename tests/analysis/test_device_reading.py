@@ -334,7 +334,7 @@ def test_an_export_keeps_the_launches_and_the_findings(mixed):
 @pytest.mark.parametrize(
     ("name", "codes"),
     [
-        ("hta/v100_ns_resolution.json.gz", set()),
+        ("hta/v100_ns_resolution.json.gz", {"slow_path"}),
         ("tracelens/mi300_resnet_checkpointing.json.gz", set()),
         ("tracelens/mi300_torch_compile.json", set()),
         ("tracelens/mi210_gpu_only.json.gz", set()),

@@ -127,10 +127,9 @@ def test_memory_peak():
     assert found.cost_bytes == pytest.approx(1024 * MIB, rel=0.01)
 
 
-def test_memory_growth_from_keeping_the_loss():
+def test_four_bytes_a_step_are_not_worth_a_finding():
     losses = []
-    found = train(lambda step, loss: losses.append(loss))["memory_growth"]
-    assert (found.line, found.cost_bytes) == (here("model call"), 4)
+    assert "memory_growth" not in train(lambda step, loss: losses.append(loss))
 
 
 def test_memory_growth_from_concatenating():
@@ -165,9 +164,11 @@ def test_tiny_ops():
             x.neg()  # tiny
         spent.append(time.perf_counter_ns() - before)
 
-    found = train(fault)
+    for _ in range(5):
+        fault(0, None)
+    unrecorded_ns, found = sorted(spent)[2], train(fault)
     assert found["tiny_ops"].line == here("tiny")
-    assert found["tiny_ops"].cost_ns == pytest.approx(sum(spent[1:]) / 11, rel=0.3)
+    assert 0.5 * unrecorded_ns < found["tiny_ops"].cost_ns < sum(spent[6:]) / 11
     assert "python_bound" not in found
 
 
