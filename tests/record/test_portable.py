@@ -95,6 +95,23 @@ def test_source_is_checked_quietly_in_a_program_that_has_not_imported_warnings(p
     assert any(b"os.utime" in file.read_bytes() for file in Path("run.tape").iterdir())
 
 
+def test_a_spawned_process_records_for_as_long_as_its_parent(environment, script):
+    program = script("""
+        import multiprocessing, time, tapeline
+        def wait_for_the_end():
+            while tapeline.is_recording():
+                time.sleep(0.01)
+        if __name__ == "__main__":
+            with tapeline.profile("run.tape"):
+                pool = multiprocessing.get_context("spawn").Pool(1)
+                assert pool.apply(tapeline.is_recording)
+            pool.apply_async(wait_for_the_end).get(60)
+            pool.terminate()
+    """)
+    assert execute(environment / "bin/python", program).stderr == ""
+    assert column(tapeline.load("run.tape"), "select complete from processes") == [True, True]
+
+
 def test_batches_and_items_are_recorded(portable, script):
     program = script("""
         import torch, tapeline

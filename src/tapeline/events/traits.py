@@ -6,7 +6,14 @@ from enum import IntFlag, auto
 
 from tapeline.events import kernels
 from tapeline.events.kinds import Kind
-from tapeline.schema.layout import BACKWARD_SPAN, FETCH_SPAN, FORWARD_SPAN, RECEIVE_SPAN
+from tapeline.schema.layout import (
+    BACKWARD_SPAN,
+    FETCH_SPAN,
+    FORWARD_SPAN,
+    RECEIVE_SPAN,
+    WORKERS_END_SPAN,
+    WORKERS_START_SPAN,
+)
 
 _EVALUATE_NODE = "autograd::engine::evaluate_function"
 _LOADER_NEXT = "enumerate(DataLoader)"
@@ -24,6 +31,7 @@ class Trait(IntFlag):
     # The parts of a step.
     PROFILER_STEP = auto()
     LOADER_NEXT = auto()  # the loop's wait for a batch
+    LOADER_TURNOVER = auto()  # and for an epoch's workers to start or to end
     BATCH_FETCH = auto()
     BATCH_RECEIVE = auto()
     FORWARD_PASS = auto()  # a whole pass, where operators were not recorded
@@ -100,6 +108,7 @@ _OF_ANY_KIND = {
 }
 _OF_ONE_KIND = {
     Kind.OTHER: {
+        Trait.LOADER_TURNOVER: rf"({WORKERS_START_SPAN}|{WORKERS_END_SPAN})\Z",
         Trait.BATCH_FETCH: rf"{FETCH_SPAN}\Z",
         Trait.BATCH_RECEIVE: rf"{RECEIVE_SPAN}\Z",
         Trait.FORWARD_PASS: rf"{FORWARD_SPAN}\Z",

@@ -52,8 +52,7 @@ def claim(path: "str | os.PathLike[str]", existing: Existing, remedy: str) -> It
             os.makedirs(path, mode=0o700, exist_ok=True)
             own = f"{host_in_file_names()}-{os.getpid()}-"
             if existing is Existing.REPLACE and any(n.startswith(own) for n in os.listdir(tape)):
-                # The workers of this process's last recording take a moment to stop theirs.
-                _wait_until(lambda: not _is_in_use(tape))
+                wait_for_workers(tape)
             with _locked(tape):
                 _clear(path, existing, remedy)
                 held.callback(release, tape)
@@ -62,6 +61,12 @@ def claim(path: "str | os.PathLike[str]", existing: Existing, remedy: str) -> It
         except OSError as error:
             raise unwritable(path, error) from None
         yield tape
+
+
+def wait_for_workers(tape: str) -> None:
+    """Those that outlive this process's recording take a moment to stop theirs."""
+    with contextlib.suppress(OSError):
+        _wait_until(lambda: not _is_in_use(tape))
 
 
 def release(tape: str) -> None:

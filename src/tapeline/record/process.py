@@ -57,7 +57,7 @@ def _main_thread_id() -> int | None:
 def launched_as() -> dict[str, object]:
     """The rank that a launcher gave, which init_process_group may later correct."""
     # A DataLoader's workers, and other children, inherit the variables but are no ranks.
-    if os.getpid() != _first_pid or "--multiprocessing-fork" in sys.orig_argv:
+    if os.getpid() != _first_pid or _is_from_multiprocessing():
         return {}
     for variable, size_variable in RANK_VARIABLES.items():
         rank, size = _number_in(variable), _number_in(size_variable)
@@ -65,6 +65,11 @@ def launched_as() -> dict[str, object]:
         if rank is not None and (variable == "RANK" or size != 1):
             return {"rank": rank, "rank_from": variable, "world_size": size}
     return {}
+
+
+def _is_from_multiprocessing() -> bool:
+    is_server = invocation().command.startswith("from multiprocessing.forkserver ")
+    return is_server or "--multiprocessing-fork" in sys.orig_argv
 
 
 def _number_in(variable: str) -> int | None:

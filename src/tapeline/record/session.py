@@ -15,10 +15,11 @@ from tapeline.record.errands import Errands
 from tapeline.record.hooks import Hook
 from tapeline.record.hooks.groups import group_notes
 from tapeline.record.hooks.loader_settings import LoaderSettings
-from tapeline.record.hooks.loader_spans import batch_links
+from tapeline.record.hooks.loader_spans import LoaderSpans
 from tapeline.record.hooks.python import PythonHooks
 from tapeline.record.hooks.thread_counts import ThreadCounts
 from tapeline.record.hooks.torch import TorchHooks
+from tapeline.record.invitations import Invitation, spawn_invitations
 from tapeline.record.step_counter import StepCounter
 from tapeline.record.switch import Switch
 from tapeline.schema.health import HealthCode
@@ -29,11 +30,17 @@ class Session:
     """One recording in this process: its file, its switch and its hooks."""
 
     def __init__(
-        self, tape: str, config: Config, owner: object = None, has_claim: bool = False
+        self,
+        tape: str,
+        config: Config,
+        owner: object = None,
+        has_claim: bool = False,
+        leader: str = "",
     ) -> None:
         """`owner` is the program's handle on it; None when the environment asked for it.
 
-        `has_claim` says that no launcher has claimed the tape, but this process.
+        `has_claim` says that no launcher has claimed the tape, but this process. `leader` is the
+        file of another process, with whose recording this one ends.
         """
         self.has_claim = has_claim
         self.tape = tape
@@ -46,11 +53,12 @@ class Session:
         self._torch = TorchHooks(config, self.errands)
         self._lasting: list[Hook] = []  # these stay through a pause
         self._loaders = LoaderSettings(config.stacks)
+        self._batches = LoaderSpans(self._invitation)
         self._threads = ThreadCounts(config.stacks)
         self._switch = Switch(tape, config, self.errands)
         self.steps = StepCounter(self._on_count, step_range(config))
         self.file = ""  # this process's, within the tape
-        self._leader = ""
+        self.leader = leader
         self._false_starts = 0  # that the file need not be told of
 
     def open(self) -> None:
@@ -62,6 +70,8 @@ class Session:
         _native.watch([os.fsencode(path) for path in self._switch.paths], _on_switch)
         self._switch.look()
         self._open_file()
+        if self.leader:
+            notes.describe_process(invited=True)
         # The file must be there to tell of an early death, and to take the place of a claim.
         if (error := _native.flush()) and self.has_claim:
             raise folder.unwritable(self.tape, OSError(error, _reason_for(error)))
@@ -69,7 +79,8 @@ class Session:
             exits.exit_hooks(self.errands),
             group_notes(),
             self._loaders,
-            batch_links(),
+            self._batches,
+            spawn_invitations(self._invitation),
             self._threads,
             self.steps,
         ]
@@ -80,8 +91,7 @@ class Session:
     def open_in_child(self) -> None:
         if not engine_of(self.config).writes_tape:
             return
-        # When the program stops its recording, workers that live on stop theirs.
-        self._leader = self._leader or (self.file if self.owner else "")
+        self.leader = self._leader_of_children()
         self.python.remove()
         self.steps.start_over()
         self.has_claim = False
@@ -91,6 +101,7 @@ class Session:
         _native.hold_watching(False)
         notes.describe_process(forked=True)
         self._loaders.continue_in_child()
+        self._batches.continue_in_child()
         self._threads.continue_in_child()
         self._torch.continue_in_child(self.file)
         if self.is_hooked and _native.is_recording():
@@ -143,6 +154,13 @@ class Session:
             if not is_on:
                 _native.pause()
 
+    def _leader_of_children(self) -> str:
+        """When the program stops its recording, workers that live on stop theirs."""
+        return self.leader or (self.file if self.owner else "")
+
+    def _invitation(self) -> Invitation:
+        return Invitation(self.tape, self.config.to_dict(), self._leader_of_children())
+
     def _void_what_is_recorded(self) -> None:
         self._false_starts = self._switch.false_starts
         self._set_hooks(False)
@@ -155,7 +173,7 @@ class Session:
         self._false_starts = self._switch.false_starts
         is_paused = not self._switch.is_on()
         self.file = process.open_file(
-            self.tape, self.config, self._leader, self._is_remote, is_paused
+            self.tape, self.config, self.leader, self._is_remote, is_paused
         )
 
     def _set_hooks(self, wanted: bool) -> None:
@@ -225,6 +243,28 @@ def begin(session: Session) -> None:
             _resume_interrupted()
             raise
         _current = session
+
+
+def join(session: Session, name: str | None) -> bool:
+    """Leave any earlier recording for another process's, and return whether that was needed.
+
+    `name` is multiprocessing's for this process, if it has yet to begin its work.
+    """
+    global _interrupted
+    with _lock:
+        if _current:
+            is_own = _current.owner and not _current.leader
+            if is_own or (_current.tape, _current.leader) == (session.tape, session.leader):
+                return False
+            _interrupted = None
+            _finish(at_exit=False)
+        begin(session)
+    if name is None:
+        _in_multiprocessing_child(session)
+    else:
+        _describe_child(name)
+        sys.modules["multiprocessing.util"].register_after_fork(session, _in_multiprocessing_child)
+    return True
 
 
 def end() -> object:
@@ -342,9 +382,12 @@ def _after_fork_in_child() -> None:
 
 def _in_multiprocessing_child(_: Any) -> None:
     """These children leave by os._exit, which skips atexit but comes after their finalizers."""
-    name = sys.modules["multiprocessing"].current_process().name
-    notes.describe_process(name=name, pool="PoolWorker" in name)
+    _describe_child(sys.modules["multiprocessing"].current_process().name)
     sys.modules["multiprocessing.util"].Finalize(None, _at_exit, exitpriority=-sys.maxsize)
+
+
+def _describe_child(name: str) -> None:
+    notes.describe_process(name=name, pool="PoolWorker" in name)
 
 
 atexit.register(_at_exit)

@@ -15,6 +15,7 @@ class HealthCode(StrEnum):
     CLOCK_JUMPED = auto()
     OWN_RECORDING = auto()
     NOT_RECORDED = auto()
+    WORKERS_NOT_RECORDED = auto()
     SUBINTERPRETER = auto()
 
     # The disk

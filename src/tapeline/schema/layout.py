@@ -26,6 +26,9 @@ FORWARDED_SPAN = "tapeline label "
 # Names of tapeline's own spans around a DataLoader's batches.
 FETCH_SPAN = "DataLoader fetch"
 RECEIVE_SPAN = "DataLoader receive"
+# And around the start and the end of an epoch's workers.
+WORKERS_START_SPAN = "DataLoader start"
+WORKERS_END_SPAN = "DataLoader shutdown"
 # Around each call of a model, and each backward pass, where operators are not recorded.
 FORWARD_SPAN = "forward pass"
 BACKWARD_SPAN = "backward pass"

@@ -96,9 +96,8 @@ class TorchHooks:
             except (RecordingError, OSError) as error:
                 remedy = f" {_BY_KINETO}" * self._engine.is_a_preference
                 self._why_no_operators = f"{_MISSING} {error}{remedy}"
-                notes.report(
-                    HealthCode.NO_OPERATORS, self._why_no_operators, aloud=not notes.fact("forked")
-                )
+                is_first = not (notes.fact("forked") or notes.fact("invited"))
+                notes.report(HealthCode.NO_OPERATORS, self._why_no_operators, aloud=is_first)
         if self._engine.writes_tape:
             names_layers = bool(_native.KNOWS_FRAMES and self._config.stacks)
             if names_layers:
@@ -113,4 +112,7 @@ class TorchHooks:
     def _start_engine(self, torch: ModuleType) -> Attachment:
         if self._engine.uses_shim:
             return NativeEngine(torch, self._config, self._gpu)
+        if notes.fact("invited"):
+            # It could not be stopped with the recording: only its own thread may do that.
+            raise RecordingError("torch's profiler runs only in the process that began recording.")
         return KinetoEngine(torch, self._config, self._patches, self._file, self._errands)

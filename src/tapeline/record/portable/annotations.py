@@ -167,7 +167,9 @@ def count_steps(name: str, finished: float, /) -> None:
 def is_recording() -> bool:
     """Whether this process is being recorded."""
     tape = state.tape
-    return tape is not None and not state.is_paused and not tape.writer.error and _keeps_up(tape)
+    return (
+        tape is not None and not state.is_paused and not tape.writer.has_ended and _keeps_up(tape)
+    )
 
 
 def _keeps_up(tape: PortableTape) -> bool:

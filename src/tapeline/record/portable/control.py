@@ -36,7 +36,7 @@ def start(
         room = Room(os.fsdecode(path), os.fsdecode(ledger), limit == Limit.UNLIMITED)
         return ChunkFile(path, room, begun, is_copied=is_remote)
 
-    tape = PortableTape(path, open_file, is_remote)
+    tape = PortableTape(path, open_file, is_remote, leader)
     if not is_remote and (error := tape.writer.error):
         raise OSError(error, os.strerror(error))
     state.tape, state.has_stacks, state.is_paused = tape, stacks, False
@@ -78,7 +78,7 @@ def resume() -> bool:
             state.tape.note(NoteKind.RESUME, (now(),))
         state.is_paused = False
     # Also during a stall: the hooks must be there when it ends, which nothing here announces.
-    return bool(state.tape and not state.tape.writer.error)
+    return bool(state.tape and not state.tape.writer.has_ended)
 
 
 def note(kind: int, number: int, first: str, second: str, /) -> None:

@@ -28,14 +28,16 @@ _stream = functools.lru_cache(1024)(Stream)
 class PortableTape:
     """What goes into one process's file."""
 
-    def __init__(self, path: bytes, open_file: Callable[[], ChunkFile], is_remote: bool) -> None:
+    def __init__(
+        self, path: bytes, open_file: Callable[[], ChunkFile], is_remote: bool, leader: bytes
+    ) -> None:
         self._path = path
         self.is_stalled = False
         self.files: dict[str, int] = {}  # those that events point at, and their origins
         self._ids = itertools.count(1)
         self._defined: dict[object, int] = {}
         self._labels: dict[object, int] = {}
-        self.writer = Writer(open_file, is_remote, on_seam=self._labels.clear)
+        self.writer = Writer(open_file, is_remote, leader, on_seam=self._labels.clear)
         self.sources = Sources(self.note, self.writer)
 
     def append(self, kind: ChunkKind, lane: int, record: bytes, is_lasting: bool = False) -> None:

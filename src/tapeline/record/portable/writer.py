@@ -13,6 +13,7 @@ from time import monotonic, sleep  # as they are now: gevent replaces them
 
 from tapeline.record.portable.chunks import ChunkFile, Stream, bytes_in_stretch, now
 from tapeline.record.portable.keeper import Keeper
+from tapeline.schema.file_header import HEADER_BYTES, Header
 from tapeline.schema.layout import ChunkKind, FileState
 
 # As in docs/limits.md.
@@ -29,6 +30,12 @@ _ANSWERING_NS = 100_000_000
 Task = Callable[[ChunkFile], object]
 
 
+def _has_stopped(path: bytes) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        return Header.unpack(file.read(HEADER_BYTES)).state == FileState.STOPPED
+    return False
+
+
 class _Request:
     def __init__(self, task: Task) -> None:
         self.task, self.is_pending = task, threading.Lock()
@@ -39,11 +46,19 @@ class Writer:
     """Never raises: a failure ends the file, and shows in `error`."""
 
     def __init__(
-        self, open_file: Callable[[], ChunkFile], is_remote: bool, on_seam: Callable[[], None]
+        self,
+        open_file: Callable[[], ChunkFile],
+        is_remote: bool,
+        leader: bytes,
+        on_seam: Callable[[], None],
     ) -> None:
-        """The file may begin a stretch at a seam, so `on_seam` must have labels defined anew."""
+        """The file may begin a stretch at a seam, so `on_seam` must have labels defined anew.
+
+        It ends when the recording into the file `leader` stops, if one is given.
+        """
         self.error = 0
         self._open_file, self._is_remote, self._on_seam = open_file, is_remote, on_seam
+        self._leader = leader
         self._file: ChunkFile | None = None
         self._queue: collections.deque[tuple[Stream, bytes] | _Request] = collections.deque()
         self._waiting_bytes = self._bytes_since_seam = 0
@@ -53,6 +68,10 @@ class Writer:
         self._next_sync = 0.0
         self._keeper = Keeper(self._do_round)
         self._get_written()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._has_ended
 
     @property
     def is_behind(self) -> bool:
@@ -89,7 +108,7 @@ class Writer:
         # In polls, since the clock runs on while the process is stopped.
         silent_polls = latest = 0
         while silent_polls * _POLL_SECONDS < _PATIENCE_SECONDS:
-            if not self._keeper.is_running or self._keeper.is_current:
+            if not (self._is_remote and self._keeper.is_running) or self._keeper.is_current:
                 self._write_all()
                 return self.error
             if request.is_pending.acquire(timeout=_POLL_SECONDS) or self._has_ended:
@@ -137,7 +156,9 @@ class Writer:
     def _get_written(self) -> None:
         if not self._is_remote:
             self._write_all()
-        elif not (self._keeper.is_wanted or self._is_held or self._has_ended):
+            if not self._leader:
+                return
+        if not (self._keeper.is_wanted or self._is_held or self._has_ended):
             self._keeper.start()
         elif len(self._queue) % _RECORDS_BETWEEN_TURNS == 0 and self._keeper_lacks_turns():
             sleep(0)
@@ -148,8 +169,15 @@ class Writer:
         return is_answering and self._waiting_bytes > _MOST_WAITING_BYTES // 64
 
     def _do_round(self) -> None:
+        if self._leader and _has_stopped(self._leader):
+            self.tell(lambda _: self._end(FileState.STOPPED))
         # Other hosts see only what the server has, and a full disk shows no sooner.
-        if self._file and self._file.has_news and monotonic() >= self._next_sync:
+        if (
+            self._is_remote
+            and self._file
+            and self._file.has_news
+            and monotonic() >= self._next_sync
+        ):
             self._next_sync = monotonic() + _SYNC_SECONDS
             self.tell(ChunkFile.sync)
         self._write_all()
