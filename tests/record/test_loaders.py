@@ -207,6 +207,7 @@ def test_workers_that_are_not_forked_under_profile(script, torch, method):
             assert os.environ == before
             list(numbers())
             list(early)
+        del early  # at the exit, its worker would be killed
         later = multiprocessing.Process()
         later.start()
         later.join()
