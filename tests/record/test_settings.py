@@ -73,6 +73,7 @@ def test_a_count_that_is_set_on_another_thread_is_not_the_main_threads(torch):
     def elsewhere():
         torch.set_num_threads(4)
 
+    work(torch, 1)
     with tapeline.profile("run.tape"), concurrent.futures.ThreadPoolExecutor(1) as pool:
         pool.submit(elsewhere).result()
         work(torch, 10)
@@ -87,6 +88,27 @@ def test_a_count_that_is_set_behind_the_wrapper_has_no_line(torch):
         work(torch, 10)
     assert main_process().torch_threads == ThreadCount(2)
     assert (torch.set_num_threads, set_count.__module__) == (set_count, "torch")
+
+
+def test_the_main_thread_still_follows_a_count_that_is_set_before_it_works(script, torch):
+    program = script("""
+        import threading, torch, tapeline
+        tapeline.step()
+        other = threading.Thread(target=torch.set_num_threads, args=[5])
+        other.start()
+        other.join()
+        torch.ones(100_000).sum()
+        assert torch.get_num_threads() == 5
+    """)
+    record(program)
+    assert main_process().torch_threads == ThreadCount(5)
+
+
+def test_a_count_that_is_set_after_the_work_is_not_taken_for_it(torch):
+    with tapeline.profile("run.tape"):
+        work(torch, 10)
+        torch.set_num_threads(5)
+    assert main_process().torch_threads == ThreadCount(1)
 
 
 def test_a_thread_that_records_still_follows_a_later_count(torch):

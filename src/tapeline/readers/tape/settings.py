@@ -66,7 +66,7 @@ def thread_count_of(
         shift_ns = float(clock.offset_ns - file.start.monotonic_ns)
         since = np.array([one.since_ns + shift_ns for one in facts])
         for is_main, start_ns, self_ns in _operators(events, file, definitions, clock):
-            # The main thread's count was fixed when it imported torch, and only it can change that.
+            # Once the main thread has worked, only it can change its count.
             rows = np.flatnonzero([one.on_main or not is_main for one in facts])
             spent = np.bincount(since[rows].searchsorted(start_ns, "right"), self_ns)
             for row, ns in zip(rows, spent[1:], strict=False):
