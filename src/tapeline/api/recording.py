@@ -16,7 +16,7 @@ _REMEDY = "Choose another path, or pass force=True to replace it, append=True to
 
 
 class Recording:
-    """A recording of this process and of those that it forks. Made by `profile` and `start`."""
+    """A recording of this process and of its children. Made by `profile` and `start`."""
 
     def __init__(
         self, path: "str | os.PathLike[str] | None", config: Config, force: bool, append: bool
@@ -44,6 +44,8 @@ class Recording:
         if session.is_open(self):
             session.finish_errands()
             return load(self.path)
+        if not (self._trace or self._append):  # another job may go on for long
+            folder.wait_for_workers(self.path)
         self._trace = self._trace or load(self.path)
         return self._trace
 

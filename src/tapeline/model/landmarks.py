@@ -177,7 +177,7 @@ def _spans(excerpt: Excerpt) -> list[Marks]:
         & structure.is_operator
         & (structure.evident_phase == Phase.NONE)
         & ~structure.by_site("makes_parameter", spans.stack),
-        Landmark.FETCH: structure.opened_phase == Phase.DATA,
+        Landmark.FETCH: structure.with_trait(Trait.LOADER_NEXT | Trait.BATCH_FETCH),
         Landmark.COMPILATION: structure.of_kind(Kind.COMPILE) & ~structure.is_compiling,
         Landmark.UNIT: structure.with_trait(Trait.UNIT),
         Landmark.TURN: structure.with_trait(Trait.TURN),

@@ -28,7 +28,7 @@ def _phase_opened_by(label: Label) -> Phase:
     traits = label.traits
     if label.is_autograd_node or traits & (Trait.NODE_WRAPPER | Trait.BACKWARD_PASS):
         return Phase.BACKWARD
-    if traits & (Trait.LOADER_NEXT | Trait.BATCH_FETCH):
+    if traits & (Trait.LOADER_NEXT | Trait.LOADER_TURNOVER | Trait.BATCH_FETCH):
         return Phase.DATA
     return Phase.OPTIMIZER if traits & (Trait.OPTIMIZER_STEP | Trait.ZERO_GRAD) else Phase.NONE
 
