@@ -323,7 +323,7 @@ def test_a_librarys_lines_are_folded_until_asked_for(script):
     inner = line_of(library, "inner")
     assert places(trace, "aten::exp", "line, library_line") == [(2, inner)]
     assert "modeling.py" not in str(trace.top("line", library=False))
-    assert f"modeling.py:{inner}" in str(trace.top("line", library=True))
+    assert f"modeling.py:{inner}" in str(trace.top("line", library=True, limit=0))
     assert "return x.exp()" in cli("lines", "run.tape", "modeling.py").stdout
 
 
@@ -352,6 +352,7 @@ def test_rankings_agree_with_each_other_and_with_the_spans():
     with tapeline.profile(sample=False) as recording:
         Net()(X).sum().backward()
     trace = recording.trace
+    trace._events.processes[0].event_costs_ns = {}  # so that nothing is taken out
     whole = value(trace, "select sum(dur_ns) from spans where parent_id is null")
     for by in ("op", "shape", "line", "function"):
         assert sum(row["self_ns"] for row in trace.top(by).data) == whole
