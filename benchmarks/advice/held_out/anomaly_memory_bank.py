@@ -1,6 +1,6 @@
 """Scores parts for defects by the distance of their features to a bank of good ones.
 
-Fault: broadcasting makes every difference of every pair, a temporary of 256 MB.
+Fault: broadcasting makes every difference of every pair, a temporary of 160 MB.
 Fix: `torch.cdist`.
 """
 
@@ -17,8 +17,8 @@ torch.manual_seed(0)
 encoder = nn.Sequential(nn.Linear(96, 256), nn.ReLU(), nn.Linear(256, 128)).eval()
 scores = []
 with torch.inference_mode():
-    bank = encoder(torch.randn(4096, 96))
-    for patches in torch.randn(12, 128, 96):
+    bank = encoder(torch.randn(2560, 96))
+    for patches in torch.randn(15, 128, 96):
         features = encoder(patches)
         if FIXED:
             distances = torch.cdist(features, bank)

@@ -30,7 +30,7 @@ class Ranker(nn.Module):
 
 # This backend needs no C++ compiler.
 ranker = torch.compile(Ranker().eval(), backend="aot_eager", dynamic=FIXED)  # cause: recompile
-lists = [torch.randn(1000 + 50 * (n // 4), 128) for n in range(32)]
+lists = [torch.randn(1000 + 50 * (n // 6), 128) for n in range(30)]
 best = []
 with torch.no_grad():
     for results in lists:

@@ -18,7 +18,7 @@ torch.set_num_threads(1)
 torch.manual_seed(0)
 
 random.seed(0)
-SIZE = 128
+SIZE = 96
 
 
 def draw_mask(holes):

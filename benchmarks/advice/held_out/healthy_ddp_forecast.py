@@ -21,7 +21,7 @@ def train(rank, folder):
     model = nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     torch.manual_seed(1 + rank)
-    for windows in torch.randn(20, 8192, 120):
+    for windows in torch.randn(16, 6144, 120):
         loss = F.mse_loss(model(windows[:, :96]), windows[:, 96:])
         optimizer.zero_grad()
         loss.backward()

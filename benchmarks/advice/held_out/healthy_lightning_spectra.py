@@ -42,7 +42,7 @@ class Classifier(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters(), fused=True)
 
 
-spectra = torch.utils.data.TensorDataset(torch.randn(1280, 1, 512), torch.randint(10, (1280,)))
+spectra = torch.utils.data.TensorDataset(torch.randn(640, 1, 512), torch.randint(10, (640,)))
 with tempfile.TemporaryDirectory() as folder:
     trainer = lightning.Trainer(
         default_root_dir=folder,
@@ -53,4 +53,4 @@ with tempfile.TemporaryDirectory() as folder:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(Classifier(), torch.utils.data.DataLoader(spectra, batch_size=64, shuffle=True))
+    trainer.fit(Classifier(), torch.utils.data.DataLoader(spectra, batch_size=40, shuffle=True))

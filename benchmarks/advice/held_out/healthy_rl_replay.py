@@ -20,7 +20,7 @@ states, actions, rewards = (
     torch.randint(6, (20000, 1)),
     torch.rand(20000, 1),
 )
-for step in range(1, 41):
+for step in range(1, 31):
     picks = torch.randint(len(actions), (1024,))
     with torch.no_grad():
         after = states[picks + 1]

@@ -41,4 +41,4 @@ def objective(trial):
 
 
 study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed=0))
-study.optimize(objective, n_trials=12)
+study.optimize(objective, n_trials=15)

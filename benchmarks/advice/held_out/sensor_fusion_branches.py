@@ -32,21 +32,20 @@ class Fusion(nn.Module):
     def __init__(self):
         super().__init__()
         strides = {name: count // 128 if FIXED else 1 for name, count in SAMPLES.items()}
-        self.branches = nn.ModuleDict(
-            {name: Branch(step) for name, step in strides.items()}
-        )  # cause: hot_module
+        branches = {name: Branch(step) for name, step in strides.items()}  # cause: hot_module
+        self.branches = nn.ModuleDict(branches)
         self.head = nn.Linear(48 * len(SAMPLES), 6)
 
     def forward(self, signals):
-        parts = [
-            branch(signals[name]) for name, branch in self.branches.items()
-        ]  # cause: hot_module
+        parts = []
+        for name, branch in self.branches.items():
+            parts.append(branch(signals[name]))  # cause: hot_module
         return self.head(torch.cat(parts, 1))
 
 
 model = Fusion()
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-for labels in torch.randint(6, (20, 16)):
+for labels in torch.randint(6, (16, 16)):
     signals = {name: torch.randn(16, 1, count) for name, count in SAMPLES.items()}
     loss = F.cross_entropy(model(signals), labels)
     optimizer.zero_grad()

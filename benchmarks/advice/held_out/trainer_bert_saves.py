@@ -40,7 +40,7 @@ with tempfile.TemporaryDirectory() as folder:
         folder,
         per_device_train_batch_size=8,
         save_strategy="epoch" if FIXED else "steps",
-        save_steps=1,
+        save_steps=1,  # cause: checkpoint
         save_total_limit=2,
         num_train_epochs=1,
         use_cpu=True,

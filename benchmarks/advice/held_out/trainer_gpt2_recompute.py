@@ -36,7 +36,7 @@ with tempfile.TemporaryDirectory() as folder:
     arguments = TrainingArguments(
         folder,
         per_device_train_batch_size=4,
-        gradient_checkpointing=not FIXED,
+        gradient_checkpointing=not FIXED,  # cause: recomputation
         save_strategy="no",
         num_train_epochs=1,
         use_cpu=True,

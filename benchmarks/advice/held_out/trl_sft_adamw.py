@@ -37,7 +37,7 @@ with tempfile.TemporaryDirectory() as folder:
     arguments = SFTConfig(
         folder,
         per_device_train_batch_size=1,
-        optim="adamw_torch_fused" if FIXED else "adamw_torch",
+        optim="adamw_torch_fused" if FIXED else "adamw_torch",  # cause: slow_optimizer
         max_grad_norm=0.0,
         gradient_checkpointing=False,
         bf16=False,

@@ -1,6 +1,6 @@
 """Trains a convolutional autoencoder.
 
-Fault: the count of threads was written for a server with 64 cores.
+Fault: the count of threads was written for a workstation with eight cores.
 Fix: take it from the cores that the process may use.
 """
 
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 FIXED = "fixed" in sys.argv[1:]
-torch.set_num_threads(len(os.sched_getaffinity(0)) if FIXED else 64)  # cause: oversubscribed
+torch.set_num_threads(len(os.sched_getaffinity(0)) if FIXED else 8)  # cause: oversubscribed
 torch.manual_seed(0)
 model = nn.Sequential(
     nn.Conv2d(1, 16, 4, 2, 1),
@@ -25,7 +25,7 @@ model = nn.Sequential(
     nn.ConvTranspose2d(16, 1, 4, 2, 1),
 )
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-for pictures in torch.rand(40, 32, 1, 32, 32):
+for pictures in torch.rand(20, 32, 1, 32, 32):
     loss = F.mse_loss(model(pictures), pictures)  # cause: oversubscribed
     optimizer.zero_grad()
     loss.backward()  # cause: oversubscribed
