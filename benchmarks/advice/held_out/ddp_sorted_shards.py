@@ -27,8 +27,8 @@ def train(rank, folder):
     )
     model = nn.parallel.DistributedDataParallel(net)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    lengths = [100] * 24 + [1200] * 24
-    mine = lengths[rank::2] if FIXED else lengths[24 * rank : 24 * (rank + 1)]
+    lengths = [40] * 40 + [600] * 40
+    mine = lengths[rank::2] if FIXED else lengths[40 * rank : 40 * (rank + 1)]
     batches = [(torch.randn(8 * n, 40), torch.randint(12, (8 * n,))) for n in mine]
     for frames, tags in batches:
         loss = F.cross_entropy(model(frames), tags)  # cause: straggler

@@ -1,7 +1,7 @@
 """Trains a deep MLP as a pipeline of two stages, with torch.distributed.pipelining.
 
-Fault: the cut leaves one block in the first stage and seven in the second.
-Fix: four in each.
+Fault: the cut leaves one block in the first stage and eleven in the second.
+Fix: six in each.
 """
 
 import os
@@ -23,13 +23,13 @@ def train(rank, folder):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    blocks = [nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU()) for _ in range(8)]
-    cut = 4 if FIXED else 1
+    blocks = [nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU()) for _ in range(12)]
+    cut = 6 if FIXED else 1
     part = nn.Sequential(*(blocks[cut:] if rank else blocks[:cut]))
     stage = PipelineStage(part, rank, 2, torch.device("cpu"))
-    schedule = Schedule1F1B(stage, n_microbatches=8, loss_fn=F.mse_loss)
+    schedule = Schedule1F1B(stage, n_microbatches=12, loss_fn=F.mse_loss)
     optimizer = torch.optim.AdamW(part.parameters(), fused=True)
-    for batch in torch.randn(16, 2048, 256):
+    for batch in torch.randn(15, 1920, 256):
         optimizer.zero_grad()
         if rank == 0:
             schedule.step(batch)  # cause: straggler
