@@ -29,10 +29,18 @@ def test_a_step_has_the_items_of_all_its_micro_batches():
     assert found["counted"] == "from the batches of Net"
 
 
-def test_a_cell_that_is_called_for_each_token_has_its_batch_once():
+def test_calls_that_share_a_backward_pass_add_up():
     program = Program()
     for _ in range(6):
-        links = [program.call(7, 1) for _ in range(5)]
+        program.backward(9, 20, *[program.call(7, 1, items=1) for _ in range(20)])
+        program.optimize(10, 1)
+    assert headline(program.trace())["items"] == 20
+
+
+def test_a_cell_that_is_called_for_each_token_does_not_give_the_batch():
+    program = Program()
+    for _ in range(6):
+        links = [program.call(7, 1) for _ in range(4)] + [program.call(8, 1, "Head")]
         program.backward(9, 5, *links)
         program.optimize(10, 1)
     assert headline(program.trace())["items"] == 32
@@ -92,7 +100,7 @@ def test_slower_rollouts_fail_the_gate_although_the_step_is_the_same():
         program = Program()
         for _ in range(12):
             with program.inside(5, "rollout"):
-                program.call(6, ms, gradients=False)
+                program.call(6, ms, gradients=False, items=4)
             program.train()
         return program.trace()
 

@@ -1,10 +1,14 @@
 """The headline step is the one that a person means, and other work stands apart."""
 
+import time
+
 import pytest
 from loop_support import Program, kinds, stages
 from support import MS, column, record, rows, value
 
 import tapeline
+from tapeline.events import Label
+from tapeline.record.engines import native
 
 
 def training(between, steps=21, every=5):
@@ -107,12 +111,62 @@ def test_a_rollout_is_no_slow_step():
         for _ in range(8):
             program.train()
     trace = program.trace()
-    assert kinds(trace)[1] == ("generation", "Net", 3, 197)
+    assert kinds(trace)[1] == ("generation", "Net", 3, 200)
     assert kinds(trace)[0][3] == pytest.approx(40, abs=0.3)
     assert "slow_step" not in column(trace, "select code from findings")
     assert rows(trace, "select dur_ns, generation_ns, other_ns from steps where step = 8") == [
-        (240 * MS, 197 * MS, 200 * MS)
+        (240 * MS, 200 * MS, 200 * MS)
     ]
+
+
+def test_nor_is_acting_between_any_two_updates():
+    program = Program()
+    for _ in range(12):
+        for _ in range(10):
+            program.call(5, 1, gradients=False, items=1)
+            program.python(6, 3)
+        program.train()
+    assert kinds(program.trace()) == [("train", "Net", 11, 40), ("generation", "Net", 12, 40)]
+
+
+def test_small_batches_that_a_loader_gives_are_no_rollout():
+    program = Program()
+    for _ in range(3):
+        for _ in range(5):
+            program.fetch(19, 1)
+            program.call(20, 3, gradients=False, items=4, mode="eval")
+        for _ in range(8):
+            program.train()
+    assert [kind for kind, *_ in kinds(program.trace())] == ["train", "evaluation"]
+
+
+def test_an_evaluation_after_each_step_may_have_the_batch_size_of_training():
+    program = Program()
+    for _ in range(12):
+        program.train()
+        program.call(20, 6, gradients=False, mode="eval")
+    assert kinds(program.trace()) == [("train", "Net", 11, 40), ("evaluation", "Net", 12, 6)]
+
+
+def test_a_batch_that_is_generated_for_each_step_is_part_of_it():
+    def between(program):
+        with program.inside(5, "generate_targets"):
+            program.call(30, 6, "Teacher", gradients=False)
+
+    assert kinds(training(between, every=1)) == [("train", "Net", 20, 46)]
+
+
+def test_an_evaluation_that_compiles_is_warm_up():
+    compiles = iter([300, 0, 0, 0])
+
+    def between(program):
+        evaluate(program)
+        if ms := next(compiles):
+            with program.span(20, Label("compile", "compile")):
+                program.python(20, ms)
+        evaluate(program)
+
+    assert kinds(training(between))[1] == ("evaluation", "Net", 3, 120)
 
 
 def test_advice_on_a_rollout_is_spread_over_the_steps():
@@ -255,6 +309,34 @@ def test_a_recorded_update_by_hand(torch, script):
     assert column(trace, "select distinct phase from spans where name = 'aten::sub_'") == [
         "optimizer"
     ]
+
+
+def test_a_loop_with_no_module_whose_update_makes_new_tensors(torch):
+    weight = torch.ones(4, requires_grad=True)
+    with tapeline.profile() as recording:
+        for _ in range(5):
+            (gradient,) = torch.autograd.grad((weight * weight).sum(), weight)
+            weight = (weight - 0.1 * gradient).detach().requires_grad_()
+    assert column(recording.trace, "select step from steps") == [0, 1, 2, 3, 4]
+
+
+def test_the_first_declared_step_leaves_out_the_start_of_the_recorder(torch, monkeypatch):
+    adopt = native._adopt_tensors
+    monkeypatch.setattr(native, "_adopt_tensors", lambda *a: (time.sleep(0.2), adopt(*a)))
+    with tapeline.profile() as recording:
+        torch.ones(2)
+        tapeline.step()
+    assert value(recording.trace, "select start_ns from steps") > 200 * MS
+
+
+def test_what_comes_before_the_first_call_in_a_declared_step_is_set_up():
+    program = Program()
+    program.python(1, 500)
+    for _ in range(5):
+        program.train()
+        program.step()
+    parts = program.trace().summary().data["stages"][0]["startup"]["parts"]
+    assert {one["kind"]: one["total_ns"] / MS for one in parts} == {"setup": 500, "first_call": 40}
 
 
 def test_ranges_that_cross_lose_no_step(torch):

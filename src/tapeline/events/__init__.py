@@ -179,6 +179,7 @@ class Process:
     groups: dict[str, Sequence[int]] | None = None  # the members of each, by name
     clock_offset_ns: int = 0  # how far ahead its clock was, before it was aligned
     config: dict[str, Any] | None = None
+    ready_after_ns: int = 0  # how long the recorder took to start
     # What recording added for each operator, allocation, span, call and line, where it is known.
     event_costs_ns: dict[str, int] = field(default_factory=dict)
     # The threads whose operators were recorded, if not all. On others, a sample may be in one.

@@ -70,13 +70,15 @@ class AsideFinder:
         wider = [self._with_fetches(bursts, fences)]
         if fork.any():
             beneath = self._glossary.purposes.beneath(set(fork.tolist()) - {0})
-            wider += [
-                _beneath_forks(bursts, forks, *visits_of(samples(), self._loop.thread, beneath))
-            ]
+            (visits,) = visits_of(samples(), self._loop.thread, beneath)
+            wider += [_beneath_forks(bursts, forks, visits, _pauses(bursts, calls.take(rows)))]
         bursts = _widened(bursts, wider, fences)
         checkpoints = self._checkpoints(saving, fences, calls)
         found = Asides.joined([_less(bursts, checkpoints, calls.start_ns), checkpoints])
         found = found.take(np.argsort(found.start_ns, kind="stable"))
+        compiles = self._landmarks.marks(Landmark.COMPILATION).intervals
+        has_compiled = compiles.within(Intervals(found.start_ns, found.end_ns)) > 0
+        found = found.read_only(has_compiled=has_compiled)
         return Sorted(_with_items(found, calls), is_regular | fills_step, stage_of_step)
 
     def _is_occasional(self, rows: Column) -> bool:
@@ -125,17 +127,43 @@ class AsideFinder:
             was_switched = these.in_eval_mode[0] and int(these.module[0]) in switched
             is_dry_run = these.start_ns[-1] < trained.start_ns[0] and not was_switched
             if named := named_stage(self._events, self._glossary, int(these.site[0]), shared):
-                stage[rows] = named
+                makes_batch = named == Stage.GENERATION and self._is_one_batch(rows, trained)
+                stage[rows] = Stage.OTHER if makes_batch else named
             elif is_dry_run and len(rows) < _LEAST_CALLS:
                 continue
             elif self._is_occasional(rows) or (
                 was_switched and not self._shares_batch(these, trained)
             ):
-                stage[rows] = _unnamed_stage(these, trained) if is_known else Stage.INFERENCE
+                known = Stage.GENERATION if self._acts(these, trained) else Stage.EVALUATION
+                stage[rows] = known if is_known else Stage.INFERENCE
+            elif is_known and self._acts(these, trained) and self._is_repeated(rows, trained):
+                stage[rows] = Stage.GENERATION
         return stage
+
+    def _is_one_batch(self, rows: Column, trained: ModelCalls) -> bool:
+        """As a GAN's generator makes for each step."""
+        is_alike = np.median(self._calls.items[rows]) == np.median(trained.items) > 0
+        is_once = len(rows) == len(np.unique(self._step[rows]))
+        return bool(is_alike and is_once and not self._is_occasional(rows))
+
+    def _is_repeated(self, rows: Column, trained: ModelCalls) -> bool:
+        """Several times a step, of a module that learns, with batches whose size is known."""
+        calls = self._calls
+        is_learner = calls.module[rows[0]] in trained.module and calls.items[rows].all()
+        return bool(is_learner and len(rows) >= 2 * len(np.unique(self._step[rows])))
+
+    def _acts(self, these: ModelCalls, trained: ModelCalls) -> bool:
+        """Rollouts make what is learnt from, so they come first; and they act on a few states."""
+        comes_first = these.start_ns[0] < trained.start_ns[0] < these.start_ns[-1]
+        items, trained_items = np.median(these.items), np.median(trained.items)
+        is_like = items < trained_items if items else these.start_ns[-1] < trained.start_ns[-1]
+        fetched = np.count_nonzero(np.diff(self._fetches.start.searchsorted(these.start_ns)))
+        return bool(comes_first and is_like and 2 * fetched < len(these))
 
     def _shares_batch(self, these: ModelCalls, trained: ModelCalls) -> bool:
         """As calls do that make the targets for the training call that follows."""
+        if (these.start_ns[[0, -1]] > trained.start_ns[[0, -1]]).all():
+            return False
         if np.median(these.items) == np.median(trained.items) > 0 and not len(self._fetches.start):
             return True
         following = trained.start_ns.take(
@@ -231,15 +259,18 @@ def named_stage(
     return Stage.OTHER
 
 
-def _unnamed_stage(these: ModelCalls, trained: ModelCalls) -> Stage:
-    """Rollouts make what is learnt from, so they come first; and they act on a few states."""
-    comes_first = these.start_ns[0] < trained.start_ns[0] < these.start_ns[-1]
-    items, trained_items = np.median(these.items), np.median(trained.items)
-    is_like = items < trained_items if items else these.start_ns[-1] < trained.start_ns[-1]
-    return Stage.GENERATION if comes_first and is_like else Stage.EVALUATION
+def _pauses(bursts: Asides, calls: ModelCalls) -> Column:
+    """For a rollout, the usual time between two calls: the environment answers the last one too."""
+    burst = Intervals(bursts.start_ns, bursts.end_ns).index_of(calls.start_ns)
+    is_rollout = bursts.stage == Stage.GENERATION
+    is_pair = (np.diff(burst) == 0) & at(is_rollout, burst[1:])
+    pauses = (calls.start_ns[1:] - calls.end_ns[:-1])[is_pair]
+    return np.where(is_rollout, int(np.median(pauses)) if len(pauses) else 0, 0)
 
 
-def _beneath_forks(bursts: Asides, forks: tuple[Column, Column], visits: Visits) -> Intervals:
+def _beneath_forks(
+    bursts: Asides, forks: tuple[Column, Column], visits: Visits, pause_ns: Column
+) -> Intervals:
     """From when and until when the thread was seen beneath the line that led to each."""
     before = visits.first_ns.searchsorted(bursts.start_ns, "right") - 1
     begins = at(visits.end_ns, before, -EVER) >= bursts.start_ns
@@ -248,9 +279,11 @@ def _beneath_forks(bursts: Asides, forks: tuple[Column, Column], visits: Visits)
     after[after == len(visits)] = NONE
     goes_on = at(visits.start_ns, after, EVER) <= bursts.end_ns
     goes_on &= at(visits.key, after) == forks[1]
+    end_ns = at(visits.last_ns, np.where(goes_on, after, NONE), -EVER)
+    never_left = goes_on & (at(visits.start_ns, after, EVER) < bursts.end_ns - pause_ns)
     return Intervals(
         at(visits.first_ns, np.where(begins, before, NONE), EVER),
-        at(visits.last_ns, np.where(goes_on, after, NONE), -EVER),
+        np.where(never_left, end_ns, np.maximum(end_ns, bursts.end_ns + pause_ns)),
     )
 
 

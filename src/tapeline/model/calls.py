@@ -39,7 +39,6 @@ class ModelCalls(Columns):
     has_graph: Flags  # gradients were not turned off
     nodes: Int32s  # about how many it added to autograd's graph
     is_trained: Flags  # a backward pass went through it, or that cannot be ruled out
-    opens_pass: Flags  # of those that one backward pass went through, the first with items
 
 
 def model_calls(
@@ -124,7 +123,6 @@ def _follow_links(
         )
         passed = _coverage(first, end, len(rows)) - _coverage(*skipped, len(rows))
         calls.is_trained[rows[(passed <= 0) & (calls.nodes[rows] > 0)]] = False
-    calls.opens_pass &= calls.is_trained
 
 
 def _coverage(first: Column, end: Column, count: int) -> Column:
@@ -141,8 +139,4 @@ def _go_by_time(calls: ModelCalls, passes: Intervals) -> None:
 
 def _mark(calls: ModelCalls, rows: Column, first: Column, end: Column) -> None:
     """Each backward pass went through `rows[first:end]`."""
-    first, end = first[first < end], end[first < end]
     calls.is_trained[rows[_coverage(first, end, len(rows)) > 0]] = True
-    with_items = np.append(np.flatnonzero(calls.items[rows]), EVER)
-    opener = with_items[with_items.searchsorted(first)]
-    calls.opens_pass[rows[opener[opener < end]]] = True

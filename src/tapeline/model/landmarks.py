@@ -31,6 +31,7 @@ from tapeline.model.structure import Phase, Structure
 _SAMPLE_SLACK_NS = 1_000_000
 _LONGEST_SAMPLE_GAP_NS = 20_000_000
 _LEAST_SKIP = 4
+_MOST_SKIP = 2**20  # a longer one leads to another thread's nodes
 _LONG_NS = 5_000_000
 
 
@@ -235,7 +236,7 @@ def _skips(excerpt: Excerpt) -> Marks:
     """Each one's `label` is how many links it lies below the node before."""
     spans, rows = excerpt.structure.spans, np.flatnonzero(excerpt.structure.is_numbered_node)
     drop = -np.diff(spans.link[rows].astype(np.int64))
-    is_skip = (drop > _LEAST_SKIP) & (drop < 2**31) & (np.diff(spans.thread[rows]) == 0)
+    is_skip = (drop > _LEAST_SKIP) & (drop < _MOST_SKIP) & (np.diff(spans.thread[rows]) == 0)
     before, rows, drop = (
         one[is_skip & excerpt.is_own[rows[1:]]] for one in (rows[:-1], rows[1:], drop)
     )

@@ -21,7 +21,7 @@ from tapeline.model.purposes import Purpose
 from tapeline.model.sampled import Visits, visits_of
 from tapeline.model.sorting import StepSorter
 from tapeline.model.stages import stages_of
-from tapeline.model.steps import LoopFinder
+from tapeline.model.steps import DECLARED, LoopFinder
 from tapeline.model.structure import Structure
 from tapeline.model.units import Asides, Loop, Steps, Stretches, Units
 from tapeline.model.updates import updates_by_hand
@@ -126,13 +126,17 @@ class Skeleton:
             if first.numbers[0] or process.has_dropped_start:
                 return None
             start, end = (int(times[0]) for times in first.steps)
-            work = (
-                self.landmarks.times(what, first.thread).between(start, end).start
-                for what in (Landmark.FETCH, Landmark.FORWARD_PASS)
+            work = np.concatenate(
+                [
+                    self.landmarks.times(what, first.thread).between(start, end).start
+                    for what in (Landmark.FETCH, Landmark.FORWARD_PASS)
+                ]
             )
+            if first.found_by == DECLARED and len(work):  # such a step 0 begins with the process
+                return int(work.min())
             imports = self.visits(self.main_thread)[Purpose.IMPORTS].last_ns
             last_import = imports[imports < end].max(initial=start)
-            return int(np.concatenate(list(work)).min(initial=max(start, last_import)))
+            return int(work.min(initial=max(start, last_import)))
         first_ns = self.landmarks.extents(Crowd.OPERATOR).first_ns.min(initial=EVER)
         visits = self.visits(self.main_thread)[Purpose.IMPORTS]
         ends = visits.end_ns[visits.start_ns < first_ns]

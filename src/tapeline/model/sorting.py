@@ -111,14 +111,17 @@ class StepSorter:
 
 
 def _has_items(calls: ModelCalls, step: Column) -> Column:
-    """The calls whose batches are the step's: one module's, and one for each backward pass."""
-    is_chosen = calls.opens_pass if calls.opens_pass.any() else calls.items > 0
+    """The calls whose batches are the step's: one module's, and those that it learns by."""
+    is_chosen = calls.items > 0
+    is_chosen &= calls.is_trained | ~calls.is_trained[is_chosen].any()
     if not is_chosen.any():
         return is_chosen
     modules, steps = calls.module[is_chosen], step[is_chosen]
     in_steps = np.bincount(modules[groups_of(modules, steps)[0]])
-    # Of those that most steps call, the first is nearest to the input.
-    module = modules[np.argmax(2 * in_steps[modules] > in_steps.max())]
+    usual = modules[in_steps[modules] >= 0.9 * in_steps.max()]
+    # One that a step calls more often is a cell or a critic. The first is nearest to the input.
+    per_step = np.round(np.bincount(modules)[usual] / in_steps[usual])
+    module = usual[per_step.argmin()]
     return np.logical_and(is_chosen, calls.module == module)
 
 

@@ -60,6 +60,7 @@ class LoopFinder:
             ("backward passes", self._by_counted_passes),
             ("hand-written updates", self._by_updates),
             (BY_MODEL_CALLS, self._by_model_calls),
+            ("backward passes", self._by_passes),
         ):
             if not self._process.is_worker and (found := find()):
                 return list(filter(None, (self._loop(one, found_by) for one in found)))
@@ -114,7 +115,8 @@ class LoopFinder:
         first = self._points(Kind.MARK).take(slice(1))
         names = [self._events.labels[label].name for label in first.label]
         is_ready = names == [PROFILE_START_MARK] and first.time_ns[0] < found.time_ns[0]
-        start_ns = first.time_ns[0] if is_ready else self._process.start_ns
+        ready_ns = self._process.start_ns + self._process.ready_after_ns
+        start_ns = first.time_ns[0] if is_ready else min(ready_ns, int(found.time_ns[0]))
         return [_Found(boundaries.from_the_start(found, start_ns, self._process), bool(counted))]
 
     def _by_profiler_steps(self) -> list[_Found]:
@@ -157,11 +159,24 @@ class LoopFinder:
         return [_Found(boundaries.from_the_start(ends, start_ns, self._process))]
 
     def _by_updates(self) -> list[_Found]:
-        if not len(updates := updates_by_hand(self._landmarks)):
+        return self._one_for_each(updates_by_hand(self._landmarks))
+
+    def _by_passes(self) -> list[_Found]:
+        """For a loop with no module whose update makes new tensors."""
+        passes = self._landmarks.marks(Landmark.BACKWARD_PASS)
+        if len(passes) < _LEAST_ROUNDS or len(self._calls):
             return []
-        numbers = np.arange(len(updates)) + 1
-        ends = Boundaries.of(thread=updates.thread, time_ns=updates.end_ns, number=numbers)
-        start_ns = self._first_start(int(updates.thread[0]), int(updates.start_ns[0]))
+        # A device's passes run on autograd's thread, which begins after the loop's.
+        operators = self._landmarks.extents(Crowd.OPERATOR)
+        thread = operators.thread[operators.first_ns.argmin()]
+        return self._one_for_each(passes.read_only(thread=np.full_like(passes.thread, thread)))
+
+    def _one_for_each(self, marks: Marks) -> list[_Found]:
+        if not len(marks):
+            return []
+        numbers = np.arange(len(marks)) + 1
+        ends = Boundaries.of(thread=marks.thread, time_ns=marks.end_ns, number=numbers)
+        start_ns = self._first_start(int(marks.thread[0]), int(marks.start_ns[0]))
         ends = boundaries.from_the_start(ends, start_ns, self._process)
         return [_Found(ends, not self._process.gaps)]
 
@@ -198,7 +213,11 @@ class LoopFinder:
 
     def _by_model_calls(self) -> list[_Found]:
         calls, process = self._landmarks.marks(Landmark.MODEL_CALL), self._process
-        if not len(calls):
+        # Another profiler's trace may show a part of a model and hide the rest, as in a graph.
+        is_glimpse = len(calls) == 1 and self._events.is_imported
+        if not len(calls) or (
+            is_glimpse and 2 * self._calls_ns() < process.end_ns - process.start_ns
+        ):
             return []
         found, end_ns = self._rounds_of_eras()
         # With the whole run at hand, the leading model is known from the first call on.
@@ -225,6 +244,9 @@ class LoopFinder:
             last = Boundaries.of(1, thread=found.thread[-1], time_ns=end_ns, number=NONE)
             found = Boundaries.joined([found, last])
         return [_Found(found, bool(counted) or not process.gaps)]
+
+    def _calls_ns(self) -> int:
+        return int((self._calls.end_ns - self._calls.start_ns).sum())
 
     def _rounds_of_eras(self) -> tuple[Boundaries, int]:
         """Where each round of calls starts, on any thread, and when the last one's work ends.

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapeline.events import NONE, Column, Columns, Int32s, Int64s, Uint8s, nesting
+from tapeline.events import NONE, Column, Columns, Flags, Int32s, Int64s, Uint8s, nesting
 from tapeline.events.nesting import Intervals, at
 from tapeline.events.sums import add_up, groups_of
 
@@ -83,6 +83,7 @@ class Asides(Columns):
     stage: Uint8s
     module: Int32s  # the first that it called
     items: Int64s
+    has_compiled: Flags
 
 
 @dataclass(eq=False)
@@ -246,8 +247,11 @@ class Units:
         for rows in nesting.rows_by(groups_of(asides.thread, asides.stage, module)[1]).values():
             first, *others = np.unique(asides.module[rows]).tolist()
             sort = Sort(Stage(asides.stage[rows[0]]), 0 if others else first, first)
-            counted = rows[selected.index_of(asides.start_ns[rows]) != NONE] + self.step_count
-            yield Series(int(asides.thread[rows[0]]), sort, None, counted, 0)
+            thread = int(asides.thread[rows[0]])
+            rows = rows[selected.index_of(asides.start_ns[rows]) != NONE]
+            is_warm_up = asides.has_compiled[rows] & ~asides.has_compiled[rows].all()
+            counted = rows[~is_warm_up] + self.step_count
+            yield Series(thread, sort, None, counted, int(is_warm_up.sum()))
 
     def __len__(self) -> int:
         return len(self.number)

@@ -5,6 +5,7 @@ import errno
 import os
 import sys
 import threading
+import time
 from typing import Any
 
 from tapeline import _native, system
@@ -70,6 +71,7 @@ class Session:
         _native.watch([os.fsencode(path) for path in self._switch.paths], _on_switch)
         self._switch.look()
         self._open_file()
+        opened_ns = time.monotonic_ns()
         if self.leader:
             notes.describe_process(invited=True)
         # The file must be there to tell of an early death, and to take the place of a claim.
@@ -87,6 +89,7 @@ class Session:
         for hook in self._lasting:
             hook.install()
         self._set_hooks(_native.is_recording())
+        notes.describe_process(ready_after_ns=time.monotonic_ns() - opened_ns)
 
     def open_in_child(self) -> None:
         if not engine_of(self.config).writes_tape:

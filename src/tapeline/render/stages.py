@@ -108,7 +108,7 @@ def _startup(found: Startup, whole_ns: int, main: int) -> Iterator[RenderableTyp
     if (
         ns := sum(p.total_ns for p in found.parts if p.process != main)
     ) >= _NOTABLE_PART * whole_ns:
-        yield Paragraph(f"Of that, {duration(ns)} passes in what starts process {main}.")
+        yield Paragraph(f"Of that, {duration(ns)} passes before the main process starts.")
     processes = {part.process for part in found.beside}
     each: Counter[str] = Counter()
     for part in found.beside:

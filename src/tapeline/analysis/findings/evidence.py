@@ -251,12 +251,20 @@ class Evidence:
     def workers(self) -> list[int]:
         """The processes whose batches were not ready when the loop asked for them."""
         made, awaited = self._batches
-        late_ns = (made.end_ns - awaited.start_ns).clip(0)
+        # Until its first fetch a worker is starting, which no line of the dataset makes slower.
+        since_ns, first = awaited.start_ns.copy(), np.unique(made.thread, return_index=True)[1]
+        is_first = made.start_ns[first] <= self._first_fetches(made.thread[first])
+        since_ns[first[is_first]] = np.maximum(since_ns, made.start_ns)[first[is_first]]
+        late_ns = (made.end_ns - since_ns).clip(0)
         by_step = np.bincount(self.scope.extents.index_of(awaited.start_ns), late_ns)
         is_usual = np.count_nonzero(by_step) >= self.scope.count / 8
         if not is_usual or late_ns.sum() < self.scope.step_ns / 10 * self.scope.count:
             return []
         return sorted(set(self.run.glossary.process_of_thread[made.thread[late_ns > 0]].tolist()))
+
+    def _first_fetches(self, threads: Column) -> Column:
+        made = self._all_batches[0]
+        return np.array([made.start_ns[made.thread == one].min() for one in threads], np.int64)
 
     @property
     def busy_ns(self) -> int:

@@ -146,7 +146,11 @@ def hot_module(evidence: Evidence) -> Iterator[Ranked]:
         # Repeats of one block should cost alike. An input layer or a head need not.
         is_repeat = row.module[-1:].isdigit() or (row.model, row.module) in parents
         is_repeat |= classes.get((row.model, parent_path(row.module))) == "ModuleDict"
-        if len(family) < 3 or not is_repeat or f"{row.model}:{row.module}".startswith(tuple(named)):
+        # Of three bare layers in a row, two are the input layer and the head.
+        is_bare = (row.model, row.module) not in parents and row.module[-1:].isdigit()
+        is_bare &= classes.get((row.model, parent_path(row.module))) == "Sequential"
+        is_repeat &= len(family) >= 3 + is_bare
+        if not is_repeat or f"{row.model}:{row.module}".startswith(tuple(named)):
             continue
         peers = [peer for peer in family if peer is not row]
         usual = statistics.median(map(time_of, peers))

@@ -90,7 +90,12 @@ def math_attention(evidence: Evidence) -> Iterator[Ranked]:
     spent, in_products = (
         sums[name][is_in].sum() * had_core / scope.count for name in ("ns", "product_ns")
     )
-    if not evidence.matters(cost := spent - _FUSED_ATTENTION * in_products, 0.15):
+    places = evidence.by_place(sums["site"][is_in], sums["ns"][is_in])
+    rows = [row for row in evidence.left if row.place in places]
+    # Another finding may have a part of it, such as what is computed again.
+    there = evidence.each(row for row in evidence.costs.time if row.place in places) * had_core
+    unclaimed = min(1, evidence.each(rows) / there) if there else 1
+    if not evidence.matters(cost := (spent - _FUSED_ATTENTION * in_products) * unclaimed, 0.15):
         return
     remedy = (
         "Remove any sdpa_kernel() that asks for it, and give it inputs of four dimensions and a "
@@ -102,8 +107,7 @@ def math_attention(evidence: Evidence) -> Iterator[Ranked]:
         f"Attention takes {duration(spent)} {evidence.each_step} on its math fallback, which "
         f"stores every score. {remedy}"
     )
-    places = evidence.by_place(sums["site"][is_in], sums["ns"][is_in])
-    evidence.claim(row for row in evidence.left if row.place in places)
+    evidence.claim(rows)
     yield evidence.compute_finding(FindingCode.SLOW_PATH, worst(places.items()), cost, message)
 
 

@@ -69,7 +69,8 @@ def slow_step(evidence: Evidence) -> Iterator[Ranked]:
     count = int(np.count_nonzero(excess))
     number = evidence.skeleton.units.number[scope.series.units[slowest]]
     location, is_occasional, is_claimed = _cause(evidence, number, count)
-    if is_claimed or (part == "data" and evidence.workers):
+    # A wait for other ranks is their doing, and not this line's.
+    if is_claimed or part == "comm" or (part == "data" and evidence.workers):
         return
     advice = " Do that work less often, or beside the loop." * (is_occasional and part != "data")
     loaders = evidence.skeleton.process.loaders

@@ -16,6 +16,7 @@ _LEAST_SHARE, _LEAST_NS = 0.1, 500_000
 _MOST_PEERS = 31  # enough for a median
 _CAUSES = 3
 _OF_LAYERS = (None, "forward", "backward", "optimizer", "other")  # phases that grow with them
+_ASIDES = {"evaluation": "evaluates", "generation": "generates", "checkpoint": "saves checkpoints"}
 
 
 def straggler_of(standings: Sequence[Standing], per_step: bool) -> Straggler | None:
@@ -41,6 +42,9 @@ def straggler_of(standings: Sequence[Standing], per_step: bool) -> Straggler | N
     )
     if is_stage and phase in _OF_LAYERS:
         message += _advice_for_stage(late, peers, standings)
+    elif phase in _ASIDES:
+        message += f"They wait while it {_ASIDES[phase]}. "
+        message += "Share that among the ranks, or do it less often."
     elif first:
         where = "on this line" if first.file else f"in {first.name}"
         usual = duration(first.usual_ns) if first.usual_ns else "none"

@@ -121,6 +121,7 @@ class ProcessReader:
             cores=fact("cores", int),
             is_worker=bool(fact("worker", bool)),
             config=fact("config", dict),
+            ready_after_ns=max(0, fact("ready_after_ns", int) or 0),
             event_costs_ns={} if lacks_operators else costs,
             operator_tids=frozenset() if lacks_operators else None,
             loaders=loaders_of(self.definitions),
