@@ -30,9 +30,13 @@ int Stopwatch::time(RecorderTask task, void (*body)(void*), void* argument) {
   // A timing takes microseconds, so they grow rare. Uneven gaps keep out of step with a loop.
   thread_state.widest_gap = std::min(thread_state.widest_gap + 32, 8192);
   thread_state.hooks_until_timed = mix(now(), uint64_t{0}) % thread_state.widest_gap;
-  const Tick before = now();
+  // The least of a few, since the first may have to fetch this code.
+  clock_cost_ = kLongestHook + 1;
   start_ = now();
-  clock_cost_ = start_ - before;
+  for (int round = 0; round < 3; ++round) {
+    const Tick before = std::exchange(start_, now());
+    clock_cost_ = std::min(clock_cost_, start_ - before);
+  }
 }
 
 [[gnu::noinline]] void Stopwatch::stop(Tick ticks) {
