@@ -1,9 +1,11 @@
 """A finding names the cause, with a remedy that fits the run, and promises no time twice."""
 
+import itertools
+
 import pytest
 from device_support import Machine
 from loop_support import Program
-from support import MS, line_of, rows
+from support import MS, line_of, record, rows
 
 import tapeline
 from tapeline.events import Label, Loader, ThreadCount
@@ -310,3 +312,67 @@ def test_the_outlier_among_named_layers(torch):
     assert ("hot_module", "heads.word") in rows(
         recording.trace, "select code, module from findings"
     )
+
+
+@pytest.mark.alone
+def test_the_hidden_layer_of_a_plain_network_is_no_outlier(torch):
+    sizes = itertools.pairwise([8, 1024, 1024, 2])
+    model = torch.nn.Sequential(*(torch.nn.Linear(*pair) for pair in sizes))
+    with torch.no_grad(), tapeline.profile() as recording:
+        for _ in range(8):
+            model(torch.ones(256, 8))
+    assert [row["module"] for row in recording.trace.top("module").data[:2]] == ["", "1"]
+    assert ("hot_module",) not in rows(recording.trace, "select code from findings")
+
+
+@pytest.mark.alone
+def test_workers_that_start_again_are_not_blamed_for_their_line(torch, script):
+    program = script("""
+        import time, torch
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        class Items:
+            def __len__(self): return 6
+            def __getitem__(self, index): return time.sleep(0.01) or torch.ones(2)
+        starts = lambda _: time.sleep(1.5)
+        for _ in range(2):
+            for batch in torch.utils.data.DataLoader(
+                Items(), num_workers=1, worker_init_fn=starts, multiprocessing_context="fork"
+            ):
+                model(batch).sum().backward()
+                optimizer.step()
+    """)
+    assert "persistent_workers=True" in message(record(program))
+
+
+@pytest.mark.alone
+def test_ranks_that_wait_for_an_evaluation_are_told_so_once(torch, script):
+    program = script("""
+        import os, time, torch, torch.distributed as dist
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+        def evaluate(model):
+            for _ in range(5):
+                with torch.no_grad():
+                    model(torch.ones(4, 2))
+                time.sleep(0.05)
+
+        def work(rank):
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            model = torch.nn.Linear(2, 2)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for step in range(20):
+                if step % 5 == 3:
+                    rank or evaluate(model)
+                    dist.barrier()
+                model(torch.ones(4, 2)).sum().backward()
+                optimizer.step()
+                time.sleep(0.005)
+            dist.barrier()
+
+        torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+    """)
+    trace = record(program)
+    findings = rows(trace, "select code, message from findings where code != 'starved'")
+    assert [code for code, _ in findings] == ["straggler"]
+    assert "while it evaluates" in findings[0][1]
