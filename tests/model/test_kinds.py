@@ -311,15 +311,6 @@ def test_a_recorded_update_by_hand(torch, script):
     ]
 
 
-def test_a_loop_with_no_module_whose_update_makes_new_tensors(torch):
-    weight = torch.ones(4, requires_grad=True)
-    with tapeline.profile() as recording:
-        for _ in range(5):
-            (gradient,) = torch.autograd.grad((weight * weight).sum(), weight)
-            weight = (weight - 0.1 * gradient).detach().requires_grad_()
-    assert column(recording.trace, "select step from steps") == [0, 1, 2, 3, 4]
-
-
 def test_the_first_declared_step_leaves_out_the_start_of_the_recorder(torch, monkeypatch):
     adopt = native._adopt_tensors
     monkeypatch.setattr(native, "_adopt_tensors", lambda *a: (time.sleep(0.2), adopt(*a)))

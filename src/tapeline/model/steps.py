@@ -60,7 +60,6 @@ class LoopFinder:
             ("backward passes", self._by_counted_passes),
             ("hand-written updates", self._by_updates),
             (BY_MODEL_CALLS, self._by_model_calls),
-            ("backward passes", self._by_passes),
         ):
             if not self._process.is_worker and (found := find()):
                 return list(filter(None, (self._loop(one, found_by) for one in found)))
@@ -159,24 +158,11 @@ class LoopFinder:
         return [_Found(boundaries.from_the_start(ends, start_ns, self._process))]
 
     def _by_updates(self) -> list[_Found]:
-        return self._one_for_each(updates_by_hand(self._landmarks))
-
-    def _by_passes(self) -> list[_Found]:
-        """For a loop with no module whose update makes new tensors."""
-        passes = self._landmarks.marks(Landmark.BACKWARD_PASS)
-        if len(passes) < _LEAST_ROUNDS or len(self._calls):
+        if not len(updates := updates_by_hand(self._landmarks)):
             return []
-        # A device's passes run on autograd's thread, which begins after the loop's.
-        operators = self._landmarks.extents(Crowd.OPERATOR)
-        thread = operators.thread[operators.first_ns.argmin()]
-        return self._one_for_each(passes.read_only(thread=np.full_like(passes.thread, thread)))
-
-    def _one_for_each(self, marks: Marks) -> list[_Found]:
-        if not len(marks):
-            return []
-        numbers = np.arange(len(marks)) + 1
-        ends = Boundaries.of(thread=marks.thread, time_ns=marks.end_ns, number=numbers)
-        start_ns = self._first_start(int(marks.thread[0]), int(marks.start_ns[0]))
+        numbers = np.arange(len(updates)) + 1
+        ends = Boundaries.of(thread=updates.thread, time_ns=updates.end_ns, number=numbers)
+        start_ns = self._first_start(int(updates.thread[0]), int(updates.start_ns[0]))
         ends = boundaries.from_the_start(ends, start_ns, self._process)
         return [_Found(ends, not self._process.gaps)]
 
