@@ -20,22 +20,27 @@ class Chunk(NamedTuple):
     latest: int
     first_tick: int
     last_tick: int  # 0 where the chunk does not state its range of time
+    length: int  # in the file, with its header
 
 
 def chunks_in(file: BinaryIO, first_chunk: int) -> Iterator[Chunk | None]:
     """None stands for a damaged page."""
     size, offset = file.seek(0, os.SEEK_END), max(first_chunk, FILE_HEADER.size)
-    while offset < size:
-        file.seek(offset)
-        head = file.read(CHUNK_HEADER.size)
-        if len(head) < CHUNK_HEADER.size:
-            return
-        magic, kind, length, used, lane, _, latest, sequence = CHUNK_HEADER.unpack(head)
-        if magic != CHUNK_MAGIC or not CHUNK_HEADER.size + used <= length or length % PAGE:
-            # Chunks start on page boundaries, so the next good one can be found again.
-            yield None
-            offset += PAGE
-            continue
-        used = min(used, size - offset - len(head))
-        yield Chunk(sequence, offset, kind, lane, used, latest, *CHUNK_RANGE.unpack_from(head))
-        offset += length
+    while offset + CHUNK_HEADER.size <= size:
+        chunk = chunk_at(file, offset, size)
+        yield chunk
+        # Chunks start on page boundaries, so the next good one can be found again.
+        offset += chunk.length if chunk else PAGE
+
+
+def chunk_at(file: BinaryIO, offset: int, file_size: int = 2**63) -> Chunk | None:
+    file.seek(offset)
+    head = file.read(CHUNK_HEADER.size)
+    if len(head) < CHUNK_HEADER.size:
+        return None
+    magic, kind, length, used, lane, _, latest, sequence = CHUNK_HEADER.unpack(head)
+    if magic != CHUNK_MAGIC or not CHUNK_HEADER.size + used <= length or length % PAGE:
+        return None
+    used = min(used, file_size - offset - len(head))
+    first_tick, last_tick = CHUNK_RANGE.unpack_from(head)
+    return Chunk(sequence, offset, kind, lane, used, latest, first_tick, last_tick, length)

@@ -1,5 +1,6 @@
 """One process's file, as chunks, records and notes. `native/core/format.h` defines the format."""
 
+import contextlib
 import io
 import os
 import struct
@@ -117,6 +118,7 @@ class FileHeader:
         self.dropped_files, self.job_start_ns = header.dropped_files, header.job_start_ns
         self.clock_id = header.clock_id
         self._identity = head[24:72]
+        self.dtypes = _RECORDS_OF_FORMAT_1 if version < 2 else RECORDS
 
 
 class TapeFile(FileHeader):
@@ -130,7 +132,6 @@ class TapeFile(FileHeader):
         super().__init__(path)
         self._copies: dict[Chunk, bytes] = {}
         self._ranges: dict[tuple[int, int], Column] = {}
-        self._dtypes = _RECORDS_OF_FORMAT_1 if self.version < 2 else RECORDS
         self.lost_bytes = 0
         self.is_cut_short = False
         with self._open() as file:
@@ -157,7 +158,7 @@ class TapeFile(FileHeader):
     def count(self, kind: ChunkKind) -> int:
         """At most this many records: of a ring, some are from before its horizon."""
         chunks = (chunk for lane in self.lanes(kind) for chunk in self._chunks[kind, lane])
-        return sum(chunk.used for chunk in chunks) // self._dtypes[kind].itemsize
+        return sum(chunk.used for chunk in chunks) // self.dtypes[kind].itemsize
 
     def ranges(self, kind: ChunkKind, lane: int) -> Column:
         """A row for each of a lane's chunks: its first tick, its last, and its count of records.
@@ -170,7 +171,7 @@ class TapeFile(FileHeader):
                 first, last = chunk.first_tick, chunk.last_tick
                 if not last and len(records := self.records(kind, lane, [index])):
                     first, last = first_ticks(records).min(), last_ticks(records).max()
-                found.append((first, last, chunk.used // self._dtypes[kind].itemsize))
+                found.append((first, last, chunk.used // self.dtypes[kind].itemsize))
             self._ranges[kind, lane] = np.array(found, np.int64).reshape(-1, 3)
         return self._ranges[kind, lane]
 
@@ -232,9 +233,9 @@ class TapeFile(FileHeader):
         lane: int,
         chosen: Chosen = slice(None),
     ) -> Column:
-        size, chunks = self._dtypes[kind].itemsize, self._chunks.get((kind, lane), [])
+        size, chunks = self.dtypes[kind].itemsize, self._chunks.get((kind, lane), [])
         chunks = chunks[chosen] if isinstance(chosen, slice) else [chunks[one] for one in chosen]
-        records = np.zeros(sum(chunk.used // size for chunk in chunks), self._dtypes[kind])
+        records = np.zeros(sum(chunk.used // size for chunk in chunks), self.dtypes[kind])
         room = records.view(np.uint8).data
         for chunk in chunks:
             whole = chunk.used - chunk.used % size
@@ -246,15 +247,9 @@ class TapeFile(FileHeader):
     def _read_notes(self, file: BinaryIO, found: _Chunks) -> Iterator[Note]:
         for (kind, lane), chunks in found.items():
             for chunk in chunks if kind == ChunkKind.NOTES else ():
-                data, at = self._at_records(file, chunk).read(chunk.used), 0
-                while at < len(data):
-                    try:
-                        note, length = _parse_note(data, at, lane)
-                    except (struct.error, ValueError):
-                        self.lost_bytes += 0 if self.is_cut_short else len(data) - at
-                        break
-                    yield note
-                    at += length
+                notes, damaged = notes_in(self._at_records(file, chunk).read(chunk.used), lane)
+                self.lost_bytes += 0 if self.is_cut_short else damaged
+                yield from notes
 
 
 def joined_records(*parts: Column) -> Column:
@@ -273,6 +268,17 @@ def last_ticks(records: Column) -> Column:
     if "duration" in names:
         return np.add(records["start"], records["duration"])
     return records["tick"] if "tick" in names else np.full(len(records), np.iinfo(np.int64).max)
+
+
+def notes_in(data: bytes, lane: int) -> tuple[list[Note], int]:
+    """And how many bytes at the end are no whole note."""
+    notes, at = [], 0
+    with contextlib.suppress(struct.error, ValueError):
+        while at < len(data):
+            note, length = _parse_note(data, at, lane)
+            notes.append(note)
+            at += length
+    return notes, len(data) - at
 
 
 def _parse_note(data: bytes, start: int, lane: int) -> tuple[Note, int]:

@@ -7,19 +7,18 @@ import itertools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
-import numpy as np
 
-from tapeline.events import Column, Events, Frame, Label, Module
+from tapeline.events import Events, Frame, Label, Module
 from tapeline.events.kinds import Kind
 from tapeline.events.sources import WHY_MISSING
 from tapeline.events.traits import TURN, UNIT
 from tapeline.masking import mask_source
 from tapeline.readers.tape.file import Anchor, Note
 from tapeline.readers.tape.outline import Outline
+from tapeline.readers.tape.translation import Translation
 from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import LabelKind, NoteKind, Origin
 
@@ -59,15 +58,17 @@ class Definitions:
         self.switches: list[tuple[int, bool]] = []  # tick, and whether it resumed or paused
         self.void_until = 0  # the tick after a false start of `--steps`
         self.streams: dict[int, tuple[str, int]] = {}  # device and stream
+        self.labels, self.frames = Translation(), Translation()
         self.damaged = 0
         self._events = events
-        self._labels: dict[int, int] = {}
         self._modules: dict[int, int] = {}
-        self._frames: dict[int, int] = {}
         self._system_names: dict[int, str] = {}
         self._python_names: dict[int, str] = {}
         self._outlines: dict[str, Outline] = {}
         self._command: str | None = None  # this process's, by its name in the trace
+        self.extend(notes, has_dropped_notes)
+
+    def extend(self, notes: list[Note], has_dropped_notes: bool) -> None:
         for note in sorted(notes, key=lambda note: note.kind not in _FIRST):
             try:
                 self._add(note)
@@ -76,7 +77,6 @@ class Definitions:
                 self.damaged += not has_dropped_notes
             except (ValueError, TypeError, IndexError, RecursionError, msgspec.DecodeError):
                 self.damaged += 1
-        self.labels, self.frames = _translator(self._labels), _translator(self._frames)
 
     def thread_name(self, tid: int) -> str | None:
         return self._python_names.get(tid) or self._system_names.get(tid) or None
@@ -119,7 +119,7 @@ class Definitions:
                 count = self.health[texts[0], texts[1]] + numbers[0]
                 self.health[texts[0], texts[1]] = count % 2**63
             case NoteKind.LABEL:
-                self._labels[numbers[0]] = events.labels.add(_label(numbers[1], *texts[:4]))
+                self.labels[numbers[0]] = events.labels.add(_label(numbers[1], *texts[:4]))
             case NoteKind.CODE:
                 file = self._file_of(texts[0], texts[1], first_line=numbers[1])
                 self.codes[numbers[0]] = (file, texts[1], Origin(numbers[2]))
@@ -128,11 +128,11 @@ class Definitions:
             case NoteKind.FRAME:
                 identifier, caller, code, line, module = numbers[:5]
                 file, function, origin = self.codes[code]
-                caller, module = self._frames.get(caller, 0), self._modules.get(module, 0)
+                caller, module = self.frames.get(caller, 0), self._modules.get(module, 0)
                 if file == self._command and function == "<module>" and caller:
                     file = _GENERATED
                 frame = Frame(caller, file, function, line % 2**31, origin, module)
-                self._frames[identifier] = events.frames.add(frame)
+                self.frames[identifier] = events.frames.add(frame)
             case NoteKind.PAUSE | NoteKind.RESUME:
                 self.switches.append((numbers[0], note.kind == NoteKind.RESUME))
             case NoteKind.STREAM:
@@ -229,17 +229,3 @@ def _escaped(text: str) -> str:
 
 
 _outline_of = functools.lru_cache(maxsize=64)(Outline)  # a job's processes have the same files
-
-
-def _translator(known: dict[int, int]) -> Callable[[Column], Column]:
-    """What is not defined becomes 0. Made once: a job that is often paused has many lanes."""
-    if max(known, default=0) < 1 << 24 and min(known, default=0) >= 0:
-        table = np.zeros(max(known, default=0) + 2, np.int32)
-        table[list(known)] = list(known.values())
-        return lambda ids: table.take(ids, mode="clip")
-
-    def translate(ids: Column) -> Column:
-        distinct, inverse = np.unique(ids, return_inverse=True)
-        return np.array([known.get(int(one), 0) for one in distinct], np.int32)[inverse]
-
-    return translate
