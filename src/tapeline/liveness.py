@@ -7,6 +7,7 @@ import time
 from tapeline import system
 from tapeline.schema.file_header import HEADER_BYTES, Header
 from tapeline.schema.layout import FileFlag, FileState
+from tapeline.schema.stream import tape_named_in
 
 # A writer that cannot be seen from here has died when it has been silent for this long.
 SILENCE_SECONDS = 30
@@ -31,6 +32,18 @@ def is_being_written(path: "str | os.PathLike[str]") -> bool:
     if is_in_sight and system.process_status(os.getpid()):
         return system.is_running(writer.pid, writer.started)
     return time.time() - header.alive_wall_ns / 1e9 < SILENCE_SECONDS
+
+
+def tape_behind(path: "str | os.PathLike[str]") -> str | None:
+    """The tape that a JSON file is being written from, while it is."""
+    if not (tape := tape_named_in(path)) or not os.path.isdir(tape):
+        return None
+    from tapeline import scratch  # a process that only joins a job does without its imports
+
+    try:
+        return None if scratch.is_unused(os.path.dirname(tape)) else tape
+    except OSError:
+        return None
 
 
 def _is_locked(path: "str | os.PathLike[str]") -> bool:

@@ -187,7 +187,7 @@ def test_a_program_may_make_recordings_of_its_own(script):
 
 def test_paths_are_checked_before_the_program_starts(script):
     program = script("open('ran', 'a').write('x')")
-    assert "Cannot record to /proc/run.tape" in refusal("run", "-o", "/proc/run.tape", program)
+    assert "Can't open trace file /proc/run.tape" in refusal("run", "-o", "/proc/run.tape", program)
     cli("run", "-q", "-o", "run.tape", program)
     assert "--force" in refusal("run", "-o", "run.tape", program)
     assert "Choose one" in refusal("run", "-o", "run.tape", "--force", "--append", program)

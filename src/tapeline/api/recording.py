@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 from tapeline.errors import ArgumentError, RecordingError
 from tapeline.escaping import printable
-from tapeline.record import folder, session
+from tapeline.record import destination, folder, session
 from tapeline.record.config import Config, engine_of
 from tapeline.record.engines import checks, nvtx
 
@@ -29,7 +29,7 @@ class Recording:
 
     @property
     def path(self) -> str:
-        """The tape's folder."""
+        """The tape's folder, or the JSON file."""
         if not engine_of(self.config).writes_tape:
             raise RecordingError('engine="nvtx" writes no tape. For both, use nvtx=True.')
         if self._path is None or not self._started:
@@ -58,8 +58,9 @@ class Recording:
         else:
             path = _temporary_tape() if self._path is None else self._path
             existing = folder.Existing.chosen(self._force, self._append)
-            with folder.claim(path, existing, _REMEDY) as self._path:
-                session.begin(session.Session(self._path, self.config, self, has_claim=True))
+            with destination.claim(path, self.config, existing, _REMEDY) as claimed:
+                self._path = claimed.path
+                session.begin(session.Session(claimed.tape, claimed.config, self, claimed))
         self._started, self._trace = True, None
         return self
 
@@ -79,7 +80,7 @@ def profile(
     append: bool = False,
     **options: Any,
 ) -> Recording:
-    """Record a `with` block into the tape at `path`.
+    """Record a `with` block into the tape at `path`, or as Chrome JSON if that ends in .json.
 
     Without a path the tape is temporary, and is removed when the program exits. `options` are
     fields of `Config`. An existing recording is replaced with `force` and joined with `append`.

@@ -10,10 +10,12 @@ import typer
 from tapeline import _native, units
 from tapeline.cli.output import console
 from tapeline.errors import Error, TraceError
+from tapeline.liveness import tape_behind
 from tapeline.record import switch
 from tapeline.record.engines import ENGINES
 from tapeline.render.text import plain
 from tapeline.schema.layout import PROCESS_SUFFIX
+from tapeline.schema.stream import tape_named_in
 
 TapeArgument = Annotated[str, typer.Argument(metavar="TRACE", help="The tape of a running job.")]
 _PATIENCE_SECONDS = 5
@@ -30,14 +32,14 @@ def resume(path: TapeArgument) -> None:
 
 
 def _turn(tape: Path, is_on: bool) -> None:
-    files = sorted(tape.glob(f"*{PROCESS_SUFFIX}"))
-    if not files:
+    files = sorted(Path(folder := tape_behind(tape) or tape).glob(f"*{PROCESS_SUFFIX}"))
+    if not (files or tape_named_in(tape)):
         raise TraceError(f"{tape} holds no recording. Give the NAME.tape folder of a running job.")
     if not _are_paused(files):
         raise TraceError(f"The job that wrote {tape} has ended. Give the tape of a running job.")
     _check_can_follow(files)
     try:
-        switch.turn(str(tape), is_on)
+        switch.turn(str(folder), is_on)
     except OSError as error:
         raise TraceError(f"Cannot write to {tape}: {error.strerror}. Act as its owner.") from None
 

@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 from tapeline.cli import child, missed
 from tapeline.cli.output import console, opened
 from tapeline.errors import ArgumentError, Error
-from tapeline.record import environment, folder, notes
+from tapeline.record import destination, environment, folder, notes
 from tapeline.record.config import Config, engine_of
 from tapeline.record.engines import checks
 from tapeline.record.engines.nvtx import NO_TAPE, check_tapeless
@@ -53,7 +53,10 @@ def _switch(help: str, *names: str) -> Any:
 def run(
     context: typer.Context,
     output: Annotated[
-        str | None, typer.Option("--output", "-o", help="The tape. By default, a new name.")
+        str | None,
+        typer.Option(
+            "--output", "-o", help="The tape, or a .json file for Perfetto. By default, a new name."
+        ),
     ] = None,
     quiet: Annotated[bool, _switch("Print no summary.", "--quiet", "-q")] = False,
     force: Annotated[bool, _switch("Replace an existing tape.", "--force")] = False,
@@ -97,15 +100,18 @@ def run(
         variables = environment.for_command(NO_TAPE, config, os.environ)
         child.end_like(child.run_command(command, variables))
     existing = folder.Existing.chosen(force, append)
-    with folder.claim(output or folder.new_path(name), existing, _REMEDY) as tape:
+    with destination.claim(output or folder.new_path(name), config, existing, _REMEDY) as claimed:
+        tape = claimed.tape
         if output is None and (config.paused or config.ring):
             notes.say(f"recording to {os.path.basename(tape)}" + ", paused" * config.paused)
-        variables = environment.for_command(tape, config, os.environ)
+        variables = environment.for_command(tape, claimed.config, os.environ)
         watch = functools.partial(missed.noting, tape=tape, aloud=quiet)
         code = child.run_command(command, variables, watch)
-        # Nothing that happens from here on may change the exit status.
-        with contextlib.suppress(KeyboardInterrupt, OSError, SystemExit):
-            _conclude(tape, output or os.path.basename(tape), quiet, is_named=output is not None)
+        is_empty = _is_empty(tape)
+    # Nothing that happens from here on may change the exit status.
+    with contextlib.suppress(KeyboardInterrupt, OSError, SystemExit):
+        claimed.finish()
+        _conclude(output or os.path.basename(tape), is_empty, quiet, is_named=output is not None)
     if output is None:
         with contextlib.suppress(OSError):
             os.rmdir(tape)  # if it is empty
@@ -131,8 +137,14 @@ def _command(program: list[str]) -> tuple[list[str], str]:
     return [sys.executable, *program], Path(first).stem or "python"
 
 
-def _conclude(tape: str, shown_path: str, quiet: bool, is_named: bool) -> None:
-    if os.path.isdir(tape) and all(map(is_beside_process_file, os.listdir(tape))):
+def _is_empty(tape: str) -> bool:
+    with contextlib.suppress(OSError):
+        return all(map(is_beside_process_file, os.listdir(tape)))
+    return False
+
+
+def _conclude(shown_path: str, is_empty: bool, quiet: bool, is_named: bool) -> None:
+    if is_empty:
         return notes.say(
             "nothing was recorded: the command started no Python, or only with -S or with its "
             "environment replaced. Or else the tape's files were removed."

@@ -225,6 +225,11 @@ class Columns:
         return cls(**columns)
 
     @classmethod
+    def from_rows(cls, rows: Sequence[Sequence[Any]]) -> Self:
+        columns = zip(cls._dtypes(), zip(*rows, strict=True), strict=bool(rows))
+        return cls.of(len(rows), **dict(columns))
+
+    @classmethod
     def drained(cls, parts: Sequence[Self]) -> Self:
         """As `joined`, but empties the parts, so that the rows are never in memory twice."""
         parts = [part for part in parts if len(part)]

@@ -36,8 +36,12 @@ class Site(NamedTuple):
 
 def sites_of(events: Events) -> list[Site]:
     """One for each frame."""
-    sites = [Site()]
-    for index, frame in enumerate(events.frames[1:], 1):
+    return add_sites(events, [Site()])
+
+
+def add_sites(events: Events, sites: list[Site]) -> list[Site]:
+    """For the frames that have none yet."""
+    for index, frame in enumerate(events.frames[len(sites) :], len(sites)):
         outer = Site() if starts_process(frame) else sites[frame.caller]
         is_own = _is_own(events, frame, outer)
         in_library_model = frame.origin == Origin.LIBRARY and frame.module != 0

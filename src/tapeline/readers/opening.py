@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tapeline.errors import TraceError
 from tapeline.events import Events, Health
 from tapeline.events.identity import settle_ranks
+from tapeline.liveness import tape_behind
 from tapeline.readers.tape import Tape
 from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import FILE_MAGIC, PROCESS_SUFFIX, is_tape_file
@@ -45,6 +46,8 @@ def open_files(found: Files, only_latest: bool = False) -> Events:
 
 def find_files(path: Path) -> Files:
     try:
+        if (tape := tape_behind(path)) and any(Path(tape).glob(f"*{PROCESS_SUFFIX}")):
+            path = Path(tape)
         if path.is_dir():
             return _in_folder(path)
         if not path.exists():
@@ -62,7 +65,7 @@ def find_files(path: Path) -> Files:
 def check_apart(trace: Path, output: Path) -> None:
     """Refuse an output that would replace the trace, or be read with it from then on."""
     try:
-        files = find_files(trace).files
+        files = [trace, *find_files(trace).files]
     except TraceError:  # it has gone since it was loaded, or loading will say what is wrong
         return
     # Folders that are still to be made may be left again by `..`.

@@ -7,11 +7,12 @@ import sys
 from collections.abc import Mapping
 
 from tapeline.errors import ArgumentError, Error
-from tapeline.record import folder, notes, process, session
+from tapeline.record import destination, folder, notes, process, session
 from tapeline.record.config import Config
 from tapeline.record.engines import checks
 from tapeline.record.invocation import invocation
 from tapeline.schema.health import HealthCode
+from tapeline.schema.stream import is_stream_path
 
 _TRACE = "TAPELINE_TRACE"
 _OPTIONS = "TAPELINE_OPTIONS"
@@ -36,11 +37,12 @@ def start_if_asked() -> None:
     tape = os.environ.get(_TRACE)
     if not tape or _is_helper():
         return
+    is_asked = False  # by the user, and not by a parent
     try:
         invitation = json.loads(os.environ.get(_JOIN) or "{}")
         if invitation.get("tape") == tape:
             return session.begin(session.Session(tape, Config.from_dict(invitation["config"])))
-        config = _config_asked()
+        is_asked, config = True, _config_asked()
         checks.check_engine(config)
         # Ray's workers come and go, and all belong to one job.
         is_ray = process.is_ray_worker()
@@ -48,10 +50,14 @@ def start_if_asked() -> None:
             folder.Existing.JOIN_RANKS if process.launched_as() else folder.Existing.JOIN_GROUP
         )
         existing = folder.Existing.CONTINUE if is_ray else existing
-        with folder.claim(tape, existing, f"Remove it, or set {_TRACE} to another path.") as tape:
-            os.environ.update(_invitation(tape, config))
-            session.begin(session.Session(tape, config, has_claim=not is_ray))
+        remedy = f"Remove it, or set {_TRACE} to another path."
+        with destination.claim(tape, config, existing, remedy) as claimed:
+            os.environ.update(_invitation(claimed.tape, claimed.config))
+            held = None if is_ray else claimed
+            session.begin(session.Session(claimed.tape, claimed.config, claimed=held))
     except Error as error:
+        if isinstance(error, folder.UnwritableError) and is_asked and is_stream_path(tape):
+            raise
         notes.say(f"not recording. {error}")
     except Exception as error:  # this runs inside the program's own import
         notes.say(f"not recording, after a fault in tapeline: {error!r}")

@@ -21,6 +21,10 @@ from tapeline.system import host_in_file_names
 _PATIENCE_SECONDS = 2
 
 
+class UnwritableError(RecordingError):
+    """A recording's path cannot be opened."""
+
+
 class Existing(enum.Enum):
     """What to do with a recording that is there already."""
 
@@ -53,7 +57,7 @@ def claim(path: "str | os.PathLike[str]", existing: Existing, remedy: str) -> It
             own = f"{host_in_file_names()}-{os.getpid()}-"
             if existing is Existing.REPLACE and any(n.startswith(own) for n in os.listdir(tape)):
                 wait_for_workers(tape)
-            with _locked(tape):
+            with locked(tape):
                 _clear(path, existing, remedy)
                 held.callback(release, tape)
                 ledger = open(ledger_of(tape), "a+b", opener=system.open_private)  # noqa: SIM115
@@ -66,13 +70,13 @@ def claim(path: "str | os.PathLike[str]", existing: Existing, remedy: str) -> It
 def wait_for_workers(tape: str) -> None:
     """Those that outlive this process's recording take a moment to stop theirs."""
     with contextlib.suppress(OSError):
-        _wait_until(lambda: not _is_in_use(tape))
+        _wait_until(lambda: not is_in_use(tape))
 
 
 def release(tape: str) -> None:
     """Remove this host's ledger, unless the job runs on."""
-    with contextlib.suppress(OSError), _locked(tape):
-        if not _is_in_use(tape, host_in_file_names()):
+    with contextlib.suppress(OSError), locked(tape):
+        if not is_in_use(tape, host_in_file_names()):
             os.remove(ledger_of(tape))
 
 
@@ -103,7 +107,25 @@ def ledger_of(tape: str) -> str:
 
 
 def unwritable(path: str, error: OSError) -> RecordingError:
-    return RecordingError(f"Cannot record to {path}: {error.strerror}. Choose another path.")
+    return UnwritableError(f"Can't open trace file {path}: {error.strerror}. Choose another path.")
+
+
+def in_use(path: str) -> RecordingError:
+    return RecordingError(
+        f"A running job is recording to {path}. Choose another path, or end that job first."
+    )
+
+
+def may_join(tape: str, existing: Existing) -> bool:
+    """Whether this process is a part of the job that is recording to it."""
+    if existing is Existing.JOIN_GROUP:
+        return not _has_other_group(tape)
+    return existing not in (Existing.REFUSE, Existing.REPLACE)
+
+
+def pid_in_name(name: str) -> int:
+    """Of a process's file."""
+    return int(name.rsplit("-", 2)[1])
 
 
 def _sweep() -> None:
@@ -116,7 +138,7 @@ def _sweep() -> None:
 def _clear(path: str, existing: Existing, remedy: str) -> None:
     names = os.listdir(path)
     ours = [name for name in names if is_tape_file(name)]
-    is_running = _is_in_use(path)
+    is_running = is_in_use(path)
     # With no lock on it, this host's ledger is that of a job that was killed.
     recorded = [name for name in ours if name != host_in_file_names() + LEDGER_SUFFIX]
     if existing is Existing.JOIN_GROUP and _has_other_group(path):
@@ -131,9 +153,7 @@ def _clear(path: str, existing: Existing, remedy: str) -> None:
         if names and not ours:
             raise RecordingError(f"{path} is a folder of other files. Choose a new path.")
         if is_running:
-            raise RecordingError(
-                f"A running job is recording to {path}. Choose another path, or end that job first."
-            )
+            raise in_use(path)
         if recorded and existing is Existing.REFUSE:
             raise RecordingError(f"{path} already holds a recording. {remedy}")
     _check_writable(path)
@@ -141,13 +161,13 @@ def _clear(path: str, existing: Existing, remedy: str) -> None:
         os.remove(os.path.join(path, name))
     # A new job has a bound of its own, and so never removes an earlier one's files.
     if existing is not Existing.CONTINUE and not (
-        is_running and _is_in_use(path, host_in_file_names())
+        is_running and is_in_use(path, host_in_file_names())
     ):
         with contextlib.suppress(FileNotFoundError):
             os.remove(ledger_of(path))
 
 
-def _is_in_use(tape: str, host: str | None = None) -> bool:
+def is_in_use(tape: str, host: str | None = None) -> bool:
     names = os.listdir(tape)
     if host:
         names = [name for name in names if name.startswith((f"{host}-", host + LEDGER_SUFFIX))]
@@ -175,22 +195,22 @@ def _is_held(ledger: str) -> bool:
 
 
 @contextlib.contextmanager
-def _locked(tape: str) -> Iterator[None]:
+def locked(path: str, seconds: float = _PATIENCE_SECONDS) -> Iterator[None]:
     """Against the others on this host. Windows cannot open a folder, and goes without."""
     try:
-        folder = os.open(tape, os.O_RDONLY)
+        folder = os.open(path, os.O_RDONLY)
     except PermissionError:
         yield
         return
     try:
-        _wait_until(lambda: system.try_lock(folder, shared=False) is not False)
+        _wait_until(lambda: system.try_lock(folder, shared=False) is not False, seconds)
         yield
     finally:
         os.close(folder)
 
 
-def _wait_until(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+def _wait_until(condition: Callable[[], bool], seconds: float = _PATIENCE_SECONDS) -> None:
+    deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.005)
 

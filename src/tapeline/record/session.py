@@ -12,6 +12,7 @@ from tapeline import _native, system
 from tapeline.errors import RecordingError
 from tapeline.record import exits, folder, notes, process, sources
 from tapeline.record.config import Config, engine_of, step_range
+from tapeline.record.destination import Destination
 from tapeline.record.errands import Errands
 from tapeline.record.hooks import Hook
 from tapeline.record.hooks.groups import group_notes
@@ -35,15 +36,15 @@ class Session:
         tape: str,
         config: Config,
         owner: object = None,
-        has_claim: bool = False,
+        claimed: Destination | None = None,
         leader: str = "",
     ) -> None:
         """`owner` is the program's handle on it; None when the environment asked for it.
 
-        `has_claim` says that no launcher has claimed the tape, but this process. `leader` is the
+        `claimed` is given if no launcher has claimed the tape, but this process. `leader` is the
         file of another process, with whose recording this one ends.
         """
-        self.has_claim = has_claim
+        self.claimed = claimed
         self.tape = tape
         self.config = config
         self.owner = owner
@@ -75,7 +76,7 @@ class Session:
         if self.leader:
             notes.describe_process(invited=True)
         # The file must be there to tell of an early death, and to take the place of a claim.
-        if (error := _native.flush()) and self.has_claim:
+        if (error := _native.flush()) and self.claimed:
             raise folder.unwritable(self.tape, OSError(error, _reason_for(error)))
         self._lasting = [
             exits.exit_hooks(self.errands),
@@ -97,7 +98,7 @@ class Session:
         self.leader = self._leader_of_children()
         self.python.remove()
         self.steps.start_over()
-        self.has_claim = False
+        self.claimed = None
         self.errands.continue_in_child()
         self._switch.continue_in_child()
         self._open_file()
@@ -127,7 +128,7 @@ class Session:
         finally:
             error = _native.stop(at_exit)
         if error == errno.ETIMEDOUT:
-            self.has_claim = False  # giving it up would wait for ever, and the next job clears it
+            self.claimed = None  # giving it up would wait for ever, and the next job clears it
         if error:
             notes.say(f"recording to {self.tape} stopped early: {_reason_for(error)}.")
 
@@ -322,8 +323,9 @@ def _close(*, at_exit: bool) -> Session:
 
 def _finish(*, at_exit: bool) -> Session:
     session = _close(at_exit=at_exit)
-    if session.has_claim:
+    if session.claimed:
         folder.release(session.tape)
+        session.claimed.finish(with_workers=not at_exit)
     return session
 
 

@@ -23,6 +23,10 @@ SWITCH_SUFFIX = ".tapeline-switch"
 LEDGER_SUFFIX = ".tapeline-job"
 FORWARDED_SPAN = "tapeline label "
 
+# The default bound of a job on one host. See `native/core/budget.h`.
+MOST_JOB_BYTES = 4_000_000_000
+SHARE_OF_FREE = 10
+
 # Names of tapeline's own spans around a DataLoader's batches.
 FETCH_SPAN = "DataLoader fetch"
 RECEIVE_SPAN = "DataLoader receive"

@@ -167,25 +167,33 @@ def _is_mine(path: str, is_kind: Callable[[int], bool]) -> bool:
     return False
 
 
-def _remove_if_unused(folder: str) -> None:
-    if not _is_mine(folder, stat.S_ISDIR):
-        return
-    names = os.listdir(folder)
-    ending = os.path.basename(folder) + _CLAIM
-    claims = [name for name in names if name.removesuffix(_GIVEN_UP).endswith(ending)]
+def is_unused(folder: str) -> bool:
+    """Whether every process that had a part in it is known to be done with it."""
+    claims = _claims_in(folder)
     is_locked = locks.is_held(os.path.join(folder, _LOCK))
     # With no claim at all, it is being made, or is a copy, or is not tapeline's.
     if is_locked or not claims:
-        return
+        return False
     for claim in claims:
         owner, is_given_up = claim.partition(".")[0], claim.endswith(_GIVEN_UP)
         has_ended = None if is_given_up else owners.has_ended(owner)
         if has_ended is None:
             has_ended = is_given_up if is_locked is None else owners.shares_locks(owner, folder)
         if not has_ended:
-            return
+            return False
+    return True
+
+
+def _claims_in(folder: str) -> list[str]:
+    ending = os.path.basename(folder) + _CLAIM
+    return [name for name in os.listdir(folder) if name.removesuffix(_GIVEN_UP).endswith(ending)]
+
+
+def _remove_if_unused(folder: str) -> None:
+    if not (_is_mine(folder, stat.S_ISDIR) and is_unused(folder)):
+        return
     # The claims go last, so that a removal that is cut short is taken up again.
-    for name in set(names) - set(claims):
+    for name in set(os.listdir(folder)) - set(_claims_in(folder)):
         shutil.rmtree(os.path.join(folder, name), ignore_errors=True)
     shutil.rmtree(folder, ignore_errors=True)
 

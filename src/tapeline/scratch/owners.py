@@ -13,6 +13,10 @@ def this_process() -> str:
     return f"{_boot()}-{system.pid_namespace()}-{os.getpid()}-{status.started if status else ''}"
 
 
+def pid_of(owner: str) -> int:
+    return int(owner.split("-")[2])
+
+
 def has_ended(owner: str) -> bool | None:
     """None for a process of another boot, host or container."""
     here = f"{_boot()}-{system.pid_namespace()}-"

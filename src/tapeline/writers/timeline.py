@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tapeline import progress
-from tapeline.events import NONE, Column, Flows, Label, Process, SpanFlag, Thread, nesting
+from tapeline.events import NONE, Column, Events, Flows, Label, Process, SpanFlag, Thread, nesting
 from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
 from tapeline.model.selected import Selected
+from tapeline.model.sites import Site
 from tapeline.model.whole import Whole
 
 BATCH = 1 << 16
@@ -99,26 +100,8 @@ class Timeline:
         events, structure = self.events, self._whole.structure
         index, stack = divmod(look >> 2, len(events.frames))
         label, site = events.labels[index], structure.glossary.sites[stack]
-        details: dict[str, str | int | None] = {
-            "kind": label.kind if label.category else None,
-            "shapes": label.shapes and Json(label.shapes),
-            "dtypes": label.dtypes and Json(label.dtypes),
-            "args": label.args and Json(label.args),
-        }
-        if site.own:
-            frame = events.frames[site.own]
-            details.update(file=frame.file, line=frame.line, function=frame.function)
-        if site.module:
-            module = events.modules[site.module]
-            details.update(model=module.model, module=module.path)
-        details.update(
-            flops=structure.glossary.label_flops[index] if look & 2 else None,
-            device=events.threads[thread].device,
-            stream=events.threads[thread].stream,
-            node=label.is_autograd_node or None,
-            finished=False if look & 1 else None,
-        )
-        return label, {name: value for name, value in details.items() if value is not None}
+        flops = structure.glossary.label_flops[index] if look & 2 else None
+        return label, details_of(events, label, site, events.threads[thread], flops, not look & 1)
 
     def flows(self) -> Flows:
         """Those of which both ends are kept. A launch starts at its call, where there is one."""
@@ -147,6 +130,37 @@ class Timeline:
             yield from zip(*columns, strict=True)
 
 
+def details_of(
+    events: Events,
+    label: Label,
+    site: Site,
+    thread: Thread | None,
+    flops: int | None,
+    is_finished: bool,
+) -> dict[str, str | int]:
+    """Those that are known of a span."""
+    details: dict[str, str | int | None] = {
+        "kind": label.kind if label.category else None,
+        "shapes": label.shapes and Json(label.shapes),
+        "dtypes": label.dtypes and Json(label.dtypes),
+        "args": label.args and Json(label.args),
+    }
+    if site.own:
+        frame = events.frames[site.own]
+        details.update(file=frame.file, line=frame.line, function=frame.function)
+    if site.module:
+        module = events.modules[site.module]
+        details.update(model=module.model, module=module.path)
+    details.update(
+        flops=flops,
+        device=thread.device if thread else None,
+        stream=thread.stream if thread else None,
+        node=label.is_autograd_node or None,
+        finished=None if is_finished else False,
+    )
+    return {name: value for name, value in details.items() if value is not None}
+
+
 def zipped(*columns: Column) -> Iterator[tuple[int, ...]]:
     return zip(*(column.tolist() for column in columns), strict=True)
 
@@ -173,14 +187,16 @@ def for_perfetto(json: bytes) -> bytes:
     return _ESCAPE.sub(lambda found: rb"\u005c" if found[1] else found[0], json)
 
 
-def _distinct_ids(real: Sequence[int | None], reserved: int = 0) -> list[int]:
-    """Each real id, unless it is missing, taken, or not one that Perfetto can hold.
+def fits_perfetto(identifier: int) -> bool:
+    """To Perfetto, 0 is the kernel's idle task, and ids have 32 bits."""
+    return 0 < identifier < 2**31
 
-    To Perfetto, 0 is the kernel's idle task, and ids have 32 bits.
-    """
+
+def _distinct_ids(real: Sequence[int | None], reserved: int = 0) -> list[int]:
+    """Each real id, unless it is missing, taken, or not one that Perfetto can hold."""
     taken = {reserved, *real}
     free = (number for number in itertools.count(1) if number not in taken)
     ids: dict[int, None] = {}
     for number in real:
-        ids[number if number and 0 < number < 2**31 and number not in ids else next(free)] = None
+        ids[number if number and fits_perfetto(number) and number not in ids else next(free)] = None
     return list(ids)

@@ -58,6 +58,26 @@ def nest(spans: Spans, group: Column, holds_at_end: Column) -> None:
     spans.flags[is_crossed] |= np.uint8(SpanFlag.OVERLAPS)
 
 
+def nest_as_stated(spans: Spans, since_parent: Column) -> None:
+    """Sets parents and self times. Each thread's spans are together, by start."""
+    spans.parent = np.full(len(spans), NONE, np.int32)
+    spans.self_ns = spans.dur_ns.copy()
+    for _, rows in nesting.runs(spans.thread):
+        start, end = spans.start_ns[rows], spans.end_ns(rows)
+        stated = start - since_parent[rows].clip(0)
+        parent = np.searchsorted(start, stated)
+        children = np.flatnonzero((stated < start) & (start[parent] == stated))
+        children = children[np.argsort(parent[children], kind="stable")]
+        parent = parent[children]
+        spans.parent[rows][children] = parent + rows.start
+        # Children can overlap. With their parents laid end to end, one running maximum finds where.
+        is_parent = np.bincount(parent, minlength=len(start)) > 0
+        shift = (np.cumsum(spans.dur_ns[rows] * is_parent) - end)[parent]
+        first, last = (np.minimum(ns[children], end[parent]) + shift for ns in (start, end))
+        reached = np.maximum(first, np.append(0, np.maximum.accumulate(last))[:-1])
+        np.subtract.at(spans.self_ns[rows], parent, (last - reached).clip(0))
+
+
 def _previous_reaching(group: Column, end: Column, needed: Column) -> Column:
     """For each row, the nearest earlier one of its group whose end is at least what it needs."""
     found = np.arange(-1, len(end) - 1, dtype=np.int32)

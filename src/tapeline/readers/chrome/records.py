@@ -55,6 +55,7 @@ class Rows(Columns):
     # An operator's sequence number, the correlation of a launch and its work, or the hashed
     # id of a flow or async event.
     number: Int64s
+    since_parent: Int64s  # in a streamed file: how long before a span its parent began, or 0
 
 
 @dataclass
@@ -81,7 +82,8 @@ class Records:
     def __init__(self, document: Document, losses: Losses) -> None:
         self.header, self.losses = document.header, losses
         self.is_own = isinstance(self.header.get("tapeline"), dict)
-        reducer = _Reducer(self.is_own)
+        self.is_streamed = self.is_own and "stream" in self.header["tapeline"]
+        reducer = _Reducer(self.is_own, self.is_streamed)
         rows = Rows.drained([reducer.rows(batch) for batch in document.batches() if batch])
         self.templates, self.memory = reducer.templates(), MemoryRows.drained(reducer.memory)
 
@@ -114,9 +116,9 @@ class Records:
 class _Reducer:
     """The loops over events here are `map`s, which cost a fraction of what Python's own do."""
 
-    def __init__(self, is_own: bool) -> None:
+    def __init__(self, is_own: bool, is_streamed: bool) -> None:
         self.memory: list[MemoryRows] = []
-        self._is_own = is_own
+        self._is_own, self._is_streamed = is_own, is_streamed
         self._templates = numbering()
 
     def templates(self) -> list[Template]:
@@ -142,7 +144,11 @@ class _Reducer:
             args = [event.args for event in events]
             if ph == "X":
                 rows.dur_ns[chosen] = times.durations([event.dur for event in events])
-            if self._is_own and ph in ("X", "B", "b"):
+            if self._is_streamed and ph in ("X", "B", "b"):
+                rows.since_parent[chosen] = _pop_integers(args, "parent")
+                if ph == "X":
+                    rows.number[chosen] = _pop_integers(args, "link")
+            elif self._is_own and ph in ("X", "B", "b"):
                 _drop(args, "step")
             elif cat in TORCH_KINDS and ph == "X":
                 rows.number[chosen] = _pop_serials(args)

@@ -5,8 +5,10 @@ import numpy as np
 from tapeline.events import NONE, Column, Events, SpanFlag, Spans
 from tapeline.events.kinds import DEVICE_WORK, SPAN_KINDS, Kind
 from tapeline.readers.chrome import corrections, forest, labels, links, stacks
+from tapeline.readers.chrome.event import whole
 from tapeline.readers.chrome.records import Records
 from tapeline.readers.chrome.slices import Slices
+from tapeline.readers.chrome.streamed import STATED_FLAGS, Extras
 from tapeline.readers.chrome.tracks import Tracks
 from tapeline.readers.chrome.vocabulary import DEVICE_NOTES, VIZTRACER_CALLS
 from tapeline.schema.health import HealthCode
@@ -17,7 +19,7 @@ _OUTSIDE_IN |= dict.fromkeys(DEVICE_WORK, 4)
 
 
 def spans_of(
-    events: Events, records: Records, tracks: Tracks, slices: Slices
+    events: Events, records: Records, tracks: Tracks, slices: Slices, extras: Extras
 ) -> tuple[Spans, Column, Column]:
     """The spans, then the rows of runtime calls and of the device work that each launched."""
     # Only an end event's arguments, which are rare, tell two slices of one template apart.
@@ -27,18 +29,26 @@ def spans_of(
         slices.template.astype(np.int64) << 32 | closer + 1, return_inverse=True
     )
     templates = [records.templates[index] for index in (sorts >> 32).tolist()]
-    described, own_threads = [], []
+    described, own_threads, stated_links = [], [], []
     for template, end in zip(templates, (sorts & 0xFFFFFFFF).tolist(), strict=True):
         args = labels.args_of(template, records.losses)
         if end:
             args |= labels.args_of(records.templates[end - 1], records.losses)
         if records.is_own:
-            label, stack = labels.own_label(template, args), stacks.own_stack(events, args)
+            label = labels.own_label(template, args)
+            stack = (
+                extras.stack(template.pid, args.get("stack"))
+                if records.is_streamed
+                else stacks.own_stack(events, args)
+            )
             own_threads.append(tracks.thread_of(template, args))
         else:
             label = labels.foreign_label(template, args, tracks.tensorflow_kind(template))
             stack = stacks.stated_stack(events, args, records.losses) if "Call stack" in args else 0
         flags = SpanFlag.UNFINISHED if records.is_own and args.get("finished") is False else 0
+        if records.is_streamed:
+            flags |= (whole(args.get("flags")) or 0) & STATED_FLAGS
+            stated_links.append(whole(args.get("link"), 2**32))
         described.append((events.labels.add(label), stack, SPAN_KINDS.index(label.kind), flags))
     label_of, stack_of, kind_of, flags_of = np.array(described, np.int32).reshape(-1, 4).T
 
@@ -47,8 +57,15 @@ def spans_of(
 
     is_async = slices.flags & np.uint8(SpanFlag.OVERLAPS) != 0
     number = np.where(is_async | records.is_own, NONE, slices.number)
+    link = number * (has_link := is_kind(Kind.OPERATOR) & (number >= 0))
+    if records.is_streamed:
+        # That of a pair of events is among its arguments, since its number is taken.
+        of_pair = np.array([NONE if one is None else one for one in stated_links], np.int64)[sort]
+        link = np.where(of_pair == NONE, slices.number, of_pair).clip(0, 2**32 - 1)
+        of_process = np.array([events.threads[one].process for one in own_threads], np.int64)
+        number = np.where(link, of_process[sort] << 32 | link, NONE)
     calls, work = links.correlated(number, is_kind(Kind.RUNTIME), is_kind(*DEVICE_WORK))
-    if len(tracks.processes) > 1:
+    if len(tracks.processes) > 1 and not records.is_own:
         for device, launcher in np.unique(np.stack([sort[work], sort[calls]], 1), axis=0).tolist():
             tracks.give_device(templates[device], templates[launcher])
     thread = np.array(own_threads or [tracks.thread_of(t) for t in templates], np.int32)[sort]
@@ -62,7 +79,6 @@ def spans_of(
     is_reversed = np.array([t.cat in VIZTRACER_CALLS for t in templates], bool)[sort]
     tie = tie * 2 * len(slices) + np.arange(len(slices)) * np.where(is_reversed, -1, 1)
     order = _sorted(place, slices.time_ns, slices.dur_ns, tie)
-    has_link = is_kind(Kind.OPERATOR) & (number >= 0)
     spans = Spans.of(
         len(slices),
         thread=thread,
@@ -70,13 +86,15 @@ def spans_of(
         dur_ns=slices.dur_ns,
         label=label_of[sort],
         stack=stack_of[sort],
-        link=number * has_link,
+        link=link,
         flags=slices.flags | flags_of[sort] | has_link * np.uint8(SpanFlag.HAS_LINK),
     ).take(order)
 
     # A launch too short for the clock, at the very end of an operator, is still the operator's.
     holds_at_end = (is_kind(Kind.RUNTIME) | records.is_own)[order]
-    if is_async.any() and not records.is_own:
+    if records.is_streamed:
+        forest.nest_as_stated(spans, slices.since_parent[order])
+    elif is_async.any() and not records.is_own:
         _nest_by_id(spans, np.where(is_async, slices.number, 0)[order], holds_at_end)
     else:
         forest.nest(spans, spans.thread, holds_at_end)

@@ -15,10 +15,13 @@ from tapeline.events import (
     NONE,
     AllocationOutcomes,
     Allocations,
+    Column,
+    CoreReadings,
     Events,
     Flows,
     Health,
     Points,
+    Samples,
     Spans,
     nesting,
 )
@@ -34,6 +37,7 @@ from tapeline.readers.chrome.slices import slices_of
 from tapeline.readers.chrome.source import text_blocks
 from tapeline.readers.chrome.spans import spans_of
 from tapeline.readers.chrome.stacks import origin_of
+from tapeline.readers.chrome.streamed import Extras
 from tapeline.readers.chrome.tracks import Tracks
 from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import Origin
@@ -47,7 +51,6 @@ class ChromeTrace(Events):
 
     def __init__(self, paths: Sequence[Path], folder: Path | None = None) -> None:
         super().__init__()
-        self.is_imported = True
         files = []
         for path in paths:
             try:
@@ -67,6 +70,7 @@ class ChromeTrace(Events):
 
         self._parts: list[tuple[Spans, Flows, Points]] = []
         self._heaps: list[tuple[Allocations, AllocationOutcomes]] = []
+        self._sampled: list[tuple[Samples, CoreReadings]] = []
         files.sort(key=_File.order, reverse=True)
         while files:
             file = files.pop()
@@ -80,24 +84,35 @@ class ChromeTrace(Events):
         self.points = Points.drained([points for _, _, points in self._parts])
         self.allocations = Allocations.drained([allocations for allocations, _ in self._heaps])
         self.outcomes = AllocationOutcomes.drained([outcomes for _, outcomes in self._heaps])
-        del self._parts, self._heaps
+        self.samples = Samples.drained([samples for samples, _ in self._sampled])
+        self.core_readings = CoreReadings.drained([readings for _, readings in self._sampled])
+        del self._parts, self._heaps, self._sampled
 
     def _add(self, file: "_File", zero_ns: int) -> None:
         progress.announce(f"nesting the spans of {_name(file.path)}")
-        records = file.records
+        records, shift_ns = file.records, file.base_ns - zero_ns
+        extras = Extras(records)
+        extras.add_frames(self)
         for rows in (records.rows, records.memory):
             rows.time_ns -= file.first_ns
             rows.time_ns += file.base_ns + file.first_ns - zero_ns
         last_ns = file.base_ns + file.last_ns - zero_ns
         tracks = Tracks(self, records, _name(file.path))
-        spans, calls, work = spans_of(self, records, tracks, slices_of(records, last_ns))
-        tracks.add_stated_steps(file.base_ns - zero_ns)
+        spans, calls, work = spans_of(self, records, tracks, slices_of(records, last_ns), extras)
+        tracks.add_stated_steps(shift_ns)
         flows = Linker(self, records, tracks, spans).flows(calls, work)
         heaps = list(heaps_of(self, records, tracks, spans))
         points = points_of(self, records, tracks)
+        if len(unshown := extras.points(self, tracks, shift_ns)):
+            points = Points.drained([points, unshown])
+            points = points.take(np.lexsort((points.time_ns, _owners(self)[points.thread])))
+        samples = extras.samples(self, tracks, shift_ns)
+        samples = samples.take(np.lexsort((samples.time_ns, _owners(self)[samples.thread])))
+        self._sampled.append((samples, extras.core_readings(tracks, shift_ns)))
         for path, text in _sources(records.header):
             self.sources.add(path, text)
         self._set_extents(tracks, spans, points, file.base_ns + file.first_ns - zero_ns, last_ns)
+        self.is_imported |= not extras.describe(self, tracks, shift_ns)
         for process in tracks.processes:
             process.epoch_ns = zero_ns if _WALL_CLOCK_NS < zero_ns < 2**63 else None
         main = tracks.processes[0].process
@@ -120,7 +135,7 @@ class ChromeTrace(Events):
         thread = np.append(spans.thread, points.thread)
         start = np.append(spans.start_ns, points.time_ns)
         end = np.append(spans.end_ns(slice(None)), points.time_ns)
-        owner = np.array([one.process for one in self.threads], np.int32)[thread]
+        owner = _owners(self)[thread]
         order = np.argsort(owner, kind="stable")
         for number, rows in nesting.runs(owner[order]):
             process = self.processes[number]
@@ -161,6 +176,11 @@ class _File:
         rank = whole(_dict(self.records.header.get("distributedInfo")).get("rank"))
         name = re.sub(r"\d+", lambda digits: digits[0].zfill(20), self.path.name)
         return rank is None, rank, name
+
+
+def _owners(events: Events) -> Column:
+    """The process of each thread."""
+    return np.array([one.process for one in events.threads], np.int32)
 
 
 def _base_ns(value: object) -> int:

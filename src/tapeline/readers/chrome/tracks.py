@@ -163,9 +163,12 @@ class Tracks:
             self._threads[key] = self._events.threads.add(thread)
         return self._threads[key]
 
+    def process_of(self, pid: Id) -> Process:
+        home = pid if (pid := id_key(pid)) in self._processes else self._owners.get(pid)
+        return self._processes.get(home, self.processes[0])
+
     def _thread(self, pid: Id, tid: Id, args: dict[str, Any], may_be_device: bool) -> Thread:
-        home = pid if pid in self._processes else self._owners.get(pid)
-        process = self._processes.get(home, self.processes[0]).process
+        process = self.process_of(pid).process
         about = self._about_tid.get((pid, tid), {})
         number = whole(about.get("tid", tid))
         name = (text_of(about.get("name")) or "").strip() or None

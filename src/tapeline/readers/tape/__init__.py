@@ -79,8 +79,7 @@ class Tape(Events):
         for number, path in enumerate(paths, 1):
             progress.announce(f"opening file {number:,} of {len(paths):,}")
             if path.name.lower().endswith(SKIPPED_SUFFIX):
-                message = path.read_bytes()[:1000].decode(errors="replace")
-                self.health.append(Health(None, HealthCode.NOT_RECORDED, 1, message))
+                self.health.append(Health(None, HealthCode.NOT_RECORDED, 1, why_skipped(path)))
                 continue
             try:
                 yield TapeFile(path, may_go=is_turning, only_latest=only_latest)
@@ -148,6 +147,10 @@ class Tape(Events):
         return AllocationOutcomes.drained(
             [cursor.outcomes(-EVER, EVER) for cursor in self._whole[2]]
         )
+
+
+def why_skipped(path: Path) -> str:
+    return path.read_bytes()[:1000].decode(errors="replace")
 
 
 def _removes_files(paths: Sequence[Path]) -> bool:

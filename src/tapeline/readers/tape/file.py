@@ -110,7 +110,7 @@ class FileHeader:
         if len(head) < FILE_HEADER.size:
             raise EmptyFileError(f"{self.path} ends within its header.")
         header = Header.unpack(head)
-        self._first_chunk, self._least_bytes = header.first_chunk, header.file_bytes
+        self._first_chunk, self.least_bytes = header.first_chunk, header.file_bytes
         self.state, self.error, self.flags = header.state, header.error, header.flags
         self.calibration, self.start, self.end = header.calibration, header.start, header.end
         self.losses, self.costs, self.is_paused = header.losses, header.costs, header.is_paused
@@ -209,7 +209,7 @@ class TapeFile(FileHeader):
 
     def _scan(self, file: BinaryIO) -> _Chunks:
         found: _Chunks = defaultdict(list)
-        least_bytes = max(self._first_chunk, self._least_bytes)
+        least_bytes = max(self._first_chunk, self.least_bytes)
         self.lost_bytes, self.is_cut_short = 0, least_bytes > file.seek(0, os.SEEK_END)
         for chunk in self._copies or chunks_in(file, self._first_chunk):
             if not chunk:

@@ -81,6 +81,11 @@ class Definitions:
     def thread_name(self, tid: int) -> str | None:
         return self._python_names.get(tid) or self._system_names.get(tid) or None
 
+    def holders_of(self, lane: int) -> tuple[list[int], list[int | None]]:
+        """The ticks at which it changed hands, and the tid of each thread that held it."""
+        tenures = sorted(self.tenures[lane])
+        return [since for since, _ in tenures[1:]], [tid for _, tid in tenures] or [None]
+
     def name_of_file(self, file: str) -> str:
         """Of a file of the user's that a fact names, as frames have it."""
         return self._command if file == _COMMAND and self._command else _escaped(file)

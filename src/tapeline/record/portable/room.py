@@ -7,10 +7,7 @@ from collections.abc import Iterator
 
 from tapeline.liveness import is_being_written
 from tapeline.schema.file_header import HEADER_BYTES, Header
-from tapeline.schema.layout import KINETO_SUFFIX, PROCESS_SUFFIX
-
-_MOST_BYTES = 4_000_000_000
-_SHARE_OF_FREE = 10
+from tapeline.schema.layout import KINETO_SUFFIX, MOST_JOB_BYTES, PROCESS_SUFFIX, SHARE_OF_FREE
 
 
 class Room:
@@ -24,7 +21,7 @@ class Room:
         with contextlib.suppress(OSError):
             self._job_start = os.path.getmtime(ledger)
         taken = sum(status.st_size for _, status in self._others())
-        self._tenth = (shutil.disk_usage(self._tape).free + taken) // _SHARE_OF_FREE
+        self._tenth = (shutil.disk_usage(self._tape).free + taken) // SHARE_OF_FREE
 
     def make(self, held: int, more: int) -> bool:
         """Whether the file may grow, if need be at the cost of processes that have ended."""
@@ -32,7 +29,7 @@ class Room:
             return True
         others = sorted(self._others(), key=lambda other: other[1].st_mtime)
         taken, freed = sum(status.st_size for _, status in others), 0
-        bound = min(self._tenth, _MOST_BYTES)
+        bound = min(self._tenth, MOST_JOB_BYTES)
         is_nearly_full = shutil.disk_usage(self._tape).free - more < self._tenth
         ended = (
             (path, status)

@@ -1,7 +1,6 @@
 """A timeline as Chrome JSON, in the dialect that tapeline reads back whole."""
 
 import functools
-import math
 import warnings
 from collections.abc import Iterator
 
@@ -9,15 +8,14 @@ import numpy as np
 import orjson
 
 from tapeline.events import NONE, Column
-from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
+from tapeline.events.kinds import FLOW_KINDS, FlowKind
 from tapeline.model.units import Loop
 from tapeline.readers.chrome import corrections
 from tapeline.units import plural
-from tapeline.writers.chrome import text
+from tapeline.writers.chrome import names, text
 from tapeline.writers.timeline import (
     BATCH,
     ExportWarning,
-    Json,
     Timeline,
     category_of,
     zipped,
@@ -78,47 +76,32 @@ class _SpanWriter:
         timeline, spans = self._timeline, self._timeline.spans
         columns = rows, timeline.looks(rows), timeline.step[rows], spans.start_ns[rows]
         for row, look, step, start, end in zipped(*columns, spans.end_ns(rows)):
-            middle = b'},%b,"id2":{"local":"0x%x"},"ts":' % (_place(timeline, thread), row)
+            pair = _place(timeline, thread), b'"0x%x"' % row
             yield self._head("b", look, thread, step != NONE) + _step(step)
-            yield b"%b%b}" % (middle, text.microseconds(start))
-            yield b"%b%b%b}" % (
-                self._head("e", look, thread, False),
-                middle,
-                text.microseconds(end),
-            )
+            yield text.end_of_pair(*pair, start)
+            yield self._head("e", look, thread, False) + text.end_of_pair(*pair, end)
 
     def _encode_head(self, phase: str, look: int, thread: int, has_step: bool) -> bytes:
         """An event up to the value of its step, or else up to the end of its args."""
         label, details = self._timeline.describe(look, thread)
-        args = {name: _value(value) for name, value in details.items() if phase != "e"}
+        args = {} if phase == "e" else text.arguments(details)
         if has_step:
             args["step"] = text.LEFT_OPEN
         return text.head(phase, label.name, category_of(label), args)
 
 
 def _names(timeline: Timeline) -> Iterator[bytes]:
-    """An id that had to be changed is kept in the args."""
     for process, pid in zip(timeline.events.processes, timeline.pids, strict=True):
-        args = _known(name=process.name, rank=process.rank, host=process.host)
+        steps: dict[str, object] = {}
         if (loop := timeline.loops.get(process.process)) and loop.thread in timeline.tracks:
             edges, numbers = _edges(loop)
-            args["steps"] = [loop.found_by, timeline.tracks[loop.thread].tid, edges]
+            steps["steps"] = [loop.found_by, timeline.tracks[loop.thread].tid, edges]
             if numbers != list(range(len(numbers))):
-                args["step_numbers"] = numbers
-        if process.is_worker:
-            args["worker"] = True
-        if pid != process.pid:
-            args["pid"] = _value(process.pid)
-        yield text.event(ph="M", name="process_name", pid=pid, args=args)
-        if process.rank is not None:
-            labels = {"labels": f"rank {process.rank}"}
-            yield text.event(ph="M", name="process_labels", pid=pid, args=labels)
+                steps["step_numbers"] = numbers
+        about = process.name, process.rank, process.host, process.is_worker
+        yield from names.of_process(pid, process.pid, *about, steps)
     for index, track in timeline.tracks.items():
-        args = _known(name=track.name)
-        if track.tid != timeline.events.threads[index].tid:
-            args["tid"] = _value(timeline.events.threads[index].tid)
-        if args:
-            yield text.event(ph="M", name="thread_name", pid=track.pid, tid=track.tid, args=args)
+        yield from names.of_thread(track, timeline.events.threads[index].tid)
 
 
 def _edges(loop: Loop) -> tuple[list[int], list[int]]:
@@ -169,25 +152,7 @@ def _flows(timeline: Timeline) -> Iterator[bytes]:
 def _points(timeline: Timeline) -> Iterator[bytes]:
     for thread, time_ns, label, value in timeline.points():
         pid, tid, _ = timeline.tracks[thread]
-        ts = text.timestamp(time_ns)
-        if label.kind == Kind.MARK:
-            args = _known(args=label.args and orjson.Fragment(label.args))
-            yield text.event(
-                ph="i", s="t", name=label.name, cat="mark", pid=pid, tid=tid, ts=ts, **args
-            )
-        else:
-            # JSON has no NaN or infinity, but Perfetto reads them from text.
-            args = {"value": value if math.isfinite(value) else str(value)}
-            yield text.event(ph="C", name=label.name, pid=pid, tid=tid, ts=ts, args=args)
-
-
-def _known(**fields: object) -> dict[str, object]:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _value(value: str | int | None) -> object:
-    is_too_long = isinstance(value, int) and abs(value) >= 2**63  # for orjson
-    return orjson.Fragment(str(value)) if is_too_long or isinstance(value, Json) else value
+        yield text.point(label, value, pid, tid, time_ns)
 
 
 def _place(timeline: Timeline, thread: int) -> bytes:

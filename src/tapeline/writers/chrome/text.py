@@ -3,14 +3,16 @@
 Every event brings the comma before it.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import orjson
 
 from tapeline.escaping import printable_json
-from tapeline.events import Column
-from tapeline.writers.timeline import for_perfetto
+from tapeline.events import Column, Label
+from tapeline.events.kinds import Kind
+from tapeline.writers.timeline import Json, for_perfetto
 
 LEFT_OPEN = orjson.Fragment(b"")  # the last argument of a head, whose value differs by event
 _MOST_BYTES = 8 << 20  # joined at once, however long the names are
@@ -22,11 +24,19 @@ def document(
     header: bytes, events: Iterable[bytes], trailer: Mapping[str, object] = {}
 ) -> Iterator[bytes]:
     """`header` is a JSON object, to which the events and then the trailer's keys are added."""
-    yield header[:-1] + b',"traceEvents":['
+    yield opening(header)
     events = filter(None, events)
     yield next(events, b"")[1:]
     yield from events
-    yield b"\n]" + (b"," + orjson.dumps(trailer)[1:] if trailer else b"}") + b"\n"
+    yield closing(trailer)
+
+
+def opening(header: bytes) -> bytes:
+    return header[:-1] + b',"traceEvents":['
+
+
+def closing(trailer: Mapping[str, object]) -> bytes:
+    return b"\n]" + (b"," + orjson.dumps(trailer)[1:] if trailer else b"}") + b"\n"
 
 
 def event(**fields: object) -> bytes:
@@ -38,12 +48,40 @@ def head(phase: str, name: str, category: str, args: Mapping[str, object]) -> by
     return event(ph=phase, name=name, cat=category, args=args)[:-2]
 
 
+def known(**fields: object) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def arguments(details: Mapping[str, str | int | None]) -> dict[str, object]:
+    def spelled(value: str | int | None) -> object:
+        is_too_long = isinstance(value, int) and abs(value) >= 2**63  # for orjson
+        return orjson.Fragment(str(value)) if is_too_long or isinstance(value, Json) else value
+
+    return {name: spelled(value) for name, value in details.items()}
+
+
+def point(label: Label, value: float, pid: int, tid: int, time_ns: int) -> bytes:
+    """A mark, or a counter's value."""
+    where = {"pid": pid, "tid": tid, "ts": timestamp(time_ns)}
+    if label.kind == Kind.MARK:
+        args = known(args=label.args and orjson.Fragment(label.args))
+        return event(ph="i", s="t", name=label.name, cat="mark", **where, **args)
+    # JSON has no NaN or infinity, but Perfetto reads them from text.
+    number = value if math.isfinite(value) else str(value)
+    return event(ph="C", name=label.name, **where, args={"value": number})
+
+
 def place(pid: int, tid: int) -> bytes:
     return b'"pid":%d,"tid":%d' % (pid, tid)
 
 
 def middle(rest_of_args: bytes, place: bytes) -> bytes:
     return b'%b},%b,"ts":' % (rest_of_args, place)
+
+
+def end_of_pair(place: bytes, identifier: bytes, time_ns: int) -> bytes:
+    """What follows the head of a begin or an end event."""
+    return b'},%b,"id2":{"local":%b},"ts":%b}' % (place, identifier, microseconds(time_ns))
 
 
 def complete_events(
@@ -54,9 +92,9 @@ def complete_events(
     dur_us, dur_ns = np.divmod(dur_ns, 1000)
     pieces = [b""] * (6 * len(heads))
     pieces[0::6], pieces[1::6] = heads, middles
-    pieces[2::6] = _digits(start_us)
+    pieces[2::6] = digits(start_us)
     pieces[3::6] = _FRACTIONS_THEN_DUR[start_ns].tolist()
-    pieces[4::6] = _digits(dur_us)
+    pieces[4::6] = digits(dur_us)
     pieces[5::6] = _FRACTIONS_THEN_END[dur_ns].tolist()
     at_once = 6 * min(1024, max(1, _MOST_BYTES // max(map(len, set(heads)))))
     for first in range(0, len(pieces), at_once):
@@ -82,6 +120,15 @@ def flow_ends(
     return [form % values for values in zip(titles, ids, places, *times, strict=True)]
 
 
+def flow(
+    title: bytes, number: int, source: bytes, start_ns: int, target: bytes, end_ns: int
+) -> bytes:
+    """Both ends of one."""
+    (start,) = flow_ends([title], [number], [source], np.array([start_ns]), is_start=True)
+    (end,) = flow_ends([title], [number], [target], np.array([end_ns]), is_start=False)
+    return start + end
+
+
 def microseconds(ns: int) -> bytes:
     return b"%d.%03d" % divmod(ns, 1000)
 
@@ -90,6 +137,6 @@ def timestamp(ns: int) -> orjson.Fragment:
     return orjson.Fragment(microseconds(ns))
 
 
-def _digits(numbers: Column) -> list[bytes]:
+def digits(numbers: Column) -> list[bytes]:
     """Several times faster than formatting each number in Python."""
     return orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].split(b",")
