@@ -251,3 +251,21 @@ def test_a_page_gets_only_the_functions_that_had_a_cost():
 
 def test_text_that_does_not_parse_gives_its_costly_lines():
     assert excerpts_of("a = 1\nb ?= 2\nc = 3", [2, 9]) == [(2, "b ?= 2")]
+
+
+def test_no_collection_runs_while_other_threads_frames_are_read(script):
+    """On Python 3.11, one that lets go of the GIL there hangs or crashes as a thread ends."""
+    program = script("""
+        import faulthandler, gc, threading, time
+        from tapeline.record.source_check import running_codes
+        faulthandler.dump_traceback_later(60, exit=True)
+        gc.callbacks.append(lambda *_: time.sleep(0.0005))
+        gc.set_threshold(1)
+        for _ in range(20):
+            threads = [threading.Thread(target=time.sleep, args=[0.002 * n]) for n in range(1, 9)]
+            for thread in threads:
+                thread.start()
+            running_codes()
+        print(gc.isenabled())
+    """)
+    assert execute(sys.executable, program).stdout == "True\n"

@@ -56,8 +56,16 @@ def compiles_to(text: str | bytes, codes: Iterable[CodeType]) -> bool:
 
 
 def running_codes() -> list[CodeType]:
-    stacks = map(traceback.walk_stack, sys._current_frames().values())
-    return [frame.f_code for stack in stacks for frame, _ in stack]
+    # Python 3.11 can collect while it makes an object for another thread's frame. If a callback
+    # or a finalizer then lets go of the GIL, and that thread ends, Python deadlocks or crashes.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        stacks = map(traceback.walk_stack, sys._current_frames().values())
+        return [frame.f_code for stack in stacks for frame, _ in stack]
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def live_codes(files: set[str], also: Iterable[CodeType] = ()) -> dict[str, dict[int, CodeType]]:
