@@ -34,6 +34,12 @@ def is_being_written(path: "str | os.PathLike[str]") -> bool:
     return time.time() - header.alive_wall_ns / 1e9 < SILENCE_SECONDS
 
 
+def pid_of_writer(path: "str | os.PathLike[str]") -> int:
+    """By the name of a process's file. 0 unless that is of this host."""
+    host, pid, _ = ["", "", *os.path.basename(path).rsplit("-", 2)][-3:]
+    return int(pid) if host == system.host_in_file_names() and pid.isdecimal() else 0
+
+
 def tape_behind(path: "str | os.PathLike[str]") -> str | None:
     """The tape that a JSON file is being written from, while it is."""
     if not (tape := tape_named_in(path)) or not os.path.isdir(tape):
@@ -54,4 +60,6 @@ def _is_locked(path: "str | os.PathLike[str]") -> bool:
             return True
         return False
     with open(path, "rb") as file:
-        return system.try_lock(file, shared=True) is False
+        if (is_free := system.try_lock(file, shared=True)) is not None:
+            return not is_free
+    return system.is_running(pid, None) if (pid := pid_of_writer(path)) else False

@@ -54,7 +54,9 @@ def originals(others=()):
     ]
     found.append(tapeline.load(found[0]).export("training.json", force=True))
     found += [Machine().run(_step, 6).trace().export("device.json", force=True), Path("made.json")]
-    found += others
+    Path("streamed.py").write_text(KILLED.replace("os.kill(os.getpid(), 9)", "pass"))
+    cli("run", "-q", "-o", "streamed.json", "streamed.py")
+    found += [Path("streamed.json"), *others]
     return [
         (path.suffix, [file.read_bytes() for file in (sorted(path.glob("*.tapeline")) or [path])])
         for path in found

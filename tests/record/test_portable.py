@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 import signal
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import mounts
 import pytest
 from point_support import points
+from stream_support import assert_as_the_tape, keeping_the_tape, phases_of
 from support import (
     MS,
     ROOT,
@@ -420,3 +422,27 @@ def test_where_python_warns_of_threads_a_fork_finds_none_of_tapelines(job_on, mo
         assert job.ask(f"tapeline.record.session._after_fork_in_parent() or {threads}") == 1
         last = job.ask("items(10)")
         wait_until(lambda: last in numbers_in(tapeline.load(folder / "run.tape")))
+
+
+@pytest.mark.parametrize("system", ["macOS", "Windows"])
+def test_json_is_streamed_with_its_open_spans(system, environment):
+    variables = {**os.environ, "TAPELINE_TRACE": "t.json", "AS_WINDOWS": "1" * (system != "macOS")}
+    with keeping_the_tape(), driven(launcher=[environment / "bin/python"], env=variables) as job:
+        job.ask("!tapeline.push('outer'); items(300); tapeline.step()")
+        wait_until(lambda: phases_of("outer") == ["B"])
+        job.ask("tapeline.pop()")
+    assert (job.errors, phases_of("outer"), phases_of("TRACE_END")) == ("", ["B", "E"], ["i"])
+    assert numbers_in(assert_as_the_tape()) == list(range(300))
+
+
+def test_a_kill_keeps_the_open_spans_and_their_names_also_past_the_bound(environment, mount):
+    tape = Path(mount(mounts.small_disk("16m")), "run.tape")
+    with driven("-o", tape, launcher=[environment / "bin/tapeline", "run", "-q"]) as job:
+        job.ask("!tapeline.push('outer'); items(20_000); tapeline.push('inner'); items(1)")
+        os.kill(job.ask("os.getpid()"), signal.SIGKILL)
+    trace = tapeline.load(tape)
+    assert codes(trace) == ["died", "no_sampler", "ring"]
+    opened = "select name from spans where not finished order by start_ns"
+    assert column(trace, opened) == ["outer", "inner"]
+    inner = "select dur_ns - self_ns from spans where name = 'inner'"
+    assert value(trace, inner) == value(trace, "select dur_ns from spans where name = 'item 20000'")

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 from tapeline import system
 from tapeline.errors import ArgumentError, RecordingError
-from tapeline.liveness import is_being_written
+from tapeline.liveness import is_being_written, pid_of_writer
 from tapeline.record import notes
 from tapeline.schema.layout import LEDGER_SUFFIX, PROCESS_SUFFIX, SWITCH_SUFFIX, is_tape_file
 from tapeline.system import host_in_file_names
@@ -123,11 +123,6 @@ def may_join(tape: str, existing: Existing) -> bool:
     return existing not in (Existing.REFUSE, Existing.REPLACE)
 
 
-def pid_in_name(name: str) -> int:
-    """Of a process's file."""
-    return int(name.rsplit("-", 2)[1])
-
-
 def _sweep() -> None:
     with notes.contained("remove what ended processes left"):
         from tapeline import scratch  # a process that only joins a job does without its imports
@@ -181,9 +176,8 @@ def _has_other_group(tape: str) -> bool:
     files = (name for name in os.listdir(tape) if name.endswith(PROCESS_SUFFIX))
     writers = [name for name in files if is_being_written(os.path.join(tape, name))]
     for name in writers if hasattr(os, "getpgid") else ():
-        host, pid, _ = ["", "", *name.rsplit("-", 2)][-3:]
-        with contextlib.suppress(OSError, ValueError):
-            if host == host_in_file_names() and os.getpgid(int(pid)) == os.getpgrp():
+        with contextlib.suppress(OSError, OverflowError):
+            if (pid := pid_of_writer(name)) and os.getpgid(pid) == os.getpgrp():
                 return False
     return bool(writers) and hasattr(os, "getpgid")
 

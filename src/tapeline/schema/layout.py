@@ -12,6 +12,9 @@ CHUNK_HEADER = struct.Struct("<4sIIIIIqQ24x")
 CHUNK_RANGE = struct.Struct("<40xqq")  # the same header, for its first and last tick
 NOTE_HEADER = struct.Struct("<IHBB")
 
+# For the ticks that a span's children cover, where its slot does not keep that up to date.
+UNKNOWN_COVER = (1 << 56) - 1
+
 PROCESS_SUFFIX = ".tapeline"
 # Left by a Python that could not load the recorder. Holds the reason, as text.
 SKIPPED_SUFFIX = ".tapeline-skipped"

@@ -14,7 +14,13 @@ START_EVENT, END_EVENT = "TRACE_START", "TRACE_END"
 OWN_CATEGORY = "tapeline"
 CUT_KEY = "tapelineEndedEarly"  # after the events: why the file ends before the program does
 
-_HEADER = re.compile(rb'\{"tapeline":\{"format":\d+,"stream":"(\.tapeline-\w+\.tape)"\}')
+# Until it is finished the file is a bare array, the one form that Perfetto takes with no end. So
+# the arguments of its first event repeat what the header will say.
+HEADER_IN_START = re.compile(
+    rb'"name":"%b",[^{}]*"args":(\{"tapeline":\{[^{}]*\}[^{}]*\})' % START_EVENT.encode()
+)
+HEAD_BYTES = 512
+_TAPE = re.compile(rb'"stream":"(\.tapeline-\w+\.tape)"')
 
 
 def is_stream_path(path: str) -> bool:
@@ -27,8 +33,9 @@ def tape_named_in(path: "str | os.PathLike[str]") -> str | None:
         if not os.path.isfile(path):  # a pipe would keep us waiting
             return None
         with open(path, "rb") as file:
-            found = _HEADER.match(file.read(256))
+            header = HEADER_IN_START.search(file.read(HEAD_BYTES))
     except OSError:
         return None
+    found = header and _TAPE.search(header[1])
     name = found and found[1].decode()
     return os.path.join(os.path.dirname(os.path.realpath(path)), name, name) if name else None

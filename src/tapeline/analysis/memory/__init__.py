@@ -82,7 +82,7 @@ def memory_of(
         raise ArgumentError("No tensor was alive in those steps. Choose later ones.")
     if not candidates:
         raise ArgumentError(
-            "The trace has no tensor allocations. Record a program that uses torch, "
+            "The trace has no tensor allocations. Record a program that uses torch to a tape, "
             "without --no-memory; in torch.profiler, set profile_memory=True."
         )
     of_process = [heap for heap in candidates if process in (None, heap.process)]

@@ -11,6 +11,7 @@ from tapeline.readers.chrome.event import REJECTED, Event, decode_events, lenien
 from tapeline.readers.chrome.losses import Losses
 from tapeline.readers.chrome.outline import outline_of
 from tapeline.schema.health import HealthCode
+from tapeline.schema.stream import HEAD_BYTES, HEADER_IN_START
 
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BETWEEN_OBJECTS = re.compile(rb"\}\s*,\s*\{")
@@ -48,6 +49,8 @@ class Document:
             raise limits.NotATrace(f"is empty. {_EXPECTED}")
         if self._text.startswith(b"["):
             self._text = self._text[1:]
+            if streamed := HEADER_IN_START.search(self._text, 0, HEAD_BYTES):
+                self._add_to_header(streamed[1])
             return
         while self._text.startswith(b"{"):
             for found in itertools.islice(_EVENTS_KEY.finditer(self._text), 16):

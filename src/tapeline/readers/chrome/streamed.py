@@ -202,21 +202,17 @@ class Extras:
         )
         return found.take(np.lexsort((found.end_ns, found.process)))
 
-    def describe(self, events: Events, tracks: Tracks, shift_ns: int) -> bool:
-        """Returns whether all processes are as well known as those of a tape."""
+    def describe(self, events: Events, tracks: Tracks, shift_ns: int) -> None:
         for _, extra in self._all(HealthRows):
             events.health += [Health(None, *row) for row in extra.rows]
-        described = set()
         for pid, facts in self._facts.items():
             process = tracks.process_of(pid)
-            described.add(process.process)
             for name, value in msgspec.structs.asdict(facts).items():
                 if name in Process.__dataclass_fields__:
                     setattr(process, name, value)
             process.start_ns, process.end_ns = facts.start_ns + shift_ns, facts.end_ns + shift_ns
             process.gaps = [(start + shift_ns, end + shift_ns) for start, end in facts.gaps]
             events.health += [Health(process.process, *row) for row in facts.health]
-        return len(described) == len(tracks.processes)
 
 
 def _label(*values: Any) -> Label:

@@ -111,8 +111,10 @@ class ChromeTrace(Events):
         self._sampled.append((samples, extras.core_readings(tracks, shift_ns)))
         for path, text in _sources(records.header):
             self.sources.add(path, text)
-        self._set_extents(tracks, spans, points, file.base_ns + file.first_ns - zero_ns, last_ns)
-        self.is_imported |= not extras.describe(self, tracks, shift_ns)
+        moments = [(one.thread, one.time_ns) for one in (points, samples)]
+        self._set_extents(tracks, spans, moments, file.first_ns + shift_ns, last_ns)
+        extras.describe(self, tracks, shift_ns)
+        self.is_imported |= not records.is_streamed
         for process in tracks.processes:
             process.epoch_ns = zero_ns if _WALL_CLOCK_NS < zero_ns < 2**63 else None
         main = tracks.processes[0].process
@@ -126,15 +128,22 @@ class ChromeTrace(Events):
         self._heaps += heaps
 
     def _set_extents(
-        self, tracks: Tracks, spans: Spans, points: Points, first_ns: int, last_ns: int
+        self,
+        tracks: Tracks,
+        spans: Spans,
+        moments: list[tuple[Column, Column]],
+        first_ns: int,
+        last_ns: int,
     ) -> None:
+        """`moments` are the threads and times of what has no length."""
         for process in tracks.processes:
             process.start_ns, process.end_ns = first_ns, last_ns
         if len(tracks.processes) == 1:
             return
-        thread = np.append(spans.thread, points.thread)
-        start = np.append(spans.start_ns, points.time_ns)
-        end = np.append(spans.end_ns(slice(None)), points.time_ns)
+        threads, times = zip(*moments, strict=True)
+        thread = np.concatenate([spans.thread, *threads])
+        start = np.concatenate([spans.start_ns, *times])
+        end = np.concatenate([spans.end_ns(slice(None)), *times])
         owner = _owners(self)[thread]
         order = np.argsort(owner, kind="stable")
         for number, rows in nesting.runs(owner[order]):

@@ -8,7 +8,7 @@ from tapeline.readers.tape.clock import Clock
 from tapeline.readers.tape.coverage import Coverage
 from tapeline.readers.tape.file import FLAG_SHIFT, RECORDS, TapeFile
 from tapeline.readers.tape.notes import Definitions
-from tapeline.schema.layout import ChunkKind
+from tapeline.schema.layout import UNKNOWN_COVER, ChunkKind
 
 _COVERED = np.uint64((1 << FLAG_SHIFT) - 1)
 _RECORDED_FLAGS = SpanFlag.OVERLAPS | SpanFlag.STARTS_MODEL_CALL | SpanFlag.HAS_LINK
@@ -87,6 +87,6 @@ def _self_ns(parent: Column, duration: Column, covered: Column, dur_ns: Column) 
     np.subtract.at(self_ns, parents, dur_ns[children])
     unexplained = covered.copy()
     np.subtract.at(unexplained, parents, duration[children])
-    rows = np.flatnonzero(unexplained)
+    rows = np.flatnonzero((unexplained != 0) & (covered != UNKNOWN_COVER))
     self_ns[rows] = dur_ns[rows] * (1 - covered[rows] / duration[rows].clip(1)).clip(0)
     return np.maximum(self_ns, 0, out=self_ns)

@@ -45,7 +45,7 @@ class FileTail(FileHeader):
         self._full: set[tuple[int, int]] = set()
         self._scanned_to = self._first_chunk
         self._newest_tick = self._last_horizon = 0
-        self._wants_restated = False
+        self._read_until = 0  # by the polls before this one
 
     def poll(self, most_bytes: int | None = None) -> News:
         """With `most_bytes`, each kind and lane gives only its latest chunks that hold so much."""
@@ -54,37 +54,35 @@ class FileTail(FileHeader):
         with self._open() as file:
             self._read_header(file.read(PAGE))
             self.is_live = self.state == FileState.RECORDING and is_written
-            has_gap = self._wants_restated = self.horizon > max(
-                self._newest_tick, self._last_horizon
-            )
+            self._read_until = max(self._newest_tick, self._last_horizon)
             if not self._growing:
                 self._look(file)
             open_spans = self._open_spans(file)
             self._look(file)
             records = self._records(file, most_bytes)
-            self._look(file)
+            self._last_horizon = self._look(file)
             notes = list(self._notes(file))
-        self._last_horizon = self.horizon
-        return News(notes, records, open_spans, has_gap)
+        return News(notes, records, open_spans, has_gap=self._last_horizon > self._read_until)
 
-    def _look(self, file: BinaryIO) -> None:
-        """Find new chunks: at the end, or anywhere in a ring that has begun to turn."""
+    def _look(self, file: BinaryIO) -> int:
+        """Find new chunks: at the end, or anywhere in a ring that turns. Returns its horizon."""
         file.seek(0)
-        is_turning = horizon_in(file.read(PAGE)) != 0
+        horizon = horizon_in(file.read(PAGE))
         present = set()
-        for chunk in chunks_in(file, self._first_chunk if is_turning else self._scanned_to):
+        for chunk in chunks_in(file, self._first_chunk if horizon else self._scanned_to):
             if not chunk:
                 continue
             self._scanned_to = chunk.offset + chunk.length
             present.add(key := (chunk.offset, chunk.sequence))
-            is_stale = chunk.lane == RESTATED_LANE and not (
-                self._wants_restated and chunk.latest == self.horizon
+            is_stale = (
+                chunk.lane == RESTATED_LANE and not chunk.latest == horizon > self._read_until
             )
             if chunk.kind in self._kinds and not (is_stale or key in self._full):
                 self._growing.setdefault(key, _Followed(chunk))
-        if is_turning:
+        if horizon:
             self._full &= present
             self._growing = {key: one for key, one in self._growing.items() if key in present}
+        return horizon
 
     def _streams(self, *kinds: int) -> dict[tuple[int, int], list[_Followed]]:
         streams = defaultdict(list)

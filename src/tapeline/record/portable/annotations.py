@@ -16,10 +16,11 @@ from tapeline.record.hidden_thread import is_on_hidden_thread
 from tapeline.record.portable.chunks import now
 from tapeline.record.portable.tape import CodeSettings, PortableTape
 from tapeline.schema.health import HealthCode
-from tapeline.schema.layout import ChunkKind, LabelKind, Loss, NoteKind
+from tapeline.schema.layout import UNKNOWN_COVER, ChunkKind, LabelKind, Loss, NoteKind
 
 _SPAN = struct.Struct("<qqqQIII")
 _OPEN_SPAN = struct.Struct("<qqq16xII80x")
+_FREE_SLOT = bytes(_OPEN_SPAN.size)
 _POINT = struct.Struct("<qdII")
 _LONGEST_TEXT = 64 << 10
 _OVERLAPS = 1 << 56
@@ -35,6 +36,8 @@ class _Entry:
     stack: int
     previous: "_Entry | None"  # the last that its task had open, which need not be its parent
     generator: int | None  # the id of the frame that it is suspended with
+    slots: "_Slots"
+    slot: int
     covered: int = 0  # by children; where they overlap, once
     open_children: int = 0
     covered_since: int = 0
@@ -46,10 +49,25 @@ class _Entry:
         return self.parent.start if self.parent else 0
 
 
+class _Slots:
+    """A lane's places for open spans. Any thread may give one back."""
+
+    def __init__(self) -> None:
+        self.free: list[int] = []
+        self._unused = itertools.count()
+
+    def take(self) -> int:
+        try:
+            return self.free.pop()
+        except IndexError:
+            return next(self._unused)
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.tape: PortableTape | None = None
         self.lane = self.latest = 0
+        self.slots = _Slots()
         self.pushed: list[Span] = []
 
 
@@ -200,7 +218,8 @@ def _tape_with_lane() -> PortableTape | None:
         # A collection can happen on the keeper, which `threading` must not learn of.
         name = "tapeline" if is_on_hidden_thread() else threading.current_thread().name
         tape.note(NoteKind.THREAD, (tid, now(), _thread.lane), name)
-        tape.append(ChunkKind.OPEN_SPANS, _thread.lane, bytes(_OPEN_SPAN.size), is_lasting=True)
+        _thread.slots = _Slots()
+        tape.set_slot(_thread.lane, 0, _FREE_SLOT)
     return tape
 
 
@@ -270,12 +289,19 @@ def _begin(kind: LabelKind, name: str, args: dict[str, object]) -> _Entry | None
     parent, owner = _parent_within(generators), next(iter(generators), None)
     label, stack = _label(tape, kind, name, args), _stack(tape)
     _thread.latest = max(now(), _thread.latest + 1)
-    entry = _Entry(tape, _thread.lane, _thread.latest, parent, label, stack, previous, owner)
+    place = _thread.slots, _thread.slots.take()
+    entry = _Entry(
+        tape, _thread.lane, _thread.latest, parent, label, stack, previous, owner, *place
+    )
     if parent:
         parent.covered_since = parent.covered_since if parent.open_children else entry.start
         parent.open_children += 1
     _open.add(entry)
     _innermost.set(entry)
+    for one in _open.copy() if tape.renews_slots(len(_open)) else (entry,):
+        _show_open(one, UNKNOWN_COVER)
+        if one not in _open:  # another thread has ended it meanwhile
+            one.tape.set_slot(one.lane, one.slot, _FREE_SLOT)
     if state.forward_to and kind != LabelKind.GARBAGE_COLLECTION:
         with contextlib.suppress(Exception):
             entry.forwarded = state.forward_to(label()).__enter__()
@@ -301,6 +327,13 @@ def _end(entry: _Entry) -> None:
     covered = min(entry.covered, duration) | (0 if is_nested else _OVERLAPS)
     record = (entry.start, entry.parent_start, duration, covered, entry.label(), entry.stack, 0)
     entry.tape.append(ChunkKind.SPANS, entry.lane, _SPAN.pack(*record))
+    entry.tape.set_slot(entry.lane, entry.slot, _FREE_SLOT)
+    entry.slots.free.append(entry.slot)
+
+
+def _show_open(one: _Entry, covered: int) -> None:
+    slot = _OPEN_SPAN.pack(one.start, one.parent_start, covered, one.label(), one.stack)
+    one.tape.set_slot(one.lane, one.slot, slot)
 
 
 def _point(
@@ -333,5 +366,4 @@ def begin_gap(tape: PortableTape) -> None:
 
 def leave_open_spans() -> None:
     for one in filter(_take_open, _open.copy()):
-        slot = _OPEN_SPAN.pack(one.start, one.parent_start, one.covered, one.label(), one.stack)
-        one.tape.append(ChunkKind.OPEN_SPANS, one.lane, slot, is_lasting=True)
+        _show_open(one, UNKNOWN_COVER if one.open_children else one.covered)

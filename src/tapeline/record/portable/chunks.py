@@ -6,6 +6,7 @@ import contextlib
 import errno
 import itertools
 import os
+import struct
 import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -22,6 +23,8 @@ _PAGE = 4096
 _LARGEST_CHUNK = 1 << 20
 _USED_AT = 12  # in a chunk's header
 _SMALLEST_STRETCH = 64 << 10
+_SLOT_BYTES = 128
+SLOT_NUMBER = struct.Struct("<I")  # comes before the record of an open span
 
 
 def take_anchor() -> Anchor:
@@ -71,6 +74,7 @@ class ChunkFile:
         self._stretches = collections.deque([self._stretch])
         self._unused: list[_Chunk] = []
         self._filling: dict[Stream, _Chunk] = {}
+        self._slots: dict[Stream, list[int]] = collections.defaultdict(list)  # their offsets
         self._sequence = itertools.count(1)
         self._header = Header(
             first_chunk=_PAGE,
@@ -96,6 +100,18 @@ class ChunkFile:
         return self._stretch.bytes > bytes_in_stretch(self.size)
 
     def write(self, stream: Stream, records: list[bytes]) -> None:
+        if stream.kind != ChunkKind.OPEN_SPANS:
+            return self._append(stream, records)
+        offsets = self._slots[stream]
+        latest = {SLOT_NUMBER.unpack_from(one)[0]: one[SLOT_NUMBER.size :] for one in records}
+        for number, slot in latest.items():
+            while len(offsets) <= number:
+                self._append(stream, [bytes(_SLOT_BYTES)])
+                chunk = self._filling[stream]
+                offsets.append(chunk.offset + CHUNK_HEADER.size + chunk.used - _SLOT_BYTES)
+            self._write_at(offsets[number], slot)
+
+    def _append(self, stream: Stream, records: list[bytes]) -> None:
         data, written = b"".join(records), 0
         ends = list(itertools.accumulate(map(len, records)))
         while written < len(data):

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 
 from tapeline.record.origins import origin_of
-from tapeline.record.portable.chunks import ChunkFile, Stream
+from tapeline.record.portable.chunks import SLOT_NUMBER, ChunkFile, Stream
 from tapeline.record.portable.sources import Sources
 from tapeline.record.portable.writer import Writer
 from tapeline.schema import layout
@@ -33,15 +33,27 @@ class PortableTape:
     ) -> None:
         self._path = path
         self.is_stalled = False
+        self._has_stale_slots = False  # whose labels a ring is going to drop
+        self._begun_since_renewal = 0
         self.files: dict[str, int] = {}  # those that events point at, and their origins
         self._ids = itertools.count(1)
         self._defined: dict[object, int] = {}
         self._labels: dict[object, int] = {}
-        self.writer = Writer(open_file, is_remote, leader, on_seam=self._labels.clear)
+        self.writer = Writer(open_file, is_remote, leader, on_seam=self._forget_labels)
         self.sources = Sources(self.note, self.writer)
 
     def append(self, kind: ChunkKind, lane: int, record: bytes, is_lasting: bool = False) -> None:
         self.writer.put(_stream(kind, lane, is_lasting), record)
+
+    def set_slot(self, lane: int, number: int, record: bytes) -> None:
+        self.append(ChunkKind.OPEN_SPANS, lane, SLOT_NUMBER.pack(number) + record, is_lasting=True)
+
+    def renews_slots(self, open_spans: int) -> bool:
+        """Asked as a span begins: whether to write all slots again. On average that is one each."""
+        self._begun_since_renewal += 1
+        if is_due := self._has_stale_slots and self._begun_since_renewal >= open_spans:
+            self._has_stale_slots, self._begun_since_renewal = False, 0
+        return is_due
 
     def note(self, kind: NoteKind, numbers: Sequence[int], *texts: str | bytes) -> None:
         """Only labels are ever dropped. The rest grows with the program, and not with its run."""
@@ -88,6 +100,10 @@ class PortableTape:
             self.sources.store_arrived()
             self.sources.report_reloaded()
         return self.writer.close(state, waits=error != errno.ETIMEDOUT)
+
+    def _forget_labels(self) -> None:
+        self._labels.clear()
+        self._has_stale_slots = True
 
     def _define_profiled_files(self, settings: CodeSettings) -> None:
         """torch's profile has only the end of each path, and no source."""

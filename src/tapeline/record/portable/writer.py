@@ -26,6 +26,8 @@ _BYTES_AROUND_RECORD = 160  # Python's, while it waits
 _MOST_RECORDS_AT_ONCE = 50_000
 _RECORDS_BETWEEN_TURNS = 32
 _ANSWERING_NS = 100_000_000
+# Whenever the process dies, a record's notes are in the file, and a span is open or finished.
+_TURNS = {ChunkKind.NOTES: -1, ChunkKind.OPEN_SPANS: 1}
 
 Task = Callable[[ChunkFile], object]
 
@@ -87,7 +89,7 @@ class Writer:
         size = len(record)
         self._queue.append((stream, record))
         self._waiting_bytes += size + _BYTES_AROUND_RECORD
-        self._bytes_since_seam += size
+        self._bytes_since_seam += 0 if stream.is_lasting else size
         if self._bytes_since_seam > bytes_in_stretch(self._file.size if self._file else 0) // 2:
             self._make_seam()
         self._get_written()
@@ -206,8 +208,7 @@ class Writer:
                 request = item
                 break
             streams[item[0]].append(item[1])
-        # Whenever the process dies, a record's notes are in the file before it.
-        for stream in sorted(streams, key=lambda stream: stream.kind != ChunkKind.NOTES):
+        for stream in sorted(streams, key=lambda stream: _TURNS.get(stream.kind, 0)):
             file.write(stream, records := streams[stream])
             size = sum(map(len, records)) + _BYTES_AROUND_RECORD * len(records)
             self._waiting_bytes -= size

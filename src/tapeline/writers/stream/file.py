@@ -17,8 +17,13 @@ class GrowingFile:
         self.ending = b""  # stands after the events, and moves along if more come
         self._file = open(path, "r+b", buffering=0)  # noqa: SIM115
         self._written = 0
-        self._written_ending = b""
+        self._opening = self._written_ending = b""
         self._waiting: list[bytes | memoryview] = []
+
+    def begin(self, opening: bytes, event: bytes) -> None:
+        """The file is a bare array until it has an ending, and then gets `opening` too."""
+        self._opening = opening
+        self.add(b"[".ljust(len(opening)) + event.removeprefix(b","))
 
     def add(self, events: bytes) -> int:
         """Each brings the comma before it. Returns where the last one ends."""
@@ -45,9 +50,12 @@ class GrowingFile:
         except OSError:
             self.size = self._written
             self._file.truncate(self.size)
+            self._written_ending = b""
             raise
         if self._written_ending:
             self._file.truncate(self.size + len(self.ending))
+        elif self.ending:
+            self._write(0, self._opening)
         self._written, self._written_ending = self.size, self.ending
 
     def change(self, offset: int, character: bytes) -> None:

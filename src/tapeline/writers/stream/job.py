@@ -10,11 +10,11 @@ from pathlib import Path
 import orjson
 
 from tapeline.errors import TraceError
-from tapeline.liveness import is_being_written
+from tapeline.liveness import is_being_written, pid_of_writer
 from tapeline.readers.chrome.streamed import HealthRows
 from tapeline.readers.tape import why_skipped
 from tapeline.readers.tape.clock import start_times
-from tapeline.readers.tape.file import FileHeader
+from tapeline.readers.tape.file import FileHeader, MissingFileError
 from tapeline.readers.tape.tail import FileTail
 from tapeline.record import folder, notes, switch
 from tapeline.schema import stream
@@ -25,7 +25,7 @@ from tapeline.writers.chrome import text
 from tapeline.writers.stream.bound import Bound, Reason
 from tapeline.writers.stream.extras import event_of
 from tapeline.writers.stream.file import GrowingFile
-from tapeline.writers.stream.process import KINDS, ProcessStream
+from tapeline.writers.stream.process import KINDS, OvertakenError, ProcessStream
 from tapeline.writers.stream.tracks import made_up_ids
 from tapeline.writers.timeline import fits_perfetto
 
@@ -55,8 +55,9 @@ class JobStream:
     def begin(self, owner: str) -> None:
         (self._tape.parent / (owner + stream.OWNER_SUFFIX)).touch()
         about = {"format": 1, "stream": self._tape.name}
-        header = orjson.dumps({"tapeline": about, "baseTimeNanoseconds": self._base_ns})
-        self._file.add(text.opening(header) + self._instant(stream.START_EVENT, 0)[1:])
+        header = {"tapeline": about, "baseTimeNanoseconds": self._base_ns}
+        start = self._instant(stream.START_EVENT, 0, args=header)
+        self._file.begin(text.opening(orjson.dumps(header)), start)
         self._file.flush()
 
     def end_soon(self) -> None:
@@ -69,7 +70,7 @@ class JobStream:
             done, is_awaited = self._look_at_owners()
             is_last = not (is_awaited or self._is_recorded_into())
             if not self._cut:
-                self._step(closes=not is_awaited and (is_last or bool(done or self._file.ending)))
+                self._step(closes=not is_awaited and (is_last or bool(done)))
             if is_last or time.monotonic() > self._deadline:
                 return  # the files of those that are done go with the tape
             for request in done:
@@ -102,8 +103,12 @@ class JobStream:
             reason = self._advance()
             if time.monotonic() + _POLL_SECONDS * 2 > self._deadline:
                 reason = Reason(HealthCode.WRITE_FAILED, "Its writer was told to end.")
-            self._file.ending = self._ending() if closes and not reason else b""
+            if (closes or self._file.ending) and not reason:
+                self._file.ending = self._ending()
             self._file.flush()
+        except (OvertakenError, MissingFileError):
+            message = "Recording stopped, since its writer fell too far behind. Record to a tape."
+            reason = Reason(HealthCode.WRITE_FAILED, message)
         except OSError as error:
             is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             code = HealthCode.DISK_FULL if is_full else HealthCode.WRITE_FAILED
@@ -125,8 +130,12 @@ class JobStream:
         most = self._file.size + room - kept - _BYTES_TO_END
         for name, one in list(self._streams.items()):
             # What pads the pages takes room too.
-            if not one.advance(self._file, (most - self._file.size) * 9 // 10):
-                return reason
+            try:
+                if not one.advance(self._file, (most - self._file.size) * 9 // 10):
+                    return reason
+            except MissingFileError:
+                if not one.has_ended:  # the job removes such files first, to stay within its bound
+                    raise
             if not one.has_ended:
                 self._last_live[name] = time.monotonic()
             elif time.monotonic() > self._last_live[name] + _AFTERWARDS_SECONDS:
@@ -149,7 +158,7 @@ class JobStream:
     def _add(self, tail: FileTail) -> None:
         first = self._first_of_clock.setdefault(tail.clock_id or tail.path, tail)
         start_ns = max(0, start_times([first, tail])[tail.path] - self._base_ns)
-        pid = folder.pid_in_name(tail.path.name)
+        pid = pid_of_writer(tail.path)
         if pid in self._pids or not fits_perfetto(pid):  # as after an exec
             pid = next(self._spare_ids)
         self._pids.add(pid)
@@ -163,7 +172,7 @@ class JobStream:
 
     def _ending(self) -> bytes:
         """TRACE_END says that the program itself, whatever became of its children, ended well."""
-        headers = [(folder.pid_in_name(one.path.name), one, up) for one, up in self._headers()]
+        headers = [(pid_of_writer(one.path), one, up) for one, up in self._headers()]
         programs = [one for pid, one, _ in headers if pid in self._owner_pids] or [
             one for _, one, parent in headers if parent not in self._pids
         ]
@@ -195,6 +204,6 @@ class JobStream:
         rows += [(self._cut.code, 1, self._cut.message)] if self._cut else []
         return event_of(HealthRows(rows), 0) if rows else b""
 
-    def _instant(self, name: str, time_ns: int) -> bytes:
+    def _instant(self, name: str, time_ns: int, **more: object) -> bytes:
         about = {"name": name, "cat": stream.OWN_CATEGORY, "pid": 0, "tid": 0}
-        return text.event(ph="i", s="g", **about, ts=text.timestamp(time_ns))
+        return text.event(ph="i", s="g", **about, ts=text.timestamp(time_ns), **more)

@@ -11,7 +11,6 @@ from tapeline.events import Column, Events, SpanFlag
 from tapeline.readers.tape.file import first_ticks
 from tapeline.readers.tape.notes import Definitions
 from tapeline.readers.tape.tail import FileTail, News
-from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import ChunkKind
 from tapeline.writers.stream.clock import SteeredClock
 from tapeline.writers.stream.extras import ExtraSpeller, Outcome, event_of
@@ -24,11 +23,12 @@ KINDS = (ChunkKind.SPANS, ChunkKind.POINTS, ChunkKind.SAMPLES, ChunkKind.CORE_US
 _NOTHING = News([], {}, {}, False)
 _PHASE_AT = len(b',\n{"ph":"')
 _BYTES_TO_END, _BYTES_TO_END_A_SPAN = 8000, 700
-_FELL_BEHIND = (
-    "The file's writer fell behind the program, and events are missing. Record to a tape."
-)
 
 SpanName = tuple[int, int]  # its lane and start
+
+
+class OvertakenError(Exception):
+    """The tape has dropped events that the file does not have."""
 
 
 @dataclass
@@ -74,7 +74,6 @@ class ProcessStream:
         self._progress = _Progress(tick=tail.start.tick)
         self._phases: dict[SpanName, int] = {}  # where each open span's B is in the file
         self._news = _NOTHING
-        self._gaps = 0
 
     @property
     def labels(self) -> int:
@@ -92,8 +91,9 @@ class ProcessStream:
 
     def advance(self, file: GrowingFile, room: int) -> bool:
         """Add what is new. If that is too much, add what fits, end there, and return False."""
-        self._news = news = self.tail.poll()
-        self._gaps += news.has_gap
+        if (news := self.tail.poll()).has_gap:
+            raise OvertakenError
+        self._news = news
         self._definitions.extend(news.notes, bool(self.tail.horizon))
         self._clock.learn(self._definitions.anchors)
         self._definitions.anchors.clear()
@@ -132,10 +132,7 @@ class ProcessStream:
         self._end(file, Outcome(self.tail.path), until)
 
     def _end(self, file: GrowingFile, outcome: Outcome, cut_at: int | None) -> None:
-        facts = outcome.facts(self._clock, cut_at)
-        if self._gaps:
-            facts.health.append((HealthCode.STALLED, self._gaps, _FELL_BEHIND))
-        file.add(event_of(facts, self._tracks.pid))
+        file.add(event_of(outcome.facts(self._clock, cut_at), self._tracks.pid))
         self.has_ended = True
 
     def _newest_tick(self, news: News) -> int:

@@ -103,7 +103,7 @@ export function memory(data, state) {
   if (!data.heaps.length) {
     const advice = data.is_imported
       ? "In torch.profiler, set `profile_memory=True`. Or record with `tapeline run train.py`."
-      : "Record a program that uses torch, without `--no-memory`.";
+      : "Record a program that uses torch to a tape, without `--no-memory`.";
     return empty("The trace has no tensor allocations", advice);
   }
   const heap = data.heaps[Number(state.heap)] ?? data.heaps[0];
