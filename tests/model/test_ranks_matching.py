@@ -262,3 +262,15 @@ def test_groups_and_sizes_of_a_newer_nccl_file(shared):
     ]
     total_ns = value(trace, "select sum(dur_ns) from collectives")
     assert total_ns == pytest.approx(46_876_493, abs=50)  # comm_us in expected.json
+
+
+@pytest.mark.parametrize(("size", "evened_us"), [(2, 6000), (4, 4000)])
+def test_uneven_work_promises_what_evening_it_out_saves(size, evened_us):
+    def step_and_promise(folder, extra_us):
+        trace = tapeline.load(Job(size).train(10, extra_us).save(folder))
+        promised = "select max(cost_ns) from findings where code = 'straggler'"
+        return trace.summary().data["steps"]["mean_ns"], rows(trace, promised)[0][0]
+
+    before, promise = step_and_promise("uneven", lambda rank, _: 10_000 if rank == 1 else 2000)
+    after, _ = step_and_promise("even", lambda *_: evened_us)
+    assert promise == pytest.approx(before - after, rel=0.1)

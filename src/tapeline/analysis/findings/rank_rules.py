@@ -24,7 +24,7 @@ def straggler(run: Run) -> Iterator[Ranked]:
             FindingCode.STRAGGLER,
             late.file,
             late.line,
-            late.cost_ns,
+            late.saving_ns,
             None,
             late.message,
             process=process,

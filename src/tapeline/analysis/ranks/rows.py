@@ -38,6 +38,7 @@ class Straggler:
     rank: int
     host: str | None
     cost_ns: int
+    saving_ns: int  # less than that where the others would take over some of its work
     file: str | None
     line: int | None
     phase: str | None

@@ -15,6 +15,7 @@ from tapeline.units import duration, share
 _LEAST_SHARE, _LEAST_NS = 0.1, 500_000
 _MOST_PEERS = 31  # enough for a median
 _CAUSES = 3
+_SAME_WORK = 0.01  # of its time on a line: if the others spend that, they do less of the same
 _OF_LAYERS = (None, "forward", "backward", "optimizer", "other")  # phases that grow with them
 _ASIDES = {"evaluation": "evaluates", "generation": "generates", "checkpoint": "saves checkpoints"}
 
@@ -40,7 +41,10 @@ def straggler_of(standings: Sequence[Standing], per_step: bool) -> Straggler | N
         f"Rank {late.rank}{on_host} keeps the others waiting for {duration(late.late_ns)} "
         f"{'per step' if per_step else 'in all'}, {share(late.late_ns, step_ns)} of their time. "
     )
+    sharers, saving_ns = len(max(late.groups, key=lambda group: group.ns).members), late.late_ns
+    evened_ns = late.late_ns * (sharers - 1) // sharers
     if is_stage and phase in _OF_LAYERS:
+        saving_ns = evened_ns
         message += _advice_for_stage(late, peers, standings)
     elif phase in _ASIDES:
         message += f"They wait while it {_ASIDES[phase]}. "
@@ -49,14 +53,17 @@ def straggler_of(standings: Sequence[Standing], per_step: bool) -> Straggler | N
         where = "on this line" if first.file else f"in {first.name}"
         usual = duration(first.usual_ns) if first.usual_ns else "none"
         message += f"It spends {duration(first.ns)} {where}, where they spend {usual}. "
-        message += "Even out the work, or check that rank's data and machine."
+        saves = ""
+        if first.usual_ns >= _SAME_WORK * first.ns:
+            saving_ns, saves = evened_ns, f" to save about {duration(evened_ns)}"
+        message += f"Even out the work{saves}, or check that rank's data and machine."
     elif step_ns - late.step_ns > late.late_ns / 2:
         message += "It lost that time before its first recorded step. Record more steps."
     else:
         grown = f", most in {phase}" * bool(phase)
         message += f"It is slower all over{grown}. Check its machine, and the size of its batches."
     place = (first.file, first.line) if first else (None, None)
-    return Straggler(late.rank, host, late.late_ns, *place, phase, causes, message)
+    return Straggler(late.rank, host, late.late_ns, saving_ns, *place, phase, causes, message)
 
 
 def _held_up_by(late: Standing, late_ns: int) -> tuple[list[Standing], bool]:
