@@ -81,11 +81,16 @@ def test_exports(tape):
 def test_notices_progress_and_errors(script, tape, capsys, monkeypatch):
     said = cli("run", "-q", script("pass", f"{NAME}.py")).stderr
     assert f"recorded to {SHOWN}-" in said
-    with showing_progress():
-        monkeypatch.setattr("time.monotonic", lambda: 1e18)
-        progress.announce(NAME)
-        monkeypatch.undo()
-    assert capsys.readouterr().err == f"tapeline: {SHOWN}\n"
+    for is_terminal in ("0", "1"):
+        with monkeypatch.context() as patch:
+            patch.setenv("TTY_COMPATIBLE", is_terminal)
+            patch.setenv("TERM", "xterm")
+            patch.setenv("COLUMNS", "200")
+            with showing_progress():
+                patch.setattr("time.monotonic", lambda: 1e18)
+                progress.announce(NAME, 0.25)
+        drawn = capsys.readouterr().err
+        assert (SHOWN in drawn and "25%" in drawn) if is_terminal == "1" else drawn == ""
     with pytest.raises(tapeline.Error, match=re.escape(SHOWN)):
         tapeline.load(NAME)
     assert SHOWN in repr(tapeline.load(tape))

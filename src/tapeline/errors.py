@@ -2,6 +2,11 @@
 
 from tapeline.escaping import printable
 
+SHORT_OF_MEMORY = (
+    "There is too little memory for that. Use `summary` or `top` on a tape, which need least, "
+    "or a machine with more. To record less, pass --steps to `run`."
+)
+
 
 class Error(Exception):
     """The base of every error that tapeline raises."""

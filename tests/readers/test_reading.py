@@ -280,7 +280,7 @@ def test_markup_in_a_name_stays_text_in_a_notebook():
 
 def test_tables_are_built_when_asked_for_and_say_so():
     said = []
-    token = progress.listener.set(said.append)
+    token = progress.listener.set(lambda activity, _: said.append(activity))
     try:
         trace = tapeline.load(FORMAT_1)
         trace.sql("select name from spans")

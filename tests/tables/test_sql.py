@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 import pytest
-from support import refusal, rows, verb
+from support import cli, refusal, rows, verb
 
 import tapeline
 
@@ -48,3 +48,21 @@ def test_no_extension_is_installed(trace, query):
     assert not [path for path in Path(settings[0]).rglob("*") if path.is_file()]
     setting = "select current_setting('autoinstall_known_extensions')"
     assert rows(tapeline.load(trace), setting) == [(False,)]
+
+
+def test_what_outgrows_memory_spills_to_a_temporary_folder_that_goes(trace):
+    os.mkdir("temporary")
+    query = """set memory_limit = '60MB'; set threads = 1;
+        create temp table big as select hash(range) as n from range(12_000_000);
+        select distinct parse_dirpath(path) as folder from duckdb_temporary_files()"""
+    done = cli("sql", trace, query, "--json", env={"TMPDIR": os.path.abspath("temporary")})
+    (spilled,) = json.loads(done.stdout)
+    assert Path(spilled["folder"]).is_relative_to(Path("temporary").absolute())
+    assert (sorted(os.listdir()), os.listdir("temporary")) == ([trace, "temporary"], [])
+
+
+def test_too_little_memory_is_said_in_one_line(trace, monkeypatch):
+    query = "set memory_limit = '20MB'; select list(range) from range(50_000_000)"
+    assert "too little memory" in refusal("sql", trace, query)
+    monkeypatch.setattr(tapeline.Trace, "top", lambda *_, **__: bytearray(1 << 60))
+    assert "too little memory" in refusal("top", trace)

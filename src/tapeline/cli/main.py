@@ -27,6 +27,7 @@ from tapeline.cli import (
     tree,
     where,
 )
+from tapeline.errors import SHORT_OF_MEMORY
 from tapeline.escaping import printable
 from tapeline.record import notes
 
@@ -104,4 +105,7 @@ def main() -> None:
         app(prog_name="tapeline")
     except tapeline.Error as error:
         notes.say(str(error))
+        sys.exit(2)
+    except MemoryError:
+        notes.say(SHORT_OF_MEMORY)
         sys.exit(2)

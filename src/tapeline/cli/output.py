@@ -10,6 +10,7 @@ import typer
 from rich.console import Console
 
 from tapeline import progress
+from tapeline.escaping import printable
 from tapeline.render.text import plain
 
 if TYPE_CHECKING:
@@ -40,28 +41,39 @@ def console(*, stderr: bool = False) -> Console:
 
 @contextlib.contextmanager
 def showing_progress() -> Iterator[None]:
-    """A spinner on a terminal, and a line every few seconds in a log. Quick work shows nothing."""
-    errors = console(stderr=True)
-    status = errors.status("")
-    due = time.monotonic() + (0.5 if errors.is_terminal else 3)
+    """A bar on a terminal, unless the work is quick. A log gets nothing."""
+    errors, due = console(stderr=True), time.monotonic() + 0.5
+    if not errors.is_terminal:
+        yield
+        return
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+    from rich.table import Column
 
-    def show(activity: str) -> None:
-        nonlocal due
-        if time.monotonic() < due:
-            return
-        if errors.is_terminal:
-            status.update(plain(activity))
-            status.start()
-        else:
-            errors.print(plain(f"tapeline: {activity}"))
-            due = time.monotonic() + 3
+    words = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
+    bar = Progress(
+        BarColumn(20),
+        TaskProgressColumn(),
+        words,
+        console=errors,
+        transient=True,
+        redirect_stdout=False,
+    )
+    tasks = {has_total: bar.add_task("", total=has_total or None) for has_total in (True, False)}
+
+    def show(activity: str, done: float | None) -> None:
+        for has_total, task in tasks.items():
+            is_shown = has_total == (done is not None)
+            bar.update(task, description=printable(activity), completed=done, visible=is_shown)
+        if time.monotonic() > due:
+            bar.start()
 
     token = progress.listener.set(show)
     try:
         yield
     finally:
         progress.listener.reset(token)
-        status.stop()
+        if bar.live.is_started:
+            bar.stop()
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ def ask_each_file(
     results: dict[Path, Reduced[Result]] = {}
     for result in pool.reduced(tasks) if ray is None else on_ray.reduced(tasks, ray):
         results[result.path] = result
-        progress.announce(f"reduced {len(results):,} of {len(tasks):,} files")
+        progress.announce("reading the files", len(results) / len(tasks))
     in_order = [results[task.path] for task in tasks]
     troubles = [*found.health, *(row for result in in_order for row in result.troubles)]
     read = [result for result in in_order if result.origin_ns is not None]

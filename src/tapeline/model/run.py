@@ -101,8 +101,8 @@ class Run:
         return self._skeletons[process]
 
     def _first_pass(self, process: int) -> Skeleton:
-        progress.announce(f"finding the steps of process {process:,}")
-        parts = list(map(landmarks_in, self._excerpts(process, self.glossary.has_collectives)))
+        found = self._excerpts(process, self.glossary.has_collectives, "finding the steps")
+        parts = list(map(landmarks_in, found))
         return Skeleton(
             self.events,
             self.glossary,
@@ -131,8 +131,8 @@ class Run:
             needs |= one.needs
         alive = Blocks.of()
         partials: dict[object, list[Any]] = {one: [] for one in asked}
-        for count, excerpt in enumerate(self._excerpts(process, Need.SITES in needs), 1):
-            progress.announce(f"adding up process {process:,}")
+        found = self._excerpts(process, Need.SITES in needs, "adding up")
+        for count, excerpt in enumerate(found, 1):
             window = Window(excerpt, skeleton, alive)
             for one in asked:
                 window.needs = one.needs
@@ -155,12 +155,20 @@ class Run:
         """One for each process."""
         return [self.result(reduction, process) for process in self.processes]
 
-    def _excerpts(self, process: int, with_charges: bool) -> Iterator[Excerpt]:
+    def _excerpts(self, process: int, with_charges: bool, activity: str) -> Iterator[Excerpt]:
         if process in self._kept:
             return iter([self._kept[process]])
         cursor = self.events.cursor(process)
         cuts = self.cuts(process) if self.cuts else cursor.cuts(EVENTS_IN_WINDOW)
-        found = excerpts(self.events, self.glossary, process, cursor, cuts, with_charges)
+        windows = itertools.count()
+
+        def announced(excerpt: Excerpt) -> Excerpt:
+            done = process + next(windows) / (len(cuts) + 1)
+            progress.announce(activity, done / len(self.events.processes))
+            return excerpt
+
+        read = excerpts(self.events, self.glossary, process, cursor, cuts, with_charges)
+        found = map(announced, read)
         if cuts or sum(len(one.is_own) for one in self._kept.values()) > _MOST_SPANS_KEPT:
             return found
         return iter([self._kept.setdefault(process, next(found))])

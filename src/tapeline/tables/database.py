@@ -1,7 +1,10 @@
 """A trace as SQL tables, each built when a query first names it."""
 
 import contextlib
+import functools
+import os
 import re
+import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -9,11 +12,12 @@ import duckdb
 import orjson
 
 from tapeline import progress
-from tapeline.errors import ArgumentError
+from tapeline.errors import SHORT_OF_MEMORY, ArgumentError
 from tapeline.events import Column
 from tapeline.model.selected import Selected
 from tapeline.model.selection import Selection
 from tapeline.model.whole import Whole
+from tapeline.scratch import Scratch
 from tapeline.tables.catalog import CATALOG, DESCRIPTION, without_markup
 from tapeline.tables.conditions import condition
 
@@ -39,8 +43,12 @@ class Database:
         self._built: set[str] = set()
         self._loaded = 0
         self._connection = duckdb.connect(
-            # No query of ours needs the network, or the caller's variables.
-            config={"autoinstall_known_extensions": False, "python_enable_replacements": False}
+            config={
+                # No query of ours needs the network, or the caller's variables.
+                "autoinstall_known_extensions": False,
+                "python_enable_replacements": False,
+                "temp_directory": _spill_folder(),
+            }
         )
         # In a Jupyter kernel without ipywidgets there is no bar, and DuckDB refuses the setting.
         with contextlib.suppress(duckdb.InvalidInputException):
@@ -113,9 +121,24 @@ class Database:
         self._built.add(name)
 
 
+@functools.cache
+def _scratch() -> Scratch:
+    return Scratch(".spill")
+
+
+def _spill_folder() -> str:
+    """DuckDB makes it if it runs short of memory, and would else use the current folder."""
+    try:
+        return os.path.join(_scratch().path, uuid.uuid4().hex)
+    except OSError:
+        return ""  # for none
+
+
 def query_error(error: duckdb.Error, tables: Sequence[str] = ()) -> ArgumentError:
     """DuckDB's message on one line, without its echo of the query."""
     message = " ".join(str(error).split("\nLINE ")[0].split())
+    if isinstance(error, duckdb.OutOfMemoryException):
+        return ArgumentError(SHORT_OF_MEMORY)
     # DuckDB's own words claim that it tried to install one.
     if missing := re.search(r'Install it first using "INSTALL (\w+)"', message):
         message = (

@@ -113,7 +113,7 @@ def _span_weights(whole: Whole, selected: Selected, tree: _Tree) -> Counter[int]
     for thread, run in nesting.runs(spans.thread):
         root = tree.root(thread)
         for first in range(run.start, run.stop, BATCH):
-            progress.announce(f"folding span {first:,} of {len(spans):,}")
+            progress.announce("folding the spans", first / len(spans))
             rows = np.flatnonzero(counts[first : min(first + BATCH, run.stop)]) + first
             parent = parents[rows]
             columns = rows, parent, nesting.at(stacks, parent), stacks[rows], spans.label[rows]

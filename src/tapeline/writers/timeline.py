@@ -79,7 +79,7 @@ class Timeline:
 
     def batches(self, rows: Column) -> Iterator[Column]:
         for first in range(0, len(rows), BATCH):
-            progress.announce(f"exporting span {self._done:,} of {self._total:,}")
+            progress.announce("exporting the spans", self._done / self._total)
             batch = rows[first : first + BATCH]
             self._done += len(batch)
             yield batch

@@ -177,7 +177,7 @@ class _File:
     def _blocks(self, file: BufferedReader, losses: Losses) -> Iterator[bytes]:
         size = max(1, self.path.stat().st_size)
         for block in text_blocks(file, losses):
-            progress.announce(f"reading {_name(self.path)}: {file.tell() / size:.0%}")
+            progress.announce(f"reading {_name(self.path)}", file.tell() / size)
             yield block
 
     def order(self) -> tuple[object, ...]:

@@ -76,8 +76,8 @@ class Tape(Events):
     def _open(self, paths: Sequence[Path], only_latest: bool) -> Iterator[TapeFile]:
         paths = [path for path in paths if not is_beside_process_file(path.name)]
         is_turning = _removes_files(paths)
-        for number, path in enumerate(paths, 1):
-            progress.announce(f"opening file {number:,} of {len(paths):,}")
+        for number, path in enumerate(paths):
+            progress.announce("opening the files", number / len(paths))
             if path.name.lower().endswith(SKIPPED_SUFFIX):
                 self.health.append(Health(None, HealthCode.NOT_RECORDED, 1, why_skipped(path)))
                 continue
@@ -97,7 +97,8 @@ class Tape(Events):
         """Every process's spans in one window, and the cursors that read them."""
         cursors = [self.cursor(number) for number in range(len(self._readers))]
         spans, flows, first_row = [], [], 0
-        for cursor in cursors:
+        for number, cursor in enumerate(cursors):
+            progress.announce("reading the spans", number / len(cursors) or None)
             fetched = cursor.advance(EVER, np.zeros(0, np.int64), first_row)
             spans.append(fetched.spans)
             flows.append(fetched.flows)

@@ -4,7 +4,6 @@ from functools import cached_property
 
 import numpy as np
 
-from tapeline import progress
 from tapeline.events import NONE, AllocationOutcomes, Allocations, Column, Samples, Spans
 from tapeline.events.cursor import Fetched, cuts_among
 from tapeline.events.nesting import EVER, at
@@ -40,7 +39,6 @@ class TapeCursor:
 
     def advance(self, end_ns: int, kept: Column, first_row: int = 0) -> Fetched:
         """`first_row` is what to number the rows from."""
-        progress.announce(f"reading the spans of {self._file.path.name}")
         first_work = len(self.start_ns) - len(self._work)
         parts, now_at, count = [], [], 0
         for lane in self._reader.lanes:
