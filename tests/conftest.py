@@ -9,6 +9,7 @@ from mounts import CannotMountError
 
 import tapeline
 
+pytest.register_assert_rewrite("stream_support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 

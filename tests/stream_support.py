@@ -68,4 +68,6 @@ def assert_as_the_tape(path="t.json", tape="kept.tape"):
         assert rows(streamed, query) == rows(recorded, query), query
     for mine, (dur_ns, self_ns) in zip(rows(streamed, TIMES), rows(recorded, TIMES), strict=True):
         assert mine == pytest.approx((dur_ns, self_ns), abs=dur_ns / 500 + 1000)
+    lengths = [one.summary().data["dur_ns"] for one in (streamed, recorded)]
+    assert lengths[0] == pytest.approx(lengths[1], rel=0.002)
     return streamed

@@ -167,6 +167,21 @@ def test_threads_and_children_never_tear_it(script, shared):
     assert perfetto(shared, "t.json", query) == [[{"n": 35_000}]]
 
 
+def test_a_spawned_child_has_its_scripts_name_and_a_command_its_lines(script):
+    program = script("""
+        import multiprocessing, time
+        if __name__ == "__main__":
+            child = multiprocessing.get_context("spawn").Process(target=time.sleep, args=[0.5])
+            child.start()
+            child.join()
+    """)
+    with keeping_the_tape():
+        cli("run", "-q", "-o", "t.json", program)
+    assert column(assert_as_the_tape(), "select name from processes") == [program] * 2
+    cli("run", "-q", "-o", "c.json", "-c", "import tapeline\nwith tapeline.span('a'): pass")
+    assert value(tapeline.load("c.json"), "select line from spans where name = 'a'") == 2
+
+
 def test_a_write_that_is_cut_at_any_page_leaves_whole_events():
     chance, sizes = random.Random(1), []
     Path("t.json").touch()

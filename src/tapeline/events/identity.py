@@ -34,6 +34,14 @@ def settle_ranks(processes: Sequence[Process]) -> None:
         process.rank = None
 
 
+def name_spawned(processes: Sequence[Process]) -> None:
+    """What multiprocessing spawns is `python -c`, and runs its parent's script."""
+    names = {(process.host, process.pid): process.name for process in processes}
+    for process in processes:
+        if process.name == "python" and process.parent_pid:
+            process.name = names.get((process.host, process.parent_pid), process.name)
+
+
 def life_of(process: Process) -> tuple[int, int]:
     """Its first and last known moments, recorded or not."""
     times = [process.start_ns, process.end_ns, *(time for gap in process.gaps for time in gap)]

@@ -25,7 +25,7 @@ from tapeline.events import (
     SpanFlag,
     ThreadCount,
 )
-from tapeline.events.identity import LARGEST_JOB
+from tapeline.events.identity import LARGEST_JOB, name_spawned
 from tapeline.events.kinds import Kind
 from tapeline.readers.chrome.event import REJECTED, Id
 from tapeline.readers.chrome.records import Records, Template
@@ -52,6 +52,7 @@ class FrameRows(Extra):
     NAME = "tapeline frames"
     first: Count
     rows: list[tuple[Count, str, str, Count, Origin, str, str, str | None]]
+    commands: list[str] = []  # those of the files that stand for the user's `python -c`
 
 
 class PointRows(Extra):
@@ -80,6 +81,13 @@ class HealthRows(Extra):
 
     NAME = "tapeline health"
     rows: list[tuple[str, Time, str]]
+
+
+class Start(Extra):
+    """When a process's file was begun."""
+
+    NAME = "tapeline start"
+    time_ns: Time
 
 
 class Facts(Extra):
@@ -130,9 +138,9 @@ class Extras:
             if template.ph == "M":
                 self._templates[template.name].append(template)
         self._facts = {id_key(template.pid): one for template, one in self._all(Facts)}
+        self._starts = {id_key(template.pid): one.time_ns for template, one in self._all(Start)}
+        self.first_ns = min(self._starts.values(), default=None)
         self.frames: dict[Id, list[int]] = defaultdict(lambda: [0])  # by pid, rows of the pool
-        if records.is_streamed:
-            self._drop_rows()
 
     def _all(self, sort: type[Sort]) -> Iterator[tuple[Template, Sort]]:
         for template in self._templates[sort.NAME]:
@@ -144,13 +152,15 @@ class Extras:
     def _void_until(self, template: Template) -> int:
         return facts.void_until_ns if (facts := self._facts.get(id_key(template.pid))) else 0
 
-    def _drop_rows(self) -> None:
+    def drop_rows(self) -> None:
         """What is void, and the events that mark the file's ends: they are no process's."""
         records, rows = self._records, self._records.rows
+        if not records.is_streamed:
+            return
         is_own = records.by_template(lambda one: one.cat == OWN_CATEGORY and one.ph == "i")
         is_kept = rows.time_ns >= records.by_template(self._void_until, "i8")[rows.template]
-        is_kept &= ~is_own[rows.template]
-        if is_kept.any() or self._templates["process_name"]:
+        is_kept &= ~is_own[rows.template] & (rows.time_ns >= (self.first_ns or 0))
+        if is_kept.any() or self._starts:
             records.rows = rows.take(is_kept)
 
     def add_frames(self, events: Events) -> None:
@@ -160,7 +170,7 @@ class Extras:
                 self._records.losses.add(HealthCode.DAMAGED)
                 continue
             for caller, file, function, line, origin, *module in extra.rows:
-                if file.startswith("<string"):
+                if file in extra.commands:
                     events.sources.setdefault(file, "")  # which marks it as the user's program
                 outer = known[caller] if caller < len(known) else 0
                 layer = events.modules.add(Module(*module))  # type: ignore[arg-type]
@@ -205,6 +215,8 @@ class Extras:
     def describe(self, events: Events, tracks: Tracks, shift_ns: int) -> None:
         for _, extra in self._all(HealthRows):
             events.health += [Health(None, *row) for row in extra.rows]
+        for pid, time_ns in self._starts.items():
+            tracks.process_of(pid).start_ns = time_ns + shift_ns
         for pid, facts in self._facts.items():
             process = tracks.process_of(pid)
             for name, value in msgspec.structs.asdict(facts).items():
@@ -213,6 +225,7 @@ class Extras:
             process.start_ns, process.end_ns = facts.start_ns + shift_ns, facts.end_ns + shift_ns
             process.gaps = [(start + shift_ns, end + shift_ns) for start, end in facts.gaps]
             events.health += [Health(process.process, *row) for row in facts.health]
+        name_spawned(tracks.processes)
 
 
 def _label(*values: Any) -> Label:

@@ -91,7 +91,8 @@ class ChromeTrace(Events):
     def _add(self, file: "_File", zero_ns: int) -> None:
         progress.announce(f"nesting the spans of {_name(file.path)}")
         records, shift_ns = file.records, file.base_ns - zero_ns
-        extras = Extras(records)
+        extras = file.extras
+        extras.drop_rows()
         extras.add_frames(self)
         for rows in (records.rows, records.memory):
             rows.time_ns -= file.first_ns
@@ -173,6 +174,10 @@ class _File:
         # tapeline's own times count from the start of the recording, and are kept so.
         keeps_times = self.records.is_own and 0 <= self.first_ns < _WALL_CLOCK_NS
         self.zero_ns = self.base_ns + (0 if keeps_times else self.first_ns)
+        self.extras = Extras(self.records)
+        if self.extras.first_ns is not None:  # the file was begun before its program
+            self.first_ns = min(self.extras.first_ns, self.last_ns)
+            self.zero_ns = self.base_ns + self.first_ns
 
     def _blocks(self, file: BufferedReader, losses: Losses) -> Iterator[bytes]:
         size = max(1, self.path.stat().st_size)

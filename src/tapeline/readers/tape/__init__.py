@@ -21,6 +21,7 @@ from tapeline.events import (
     Samples,
     Spans,
 )
+from tapeline.events.identity import name_spawned
 from tapeline.events.nesting import EVER
 from tapeline.readers.tape.clock import start_times
 from tapeline.readers.tape.cursor import TapeCursor
@@ -50,11 +51,7 @@ class Tape(Events):
         self.health += [
             Health(None, *row) for row in (*health_of_job(files), *self.sources.problems())
         ]
-        # What multiprocessing spawns is `python -c`, and runs its parent's script.
-        names = {(process.host, process.pid): process.name for process in self.processes}
-        for process, reader in zip(self.processes, self._readers, strict=True):
-            if process.name == "python":
-                process.name = names.get((process.host, reader.parent_pid), process.name)
+        name_spawned(self.processes)
 
     @property
     def kineto_profiles(self) -> dict[int, Path]:

@@ -1,6 +1,6 @@
 """One process's file: what it says of the process and its threads, and its smaller events."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from tapeline.events.nesting import EVER
 from tapeline.readers.tape import spans as tape_spans
 from tapeline.readers.tape.chunks import LATEST_CHUNKS
 from tapeline.readers.tape.clock import Clock
+from tapeline.readers.tape.columns import core_readings_from, samples_from
 from tapeline.readers.tape.costs import event_costs
 from tapeline.readers.tape.coverage import Coverage
 from tapeline.readers.tape.device import DeviceWork
@@ -43,10 +44,7 @@ from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import (
     ChunkKind,
     FileState,
-    SampleReason,
 )
-
-_UNKNOWN = 2**32 - 1  # in a record of the use of cores
 
 
 class ProcessReader:
@@ -96,13 +94,12 @@ class ProcessReader:
         costs = event_costs(file, self.clock.ns_per_tick, self.definitions.process)
         job_age_ns = file.start.monotonic_ns - file.job_start_ns
         knows_age = file.dropped_files and file.job_start_ns and 0 < job_age_ns < 2**60
-        self.parent_pid: int | None = fact("parent", int)
         return Process(
             self.number,
             pid=fact("pid", int),
             main_tid=fact("main_thread", int),
             rank=fact("rank", int),
-            parent_pid=self.parent_pid,
+            parent_pid=fact("parent", int),
             rank_from=fact("rank_from", str),
             world_size=fact("world_size", int),
             groups=stated_groups(self.definitions.process),
@@ -157,10 +154,8 @@ class ProcessReader:
         return self.events.threads.add(Thread(self.number, tid, name))
 
     def _threads_of(self, lane: int) -> tuple[Column, Column]:
-        tenures: Sequence[tuple[int, int | None]] = sorted(self.definitions.tenures[lane])
-        tenures = tenures or [(0, None)]
-        handovers = np.array([since for since, _ in tenures[1:]], np.int64)
-        return handovers, np.array([self._thread(tid) for _, tid in tenures], np.int32)
+        handovers, tids = self.definitions.holders_of(lane)
+        return np.array(handovers, np.int64), np.array([*map(self._thread, tids)], np.int32)
 
     def _threads_at(self, lane: int, ticks: Column) -> Column:
         handovers, threads = self._tenures[lane]
@@ -215,52 +210,16 @@ class ProcessReader:
         parts = []
         for lane in self.file.lanes(ChunkKind.SAMPLES):
             records = self.records_between(ChunkKind.SAMPLES, lane, start_ns, end_ns)
-            parts.append(
-                Samples.of(
-                    thread=threads[np.searchsorted(tids, records["tid"])],
-                    time_ns=self.clock.ns(records["tick"]),
-                    weight_ns=records["weight_ns"].clip(0, 1 << 48),
-                    cpu_ns=records["cpu_us"].astype(np.int64) * 1000,
-                    running=records["running"] != 0,
-                    stack=self.definitions.frames(records["stack"]),
-                    **(self._reasons(records) if self.file.version > 1 else {}),
-                )
-            )
+            thread = threads[np.searchsorted(tids, records["tid"])]
+            parts.append(samples_from(records, thread, self.definitions, self.clock.ns))
         return Samples.drained(parts)
 
-    def _reasons(self, records: Column) -> dict[str, Any]:
-        knows_queued = records["knows_queued"] != 0
-        queued_ns = records["queued_us"].astype(np.int64) * 1000 * knows_queued
-        return {
-            "reason": records["reason"] * (records["reason"] <= max(SampleReason)),
-            "library": self.definitions.labels(records["library"]),
-            "queued_ns": np.minimum(queued_ns, records["weight_ns"].clip(0)),
-            "knows_queued": knows_queued,
-        }
-
     def read_core_readings(self) -> CoreReadings:
-        def known(values: Column, scale: int = 1000) -> Column:
-            return np.where(values == _UNKNOWN, NONE, values.astype(np.int64) * scale)
-
-        parts = []
-        for lane in self.file.lanes(ChunkKind.CORE_USE):
-            records = self.file.records(ChunkKind.CORE_USE, lane)
-            parts.append(
-                CoreReadings.of(
-                    len(records),
-                    process=self.number,
-                    end_ns=self.clock.ns(records["tick"]),
-                    dur_ns=known(records["interval_us"]),
-                    cores=records["cores"].clip(max=2**20),
-                    own_ns=known(records["own_us"]),
-                    busy_ns=known(records["busy_us"]),
-                    stolen_ns=known(records["stolen_us"]),
-                    throttled_ns=known(records["throttled_us"]),
-                    quota_millicores=known(records["quota_millicores"], 1),
-                )
-            )
-        found = CoreReadings.drained(parts)
-        found = found.take((found.dur_ns > 0) & (found.own_ns != NONE))
+        lanes = self.file.lanes(ChunkKind.CORE_USE)
+        parts = (self.file.records(ChunkKind.CORE_USE, lane) for lane in lanes)
+        found = CoreReadings.drained(
+            [core_readings_from(records, self.number, self.clock.ns) for records in parts]
+        )
         return found.take(np.argsort(found.end_ns, kind="stable"))
 
     def _read_line_counts(self) -> Iterator[LineCounts]:

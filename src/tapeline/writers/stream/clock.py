@@ -41,7 +41,7 @@ class SteeredClock:
         return int(self.ns(np.array([tick]))[0])
 
     def from_monotonic(self, ns: Column) -> Column:
-        return (ns - self._start.monotonic_ns + self._start_ns).clip(0)
+        return (ns - self._start.monotonic_ns).clip(0) + self._start_ns
 
     def _rate(self) -> float:
         first, last = self._calibration, self._latest

@@ -46,7 +46,9 @@ class ExtraSpeller:
                 (*frame[:5], *modules[frame.module])
                 for frame in frames[at : at + _ROWS_AT_ONCE // 2]
             ]
-            yield event_of(streamed.FrameRows(at, rows), self._tracks.pid)
+            files = {row[1] for row in rows if row[1].startswith("<string")}
+            commands = [file for file in files if file in self._events.sources]
+            yield event_of(streamed.FrameRows(at, rows, commands), self._tracks.pid)
 
     def points(self, lane: int, records: Column) -> Iterator[bytes]:
         tracks, unshown = self._tracks, []

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tapeline.events import Column, Events, SpanFlag
+from tapeline.readers.chrome.streamed import Start
 from tapeline.readers.tape.file import first_ticks
 from tapeline.readers.tape.notes import Definitions
 from tapeline.readers.tape.tail import FileTail, News
@@ -37,7 +38,7 @@ class _Progress:
 
     lanes: dict[int, Lane] = field(default_factory=dict)
     frames: int = 1
-    threads: int = -1
+    threads: int = -1  # before anything is written
     names: frozenset[bytes] = frozenset()
     tick: int = 0  # the newest start
 
@@ -63,7 +64,7 @@ class ProcessStream:
 
     def __init__(self, tail: FileTail, start_ns: int, ids: Iterator[int]) -> None:
         """`ids` has the pid that it is drawn under, and then spare ones for its threads."""
-        self.tail = tail
+        self.tail, self._start_ns = tail, start_ns
         self.has_ended = False
         self._events = events = Events()
         self._definitions = definitions = Definitions(events, [], False)
@@ -144,6 +145,8 @@ class ProcessStream:
         """Changes nothing that the file has been told, so that a shorter one can be tried."""
         draft = _Draft(self._progress.copy(), [], {}, [], [])
         progress, events = draft.progress, draft.events
+        if progress.threads < 0:
+            events.append(event_of(Start(self._start_ns), self._tracks.pid))
         events += self._extras.frames(progress.frames)
         progress.frames, progress.tick = len(self._events.frames), self._newest_tick(news)
         self._draft_spans(draft, news, until)

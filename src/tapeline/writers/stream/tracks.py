@@ -43,7 +43,7 @@ class Tracks:
         return np.array([self.of_tid(tids[one]) for one in holders.tolist()], np.int64)[holder]
 
     def names(self) -> Iterator[bytes]:
-        facts = self._definitions.process
+        facts = {"pid": self.pid} | self._definitions.process  # which it may be about to write
         about = {name: facts.get(name) for name in ("pid", "name", "rank", "host")}
         yield from names.of_process(self.pid, is_worker=facts.get("worker") is True, **about)  # type: ignore[arg-type]
         for thread, tid in zip(self.threads, self.tids, strict=True):
