@@ -54,6 +54,13 @@ def test_top_counts_only_what_is_chosen():
     )
 
 
+def test_the_summary_counts_the_spans_of_the_chosen_steps():
+    trace = job()
+    first, both = (trace.summary(steps=steps).data["spans"] for steps in ("6:7", "6:8"))
+    assert both == 2 * first
+    assert first < trace.summary().data["spans"] / 10
+
+
 def test_the_summary_is_of_the_chosen_steps_and_process():
     trace = job()
     found = trace.summary(steps="8:11", process=2).data["steps"]

@@ -35,6 +35,7 @@ from tapeline.events.traits import Trait, has_trait
 from tapeline.model.run import Reduction, Run
 from tapeline.model.selection import Selection
 from tapeline.model.skeleton import Skeleton
+from tapeline.model.window import Need, Window
 
 _ROWS = 5
 _LEAST_ROW = 2000  # times less than the first
@@ -106,6 +107,19 @@ class Summary:
     health: list[Problem]
 
 
+@dataclass(frozen=True)
+class _SpanCount(Reduction[int, int]):
+    """Of those that begin in the selection."""
+
+    needs = Need.NOTHING
+
+    def reduce(self, window: Window) -> int:
+        return int(window.is_own.sum())
+
+    def finish(self, partial: int, skeleton: Skeleton) -> int:
+        return partial
+
+
 def summarize(run: Run, also: Sequence[Reduction[Any, Any]] = ()) -> Summary:
     """`also` are answered in the same pass, for a caller that will ask them next."""
     events, headline = run.events, scopes(run)[0]
@@ -119,7 +133,9 @@ def summarize(run: Run, also: Sequence[Reduction[Any, Any]] = ()) -> Summary:
     ]
     of_main += [RecordedEvents(scope)] * bool(main.event_costs_ns)
     starts = startup_costs(run, main)
-    gather_evidence(run, lambda one: [starts[one], *also, *of_main * (one == main.process)])
+    gather_evidence(
+        run, lambda one: [starts[one], _SpanCount(), *also, *of_main * (one == main.process)]
+    )
 
     costs, by_name = costs_of(run, scope), run.result(CostsByName(), main.process)
     library = in_library(costs)
@@ -137,7 +153,7 @@ def summarize(run: Run, also: Sequence[Reduction[Any, Any]] = ()) -> Summary:
         processes=len(run.processes),
         dur_ns=run_times(run, skeleton).ns,
         has_gaps=any(process.gaps for process in events.processes),
-        spans=sum(one.landmarks.spans for one in run.skeletons),
+        spans=sum(run.results(_SpanCount())),
         stages=time_by_stage(run, skeleton),
         steps=steps,
         per_step=scope.series is not None,

@@ -112,7 +112,6 @@ class Landmarks:
     all_extents: Extents
     handovers: Handovers
     collectives: list[CollectiveSpan]
-    spans: int
 
     @classmethod
     def joined(cls, parts: list[Self]) -> Self:
@@ -122,7 +121,6 @@ class Landmarks:
             Extents.joined([part.all_extents for part in parts]),
             Handovers.joined([part.handovers for part in parts]),
             [one for part in parts for one in part.collectives],
-            sum(part.spans for part in parts),
         )
 
     def marks(self, what: Landmark) -> Marks:
@@ -156,7 +154,6 @@ def landmarks_in(excerpt: Excerpt) -> Landmarks:
         _extents(excerpt),
         handovers_in(structure, is_own),
         collective_spans(structure, is_own),
-        int(is_own.sum()),
     )
 
 
