@@ -150,6 +150,7 @@ enum class ChunkKind : uint32_t {
   kAllocations,
   kFrees,
   kCoreUse,
+  kAwaits,
   kDeviceWork = 16,  // see gpu/format.h, which also has note and label kinds from 32 to 47
 };
 
@@ -233,6 +234,7 @@ enum SpanFlag : uint32_t {
   kHasLink = 4,
   kRunsScript = 8,       // the TorchScript interpreter calls its children
   kStepsOptimizer = 16,  // `link` tells one optimizer from another
+  kHasOwner = 32,        // a coroutine or generator opened it, and can be suspended in it
 };
 inline constexpr int kSpanFlagShift = 56;
 
@@ -321,6 +323,20 @@ struct CoreUseRecord {
   uint32_t unused = 0;
 };
 static_assert(sizeof(CoreUseRecord) == 40);
+
+enum class AwaitState : uint32_t { kUnknown, kSuspended, kRunning };
+
+// Where the owner of an open span has been found since `since`. The span's latest record holds.
+struct AwaitRecord {
+  Tick tick;
+  Tick span_start;
+  Tick since;
+  uint32_t lane;  // the span's
+  Id stack;       // while it is suspended: from the owner's frame to the innermost that it awaits
+  AwaitState state;
+  uint32_t unused;
+};
+static_assert(sizeof(AwaitRecord) == 40);
 
 // Updated in place as the line runs.
 struct LineCountRecord {

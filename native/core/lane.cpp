@@ -21,6 +21,7 @@ Lane::Lane(std::shared_ptr<Tape> tape, uint32_t number, uint64_t generation)
       allocations(*tape_, ChunkKind::kAllocations, number),
       frees(*tape_, ChunkKind::kFrees, number),
       core_use(*tape_, ChunkKind::kCoreUse, number),
+      awaits(*tape_, ChunkKind::kAwaits, number),
       device_work(*tape_, ChunkKind::kDeviceWork, number) {}
 
 void Lane::give_to_calling_thread() {

@@ -32,6 +32,7 @@ struct OpenSpan {
   uint32_t ordinal;
   uint32_t descendants;
   bool detached;
+  bool is_followed;  // of the slot: the sampler looks at where its spans' owners are
   OpenSpan* parent;
   OpenSpan* below;    // next in its stack, or in the free list
   OpenSpan* resumed;  // Placement::resumed when it began
@@ -142,7 +143,7 @@ class Lane {
   const Tick created_;
 
  public:
-  Stream samples, line_counts, allocations, frees, core_use, device_work;
+  Stream samples, line_counts, allocations, frees, core_use, awaits, device_work;
 };
 
 [[gnu::always_inline]] inline OpenSpan* Lane::begin(Id label, const Placement& placement,

@@ -217,8 +217,12 @@ bool use_private_descriptors() {
 long most_descriptors() { return sysconf(_SC_OPEN_MAX); }
 
 bool read_memory(void* into, const void* from, size_t bytes) {
+  return read_memory_of(getpid(), into, from, bytes);
+}
+
+bool read_memory_of(uint32_t pid, void* into, const void* from, size_t bytes) {
   const iovec local{into, bytes}, remote{const_cast<void*>(from), bytes};
-  return process_vm_readv(getpid(), &local, 1, &remote, 1, 0) == static_cast<ssize_t>(bytes);
+  return process_vm_readv(pid, &local, 1, &remote, 1, 0) == static_cast<ssize_t>(bytes);
 }
 
 int64_t resident_bytes() {

@@ -104,6 +104,7 @@ int with_descriptors(Work work) {
 
 // Copies this process's own memory, and fails where a plain read would crash.
 bool read_memory(void* into, const void* from, size_t bytes);
+bool read_memory_of(uint32_t pid, void* into, const void* from, size_t bytes);
 int64_t resident_bytes();
 // Those of this process's cgroup and of the ones above it, in both versions. Some may not exist.
 std::vector<std::string> cgroup_folders(const std::string& controller);

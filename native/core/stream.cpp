@@ -33,6 +33,7 @@ void state_range(ChunkKind kind, ChunkHeader& head, uint32_t used) {
   if (kind == ChunkKind::kAllocations) state_range<AllocationRecord>(head, used);
   if (kind == ChunkKind::kFrees) state_range<FreeRecord>(head, used);
   if (kind == ChunkKind::kCoreUse) state_range<CoreUseRecord>(head, used);
+  if (kind == ChunkKind::kAwaits) state_range<AwaitRecord>(head, used);
 }
 
 }  // namespace

@@ -8,7 +8,6 @@
 
 #include <vector>
 
-#include "core/os.h"
 #include "kernel/text.h"
 
 namespace tapeline::kernel {
@@ -39,8 +38,8 @@ SampleReason shared_reason(const ThreadFiles& thread, const std::vector<int>& de
   return first;
 }
 
-bool read_argument(void* into, uint64_t address, size_t bytes) {
-  return !bytes || os::read_memory(into, reinterpret_cast<const void*>(address), bytes);
+bool read_argument(const ThreadFiles& thread, void* into, uint64_t address, size_t bytes) {
+  return !bytes || thread.read_memory(into, reinterpret_cast<const void*>(address), bytes);
 }
 
 }  // namespace
@@ -73,7 +72,7 @@ SampleReason reason_of_poll(const ThreadFiles& thread, const SystemCall& call) {
   pollfd entries[kMostDescriptors];
   const uint32_t count = call.arguments[1];
   if (count > kMostDescriptors ||
-      !read_argument(entries, call.arguments[0], count * sizeof(pollfd))) {
+      !read_argument(thread, entries, call.arguments[0], count * sizeof(pollfd))) {
     return kUnknown;
   }
   std::vector<int> descriptors;
@@ -90,7 +89,7 @@ SampleReason reason_of_select(const ThreadFiles& thread, const SystemCall& call)
   for (const uint64_t address : std::span(call.arguments).subspan(1, 3)) {
     if (!address) continue;
     fd_set set{};
-    if (!read_argument(&set, address, (count + 7) / 8)) return kUnknown;
+    if (!read_argument(thread, &set, address, (count + 7) / 8)) return kUnknown;
     for (uint32_t descriptor = 0; descriptor < count; ++descriptor) {
       if (FD_ISSET(descriptor, &set)) descriptors.push_back(descriptor);
     }

@@ -46,7 +46,7 @@ void ThreadFiles::close() {
 ThreadState ThreadFiles::state() const {
   char buffer[256];
   const std::string_view text = read("syscall", buffer, syscall_);
-  if (text.empty()) return {os::thread_is_runnable(tid_), std::nullopt};
+  if (text.empty()) return {!pid_ && os::thread_is_runnable(tid_), std::nullopt};
   return {text.starts_with("running"), parse_call(text)};
 }
 
@@ -79,7 +79,12 @@ std::string ThreadFiles::kernel_function() const {
 }
 
 std::string ThreadFiles::path(std::string_view name) const {
-  return ("/proc/self/task/" + std::to_string(tid_) + "/").append(name);
+  const std::string process = pid_ ? std::to_string(pid_) : "self";
+  return ("/proc/" + process + "/task/" + std::to_string(tid_) + "/").append(name);
+}
+
+bool ThreadFiles::read_memory(void* into, const void* from, size_t bytes) const {
+  return pid_ ? os::read_memory_of(pid_, into, from, bytes) : os::read_memory(into, from, bytes);
 }
 
 std::string_view ThreadFiles::read(const char* name, std::span<char> into,

@@ -1,4 +1,4 @@
-// What /proc says of one of this process's threads. Each answer is empty where it does not say.
+// What /proc says of a thread. Each answer is empty where it does not say.
 #pragma once
 
 #include <array>
@@ -24,7 +24,8 @@ struct ThreadState {
 
 class ThreadFiles {
  public:
-  explicit ThreadFiles(uint32_t tid) : tid_(tid) {}
+  // With no `pid`, one of this process's.
+  explicit ThreadFiles(uint32_t tid, uint32_t pid = 0) : tid_(tid), pid_(pid) {}
 
   // Opening a file costs more than reading it. Only for a caller with private descriptors.
   void keep_open();
@@ -42,12 +43,13 @@ class ThreadFiles {
   std::string kernel_function() const;
 
   std::string path(std::string_view name) const;
+  bool read_memory(void* into, const void* from, size_t bytes) const;
 
  private:
   std::string_view read(const char* name, std::span<char> into,
                         const std::optional<os::File>& kept = std::nullopt) const;
 
-  const uint32_t tid_;
+  const uint32_t tid_, pid_;
   bool is_kept_open_ = false;
   std::optional<os::File> syscall_, schedstat_;
   std::optional<uint64_t> major_faults_;

@@ -6,6 +6,7 @@
 #include "core/recorder.h"
 #include "core/stopwatch.h"
 #include "gpu/ranges.h"
+#include "python/awaits.h"
 #include "python/devices.h"
 #include "python/lifetimes.h"
 #include "python/objects.h"
@@ -77,6 +78,7 @@ bool open_span(LabelKind kind, PyObject* name, PyObject* args, Source source, En
     const Id id = label_of(*lane, kind, name, json);
     entry.handle = handle_of(*lane, lane->begin(id, placement));
     entry.owner = placement.owner;
+    follow_owner(*lane, entry.handle.span);
     return id;
   });
   if (times_spans && entry.handle.span) [[unlikely]] {

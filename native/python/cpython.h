@@ -5,7 +5,9 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <type_traits>
 
 #if PY_VERSION_HEX < 0x030f0000 && !defined(Py_GIL_DISABLED) && !defined(TAPELINE_NO_FRAMES)
@@ -121,6 +123,60 @@ inline void drop_line_caches(PyCodeObject& copy) {
 #endif
 }
 
+// A copy of the frame of a coroutine or generator, and what the object around it says.
+struct Resumable {
+  Frame frame;
+  bool is_generator, is_suspended, is_running;
+};
+
+// Coroutines and both kinds of generator have one layout.
+inline constexpr size_t kFrameInGenerator = offsetof(PyGenObject, gi_iframe);
+
+inline bool is_resumable_type(const PyTypeObject* type) {
+  return type == &PyCoro_Type || type == &PyGen_Type || type == &PyAsyncGen_Type;
+}
+
+// The object may have died, and its memory may hold anything.
+template <class Read>
+std::optional<Resumable> read_resumable(const Frame* frame, Read read) {
+  alignas(PyGenObject) char bytes[kFrameInGenerator + sizeof(Frame)];
+  if (!read(bytes, reinterpret_cast<const char*>(frame) - kFrameInGenerator, sizeof bytes)) {
+    return std::nullopt;
+  }
+  const auto& object = *reinterpret_cast<const PyGenObject*>(bytes);
+  const PyTypeObject* type = object.ob_base.ob_type;
+  if (!is_resumable_type(type)) return std::nullopt;
+  const int state = object.gi_frame_state;
+  return Resumable{*reinterpret_cast<const Frame*>(bytes + kFrameInGenerator), type == &PyGen_Type,
+                   state > FRAME_CREATED && state < FRAME_EXECUTING, state == FRAME_EXECUTING};
+}
+
+// What a suspended frame awaits is on top of its stack. Null for a future, which has no frame.
+template <class Read>
+const Frame* frame_awaited_by(const Frame& copy, [[maybe_unused]] const Frame* address, Read read) {
+#if PY_VERSION_HEX >= 0x030e0000
+  const Local* top = copy.stackpointer - 1;
+#else
+  const Local* top = address_of_local(address, copy.stacktop - 1);
+#endif
+  Local local;
+  struct {
+    PyObject head;
+    const char* generator;  // of the object with which `async for` awaits an item
+  } awaited;
+  if (!read(&local, top, sizeof local) || !read(&awaited, object_in(local), sizeof awaited)) {
+    return nullptr;
+  }
+  const PyTypeObject* type = awaited.head.ob_type;
+  const char* object = reinterpret_cast<const char*>(object_in(local));
+  if (type == &_PyAsyncGenASend_Type) {
+    object = awaited.generator;
+  } else if (type != &PyCoro_Type && type != &PyGen_Type) {
+    return nullptr;
+  }
+  return reinterpret_cast<const Frame*>(object + kFrameInGenerator);
+}
+
 #else
 
 struct Frame {
@@ -144,6 +200,18 @@ inline PyCodeObject* code_of(PyFrameObject*) { return nullptr; }
 inline void mute_line_events(PyFrameObject*) {}
 inline uint64_t identity_of_new_dict(PyObject*, uint64_t) { return 0; }
 inline void drop_line_caches(PyCodeObject&) {}
+struct Resumable {
+  Frame frame;
+  bool is_generator, is_suspended, is_running;
+};
+template <class Read>
+std::optional<Resumable> read_resumable(const Frame*, Read) {
+  return std::nullopt;
+}
+template <class Read>
+const Frame* frame_awaited_by(const Frame&, const Frame*, Read) {
+  return nullptr;
+}
 
 #endif
 

@@ -1,5 +1,6 @@
 // The `tapeline._native` extension. `src/tapeline/_native.pyi` describes its functions.
 #include "core/recorder.h"
+#include "kernel/waits.h"
 #include "python/annotations.h"
 #include "python/calls.h"
 #include "python/codes.h"
@@ -10,6 +11,7 @@
 #include "python/sampler.h"
 #include "python/sources.h"
 #include "python/stacks.h"
+#include "python/thread_names.h"
 #include "python/torch_host.h"
 #include "python/watcher.h"
 
@@ -138,6 +140,24 @@ PyObject* stop_sampling(PyObject*, PyObject*) {
 
 PyObject* can_sample(PyObject*, PyObject*) { return PyBool_FromLong(can_sample_stacks()); }
 
+PyObject* name_sampled_thread(PyObject*, PyObject* args) {
+  unsigned tid;
+  PyObject* name;
+  if (!PyArg_ParseTuple(args, "IU", &tid, &name)) return nullptr;
+  set_thread_name(tid, utf8(name));
+  Py_RETURN_NONE;
+}
+
+PyObject* wait_of_thread(PyObject*, PyObject* args) {
+  unsigned pid, tid;
+  if (!PyArg_ParseTuple(args, "II", &pid, &tid)) return nullptr;
+  kernel::ThreadFiles files(tid, pid);
+  const auto call = kernel::shows_system_calls() ? files.state().blocked_in : std::nullopt;
+  const SampleReason reason = call ? kernel::reason_of_wait(files, *call) : SampleReason::kUnknown;
+  const auto futex = reinterpret_cast<uintptr_t>(call ? kernel::futex_of(*call) : nullptr);
+  return Py_BuildValue("iK", static_cast<int>(reason), static_cast<unsigned long long>(futex));
+}
+
 PyMethodDef functions[] = {{"start", start, METH_VARARGS, nullptr},
                            {"stop", stop, METH_O, nullptr},
                            {"flush", flush, METH_NOARGS, nullptr},
@@ -153,6 +173,8 @@ PyMethodDef functions[] = {{"start", start, METH_VARARGS, nullptr},
                            {"start_sampling", start_sampling, METH_VARARGS, nullptr},
                            {"stop_sampling", stop_sampling, METH_NOARGS, nullptr},
                            {"can_sample", can_sample, METH_NOARGS, nullptr},
+                           {"name_sampled_thread", name_sampled_thread, METH_VARARGS, nullptr},
+                           {"wait_of_thread", wait_of_thread, METH_VARARGS, nullptr},
                            {}};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "tapeline._native", nullptr, -1, functions};

@@ -9,12 +9,14 @@
 #include "core/recorder.h"
 #include "kernel/core_use.h"
 #include "kernel/queueing.h"
+#include "python/awaits.h"
 #include "python/codes.h"
 #include "python/lifetimes.h"
 #include "python/objects.h"
 #include "python/reasons.h"
 #include "python/snapshot.h"
 #include "python/stacks.h"
+#include "python/thread_names.h"
 
 namespace tapeline {
 namespace {
@@ -111,7 +113,9 @@ class Sampler {
         if (stacks_ && !stopping) {
           sample_threads(*lane);
           record_busy_threads(*lane);
+          awaits_.look(*lane);
         }
+        if (stacks_) names_.write(*lane);
         if (core_use_) record_core_use(*lane, stopping);
         lane->keep_time(now());
         if (const auto poll = poll_for_frees.load()) poll();
@@ -352,6 +356,8 @@ class Sampler {
   std::vector<FramePosition> positions_;
   Snapshot snapshot_;
   Reasons reasons_;
+  Awaits awaits_;
+  ThreadNames names_;
   std::optional<kernel::CoreUse> core_use_;
   int threads_to_keep_open_ = 0;
   int64_t core_use_ns_ = os::monotonic_ns(), core_use_interval_ns_ = kCoreUseIntervalNs;

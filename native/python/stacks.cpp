@@ -165,7 +165,10 @@ Placement place(Lane& lane, const Frame* innermost, Event event) {
   if (lane.has_owners()) [[unlikely]] {
     placement.resumed = resumed_span(lane, innermost);
   }
-  if (event == Event::kRange) placement.owner = owner_of_range(innermost);
+  if (event == Event::kRange) {
+    placement.owner = owner_of_range(innermost);
+    if (placement.owner) placement.flags = kHasOwner;
+  }
   if (!innermost || !stack_settings.enabled.load(std::memory_order_relaxed)) return placement;
 
   // An instruction's address lies within its code object, so it stands for function and line.

@@ -5,6 +5,7 @@
 
 #include "core/recorder.h"
 #include "core/stopwatch.h"
+#include "python/awaits.h"
 #include "python/handover.h"
 #include "python/lifetimes.h"
 #include "python/objects.h"
@@ -83,6 +84,7 @@ RangeHandle begin_range(const TorchEvent& event) {
   Lane* lane = current_lane();
   if (!lane) return {};
   OpenSpan* span = contained(*lane, [&] { return begin(*lane, event, Event::kRange); });
+  contained(*lane, [&] { follow_owner(*lane, span); });
   return std::bit_cast<RangeHandle>(handle_of(*lane, span));
 }
 

@@ -76,7 +76,8 @@ class CollectiveScope {
   static std::shared_ptr<Identity> identify(const at::RecordFunction& function) {
     auto identity = std::make_shared<Identity>();
     Payload payload;
-    for (const c10::IValue& input : function.inputs()) {
+    const auto inputs = function.inputs();
+    for (const c10::IValue& input : inputs) {
       if (!input.isObject()) {
         payload.take(input);
         continue;
@@ -89,7 +90,9 @@ class CollectiveScope {
         const std::string& name = group.getGroupName();
         identity->args = "{\"group\":" + json_string(name) +
                          ",\"device\":" + json_string(c10::DeviceTypeName(payload.device, true)) +
-                         ",\"bytes\":" + std::to_string(payload.bytes) + '}';
+                         ",\"bytes\":" + std::to_string(payload.bytes) +
+                         parties_of(function.name(), inputs.slice(&input - inputs.begin() + 1)) +
+                         '}';
         identity->number = next_number(function.name(), *group.getBackend(payload.device));
       } catch (const std::exception&) {
         // A group with no backend for this device. The reader matches such calls by their times.
@@ -97,6 +100,20 @@ class CollectiveScope {
       break;
     }
     return identity;
+  }
+
+  // From the inputs that follow the group. A peer or a root has its rank within the group.
+  static std::string parties_of(std::string_view call, c10::ArrayRef<const c10::IValue> rest) {
+    const auto stated = [&](const char* key, size_t index) {
+      if (index >= rest.size() || !rest[index].isInt()) return std::string();
+      return ",\"" + std::string(key) + "\":" + std::to_string(rest[index].toInt());
+    };
+    call.remove_prefix(call.find("::") + 2);
+    if (call == "send" || call == "recv_") return stated("peer", 0) + stated("tag", 1);
+    if (call == "recv_any_source_") return stated("tag", 0);
+    if (call == "reduce_") return stated("root", 1);
+    const bool has_root = call == "broadcast_" || call == "gather_" || call == "scatter_";
+    return has_root ? stated("root", 0) : "";
   }
 
   // The last tensors before the group are those that this rank puts in.

@@ -65,6 +65,12 @@ def call_after_fork(function: Callable[[], None], /) -> None:
 def reserve_room(count: int, /) -> bool:
     """Book room in the job's bound for a file beside this process's, if there is any."""
 
+def name_sampled_thread(tid: int, name: str, /) -> None:
+    """For the sampler to write down."""
+
+def wait_of_thread(pid: int, tid: int, /) -> tuple[int, int]:
+    """What another process's thread waits for, as a SampleReason, and its futex's address or 0."""
+
 def is_local(path: bytes, /) -> bool: ...
 def is_first_interpreter() -> bool:
     """Whether this interpreter was the first of the process's to ask."""

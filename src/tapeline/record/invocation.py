@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 # Short options can be run together, up to one that takes a value.
@@ -19,8 +20,9 @@ class Invocation(NamedTuple):
         return self.module or os.path.basename(self.script.rstrip(os.sep)) or "python"
 
 
-def invocation() -> Invocation:
-    words = iter(sys.orig_argv[1:])
+def invocation(command_line: Sequence[str] = ()) -> Invocation:
+    """By default, this process's."""
+    words = iter((command_line or sys.orig_argv)[1:])
     for word in words:
         if word == "-" or not word.startswith("-") or word == "--":
             script = next(words, "") if word == "--" else word

@@ -21,7 +21,7 @@ class Patches:
 
     def wrap(self, owner: object, name: str, wrap: Wrap) -> None:
         original = getattr(owner, name)
-        self._put(owner, name, functools.wraps(original)(wrap(original)))
+        self.put(owner, name, functools.wraps(original)(wrap(original)))
 
     def wrap_in_subclasses(self, base: type, wraps: Mapping[str, Wrap]) -> None:
         """In each subclass that defines one of these methods, also one that is made later."""
@@ -40,9 +40,9 @@ class Patches:
 
         for kind in _descendants(base):
             wrap_own(kind)
-        self._put(base, "__init_subclass__", classmethod(on_subclass))
+        self.put(base, "__init_subclass__", classmethod(on_subclass))
 
-    def _put(self, owner: object, name: str, wrapper: object) -> None:
+    def put(self, owner: object, name: str, wrapper: object) -> None:
         self._made.append((owner, name, vars(owner).get(name, _INHERITED), wrapper))
         setattr(owner, name, wrapper)
 

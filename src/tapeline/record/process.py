@@ -3,6 +3,8 @@
 import os
 import sys
 import threading
+from collections.abc import Mapping
+from typing import Any
 
 from tapeline import _native, system
 from tapeline.record import folder, notes, sources
@@ -59,8 +61,12 @@ def launched_as() -> dict[str, object]:
     # A DataLoader's workers, and other children, inherit the variables but are no ranks.
     if os.getpid() != _first_pid or _is_from_multiprocessing():
         return {}
+    return rank_in(os.environ)
+
+
+def rank_in(environment: Mapping[str, str]) -> dict[str, Any]:
     for variable, size_variable in RANK_VARIABLES.items():
-        rank, size = _number_in(variable), _number_in(size_variable)
+        rank, size = (_number(environment.get(name, "")) for name in (variable, size_variable))
         # A scheduler numbers even the one task of a plain job.
         if rank is not None and (variable == "RANK" or size != 1):
             return {"rank": rank, "rank_from": variable, "world_size": size}
@@ -72,8 +78,8 @@ def _is_from_multiprocessing() -> bool:
     return is_server or "--multiprocessing-fork" in sys.orig_argv
 
 
-def _number_in(variable: str) -> int | None:
-    text = os.environ.get(variable, "").strip()
+def _number(text: str) -> int | None:
+    text = text.strip()
     return int(text) if text.isdecimal() and len(text) < 10 else None
 
 

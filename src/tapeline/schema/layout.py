@@ -113,6 +113,7 @@ class ChunkKind(IntEnum):
     ALLOCATIONS = 7
     FREES = 8
     CORE_USE = 9
+    AWAITS = 10
     WORK = 16
 
 
@@ -175,6 +176,14 @@ class SampleReason(IntEnum):
     STARVED = 10
     PIPE = 11
     CHILD = 12
+
+
+class AwaitState(IntEnum):
+    """Of a coroutine or generator that has a span open."""
+
+    UNKNOWN = 0
+    SUSPENDED = 1
+    RUNNING = 2
 
 
 class Origin(IntEnum):

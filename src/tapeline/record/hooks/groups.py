@@ -49,8 +49,8 @@ def _note_rank(rank: int, world_size: int) -> None:
 
 
 def _note_members(name: str, members: Sequence[int]) -> None:
-    ranks = sorted(map(int, members))
+    ranks = list(map(int, members))  # in the group's own order, by which calls name their peers
     step = ranks[1] - ranks[0] if len(ranks) > 1 else 1
     stride = {"start": ranks[0], "stop": ranks[-1] + 1, "step": step}
-    is_regular = ranks == list(range(*stride.values()))
+    is_regular = step > 0 and ranks == list(range(*stride.values()))
     notes.describe_process(**{GROUP_FACT + name: stride if is_regular else ranks})

@@ -9,6 +9,7 @@ from tapeline import _native
 from tapeline.record import notes
 from tapeline.record.config import Config
 from tapeline.record.hooks import rehearsal
+from tapeline.record.hooks.thread_names import ThreadNames
 from tapeline.schema.health import HealthCode
 
 _TAKEN = "The option {} is off: a debugger, coverage tool or other profiler is using {}."
@@ -21,6 +22,7 @@ class PythonHooks:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._samples = self._calls = self._lines = False
+        self._names = ThreadNames()
 
     def install(self) -> None:
         config = self._config
@@ -47,7 +49,9 @@ class PythonHooks:
 
     def _install_frame_readers(self) -> None:
         self._samples = self._config.sample and _native.can_sample()
-        if self._config.sample and not self._samples:
+        if self._samples:
+            self._names.install()
+        elif self._config.sample:
             notes.report(
                 HealthCode.NO_SAMPLER,
                 "Python time is not sampled: this system forbids process_vm_readv. "
@@ -77,6 +81,7 @@ class PythonHooks:
         _native.start_sampling(self._samples, self._config.memory)
 
     def remove(self) -> None:
+        self._names.remove()
         if self._calls:
             threading.setprofile(None)
             if not _native.untrace_calls():

@@ -10,7 +10,7 @@ from tapeline.record.portable.chunks import ChunkFile, now, take_anchor
 from tapeline.record.portable.disks import is_local as is_local
 from tapeline.record.portable.room import Room
 from tapeline.record.portable.tape import PortableTape
-from tapeline.schema.layout import FileState, Limit, NoteKind, Origin
+from tapeline.schema.layout import FileState, Limit, NoteKind, Origin, SampleReason
 
 IS_NATIVE = KNOWS_FRAMES = USES_CPU_COUNTER = 0
 
@@ -138,6 +138,10 @@ def _absent(*arguments: object) -> None:
 can_sample = start_sampling = stop_sampling = watch = hold_watching = _absent
 detach_torch = end_optimizer_step = has_nvtx = stop_nvtx = has_nvidia_driver = _absent
 time_device = stop_timing = watch_cuda_memory = watch_sources = _absent
+
+
+def wait_of_thread(pid: int, tid: int, /) -> tuple[int, int]:
+    return SampleReason.UNKNOWN, 0
 
 
 def _forget_parent() -> None:
