@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from typing import NamedTuple
 
 from tapeline import system
 from tapeline.schema.file_header import HEADER_BYTES, Header
@@ -10,6 +11,30 @@ from tapeline.schema.layout import FileFlag, FileState
 
 # A writer that cannot be seen from here has died when it has been silent for this long.
 SILENCE_SECONDS = 30
+
+
+class Presence(NamedTuple):
+    """How a process stood as it was read, beyond whether it lives."""
+
+    read_ns: int  # on the reader's wall clock
+    silent_ns: int = 0  # since its last sign of life, which comes every second
+    is_here: bool = True  # under this kernel, where a death is sure
+    halt: str | None = None  # "signal" or "debugger", if the kernel says that it is stopped
+
+
+def halt_of(status: system.ProcessStatus | None) -> str | None:
+    return {"T": "signal", "t": "debugger"}.get(status.state) if status else None
+
+
+def presence_of(header: Header) -> Presence:
+    writer, now_ns = header.writer, time.time_ns()
+    if header.state != FileState.RECORDING or not writer.boot:
+        return Presence(now_ns)
+    is_here = writer.boot == system.boot_id()
+    is_in_sight = is_here and writer.pid_namespace == system.pid_namespace()
+    status = system.process_status(writer.pid) if is_in_sight else None
+    halt = halt_of(status) if status and status.started == writer.started else None
+    return Presence(now_ns, max(0, now_ns - header.alive_wall_ns), is_here, halt)
 
 
 def is_being_written(path: "str | os.PathLike[str]") -> bool:

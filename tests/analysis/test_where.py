@@ -60,8 +60,10 @@ def test_the_rank_that_skipped_a_collective_stands_out_live_and_dead(script):
         assert others["call"].startswith("all_reduce")
         assert [span["name"] for span in others["inside"]] == ["step"]
     assert 1000 * MS < main_threads(live)[1]["shortest_ns"] < waited_ns + 3000 * MS
-    assert text.startswith("Rank 1 (program.py): waiting for ")
-    assert "<- unlike the other ranks" in text.splitlines()[0]
+    verdict, first, *_ = text.split("\n\n")
+    assert "rank 1 has not called it" in " ".join(verdict.split())
+    assert first.startswith("Rank 1 (program.py): waiting for ")
+    assert "<- unlike the other ranks" in first.splitlines()[0]
     assert "Ranks 0, 2" in text
     assert "dist.all_reduce(torch.ones(4))" in text
 

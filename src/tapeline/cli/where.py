@@ -3,29 +3,46 @@ from typing import Annotated
 
 import typer
 
-from tapeline.cli.output import (
-    JsonOption,
-    ProcessOption,
-    TraceArgument,
-    show,
-    showing_progress,
-)
+from tapeline.cli.output import JsonOption, ProcessOption, show, showing_progress
+from tapeline.errors import ArgumentError
 
 
 def where(
-    path: TraceArgument,
+    path: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[TRACE]", help="A tape, a Chrome JSON file, or a folder of either."
+        ),
+    ] = None,
     steps: Annotated[
         str | None, typer.Option(metavar="A:B", help="As the last of these steps ended.")
     ] = None,
     process: ProcessOption = None,
     as_json: JsonOption = False,
+    pid: Annotated[
+        int | None,
+        typer.Option(
+            "--pid",
+            metavar="PID",
+            help="In place of a trace: a Python process that runs, and its children.",
+        ),
+    ] = None,
 ) -> None:
-    """What each thread is inside now, or was when it died."""
-    from tapeline.api.reading import Trace
-    from tapeline.readers.opening import open_trace
-
+    """Why a job hangs, and what each thread is inside now, or was when it died."""
+    if (path is None) == (pid is None):
+        raise ArgumentError("Give either a trace, or --pid with the id of a running process.")
+    if pid is not None and (steps is not None or process is not None):
+        raise ArgumentError("--steps and --process choose from a trace. Leave them out with --pid.")
     with showing_progress():
-        answer = Trace(open_trace(Path(path), only_latest=steps is None), path).where(
-            steps=steps, process=process
-        )
+        if pid is not None:
+            from tapeline.api.where import in_process
+
+            answer = in_process(pid)
+        else:
+            from tapeline.api.reading import Trace
+            from tapeline.readers.opening import open_trace
+
+            assert path is not None
+            events = open_trace(Path(path), only_latest=steps is None)
+            answer = Trace(events, path).where(steps=steps, process=process)
     show(answer, as_json)

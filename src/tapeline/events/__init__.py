@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
 from tapeline.events.sources import Sources
 from tapeline.events.traits import Trait, traits_of
+from tapeline.liveness import Presence
 from tapeline.schema.layout import Origin
 
 if TYPE_CHECKING:
@@ -170,6 +171,7 @@ class Process:
     job_age_ns: int = 0  # at its start; known where files of the job were dropped
     saw_no_step: bool = False  # and so recorded nothing, under `--steps`
     state: str = "stopped"  # its recording, that is; or live, paused, exited or died
+    presence: Presence | None = field(default=None, compare=False)
     cores: int | None = None
     is_worker: bool = False  # of a DataLoader
     parent_pid: int | None = None
@@ -198,6 +200,7 @@ class SpanFlag(IntFlag):
     OVERLAPS = 1  # other spans began during it without being inside it
     STARTS_MODEL_CALL = 2
     HAS_LINK = 4
+    HAS_OWNER = 32  # a coroutine or generator opened it, and can be suspended in it
     UNFINISHED = 128
 
 
@@ -271,6 +274,31 @@ class Spans(Columns):
 
     def end_ns(self, rows: Column | slice) -> Column:
         return np.add(self.start_ns[rows], self.dur_ns[rows])
+
+    def only(self, is_kept: Column) -> Self:
+        """With parents as rows among those that are kept."""
+        kept, rows = self.take(is_kept), np.where(is_kept, is_kept.cumsum() - 1, NONE)
+        return replace(kept, parent=np.append(rows, NONE)[kept.parent].astype(np.int32))
+
+    @classmethod
+    def forest(cls, parts: Sequence[Self]) -> Self:
+        """As `drained`, for parts whose parents are rows of their own."""
+        first_row = 0
+        for part in parts:
+            part.parent[part.parent != NONE] += first_row
+            first_row += len(part)
+        return cls.drained(parts)
+
+
+@dataclass
+class Awaits(Columns):
+    """Where the owners of unfinished spans were last found, if they had stayed for a moment."""
+
+    thread: Int32s
+    span_start_ns: Int64s
+    since_ns: Int64s
+    stack: Int32s  # from the owner to the innermost coroutine that it awaits
+    is_running: Flags  # and so on its thread's stack, with none of its own here
 
 
 @dataclass
@@ -410,6 +438,16 @@ class Events:
     def latest_spans(self) -> Spans:
         """The unfinished ones and each thread's last to end, at least. Parents may be missing."""
         return self.spans
+
+    def latest_with(self, trait: Trait, process: int, depth: int) -> tuple[Spans, int]:
+        """Of about `depth` last spans of each thread, and of its unfinished ones, those with the
+        trait; and the time from which none that ended is missing. Only a tape is read this way.
+        """
+        return Spans.of(), self.processes[process].end_ns
+
+    @cached_property
+    def awaits(self) -> Awaits:
+        return Awaits.of()
 
     @cached_property
     def flows(self) -> Flows:

@@ -37,7 +37,7 @@ class SourcesAtHand(Mapping[str, str]):
             return self._stored[file]
         if file not in self._read:
             is_library = file in self._files and os.path.isabs(file) and _INSTALLED.search(file)
-            self._read[file] = _unchanged_text(file, self._start_ns) if is_library else None
+            self._read[file] = unchanged_text(file, self._start_ns) if is_library else None
         if (text := self._read[file]) is None:
             raise KeyError(file)
         return text
@@ -49,7 +49,7 @@ class SourcesAtHand(Mapping[str, str]):
         return sum(1 for _ in self)
 
 
-def _unchanged_text(file: str, since_ns: int) -> str | None:
+def unchanged_text(file: str, since_ns: int) -> str | None:
     try:
         status = os.stat(file)
         # Unlike the time of its last write, no installer can set this one back.

@@ -6,21 +6,12 @@ from collections.abc import Iterator, Sequence
 from rich.console import RenderableType
 
 from tapeline.analysis.time.cores import CoreUse
-from tapeline.analysis.time.reasons import ReasonTime
+from tapeline.analysis.time.reasons import ReasonTime, waited_for
 from tapeline.render.text import Paragraph
 from tapeline.units import duration, plural, share
 
 _NOTABLE = 0.1  # of the step or the run
 _NAMED = 3
-_WAITS = {
-    "disk": "the disk",
-    "network": "the network",
-    "lock": "a lock or another thread",
-    "gil": "the GIL",
-    "sleep": "a sleep",
-    "pipe": "a pipe from another process",
-    "child": "a child process",
-}
 
 
 def reasons(
@@ -35,10 +26,8 @@ def reasons(
         library = row.library if row.library != "torch" else None
         if row.reason == "library" and library:
             native[library] += row.ns
-        elif row.reason == "lock" and library and library != "libc":
-            waits[f"a lock or thread of {library}"] += row.ns
-        elif row.reason in _WAITS:
-            waits[_WAITS[row.reason]] += row.ns
+        elif awaited := waited_for(row.reason, library):
+            waits[awaited] += row.ns
     for title, word, amounts in (("Waiting", "for", waits), ("Native code", "in", native)):
         if (ns := amounts.total()) > _NOTABLE * whole_ns:
             start = f"{title} takes {duration(ns)}, {share(ns, whole_ns)} of {whole}"

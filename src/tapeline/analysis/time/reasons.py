@@ -20,6 +20,22 @@ from tapeline.schema.layout import SampleReason
 # What holds up measured work from outside. An operator's other waits are for its own threads.
 _INTERRUPTIONS = (SampleReason.STARVED, SampleReason.DISK)
 _WORK = (Reason.OPERATOR, Reason.COMPILE, Reason.GARBAGE_COLLECTION)
+_WAITS = {
+    "disk": "the disk",
+    "network": "the network",
+    "lock": "a lock or another thread",
+    "gil": "the GIL",
+    "sleep": "a sleep",
+    "pipe": "a pipe from another process",
+    "child": "a child process",
+}
+
+
+def waited_for(reason: str | None, library: str | None) -> str | None:
+    """In words. None for a reason that is no wait."""
+    if reason == "lock" and library and library != "libc":
+        return f"a lock or thread of {library}"
+    return _WAITS.get(reason or "")
 
 
 @dataclass(frozen=True)

@@ -44,8 +44,8 @@ _NAMES = {
     **{name: name for name in ("barrier", "broadcast", "gather", "scatter", "reduce")},
     **{"sendrecv": "send_recv", "send": "send", "recv": "recv", "coalesced": "coalesced"},
 }
-_BETWEEN_PEERS = ("send", "recv", "send_recv")
-_ROOTED = ("broadcast", "reduce", "gather", "scatter")
+BETWEEN_PEERS = ("send", "recv", "send_recv")
+ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _ITEM_BYTES = {"bool": 1, "byte": 1, "char": 1, "short": 2, "half": 2, "int": 4, "float": 4}
 _ITEM_BYTES |= {"long": 8, "double": 8}
 
@@ -63,7 +63,7 @@ class CollectiveKind(NamedTuple):
 
     @property
     def is_between_peers(self) -> bool:
-        return self.name in _BETWEEN_PEERS
+        return self.name in BETWEEN_PEERS
 
 
 @dataclass
@@ -135,7 +135,7 @@ class Log:
     @property
     def is_rooted(self) -> Column:
         """For each call, whether a rank can leave it before every other has come."""
-        return np.array([kind.name in _ROOTED for kind in self.kinds], bool)[self.calls.kind]
+        return np.array([kind.name in ROOTED for kind in self.kinds], bool)[self.calls.kind]
 
 
 class _Part(Enum):
@@ -359,9 +359,9 @@ def _meaning(label: Label, is_imported: bool) -> _Meaning | None:
         part = _Part.DETAILS
     else:
         return None
-    args = _parsed(label.args, dict)
-    name = _name_in(str(args.get("Collective name", label.name)))
-    if name == "coalesced" and _name_in(label.name) == "send_recv":
+    args = parsed(label.args, dict)
+    name = collective_named(str(args.get("Collective name", label.name)))
+    if name == "coalesced" and collective_named(label.name) == "send_recv":
         name = "send_recv"
     if name is None and part not in (_Part.DEVICE_WORK, _Part.DETAILS):
         return None
@@ -374,31 +374,31 @@ def _meaning(label: Label, is_imported: bool) -> _Meaning | None:
         _bytes(label, args),
     )
     is_in_link = "group" in args and not is_imported
-    return _Meaning(part, kind, None if is_in_link else _count(args.get("Seq"), 2**32) or 0)
+    return _Meaning(part, kind, None if is_in_link else count_in(args.get("Seq"), 2**32) or 0)
 
 
-def _name_in(text: str) -> str | None:
+def collective_named(text: str) -> str | None:
     squashed = text.replace("_", "").lower()
     return next((name for key, name in _NAMES.items() if key in squashed), None)
 
 
 def _bytes(label: Label, args: dict[str, Any]) -> int | None:
     if "group" in args:
-        return _count(args.get("bytes"))
-    if (count := _count(args.get("In msg nelems"))) is not None:
+        return count_in(args.get("bytes"))
+    if (count := count_in(args.get("In msg nelems"))) is not None:
         sizes, dtype = [count], args.get("dtype")
     elif label.kind == Kind.USER and label.shapes and label.dtypes:
-        sizes, dtype = _parsed(label.shapes, list)[0], _parsed(label.dtypes, list)[0]
+        sizes, dtype = parsed(label.shapes, list)[0], parsed(label.dtypes, list)[0]
     else:
         return None
     dtype = str(dtype).lower()
     bits = re.search(r"\d{1,3}", dtype)
     item = int(bits[0]) // 8 if bits else _ITEM_BYTES.get(dtype)
     is_tensor = item and all(type(size) is int for size in sizes)
-    return _count(math.prod(sizes) * item) if item and is_tensor else None
+    return count_in(math.prod(sizes) * item) if item and is_tensor else None
 
 
-def _parsed(text: str | None, kind: type) -> Any:
+def parsed(text: str | None, kind: type) -> Any:
     try:
         value = orjson.loads(text or "null")
     except orjson.JSONDecodeError:
@@ -406,5 +406,5 @@ def _parsed(text: str | None, kind: type) -> Any:
     return value if isinstance(value, kind) and value else {} if kind is dict else [[]]
 
 
-def _count(value: object, limit: int = 2**62) -> int | None:
+def count_in(value: object, limit: int = 2**62) -> int | None:
     return value if type(value) is int and NONE < value < limit else None

@@ -16,7 +16,7 @@ from tapeline.model.job.clocks import Clock
 from tapeline.model.job.timing import Pairs, Series, can_be_same, likeliest_offset, nearest_pairs
 
 _Group = tuple[str | None, str | None]
-_SIZES_DIFFER = ("all_to_all", "gather", "scatter", "coalesced", "collective")
+SIZES_DIFFER = ("all_to_all", "gather", "scatter", "coalesced", "collective")
 _NO_PAIRS = (np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 
@@ -108,7 +108,7 @@ class _Board:
         """Their ids are rows of the log."""
         calls, groups = log.calls, list(dict.fromkeys(kind.series for kind in log.kinds))
         signatures = (
-            kind._replace(bytes=NONE) if kind.name in _SIZES_DIFFER else kind for kind in log.kinds
+            kind._replace(bytes=NONE) if kind.name in SIZES_DIFFER else kind for kind in log.kinds
         )
         sorts = [self._sorts.setdefault(one, len(self._sorts)) for one in signatures]
         every = Series.of(

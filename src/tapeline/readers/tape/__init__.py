@@ -12,6 +12,7 @@ from tapeline.errors import TraceError
 from tapeline.events import (
     AllocationOutcomes,
     Allocations,
+    Awaits,
     CoreReadings,
     Events,
     Flows,
@@ -22,6 +23,8 @@ from tapeline.events import (
     Spans,
 )
 from tapeline.events.nesting import EVER
+from tapeline.events.traits import Trait
+from tapeline.readers.tape import latest
 from tapeline.readers.tape.clock import start_times
 from tapeline.readers.tape.cursor import TapeCursor
 from tapeline.readers.tape.file import EmptyFileError, FileHeader, MissingFileError, TapeFile
@@ -119,7 +122,14 @@ class Tape(Events):
 
     @cached_property
     def latest_spans(self) -> Spans:
-        return Spans.drained([part for one in self._readers for part in one.read_latest_spans()])
+        return Spans.forest([part for one in self._readers for part in latest.latest_spans(one)])
+
+    def latest_with(self, trait: Trait, process: int, depth: int) -> tuple[Spans, int]:
+        return latest.latest_with(self._readers[process], self.labels.have(trait), depth)
+
+    @cached_property
+    def awaits(self) -> Awaits:
+        return Awaits.drained([part for one in self._readers for part in latest.awaits(one)])
 
     @cached_property
     def points(self) -> Points:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tapeline.errors import TraceError
 from tapeline.events import Column
-from tapeline.liveness import is_being_written
+from tapeline.liveness import is_being_written, presence_of
 from tapeline.readers.tape.chunks import PAGE, RESTATED_LANE, Chunk, chunks_in
 from tapeline.readers.tape.ring_copy import copy_of_ring, horizon_in
 from tapeline.schema.file_header import Anchor as Anchor
@@ -54,6 +54,7 @@ RECORDS = {
         "tick:i8 interval_us:u4 cores:u4 own_us:u4 busy_us:u4 stolen_us:u4 throttled_us:u4 "
         "quota_millicores:u4 unused:u4"
     ),
+    ChunkKind.AWAITS: _record("tick:i8 span_start:i8 since:i8 lane:u4 stack:u4 state:u4 unused:u4"),
     ChunkKind.WORK: _record(
         "start_ns:i8 duration_ns:i8 launcher_start:i8 launcher:u4 label:u4 stream:u4"
     ),
@@ -115,7 +116,7 @@ class FileHeader:
         self.losses, self.costs, self.is_paused = header.losses, header.costs, header.is_paused
         self.ring_bytes, self.horizon = header.ring_bytes, header.horizon
         self.dropped_files, self.job_start_ns = header.dropped_files, header.job_start_ns
-        self.clock_id = header.clock_id
+        self.clock_id, self.presence = header.clock_id, presence_of(header)
         self._identity = head[24:72]
 
 

@@ -17,7 +17,6 @@ from tapeline.events import (
     Points,
     Process,
     Samples,
-    SpanFlag,
     Spans,
     Thread,
 )
@@ -32,7 +31,6 @@ from tapeline.readers.tape.device import DeviceWork
 from tapeline.readers.tape.file import (
     TapeFile,
     first_ticks,
-    joined_records,
     last_ticks,
 )
 from tapeline.readers.tape.health import health_of, state_of
@@ -118,6 +116,7 @@ class ProcessReader:
             job_age_ns=job_age_ns if knows_age else 0,
             saw_no_step=self.coverage.is_empty and fact("steps_counted", int) == 0,
             state=state_of(file),
+            presence=file.presence,
             cores=fact("cores", int),
             is_worker=bool(fact("worker", bool)),
             config=fact("config", dict),
@@ -162,7 +161,7 @@ class ProcessReader:
         handovers = np.array([since for since, _ in tenures[1:]], np.int64)
         return handovers, np.array([self._thread(tid) for _, tid in tenures], np.int32)
 
-    def _threads_at(self, lane: int, ticks: Column) -> Column:
+    def threads_at(self, lane: int, ticks: Column) -> Column:
         handovers, threads = self._tenures[lane]
         if not len(handovers):
             return np.full(len(ticks), threads[0])
@@ -173,7 +172,7 @@ class ProcessReader:
         # What began after the open spans were read may have a parent that was not seen.
         newest = self.file.latest.get(lane) if self.file.is_live else None
         spans, order = tape_spans.spans_from(records, newest, self.definitions, self.clock)
-        spans.thread = self._threads_at(lane, records["start"])[order]
+        spans.thread = self.threads_at(lane, records["start"])[order]
         return spans, order
 
     def records_between(self, kind: ChunkKind, lane: int, start_ns: int, end_ns: int) -> Column:
@@ -190,21 +189,11 @@ class ProcessReader:
     def alloc_ns(self, ticks: Column) -> Column:
         return np.where(ticks <= self.coverage.first_tick, NONE, self.clock.ns(ticks))
 
-    def read_latest_spans(self) -> Iterator[Spans]:
-        for lane in self.lanes:
-            records = self.file.records(ChunkKind.SPANS, lane, LATEST_CHUNKS)
-            opened = tape_spans.open_records(self.file, lane, self.coverage, records["start"])
-            spans, _ = self.spans_from(joined_records(records, opened), lane)
-            spans.parent[:] = NONE
-            is_kept = spans.has(SpanFlag.UNFINISHED)
-            is_kept[np.argsort(np.where(is_kept, NONE, spans.end_ns(slice(None))))[-1:]] = True
-            yield spans.take(is_kept)
-
     def read_points(self) -> Iterator[Points]:
         for lane in self.file.lanes(ChunkKind.POINTS):
             records = self.file.records(ChunkKind.POINTS, lane)
             yield Points.of(
-                thread=self._threads_at(lane, records["tick"]),
+                thread=self.threads_at(lane, records["tick"]),
                 time_ns=self.clock.ns(records["tick"]),
                 label=self.definitions.labels(records["label"]),
                 value=records["value"].copy(),

@@ -8,7 +8,7 @@ from tapeline.readers.tape.chunks import LATEST_CHUNKS, PAGE, RESTATED_LANE, Chu
 from tapeline.schema.layout import CHUNK_HEADER, ChunkKind
 
 _MOST_ROUNDS = 10_000
-_NEEDED_WHOLE = (ChunkKind.NOTES, ChunkKind.OPEN_SPANS, ChunkKind.SAMPLES)
+_NEEDED_WHOLE = (ChunkKind.NOTES, ChunkKind.OPEN_SPANS, ChunkKind.SAMPLES, ChunkKind.AWAITS)
 
 
 def horizon_in(header: bytes) -> int:

@@ -11,7 +11,9 @@ from tapeline.readers.tape.notes import Definitions
 from tapeline.schema.layout import ChunkKind
 
 _COVERED = np.uint64((1 << FLAG_SHIFT) - 1)
-_RECORDED_FLAGS = SpanFlag.OVERLAPS | SpanFlag.STARTS_MODEL_CALL | SpanFlag.HAS_LINK
+_RECORDED_FLAGS = (
+    SpanFlag.OVERLAPS | SpanFlag.STARTS_MODEL_CALL | SpanFlag.HAS_LINK | SpanFlag.HAS_OWNER
+)
 
 
 def spans_from(
