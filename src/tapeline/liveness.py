@@ -20,6 +20,7 @@ class Presence(NamedTuple):
     silent_ns: int = 0  # since its last sign of life, which comes every second
     is_here: bool = True  # under this kernel, where a death is sure
     halt: str | None = None  # "signal" or "debugger", if the kernel says that it is stopped
+    is_running: bool = False  # as the kernel says, whatever has become of its file
 
 
 def halt_of(status: system.ProcessStatus | None) -> str | None:
@@ -33,8 +34,10 @@ def presence_of(header: Header) -> Presence:
     is_here = writer.boot == system.boot_id()
     is_in_sight = is_here and writer.pid_namespace == system.pid_namespace()
     status = system.process_status(writer.pid) if is_in_sight else None
-    halt = halt_of(status) if status and status.started == writer.started else None
-    return Presence(now_ns, max(0, now_ns - header.alive_wall_ns), is_here, halt)
+    if status and (status.started != writer.started or status.state == "Z"):
+        status = None
+    silent_ns = max(0, now_ns - header.alive_wall_ns)
+    return Presence(now_ns, silent_ns, is_here, halt_of(status), status is not None)
 
 
 def is_being_written(path: "str | os.PathLike[str]") -> bool:

@@ -193,12 +193,15 @@ def test_of_asynchronous_calls_the_first_is_stuck_also_by_the_hosts_calls_alone(
 
 
 def test_a_send_with_no_receive_is_named_and_one_that_was_received_is_not(start):
-    start("unreceived", "unanswered")
+    start("unreceived", "unanswered", "monitored")
     assert found("unreceived", "stuck", [1], [2])["message"].endswith(
         f"in a send to rank 2 (tag 7, the group of ranks 1-2): rank 1 called it at {at('sends')}, "
         f"and rank 2 has not called a matching recv. Rank 2 sleeps at {at('rests')} in rest."
     )
     assert found("unanswered", "stuck", [0], [1])["collective"] == "recv"
+    # Its own sends and receives do not say who the peer is.
+    one = verdict("monitored", lambda one: one["collective"])
+    assert (one["code"], one["collective"]) == ("unclear", "monitored_barrier")
 
 
 def test_a_call_that_failed_is_put_down_to_the_rank_that_was_missing(start):
@@ -237,6 +240,10 @@ def test_a_rank_with_no_file_or_that_was_read_too_early_is_not_said_to_be_absent
     shutil.copytree("skipped.tape", "part.tape", ignore=lambda *_: [absent.source])
     message = cli_json("where", "part.tape")[0]["verdict"]["message"]
     assert "cannot tell whether rank 1 did. Rank 1 has no file in the tape" in message
+    assert "died" not in message
+    whole = Path("skipped.tape", absent.source).read_bytes()
+    Path("part.tape", absent.source).write_bytes(whole[:-4096])
+    assert "cannot tell whether rank 1" in cli_json("where", "part.tape")[0]["verdict"]["message"]
 
 
 def test_an_earlier_attempt_does_not_count(start):

@@ -127,6 +127,12 @@ def unanswered(rank, x):
     rest()
 
 
+def monitored(rank, x):
+    if rank == 2:
+        rest()
+    dist.monitored_barrier()
+
+
 def fewer_batches(rank, x):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
     for _ in range(4 if rank == 1 else 5):

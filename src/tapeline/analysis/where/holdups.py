@@ -61,8 +61,10 @@ def _pending_series(standing: Standing, job: Job) -> Iterator[Series]:
 
 
 def _members(job: Job, group: str) -> Sequence[int] | None:
-    stated = ((one.process.groups or {}).get(group) for one in job.values())
-    return next(filter(None, stated), None)
+    """As the rank that ran longest has them: a later group can have the name of an earlier."""
+    knowing = [one for one in job.values() if group in (one.process.groups or {})]
+    latest = max(knowing, key=lambda one: one.now_ns, default=None)
+    return (latest.process.groups or {})[group] if latest else None
 
 
 def _waited_ns(standing: Standing, call: Call) -> int:
@@ -151,6 +153,10 @@ class _Group:
         is_first = seq == 1 and other.calls and other.calls.is_whole
         if max(self._calls[rank], default=0 if is_first else seq) >= seq:
             return False
+        # It went on as if all were well, so the other's file may just be an older copy.
+        last = self._calls[caller][max(self._calls[caller])]
+        if call.ended_ns and last.called_ns > call.ended_ns + STILL_NS and other.has_crashed:
+            return False
         if _waited_ns(mine, call) - _lag_ns(other, mine) >= STILL_NS:
             return call.ended_ns is None or mine.has_ended or other.has_ended
         # Where all were killed at once, one is always a call ahead. But this one saw the other go.
@@ -188,37 +194,44 @@ def _transfers(job: Job, rank: int, stacks: Stacks) -> Iterator[Holdup]:
     standing = job[rank]
     if not standing.calls or not _is_recorded_to_now(standing):
         return
-    for call in (call for call in standing.calls.transfers if call.is_open):
-        spot, for_ns = standing.spot_of(call.thread), _waited_ns(standing, call)
-        is_blocking = stacks.described(call.stack).collective not in (None, *_ASYNCHRONOUS)
-        is_in_wait = spot and spot.is_blocked and spot.place.library == "torch"
-        is_awaited = (
-            is_in_wait and spot and spot.thread == call.thread and not spot.place.collective
-        )
-        members = _members(job, call.series[0])
-        if for_ns < STILL_NS or not (is_blocking or is_awaited) or not members:
+    for call in standing.calls.transfers:
+        # With no tag, it is a part of a monitored barrier, or the tape is too old to name peers.
+        if not call.is_open or call.tag is None or _waited_ns(standing, call) < STILL_NS:
             continue
-        holdup = Holdup({rank: call}, for_ns, members=members)
-        peers = [*members] if call.peer is None else members[call.peer : call.peer + 1]
-        for peer in (peer for peer in peers if peer != rank and rank in members):
-            other = job.get(peer)
-            if not other or not other.calls or not _is_recorded_to_now(other):
-                holdup.unknown.append(peer)
-                continue
-            answers = [
-                one for one in other.calls.transfers if _answers(one, call, members.index(rank))
-            ]
-            if any(one.is_open for one in answers) or for_ns - _lag_ns(other, standing) < STILL_NS:
-                break
-            if not is_blocking and not _is_unanswered(standing, call, other, answers):
-                break
-            holdup.absent.append(peer)
-        else:
-            earlier = (
-                one for one in standing.calls.transfers if one.ended_ns and one.name == call.name
-            )
-            holdup.usual_ns = max((_waited_ns(standing, one) for one in earlier), default=0)
+        is_blocking = stacks.described(call.stack).collective not in (None, *_ASYNCHRONOUS)
+        if not (is_blocking or _is_in_wait(standing, call.thread)):
+            continue
+        if holdup := _unmatched(job, rank, call, is_blocking):
+            earlier = (one for one in standing.calls.transfers if one.name == call.name)
+            waits = (_waited_ns(standing, one) for one in earlier if one.ended_ns)
+            holdup.usual_ns = max(waits, default=0)
             yield holdup
+
+
+def _is_in_wait(standing: Standing, thread: int | None) -> bool:
+    spot = standing.spot_of(thread)
+    if not spot or spot.thread != thread or spot.place.collective:
+        return False
+    return spot.is_blocked and spot.place.library == "torch"
+
+
+def _unmatched(job: Job, rank: int, call: Call, is_blocking: bool) -> Holdup | None:
+    standing, members = job[rank], _members(job, call.series[0]) or ()
+    holdup = Holdup({rank: call}, _waited_ns(standing, call), members=members)
+    peers = members if call.peer is None else members[call.peer : call.peer + 1]
+    for peer in (peer for peer in peers if peer != rank and rank in members):
+        other = job.get(peer)
+        if not other or not other.calls or not _is_recorded_to_now(other):
+            holdup.unknown.append(peer)
+            continue
+        answers = [one for one in other.calls.transfers if _answers(one, call, members.index(rank))]
+        is_too_early = holdup.for_ns - _lag_ns(other, standing) < STILL_NS
+        if is_too_early or any(one.is_open for one in answers):
+            return None
+        if not is_blocking and not _is_unanswered(standing, call, other, answers):
+            return None
+        holdup.absent.append(peer)
+    return holdup if holdup.absent or (holdup.unknown and is_blocking) else None
 
 
 def _answers(theirs: Call, mine: Call, my_rank_in_group: int) -> bool:

@@ -17,6 +17,7 @@ from tapeline.units import duration, place, plural
 # A rank that does nothing is stuck, rather than late, after this long and this many usual waits.
 _STUCK_NS, _STUCK_TIMES = 10_000_000_000, 3
 _MOST_TOLD = 3
+_DEFAULT_GROUP = "0"
 _DIFFERENCES = {"name": "collective", "dtype": "dtype", "root": "root", "bytes": "size"}
 
 
@@ -49,7 +50,7 @@ def by_calls(job: Job, events: Events, stacks: Stacks) -> Verdict | None:
     if not any(one.is_frozen or _has_stood_still(one) for one in job.values()):
         return None
     for one in job.values():
-        one.calls = LatestCalls(events, one.process)
+        one.calls = None if one.has_losses else LatestCalls(events, one.process)
     if not (found := holdups(job, stacks)):
         return None
     # A rank that is absent because it waits for another is not the cause.
@@ -126,7 +127,7 @@ def _has_stood_still(standing: Standing) -> bool:
 
 def _blocked_in(holdup: Holdup, job: Job) -> Iterator[int]:
     """The callers that do nothing else. An asynchronous call leaves its thread free."""
-    is_over = all(one.has_ended for one in job.values())
+    is_over = all(one.is_frozen for one in job.values())
     for rank, call in holdup.callers.items():
         spot = job[rank].spot_of(call.thread)
         if (job[rank].is_frozen and not is_over) or call.ended_ns is not None or not spot:
@@ -156,8 +157,9 @@ def _cycle_from(first: Holdup, found: list[Holdup]) -> list[Holdup]:
 
 def _suspects(holdup: Holdup, job: Job) -> list[int]:
     if not holdup.differs_in:
-        frozen = [rank for rank in holdup.callers if job[rank].is_frozen]
-        return holdup.absent or holdup.unknown or (frozen if frozen != [*holdup.callers] else [])
+        inside = [rank for rank, call in holdup.callers.items() if not call.ended_ns]
+        frozen = [rank for rank in inside if job[rank].is_frozen]
+        return holdup.absent or holdup.unknown or (frozen if frozen != inside else [])
     sides = sorted(_sides(holdup).values(), key=len)
     has_majority = len(sides[-1]) > len(sides[-2])
     return sorted(rank for side in sides[: -1 if has_majority else None] for rank in side)
@@ -254,12 +256,10 @@ class _Teller:
         call = holdup.call
         if not holdup.is_transfer:
             return f"{call.name} ({self._number(holdup)})"
-        peers = (
-            listed("rank", holdup.absent + holdup.unknown) if call.peer is not None else "anyone"
-        )
-        details = [f"tag {call.tag}"] * bool(call.tag) + [self._group(holdup)] * (
-            call.series[0] != "0"
-        )
+        peers = "anyone" if call.peer is None else listed("rank", holdup.absent + holdup.unknown)
+        details = [f"tag {call.tag}"] if call.tag else []
+        if call.series[0] != _DEFAULT_GROUP:
+            details.append(self._group(holdup))
         title = f"a {'send to' if call.name == 'send' else 'recv from'} {peers}"
         return f"{title} ({', '.join(details)})" if details else title
 
@@ -267,10 +267,9 @@ class _Teller:
         return f"call {holdup.call.seq:,} of {self._group(holdup)}"
 
     def _group(self, holdup: Holdup) -> str:
-        name = holdup.call.series[0]
-        return (
-            "the default group" if name == "0" else f"the group of {listed('rank', holdup.members)}"
-        )
+        if holdup.call.series[0] == _DEFAULT_GROUP:
+            return "the default group"
+        return f"the group of {listed('rank', holdup.members)}"
 
     def _facts(self, holdup: Holdup) -> str:
         callers = list(holdup.callers)
@@ -303,9 +302,8 @@ class _Teller:
             return f"{call.name} with the root {root[0] if root else call.root}"
         if holdup.differs_in == "name" or call.bytes is None:
             return call.name
-        return f"{call.name} with {plural(call.bytes, 'byte')}" + f" of {call.dtype}" * bool(
-            call.dtype
-        )
+        dtype = f" of {call.dtype}" if call.dtype else ""
+        return f"{call.name} with {plural(call.bytes, 'byte')}{dtype}"
 
 
 def _thread_of(standing: Standing) -> int | None:

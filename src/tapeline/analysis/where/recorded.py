@@ -22,6 +22,10 @@ from tapeline.schema.health import HealthCode
 _UNSAMPLED_NS = 1_000_000_000
 _MOST_SPANS = 50
 _SURELY_DEAD_NS = 600_000_000_000  # of silence, on a host that cannot be asked
+_LOSSES = (
+    *(HealthCode.CUT_SHORT, HealthCode.DAMAGED, HealthCode.INTERNAL_ERROR),
+    *(HealthCode.NO_OPERATORS, HealthCode.TOO_MANY_OPEN_SPANS),
+)
 IDLE_SHARE = 0.05  # of one core. Timers and the sampler take some of it
 
 
@@ -54,8 +58,9 @@ def standings(events: Events, stacks: Stacks) -> list[Standing]:
     found = [ending.standing_of(process) for process in events.processes]
     goes_on = any(one.is_alive for one in found)
     for one in found:
-        is_elsewhere = bool(one.process.presence and not one.process.presence.is_here)
-        one.may_live = is_elsewhere and (goes_on or one.silent_ns < _SURELY_DEAD_NS)
+        if presence := one.process.presence:
+            is_recent = goes_on or presence.silent_ns < _SURELY_DEAD_NS
+            one.may_live = presence.is_running or (is_recent and not presence.is_here)
     return found
 
 
@@ -101,6 +106,7 @@ class _Ending:
         is_sampled = any(len(self._samples_of[thread]) for thread in threads)
         standing = Standing(process, [], _now_ns(process, is_sampled))
         standing.has_crashed = process.process in self._processes_with[HealthCode.DIED]
+        standing.has_losses = any(process.process in self._processes_with[one] for one in _LOSSES)
         for thread in threads if process.state not in ("paused", "exited") else ():
             standing.spots += [*self._thread(standing, thread), *self._coroutines(standing, thread)]
         if process.state == "live" and not standing.is_frozen:

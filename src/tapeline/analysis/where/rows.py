@@ -108,7 +108,8 @@ class Standing:
     idle_ns: int = 0  # for how long it is known to have done no work
     is_recorded: bool = True  # else it was looked at, and times are only lower bounds
     has_crashed: bool = False  # unlike a pool's worker, which is ended by a signal when it is done
-    may_live: bool = False  # although it counts as dead: it is on another host, and only silent
+    may_live: bool = False  # although it counts as dead: its file is a copy, or another host's
+    has_losses: bool = False  # so that what its file lacks may still have happened
     calls: LatestCalls | None = None
     problem: str | None = None  # why it could not be looked at, or not wholly
 

@@ -14,7 +14,7 @@ from tapeline.units import place
 _MOST_CALLERS = 8
 _DISTRIBUTED = "/distributed/distributed_c10d.py"
 _LOADING = ("/utils/data/dataloader.py", "/utils/data/_utils/fetch.py")
-_RENDEZVOUS = ("init_process_group", "new_group", "new_subgroups", "split_group")
+_RENDEZVOUS = ("init_process_group", "new_group", "new_subgroups", "destroy_process_group")
 
 
 class Described(NamedTuple):

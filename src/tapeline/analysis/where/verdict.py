@@ -64,7 +64,7 @@ def _remedies(frozen: Sequence[Standing]) -> Iterator[str]:
     if silent := [one.silent_ns for one in frozen if not one.halt]:
         yield (
             f"There has been no sign of life for {duration(min(silent))}: a process that is "
-            "stopped, frozen, dead or cut off from the tape looks the same from here."
+            "stopped, frozen or dead looks the same from here, and so does a copy of its file."
         )
 
 
@@ -114,7 +114,7 @@ def _progress(standing: Standing) -> str:
     if not _is_sampled(standing):
         return "is alive, but is not sampled, so the tape cannot tell work from waiting"
     if spot and spot.still_ns >= STILL_NS and spot.place.is_waiting is False:
-        return f"is running, and has not moved for over a second{words.location(spot.place)}"
+        return f"is running{words.location(spot.place)}, and has been there for over a second"
     return "is running"
 
 
