@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tapeline import system
 from tapeline.schema.file_header import HEADER_BYTES, Header
 from tapeline.schema.layout import FileFlag, FileState
+from tapeline.schema.stream import tape_named_in
 
 # A writer that cannot be seen from here has died when it has been silent for this long.
 SILENCE_SECONDS = 30
@@ -61,6 +62,24 @@ def is_being_written(path: "str | os.PathLike[str]") -> bool:
     return time.time() - header.alive_wall_ns / 1e9 < SILENCE_SECONDS
 
 
+def pid_of_writer(path: "str | os.PathLike[str]") -> int:
+    """By the name of a process's file. 0 unless that is of this host."""
+    host, pid, _ = ["", "", *os.path.basename(path).rsplit("-", 2)][-3:]
+    return int(pid) if host == system.host_in_file_names() and pid.isdecimal() else 0
+
+
+def tape_behind(path: "str | os.PathLike[str]") -> str | None:
+    """The tape that a JSON file is being written from, while it is."""
+    if not (tape := tape_named_in(path)) or not os.path.isdir(tape):
+        return None
+    from tapeline import scratch  # a process that only joins a job does without its imports
+
+    try:
+        return None if scratch.is_unused(os.path.dirname(tape)) else tape
+    except OSError:
+        return None
+
+
 def _is_locked(path: "str | os.PathLike[str]") -> bool:
     if sys.platform == "win32":
         try:
@@ -69,4 +88,6 @@ def _is_locked(path: "str | os.PathLike[str]") -> bool:
             return True
         return False
     with open(path, "rb") as file:
-        return system.try_lock(file, shared=True) is False
+        if (is_free := system.try_lock(file, shared=True)) is not None:
+            return not is_free
+    return system.is_running(pid, None) if (pid := pid_of_writer(path)) else False

@@ -12,6 +12,9 @@ CHUNK_HEADER = struct.Struct("<4sIIIIIqQ24x")
 CHUNK_RANGE = struct.Struct("<40xqq")  # the same header, for its first and last tick
 NOTE_HEADER = struct.Struct("<IHBB")
 
+# For the ticks that a span's children cover, where its slot does not keep that up to date.
+UNKNOWN_COVER = (1 << 56) - 1
+
 PROCESS_SUFFIX = ".tapeline"
 # Left by a Python that could not load the recorder. Holds the reason, as text.
 SKIPPED_SUFFIX = ".tapeline-skipped"
@@ -22,6 +25,10 @@ SWITCH_SUFFIX = ".tapeline-switch"
 # While a job runs: what its processes on one host have taken of the disk.
 LEDGER_SUFFIX = ".tapeline-job"
 FORWARDED_SPAN = "tapeline label "
+
+# The default bound of a job on one host. See `native/core/budget.h`.
+MOST_JOB_BYTES = 4_000_000_000
+SHARE_OF_FREE = 10
 
 # Names of tapeline's own spans around a DataLoader's batches.
 FETCH_SPAN = "DataLoader fetch"

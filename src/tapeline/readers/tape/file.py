@@ -1,5 +1,6 @@
 """One process's file, as chunks, records and notes. `native/core/format.h` defines the format."""
 
+import contextlib
 import io
 import os
 import struct
@@ -110,7 +111,7 @@ class FileHeader:
         if len(head) < FILE_HEADER.size:
             raise EmptyFileError(f"{self.path} ends within its header.")
         header = Header.unpack(head)
-        self._first_chunk, self._least_bytes = header.first_chunk, header.file_bytes
+        self._first_chunk, self.least_bytes = header.first_chunk, header.file_bytes
         self.state, self.error, self.flags = header.state, header.error, header.flags
         self.calibration, self.start, self.end = header.calibration, header.start, header.end
         self.losses, self.costs, self.is_paused = header.losses, header.costs, header.is_paused
@@ -118,6 +119,7 @@ class FileHeader:
         self.dropped_files, self.job_start_ns = header.dropped_files, header.job_start_ns
         self.clock_id, self.presence = header.clock_id, presence_of(header)
         self._identity = head[24:72]
+        self.dtypes = _RECORDS_OF_FORMAT_1 if version < 2 else RECORDS
 
 
 class TapeFile(FileHeader):
@@ -131,7 +133,6 @@ class TapeFile(FileHeader):
         super().__init__(path)
         self._copies: dict[Chunk, bytes] = {}
         self._ranges: dict[tuple[int, int], Column] = {}
-        self._dtypes = _RECORDS_OF_FORMAT_1 if self.version < 2 else RECORDS
         self.lost_bytes = 0
         self.is_cut_short = False
         with self._open() as file:
@@ -158,7 +159,7 @@ class TapeFile(FileHeader):
     def count(self, kind: ChunkKind) -> int:
         """At most this many records: of a ring, some are from before its horizon."""
         chunks = (chunk for lane in self.lanes(kind) for chunk in self._chunks[kind, lane])
-        return sum(chunk.used for chunk in chunks) // self._dtypes[kind].itemsize
+        return sum(chunk.used for chunk in chunks) // self.dtypes[kind].itemsize
 
     def ranges(self, kind: ChunkKind, lane: int) -> Column:
         """A row for each of a lane's chunks: its first tick, its last, and its count of records.
@@ -171,7 +172,7 @@ class TapeFile(FileHeader):
                 first, last = chunk.first_tick, chunk.last_tick
                 if not last and len(records := self.records(kind, lane, [index])):
                     first, last = first_ticks(records).min(), last_ticks(records).max()
-                found.append((first, last, chunk.used // self._dtypes[kind].itemsize))
+                found.append((first, last, chunk.used // self.dtypes[kind].itemsize))
             self._ranges[kind, lane] = np.array(found, np.int64).reshape(-1, 3)
         return self._ranges[kind, lane]
 
@@ -209,7 +210,7 @@ class TapeFile(FileHeader):
 
     def _scan(self, file: BinaryIO) -> _Chunks:
         found: _Chunks = defaultdict(list)
-        least_bytes = max(self._first_chunk, self._least_bytes)
+        least_bytes = max(self._first_chunk, self.least_bytes)
         self.lost_bytes, self.is_cut_short = 0, least_bytes > file.seek(0, os.SEEK_END)
         for chunk in self._copies or chunks_in(file, self._first_chunk):
             if not chunk:
@@ -233,9 +234,9 @@ class TapeFile(FileHeader):
         lane: int,
         chosen: Chosen = slice(None),
     ) -> Column:
-        size, chunks = self._dtypes[kind].itemsize, self._chunks.get((kind, lane), [])
+        size, chunks = self.dtypes[kind].itemsize, self._chunks.get((kind, lane), [])
         chunks = chunks[chosen] if isinstance(chosen, slice) else [chunks[one] for one in chosen]
-        records = np.zeros(sum(chunk.used // size for chunk in chunks), self._dtypes[kind])
+        records = np.zeros(sum(chunk.used // size for chunk in chunks), self.dtypes[kind])
         room = records.view(np.uint8).data
         for chunk in chunks:
             whole = chunk.used - chunk.used % size
@@ -247,15 +248,9 @@ class TapeFile(FileHeader):
     def _read_notes(self, file: BinaryIO, found: _Chunks) -> Iterator[Note]:
         for (kind, lane), chunks in found.items():
             for chunk in chunks if kind == ChunkKind.NOTES else ():
-                data, at = self._at_records(file, chunk).read(chunk.used), 0
-                while at < len(data):
-                    try:
-                        note, length = _parse_note(data, at, lane)
-                    except (struct.error, ValueError):
-                        self.lost_bytes += 0 if self.is_cut_short else len(data) - at
-                        break
-                    yield note
-                    at += length
+                notes, damaged = notes_in(self._at_records(file, chunk).read(chunk.used), lane)
+                self.lost_bytes += 0 if self.is_cut_short else damaged
+                yield from notes
 
 
 def joined_records(*parts: Column) -> Column:
@@ -274,6 +269,17 @@ def last_ticks(records: Column) -> Column:
     if "duration" in names:
         return np.add(records["start"], records["duration"])
     return records["tick"] if "tick" in names else np.full(len(records), np.iinfo(np.int64).max)
+
+
+def notes_in(data: bytes, lane: int) -> tuple[list[Note], int]:
+    """And how many bytes at the end are no whole note."""
+    notes, at = [], 0
+    with contextlib.suppress(struct.error, ValueError):
+        while at < len(data):
+            note, length = _parse_note(data, at, lane)
+            notes.append(note)
+            at += length
+    return notes, len(data) - at
 
 
 def _parse_note(data: bytes, start: int, lane: int) -> tuple[Note, int]:
