@@ -324,7 +324,8 @@ struct CoreUseRecord {
 };
 static_assert(sizeof(CoreUseRecord) == 40);
 
-enum class AwaitState : uint32_t { kUnknown, kSuspended, kRunning };
+// kYielded is a plain generator's, which waits for nothing but its caller.
+enum class AwaitState : uint32_t { kUnknown, kAwaiting, kRunning, kYielded };
 
 // Where the owner of an open span has been found since `since`. The span's latest record holds.
 struct AwaitRecord {

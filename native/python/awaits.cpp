@@ -98,7 +98,8 @@ AwaitState Awaits::read_chain(const void* owner) {
     only_awaits |= !found->is_generator;
     address = only_awaits ? cpython::frame_awaited_by(frame, address, os::read_memory) : nullptr;
   }
-  return chain_.empty() ? AwaitState::kUnknown : AwaitState::kSuspended;
+  if (chain_.empty()) return AwaitState::kUnknown;
+  return only_awaits ? AwaitState::kAwaiting : AwaitState::kYielded;
 }
 
 Id Awaits::define_chain(Lane& lane) {

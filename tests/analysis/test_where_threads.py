@@ -113,6 +113,35 @@ def test_coroutines_stand_side_by_side_with_their_arguments_and_await_lines(scri
     assert sum("id=" in line and "program.py:" in line for line in text.splitlines()) == 4
 
 
+def test_a_generator_awaits_nothing_and_torch_s_ranges_in_one_are_its_thread_s(torch):
+    class Asking(torch.utils.data.Dataset):
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return recording.trace.where().data
+
+    def batches():
+        with tapeline.span("epoch"):
+            yield from torch.utils.data.DataLoader(Asking(), collate_fn=list)  # yields
+
+    with tapeline.profile(memory=False) as recording:
+        (rows,) = next(suspended := batches())
+        later = once(
+            lambda rows: any(
+                row["line"] == line_of(__file__, "yields") for row in coroutines(rows)
+            ),
+            recording.path,
+        )
+        suspended.close()
+    assert coroutines(rows) == []
+    assert [span["name"][:9] for span in by_thread(rows)["MainThread"]["inside"]][:2] == [
+        "epoch",
+        "enumerate",
+    ]
+    assert [row["is_waiting"] for row in coroutines(later)] == [None]
+
+
 def test_without_the_sampler_a_coroutine_has_the_line_of_its_span():
     async def request(number):
         with tapeline.span("request", id=number):  # opens

@@ -122,7 +122,13 @@ def test_the_ranks_and_workers_under_a_shell_and_torchrun(script):
     command = ("sh", "-c", f"{launch} {program}; true", sys.executable)
     with running(*command, env=LOOPBACK, stderr=subprocess.DEVNULL) as job:
         wait_until(lambda: len(list(Path().glob("up*"))) == 2, 180)
-        rows = once(lambda rows: "sleeps" in rows[0]["verdict"]["message"], "--pid", job.pid)
+
+        def has_settled(rows):
+            resting = [row["pids"] for row in rows if row["program"] == "DataLoader worker"]
+            message = rows[0]["verdict"]["message"]
+            return list(map(len, resting)) == [2] and "1 sleeps" in message and "barrier" in message
+
+        rows = once(has_settled, "--pid", job.pid)
     assert rows[0]["verdict"]["message"].startswith(
         f"Rank 0 waits in barrier at program.py:{line_of(program, 'waits')} in <module>. "
         f"Rank 1 sleeps at program.py:{line_of(program, 'sleeps')} in <module>."
@@ -130,7 +136,7 @@ def test_the_ranks_and_workers_under_a_shell_and_torchrun(script):
     (waiting,) = (row for row in rows if row["collective"])
     assert any(frame.startswith("c10d::") for frame in waiting["native"])
     (workers,) = (row for row in rows if row["program"] == "DataLoader worker")
-    assert (len(workers["pids"]), workers["ranks"], workers["is_idle"]) == (2, [], True)
+    assert (workers["ranks"], workers["is_idle"]) == ([], True)
 
 
 def test_what_cannot_be_done_is_said_in_a_line(monkeypatch):

@@ -303,7 +303,7 @@ class Awaits(Columns):
     span_start_ns: Int64s
     since_ns: Int64s
     stack: Int32s  # from the owner to the innermost coroutine that it awaits
-    is_running: Flags  # and so on its thread's stack, with none of its own here
+    state: Uint8s  # an AwaitState. One that runs is on its thread's stack, and has none here
 
 
 @dataclass

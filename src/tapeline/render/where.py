@@ -62,7 +62,7 @@ def _who(row: Place) -> tuple[str, str]:
     names = [row.program, (row.thread or "").removeprefix("MainThread")]
     # With no trace, the pid is all that there is to know a process by.
     if row.ranks and row.pids == row.processes:
-        names.append(f"pid {_ranges(sorted(row.pids))}")
+        names.append(f"pid {_ranges(row.pids)}")
     title = f"{plural(len(numbers), noun).split()[1].capitalize()} {_ranges(numbers)}"
     return title, f"({', '.join(filter(None, names))})"
 

@@ -189,8 +189,9 @@ class AwaitState(IntEnum):
     """Of a coroutine or generator that has a span open."""
 
     UNKNOWN = 0
-    SUSPENDED = 1
+    AWAITING = 1
     RUNNING = 2
+    YIELDED = 3
 
 
 class Origin(IntEnum):

@@ -17,6 +17,9 @@ def grouped(standings: Sequence[Standing], suspects: Collection[int]) -> list[Pl
     for standing in standings:
         for place in _places_of(standing):
             _join(groups, place, standing)
+    for row in groups.values():
+        row.processes.sort()
+        row.pids.sort()
     _mark_odd(list(groups.values()))
 
     def order(row: Place) -> tuple[object, ...]:

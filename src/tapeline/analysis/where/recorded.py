@@ -17,11 +17,13 @@ from tapeline.events.traits import Trait
 from tapeline.model.job.calls import parsed
 from tapeline.model.job.latest import resumed_at
 from tapeline.schema.health import HealthCode
+from tapeline.schema.layout import AwaitState
 
 # The sampler writes down a waiting thread ten times a second, so one that is silent has ended.
 _UNSAMPLED_NS = 1_000_000_000
 _MOST_SPANS = 50
 _SURELY_DEAD_NS = 600_000_000_000  # of silence, on a host that cannot be asked
+_OF_TORCH = Trait.LOOP_RANGE | Trait.DDP_RANGE | Trait.COMMUNICATION
 _LOSSES = (
     *(HealthCode.CUT_SHORT, HealthCode.DAMAGED, HealthCode.INTERNAL_ERROR),
     *(HealthCode.NO_OPERATORS, HealthCode.TOO_MANY_OPEN_SPANS),
@@ -87,12 +89,14 @@ class _Ending:
         events, spans = self._events, self._spans
         resumed_ns = np.array([resumed_at(events.processes[one.process]) for one in events.threads])
         is_open = spans.has(SpanFlag.UNFINISHED) & (spans.start_ns >= at(resumed_ns, spans.thread))
-        is_transfer = events.labels.have(Trait.PEER_TRANSFER)[spans.label]
-        is_owned = is_open & spans.has(SpanFlag.HAS_OWNER) & ~is_transfer
-        is_running = is_open & ~is_owned
+        # Torch's ranges can begin in a generator too, and none of them stays open across a yield.
+        is_users = events.labels.are(Kind.USER) & ~events.labels.have(_OF_TORCH)
+        is_owned = is_open & spans.has(SpanFlag.HAS_OWNER) & is_users[spans.label]
+        # But a send's stays open until it is waited for, whatever runs meanwhile.
+        is_running = is_open & ~is_owned & ~events.labels.have(Trait.PEER_TRANSFER)[spans.label]
         for row in np.flatnonzero(is_owned).tolist():
             found = self._await_at(row)
-            is_running[row] = found is not None and events.awaits.is_running[found]
+            is_running[row] = found is not None and events.awaits.state[found] == AwaitState.RUNNING
         return is_open, is_owned & ~with_ancestors(is_running, spans.parent)
 
     def _await_at(self, row: int) -> int | None:
@@ -172,7 +176,7 @@ class _Ending:
             # The outermost owner leads to whatever it awaits.
             if (found := self._await_at(path[0])) is not None:
                 since, stack = max(since, awaits.since_ns[found]), awaits.stack[found]
-                place.is_waiting = True
+                place.is_waiting = bool(awaits.state[found] == AwaitState.AWAITING) or None
             yield self._spot(standing, thread, place, int(stack), int(since))
 
     def _place_in(self, standing: Standing, thread: int, opened: Column) -> Place:
@@ -184,7 +188,7 @@ class _Ending:
             place.inside.append(
                 Inside(label.name, standing.now_ns - int(self._spans.start_ns[row]))
             )
-            if label.kind == Kind.USER and not label.traits & Trait.COMMUNICATION:
+            if label.kind == Kind.USER and not label.traits & _OF_TORCH:
                 args |= parsed(label.args, dict)
         place.args = args or None
         return place

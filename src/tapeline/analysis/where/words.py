@@ -39,7 +39,7 @@ def who(standings: Sequence[Standing]) -> str:
 def about_each(standings: Iterable[Standing], predicate: Callable[[Standing], str]) -> list[str]:
     """A sentence for all those of which the same is to be said. The rows have the rest."""
     groups: dict[tuple[str, bool], list[Standing]] = defaultdict(list)
-    for standing in standings:
+    for standing in sorted(standings, key=lambda one: one.rank is None):
         groups[predicate(standing), standing.rank is None].append(standing)
     sentences = [
         sentence(f"{who(ones)} {agreeing(ones, text)}") for (text, _), ones in groups.items()

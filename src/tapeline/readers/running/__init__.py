@@ -23,6 +23,7 @@ from tapeline.schema.layout import CELL_FILES, Origin, SampleReason
 
 _LOOKS, _LOOK_SECONDS = 7, 0.15  # at what each thread waits for, between the two at its stack
 _MOST_AT_ONCE = 16
+_OWN_FOLDER = os.path.join(os.path.dirname(system.__file__), "")
 _RUNTIME = re.compile(r".*/(?:lib(?:64)?/python\d[^/]*|(?:site|dist)-packages/torch)/")
 
 
@@ -160,6 +161,7 @@ def _stack(events: Events, target: Target, frames: list[spy.Frame]) -> int:
 def _origin_of(file: str, target: Target) -> Origin:
     typed = (*CELL_FILES, "<string>") if target.command else CELL_FILES
     prefixes: dict[str, int] = {"<": Origin.RUNTIME, **dict.fromkeys(typed, Origin.USER)}
+    prefixes[_OWN_FOLDER] = Origin.TAPELINE
     if runtime := _RUNTIME.match(file):
         prefixes[runtime[0]] = Origin.RUNTIME
     if os.path.basename(os.path.dirname(file)) == "bin" and not file.endswith(".py"):

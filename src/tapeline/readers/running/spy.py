@@ -81,4 +81,6 @@ def _thread(found: dict[str, Any], with_native: bool) -> Thread:
 
 def _short(symbol: str) -> str:
     """Without a template's arguments, which can fill a screen."""
-    return "?" if symbol.startswith("0x") else re.sub(r"(?<!operator)(?<!<)<.*>", "<…>", symbol)
+    if template := re.fullmatch(r"([^<]+)(?<!operator)<.*?(::[\w~]+)?", symbol):
+        return f"{template[1]}<…>{template[2] or ''}"
+    return "?" if symbol.startswith("0x") else symbol

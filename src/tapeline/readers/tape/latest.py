@@ -62,5 +62,5 @@ def awaits(reader: ProcessReader) -> Iterator[Awaits]:
                 span_start_ns=clock.ns(records["span_start"]),
                 since_ns=clock.ns(records["since"]),
                 stack=reader.definitions.frames(records["stack"]),
-                is_running=records["state"] == AwaitState.RUNNING,
+                state=records["state"],
             )
