@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from rich.console import RenderableType
 
 from tapeline import _native
-from tapeline.analysis import memory, summary, where
+from tapeline.analysis import memory, summary
 from tapeline.analysis.memory.heaps import heaps
 from tapeline.analysis.scope import scopes
 from tapeline.analysis.time.costs import CostsByPlace, costs_of
@@ -35,7 +35,6 @@ from tapeline.render import memory as draw_memory
 from tapeline.render import source as draw_source
 from tapeline.render import summary as draw_summary
 from tapeline.render import top as draw_top
-from tapeline.render import where as draw_where
 from tapeline.render import whose
 from tapeline.render.answer import Answer
 from tapeline.render.limits import largest_changes, printed_rows, slowest_modules
@@ -257,18 +256,14 @@ class Trace:
     def where(self, *, steps: str | None = None, process: int | None = None) -> Answer:
         """What each thread is inside, or was when it died or as the last of `steps` ended.
 
-        Like ones are grouped.
+        Like ones are grouped. The first row has the verdict on a hang.
         """
+        from tapeline.api.where import in_trace
+
         # Without steps, no more than the end of each file is read.
-        run = Run(self._events) if steps is None else self._run
-        selection, events = choose(run, steps, process), run.events
-        processes, title = selection.among(run.processes), described(run, selection)
-        if steps is not None:
-            times = selection.times(run.loops, len(events.processes))
-            events, processes = where.as_they_were(events, times), where.begun(events, times)
-        places = where.places(events, processes)
-        note = whose.only(title) if steps is None else f"At the end of {title}."
-        return _noted(places, lambda: draw_where.places(places, self.path), note)
+        return in_trace(
+            Run(self._events) if steps is None else self._run, self.path, steps, process
+        )
 
     def ranks(
         self,

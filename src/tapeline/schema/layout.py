@@ -120,6 +120,7 @@ class ChunkKind(IntEnum):
     ALLOCATIONS = 7
     FREES = 8
     CORE_USE = 9
+    AWAITS = 10
     WORK = 16
 
 
@@ -182,6 +183,15 @@ class SampleReason(IntEnum):
     STARVED = 10
     PIPE = 11
     CHILD = 12
+
+
+class AwaitState(IntEnum):
+    """Of a coroutine or generator that has a span open."""
+
+    UNKNOWN = 0
+    AWAITING = 1
+    RUNNING = 2
+    YIELDED = 3
 
 
 class Origin(IntEnum):
