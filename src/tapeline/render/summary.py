@@ -13,6 +13,7 @@ from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.findings.evidence import Finding
 from tapeline.analysis.problems import Problem
 from tapeline.analysis.summary import Summary
+from tapeline.analysis.time.lines import CodeTime
 from tapeline.analysis.time.modules import ModuleTime, display_name
 from tapeline.analysis.time.overhead import Overhead
 from tapeline.events.kinds import Kind
@@ -40,7 +41,7 @@ def summary(found: Summary, path: str) -> Iterator[RenderableType]:
         f"{processes}{plural(found.spans, 'span')}",
     )
     if found.processes > 1 or found.rank is not None:
-        yield Paragraph(f"Figures are those of {_whose(found.process, found.rank)}.")
+        yield Paragraph(f"Figures are those of {whose(found.process, found.rank)}.")
     yield from stages.overview(found.stages)
     shown = found.steps.kinds[0].stage if found.steps and found.per_step else None
     yield from stages.details(found.stages, shown, found.process)
@@ -72,8 +73,8 @@ def summary(found: Summary, path: str) -> Iterator[RenderableType]:
     if found.peak:
         roles = [row for row in found.peak.by_role if row.bytes * 20 >= found.peak.bytes]
         yield Text()
-        whose = _on(found, found.peak_process, found.peak_rank)
-        yield heading(f"Peak memory{whose}", memory.describe(found.peak))
+        on = _on(found.process, found.peak_process, found.peak_rank)
+        yield heading(f"Peak memory{on}", memory.describe(found.peak))
         yield Paragraph(", ".join(f"{row.role} {size(row.bytes)}" for row in roles))
     if found.overhead:
         yield Text()
@@ -86,7 +87,8 @@ def summary(found: Summary, path: str) -> Iterator[RenderableType]:
         yield Text()
         yield heading("Findings")
         for number, finding in enumerate(found.findings[:_FINDINGS], 1):
-            yield from _finding(number, finding, found)
+            yield Text(f"{number}. ") + finding_title(finding, found.per_step, found.process)
+            yield Paragraph(finding.message, 3)
         if more := found.findings[_FINDINGS:]:
             yield plain(f"and {len(more)} more in the table `findings`")
     yield Text()
@@ -124,13 +126,13 @@ def _models(found: Summary) -> Iterator[RenderableType]:
         yield Paragraph(f"{who} {whence}.", 0)
 
 
-def _whose(process: int | None, rank: int | None) -> str:
+def whose(process: int | None, rank: int | None) -> str:
     return f"process {process}" if rank is None else f"rank {rank}"
 
 
-def _on(found: Summary, process: int | None, rank: int | None) -> str:
+def _on(main: int, process: int | None, rank: int | None) -> str:
     """For a figure that need not be the main process's."""
-    return f" on {_whose(process, rank)}" * (process is not None and process != found.process)
+    return f" on {whose(process, rank)}" * (process is not None and process != main)
 
 
 def _overhead(found: Overhead, whole: str) -> Iterator[RenderableType]:
@@ -147,59 +149,68 @@ def _overhead(found: Overhead, whole: str) -> Iterator[RenderableType]:
         yield Paragraph("It is taken out of the step and the rankings, and left in the stages.")
 
 
+def _times(
+    rows: list[Any], per_step: bool, on_host: str, on_device: str = "device_ns"
+) -> list[Column[Any]]:
+    time = "per step" if per_step else "time"
+    host: Column[Any] = Column(time, lambda row: duration(getattr(row, on_host)))
+    if not top.on_device(rows):
+        return [host]
+    title = "device/step" if per_step else "device"
+    return [
+        Column(title, lambda row: duration(getattr(row, on_device))),
+        replace(host, title="host"),
+    ]
+
+
+def _with_passes(rows: list[Any], per_step: bool, on_host: str) -> list[Column[Any]]:
+    first, *host = _times(rows, per_step, on_host)
+    return [first, *(top.DEVICE_PASSES if host else [top.FORWARD, top.BACKWARD]), *host]
+
+
+def lines_table(rows: list[CodeTime], per_step: bool, in_library: bool) -> Table[CodeTime]:
+    names = file_names(row.file for row in rows)
+    title = "Lines, in libraries" if in_library else "Lines"
+    return Table(
+        rows,
+        [
+            Column(title, lambda row: f"{names[row.file]}:{row.line}", is_text=True),
+            *_with_passes(rows, per_step, "self_ns"),
+            top.source_column(),
+        ],
+    )
+
+
+def layers_table(rows: list[ModuleTime], per_step: bool) -> Table[ModuleTime]:
+    several = len({row.model for row in rows}) > 1
+    return Table(
+        rows,
+        [
+            Column("Layers", lambda row: display_name(row.model, row.module, several), True),
+            *_with_passes(rows, per_step, "total_ns"),
+            Column("python", _notable_python, spare=1),
+            Column("work", lambda row: flops(row.flops), spare=3 * top.on_device(rows)),
+            Column("rate", lambda row: flops(row.flops_per_s, "/s"), spare=2),
+        ],
+    )
+
+
 def _tables(found: Summary) -> Iterator[RenderableType]:
-    time = "per step" if found.per_step else "time"
-
-    def times(rows: list[Any], on_host: str, on_device: str = "device_ns") -> list[Column[Any]]:
-        host: Column[Any] = Column(time, lambda row: duration(getattr(row, on_host)))
-        if not top.on_device(rows):
-            return [host]
-        title = "device/step" if found.per_step else "device"
-        return [
-            Column(title, lambda row: duration(getattr(row, on_device))),
-            replace(host, title="host"),
-        ]
-
-    def with_passes(rows: list[Any], on_host: str) -> list[Column[Any]]:
-        first, *host = times(rows, on_host)
-        return [first, *(top.DEVICE_PASSES if host else [top.FORWARD, top.BACKWARD]), *host]
-
     if found.lines:
-        names = file_names(row.file for row in found.lines)
-        title = "Lines, in libraries" if found.in_library else "Lines"
-        yield Table(
-            found.lines,
-            [
-                Column(title, lambda row: f"{names[row.file]}:{row.line}", is_text=True),
-                *with_passes(found.lines, "self_ns"),
-                top.source_column(),
-            ],
-        )
+        yield lines_table(found.lines, found.per_step, bool(found.in_library))
     if found.classes:
         yield Table(
             found.classes,
             [
                 Column("Layers by class", lambda row: row.name, is_text=True),
                 Column("count", lambda row: f"{row.count:,}"),
-                *with_passes(found.classes, "total_ns"),
+                *_with_passes(found.classes, found.per_step, "total_ns"),
                 Column("rate", lambda row: flops(row.flops_per_s, "/s"), spare=2),
                 Column("where", top.layer_paths, is_text=True, spare=1, style="dim"),
             ],
         )
     elif found.modules:
-        several = len({row.model for row in found.modules}) > 1
-        yield Table(
-            found.modules,
-            [
-                Column("Layers", lambda row: display_name(row.model, row.module, several), True),
-                *with_passes(found.modules, "total_ns"),
-                Column("python", _notable_python, spare=1),
-                Column(
-                    "work", lambda row: flops(row.flops), spare=3 * top.on_device(found.modules)
-                ),
-                Column("rate", lambda row: flops(row.flops_per_s, "/s"), spare=2),
-            ],
-        )
+        yield layers_table(found.modules, found.per_step)
     if found.operators:
         only_operators = all(row.kind == Kind.OPERATOR for row in found.operators)
         keys = (
@@ -211,7 +222,7 @@ def _tables(found: Summary) -> Iterator[RenderableType]:
             found.operators,
             [
                 Column("Operators" if only_operators else "Spans", top.operator_name, is_text=True),
-                *times(found.operators, *keys),
+                *_times(found.operators, found.per_step, *keys),
                 Column(
                     "calls",
                     lambda row: quantity(row.calls_per_step if found.per_step else row.calls),
@@ -226,20 +237,17 @@ def _notable_python(row: ModuleTime) -> str:
     return duration(row.python_ns) if is_notable else ""
 
 
-def _finding(number: int, finding: Finding, found: Summary) -> Iterator[RenderableType]:
+def finding_title(finding: Finding, per_step: bool, main: int) -> Text:
+    """`main` is the process that needs no mention."""
     cost = size(finding.cost_bytes) or duration(finding.cost_ns or None)
     layer = display_name(finding.model or "", finding.module) if finding.module else ""
     is_per_step = (
-        found.per_step
-        and cost
-        and (not finding.cost_bytes or finding.code == FindingCode.MEMORY_GROWTH)
+        per_step and cost and (not finding.cost_bytes or finding.code == FindingCode.MEMORY_GROWTH)
     )
-    yield Text.assemble(
-        f"{number}. ",
+    return Text.assemble(
         (finding.code, "bold yellow"),
         printable(f" at {place(finding.file, finding.line)}" * bool(finding.file)),
         printable(f" in {layer}" * (0 < len(layer) <= _LONGEST_LAYER)),
-        _on(found, finding.process, finding.rank),
+        _on(main, finding.process, finding.rank),
         f": {cost}{' per step' * bool(is_per_step)}" * bool(cost),
     )
-    yield Paragraph(finding.message, 3)

@@ -49,7 +49,7 @@ def pace_of(run: Run, process: int) -> Pace | None:
 
 def kind_time(run: Run, scope: Scope, pace: Pace | None) -> KindTime:
     assert scope.series
-    parts, module = _own_parts(run, scope), scope.series.sort.module
+    parts, module = own_parts(run, scope), scope.series.sort.module
     ns = np.sum(list(parts.values()), 0)
     means = {part: round(column.mean()) for part, column in parts.items()}
     measured_ns, is_behind = scope.step_ns, bool(pace and pace.is_behind(scope))
@@ -79,7 +79,8 @@ def kind_time(run: Run, scope: Scope, pace: Pace | None) -> KindTime:
     )
 
 
-def _own_parts(run: Run, scope: Scope) -> dict[str, Column]:
+def own_parts(run: Run, scope: Scope) -> dict[str, Column]:
+    """For each of the scope's units, without what recording cost."""
     measured = parts_in(run, scope)
     own = {part: (measured[part] - measured[f"recording_{part}"]).astype(float) for part in PARTS}
     for row in run.result(CostsByPlace(), scope.process).tracing:

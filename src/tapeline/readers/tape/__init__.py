@@ -42,6 +42,7 @@ class Tape(Events):
             raise TraceError(f"{paths[0].parent} holds no recording. {reason}")
         starts = start_times(files)
         files.sort(key=lambda file: (starts[file.path], file.path))
+        self.paths = [file.path for file in files]  # by process
         self.origin_ns = starts[files[0].path]
         self._readers = [
             ProcessReader(self, file, number, starts[file.path] - self.origin_ns)

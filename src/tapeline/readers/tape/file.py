@@ -110,14 +110,15 @@ class FileHeader:
         if len(head) < FILE_HEADER.size:
             raise EmptyFileError(f"{self.path} ends within its header.")
         header = Header.unpack(head)
-        self._first_chunk, self._least_bytes = header.first_chunk, header.file_bytes
+        self._first_chunk, self.least_bytes = header.first_chunk, header.file_bytes
         self.state, self.error, self.flags = header.state, header.error, header.flags
         self.calibration, self.start, self.end = header.calibration, header.start, header.end
         self.losses, self.costs, self.is_paused = header.losses, header.costs, header.is_paused
         self.ring_bytes, self.horizon = header.ring_bytes, header.horizon
         self.dropped_files, self.job_start_ns = header.dropped_files, header.job_start_ns
-        self.clock_id = header.clock_id
-        self._identity = head[24:72]
+        self.clock_id, self.writer = header.clock_id, header.writer
+        self.alive_wall_ns = header.alive_wall_ns
+        self.head, self._identity = head, head[24:72]
         self.dtypes = _RECORDS_OF_FORMAT_1 if version < 2 else RECORDS
 
 
@@ -181,6 +182,9 @@ class TapeFile(FileHeader):
             records = self._read(file, kind, lane, chunks)
             if not self._copies:
                 self._check_unchanged(file)
+        return self._kept(records, lane)
+
+    def _kept(self, records: Column, lane: int) -> Column:
         if not self.kept_from or (lane == RESTATED_LANE and self.kept_from == self.horizon):
             return records
         is_kept = last_ticks(records) >= self.kept_from
@@ -209,7 +213,7 @@ class TapeFile(FileHeader):
 
     def _scan(self, file: BinaryIO) -> _Chunks:
         found: _Chunks = defaultdict(list)
-        least_bytes = max(self._first_chunk, self._least_bytes)
+        least_bytes = max(self._first_chunk, self.least_bytes)
         self.lost_bytes, self.is_cut_short = 0, least_bytes > file.seek(0, os.SEEK_END)
         for chunk in self._copies or chunks_in(file, self._first_chunk):
             if not chunk:

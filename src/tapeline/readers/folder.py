@@ -1,0 +1,75 @@
+"""The processes' files of a tape, as a running job adds and removes them."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from tapeline.errors import TraceError
+from tapeline.readers.opening import find_files
+from tapeline.readers.tape.clock import start_times
+from tapeline.readers.tape.file import EmptyFileError, FileHeader, MissingFileError
+from tapeline.schema.layout import SKIPPED_SUFFIX, is_beside_process_file, is_tape_file
+
+_YOUNG_SECONDS = 2  # a file can be there for a moment before its header is
+
+
+class TapeFolder:
+    """`path` is anything that a verb takes for a tape, or will be."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.numbers: dict[Path, int] = {}  # of the processes, as every verb has them now
+        self.skipped: list[Path] = []  # files that say why a process has no recording
+        self._headers: dict[str, FileHeader] = {}  # as they were at first
+
+    def new_files(self) -> list[FileHeader]:
+        names = {name for name in self._names() if not is_beside_process_file(name)}
+        skipped = {name for name in names if name.lower().endswith(SKIPPED_SUFFIX)}
+        self.skipped = sorted(map(Path, skipped))
+        gone = self._headers.keys() - names
+        new = {
+            name: header
+            for name in names - skipped - self._headers.keys()
+            if (header := _header_of(Path(name)))
+        }
+        if gone or new:
+            self._headers = {name: one for name, one in self._headers.items() if name not in gone}
+            self._headers |= new
+            starts = start_times(list(self._headers.values()))
+            ordered = sorted(starts, key=lambda path: (starts[path], path))
+            self.numbers = {path: number for number, path in enumerate(ordered)}
+        return list(new.values())
+
+    def _names(self) -> list[str]:
+        # A job keeps up to 10,000 files, and `find_files` asks the system about each.
+        with contextlib.suppress(OSError):
+            names = os.listdir(self._path)
+            if names and all(map(is_tape_file, names)):
+                return [f"{self._path}{os.sep}{name}" for name in names]
+        if is_yet_to_come(self._path):
+            return []
+        found = find_files(self._path)
+        return list(map(str, found.files)) if found.are_tapes else []
+
+
+def is_yet_to_come(path: Path) -> bool:
+    """Whether there is nothing at a path, or a folder or a file with nothing in it."""
+    try:
+        if path.is_dir():
+            return all(name.startswith(".") for name in os.listdir(path))
+        return path.is_file() == path.exists() and not path.stat().st_size
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+
+
+def _header_of(path: Path) -> FileHeader | None:
+    try:
+        return FileHeader(path)
+    except (EmptyFileError, MissingFileError):
+        return None
+    except TraceError:
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            if not any(file.read(8)) and time.time() - path.stat().st_mtime < _YOUNG_SECONDS:
+                return None
+        raise
