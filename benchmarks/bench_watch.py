@@ -130,8 +130,8 @@ def refresh_costs(what: str, tape: str) -> None:
 
     watcher, costs, has_looked = Watcher(Path(tape)), [], []
     watcher.status()
-    for _ in range(SECONDS // 2):
-        time.sleep(1)
+    for _ in range(15):
+        time.sleep(watcher.interval)
         before = time.thread_time()
         stretch = watcher.status().stretch
         costs.append((time.thread_time() - before) * 1e3)
@@ -178,5 +178,6 @@ with job("--max-size", "unlimited") as running, watching(running.tape) as pid:
 with job("--ring", "1GB") as running, watching(running.tape) as pid:
     running.fill()
     report("a ring of 1 GB", running.tape, pid)
-with job("--ring", "8MB") as running, watching(running.tape) as pid:
-    report("a ring of 8 MB", running.tape, pid)
+for megabytes in (64, 8):
+    with job("--ring", f"{megabytes}MB") as running, watching(running.tape) as pid:
+        report(f"a ring of {megabytes} MB", running.tape, pid)

@@ -249,6 +249,15 @@ def test_a_kill_keeps_what_was_flushed_and_shows_the_wait(run):
     assert "cudaStreamSynchronize" in cli("where", run.folder / "killed.tape").stdout
 
 
+def test_watch_has_the_devices_time_and_memory(run):
+    for name in ("kinds", "steps"):
+        trace = tapeline.load(run.folder / f"{name}.tape")
+        lines = trace.watch().data["stretch"]["lines"]
+        assert lines[0]["device_ns"] > 0
+        assert lines == trace.summary().data["lines"]
+    assert "of tensors on cuda:0" in cli("watch", run.folder / "memory.tape", "--once").stdout
+
+
 def test_memory_shows_the_device_with_what_it_reserved(run):
     found = cli_json("memory", run.folder / "memory.tape")
     peak = found["peak"]

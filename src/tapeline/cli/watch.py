@@ -41,7 +41,9 @@ def watch(
         str | None,
         typer.Option(metavar="HOST:PORT", help="Serve the figures to Prometheus, until Ctrl-C."),
     ] = None,
-    interval: Annotated[float, typer.Option(metavar="SECONDS", help="Between refreshes.")] = 1,
+    interval: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Between refreshes; usually 1.")
+    ] = None,
     steps: Annotated[
         str | None, typer.Option(metavar="A:B", help="Print one view, of these steps.")
     ] = None,
@@ -54,7 +56,7 @@ def watch(
 
     if metrics is not None and (once or steps is not None):
         raise ArgumentError("--metrics keeps serving. Leave out --once and --steps, or --metrics.")
-    if not _INTERVALS[0] <= interval <= _INTERVALS[1]:
+    if interval is not None and not _INTERVALS[0] <= interval <= _INTERVALS[1]:
         raise ArgumentError(
             "Give --interval a number of seconds from {} to {:,}.".format(*_INTERVALS)
         )
@@ -84,7 +86,7 @@ def watch(
 
 
 def _statuses(
-    watcher: "Watcher", status: "Status", interval: float, is_screen: bool, is_served: bool
+    watcher: "Watcher", status: "Status", interval: float | None, is_screen: bool, is_served: bool
 ) -> Iterator["Status"]:
     """Until the job has ended."""
     from tapeline.analysis.watch.rows import RUNNING, WAITING
@@ -101,7 +103,7 @@ def _statuses(
         elif not (is_screen or is_served) and now - since > PATIENCE_SECONDS:
             status = watcher.status(at_once=True)  # which says what is missing
             continue
-        time.sleep(interval)
+        time.sleep(interval or watcher.interval)
         status = watcher.status()
 
 

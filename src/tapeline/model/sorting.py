@@ -49,6 +49,8 @@ class StepSorter:
         sort = np.unique(era << 8 | beside.stage_of_step, return_inverse=True)[1]
         calls_of, sorts = nesting.rows_by(sort[self._step]), []
         is_warm_up = np.zeros(count, bool)
+        # What a ring has kept begins when the program and the recorder have long been warm.
+        has_dropped_start = self._events.processes[self._loop.process].has_dropped_start
         for index, rows in nesting.rows_by(sort).items():
             mine, step = calls.take(calls_of[index]), self._step[calls_of[index]]
             stage = Stage(beside.stage_of_step[rows[0]]) or self._stage(steps.take(rows), mine)
@@ -58,6 +60,8 @@ class StepSorter:
             sorts.append(Sort(stage, _leading_module(mine), counts))
             is_cold = rows[0] > 0 or self._loop.numbers[0] == 0
             is_warm_up[rows] = _warm_up(own_ns[rows], has_compiled[rows], is_cold)
+            if not rows[0] and has_dropped_start and not has_compiled[rows].all():
+                is_warm_up[rows] = has_compiled[rows]
         found = vars(replace(self._loop, steps=steps))
         return Loop(
             **found,

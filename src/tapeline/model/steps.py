@@ -226,7 +226,10 @@ class LoopFinder:
         found = found.read_only(
             time_ns=np.where((latest > since) & (found.number != NONE), latest, start)
         )
-        if end_ns >= start[-1] and not boundaries.ends_paused(process):
+        # In a program that runs, the last call may be only half done.
+        may_go_on = process.state == "live" and len(start) > 1
+        may_go_on = may_go_on and bool(process.end_ns - end_ns < np.median(np.diff(start)))
+        if end_ns >= start[-1] and not (may_go_on or boundaries.ends_paused(process)):
             last = Boundaries.of(1, thread=found.thread[-1], time_ns=end_ns, number=NONE)
             found = Boundaries.joined([found, last])
         return [_Found(found, bool(counted) or not process.gaps)]

@@ -24,8 +24,11 @@ class TapeFolder:
         self._headers: dict[str, FileHeader] = {}  # as they were at first
 
     def new_files(self) -> list[FileHeader]:
-        names = {name for name in self._names() if not is_beside_process_file(name)}
-        skipped = {name for name in names if name.lower().endswith(SKIPPED_SUFFIX)}
+        names = self._names()
+        names -= {name for name in names - self._headers.keys() if is_beside_process_file(name)}
+        skipped = {
+            name for name in names - self._headers.keys() if name.lower().endswith(SKIPPED_SUFFIX)
+        }
         self.skipped = sorted(map(Path, skipped))
         gone = self._headers.keys() - names
         new = {
@@ -41,16 +44,19 @@ class TapeFolder:
             self.numbers = {path: number for number, path in enumerate(ordered)}
         return list(new.values())
 
-    def _names(self) -> list[str]:
+    def _names(self) -> set[str]:
         # A job keeps up to 10,000 files, and `find_files` asks the system about each.
         with contextlib.suppress(OSError):
-            names = os.listdir(self._path)
-            if names and all(map(is_tape_file, names)):
-                return [f"{self._path}{os.sep}{name}" for name in names]
+            prefix = f"{self._path}{os.sep}"
+            names = {prefix + name for name in os.listdir(self._path)}
+            if names and all(
+                is_tape_file(os.path.basename(one)) for one in names - self._headers.keys()
+            ):
+                return names
         if is_yet_to_come(self._path):
-            return []
+            return set()
         found = find_files(self._path)
-        return list(map(str, found.files)) if found.are_tapes else []
+        return set(map(str, found.files)) if found.are_tapes else set()
 
 
 def is_yet_to_come(path: Path) -> bool:

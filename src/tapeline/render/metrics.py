@@ -182,7 +182,7 @@ def _of_stretch(stretch: Stretch, members: list[Member]) -> Iterator[Metric]:
         ((key, one.peak_bytes) for key, one in held),
     )
     step = stretch.step
-    per, within = ("step", "a mean step") if step else ("stretch", "a stretch with no steps")
+    per, within = ("step", "a mean step") if stretch.per_step else ("stretch", "the whole stretch")
     yield _family(
         f"{per}_line_seconds",
         f"The time of the costliest lines in {within}.",

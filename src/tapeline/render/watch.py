@@ -41,7 +41,7 @@ _STATES = {
     PAUSED: "is paused",
     DIED: "has died",
     "exited": "has ended",
-    "stopped": "is no longer recorded",
+    "stopped": "was recorded",
 }
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _MEMBERS, _FINDINGS = 16, 5
@@ -128,11 +128,14 @@ def _sections(status: Status, path: str, titles_first: bool) -> Iterator[_Sectio
     if memory := _memory(main, stretch):
         yield _Section([heading("Memory", memory)], 4, 1, False)
     yield _Section([_covered(status, stretch), *_steps(stretch)], 2, 3)
+    if stretch.step and not stretch.per_step:
+        text = f"The steps are a sliver of {duration(stretch.dur_ns)}, all of which is ranked here."
+        yield _Section([plain(text)], 6, 1)
     if stretch.lines:
         in_library = any(row.package for row in stretch.lines)
-        yield _Section([lines_table(stretch.lines, bool(stretch.step), in_library)], 6, 2)
+        yield _Section([lines_table(stretch.lines, stretch.per_step, in_library)], 6, 2)
     if stretch.modules:
-        yield _Section([layers_table(stretch.modules, bool(stretch.step))], 7, 2)
+        yield _Section([layers_table(stretch.modules, stretch.per_step)], 7, 2)
     if len(status.members) > 1:
         yield _Section(list(_members(status, stretch)), 5, 3)
     if status.health:
@@ -233,6 +236,7 @@ def _steps(stretch: Stretch) -> Iterator[RenderableType]:
     rows = [("mean", mean.mean_ns, mean.parts_ns)]
     for back, one in enumerate(reversed(stretch.recent_steps)):
         name = f"{one.step:,}" if one.step is not None else f"last - {back}" if back else "last"
+        name += " (host)" * (mean.paced_by == "device")
         rows.append((name, one.dur_ns, one.parts_ns))
 
     def part(name: str) -> Column[tuple[str, int, dict[str, int]]]:
@@ -302,7 +306,7 @@ def _findings(
     yield heading("Findings")
     shown = list(enumerate(every[:_FINDINGS], 1))
     for number, finding in shown:
-        yield Text(f"{number}. ") + finding_title(finding, bool(stretch.step), stretch.process)
+        yield Text(f"{number}. ") + finding_title(finding, stretch.per_step, stretch.process)
         if not titles_first or len(shown) == 1:
             yield Paragraph(finding.message, 3)
     if titles_first and len(shown) > 1:
@@ -325,6 +329,8 @@ def line(status: Status, earlier: Status, path: str) -> str:
     said += [f"WARNING: {text}" for text in _warnings(status)]
     known = {*map(key_of, earlier.findings), *(one.code for one in earlier.health)}
     new = (one for one in status.findings if key_of(one) not in known)
-    said += [f"FINDING: {finding_title(one, bool(step), stretch.process).plain}" for one in new]
+    said += [
+        f"FINDING: {finding_title(one, stretch.per_step, stretch.process).plain}" for one in new
+    ]
     said += [f"HEALTH: {describe_problem(one)}" for one in status.health if one.code not in known]
     return printable(" | ".join(filter(None, said)))

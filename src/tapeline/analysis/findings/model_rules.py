@@ -131,7 +131,8 @@ def hot_module(evidence: Evidence) -> Iterator[Ranked]:
     left = (r for r in evidence.left if r.reason not in (Reason.COMPILE, Reason.GARBAGE_COLLECTION))
     costs = replace(evidence.costs, time=list(left))
     modules = time_by_module(costs, evidence.events.modules)
-    if not modules or not evidence.events.sees_operators(evidence.scope.thread):
+    has_threads = evidence.skeleton.lead != NONE
+    if not (modules and has_threads and evidence.events.sees_operators(evidence.scope.thread)):
         return  # samples alone cannot tell a slow layer from a large one
     # On the host, a layer that waits for the device would take the blame for all before it.
     time_of = ranked_ns(modules)

@@ -4,11 +4,13 @@ Each refresh reads what is new, and counts and times every step. Analysing every
 cost too much, so now and then a look is taken at the latest stretch, as `summary` would of a ring.
 """
 
+import statistics
 import time
+from collections import deque
 from dataclasses import replace
 from pathlib import Path
 
-from tapeline.analysis.watch.job import MOST_BYTES, USUAL_BYTES, Followed, Job
+from tapeline.analysis.watch.job import FOR_ONE_VIEW, USUAL, Followed, Job
 from tapeline.analysis.watch.loaded import status_of
 from tapeline.analysis.watch.look import Look, look_at
 from tapeline.analysis.watch.rows import LIVE, NOTHING_YET, RUNNING, Member, Pace, Status
@@ -23,6 +25,8 @@ from tapeline.schema.health import HealthCode
 
 # Of a core: for everything; and for looks, however much reading what is new takes.
 SHARE, LEAST_SHARE_OF_LOOKS = 0.03, 0.01
+_SMALL_RING_BYTES = 64_000_000
+INTERVAL, _LONGEST_INTERVAL = 1, 5
 # The state and the stretch say these, and a stretch reads as a ring even where there is none.
 _SAID_OTHERWISE = (
     HealthCode.LIVE,
@@ -60,31 +64,55 @@ class Watcher:
         self._numbers: dict[int, Path] = {}  # as the look has them
         self._found: dict[Path, tuple[Process, Pace | None]] = {}
         self._end_ns = 0
+        self._poll_costs: deque[float] = deque(maxlen=4)
+        self._passed: set[str] = set()
         self._imported: tuple[object, Status] = None, NOTHING_YET
 
     def status(self, at_once: bool = False) -> Status:
         """`at_once` is for a single view: it analyses a longer stretch, whatever that costs."""
         job = self._job
+        before = time.thread_time()
         job.poll(self._process)
+        self._poll_costs.append(time.thread_time() - before)
         if not job.followed:
             self._look, self._verdicts = None, Verdicts()
-            status = self._status_of_import(at_once)
+            is_json = not (is_yet_to_come(self._path) or find_files(self._path).are_tapes)
+            status = self._status_of_whole(at_once) if is_json else NOTHING_YET
             if at_once and not status.stretch:
                 open_trace(self._path)  # which says what is wrong, unless it has just appeared
             return status
         has_ended = all(one.has_ended for one in job.followed.values())
+        engines = (one.file.notes.facts.get("engine") for one in job.followed.values())
+        if has_ended and "kineto" in engines:  # whose operators are saved at the end, as JSON
+            return self._status_of_whole(at_once=True)
         if self._process is not None and job.pinned not in job.followed:
             if at_once or has_ended:
                 process_numbered(open_trace(self._path, only_latest=True).processes, self._process)
             return NOTHING_YET
         is_last = at_once or has_ended
-        is_due = is_last or self._allowance.is_due or not self._is_look_valid()
-        if is_due and self._signs() != self._looked_at:
+        milestones, earlier = self._milestones(), self._passed
+        self._passed = milestones
+        is_due = is_last or bool(milestones - earlier) or not self._is_look_valid()
+        is_due = is_due or self._allowance.is_due
+        if is_due and not (self._is_look_valid() and self._signs() == self._looked_at):
             before = time.thread_time()
-            job.trim(MOST_BYTES if is_last else USUAL_BYTES)
+            job.trim(FOR_ONE_VIEW if is_last else USUAL)
             self._take_look(is_last)
             self._allowance.charge(before)
         return self._status()
+
+    @property
+    def interval(self) -> float:
+        """The seconds until the next refresh.
+
+        A small ring defines all its names anew many times a second, and they are dear to read.
+        It holds only so many, so reading it less often costs less.
+        """
+        headers = (one.file.header for one in self._job.followed.values())
+        if not any(one.horizon and one.ring_bytes < _SMALL_RING_BYTES for one in headers):
+            return INTERVAL
+        affordable = statistics.mean(self._poll_costs) / (SHARE - LEAST_SHARE_OF_LOOKS)
+        return min(max(INTERVAL, affordable), _LONGEST_INTERVAL)
 
     @property
     def title(self) -> str | None:
@@ -93,6 +121,16 @@ class Watcher:
             process = replace(self._found[self._job.pinned][0], process=self._process or 0)
             return f"process {titled(process)}"
         return None if self._process is None else f"process {self._process}"
+
+    def _milestones(self) -> set[str]:
+        """What is worth a look at once, when it first holds."""
+        every = self._job.followed.values()
+        paces = (one.pulse.pace(one.now) for one in every)
+        holds = {
+            "steps": any(one.is_under_way for one in every),
+            "stall": any(pace and pace.is_stalled for pace in paces),
+        }
+        return {name for name in holds if holds[name]}
 
     def _signs(self) -> dict[Path, tuple[int, str]]:
         return {path: (one.file.last_event, one.state) for path, one in self._job.followed.items()}
@@ -147,11 +185,10 @@ class Watcher:
             one.pulse.resident_bytes,
         )
 
-    def _status_of_import(self, at_once: bool) -> Status:
+    def _status_of_whole(self, at_once: bool) -> Status:
         """JSON can only be read whole, so the larger it is, the less often that is done."""
-        if is_yet_to_come(self._path) or (found := find_files(self._path)).are_tapes:
-            return NOTHING_YET
-        sizes = [(path, path.stat().st_size) for path in found.files if path.exists()]
+        files = find_files(self._path).files
+        sizes = [(path, path.stat().st_size) for path in files if path.exists()]
         seen, status = self._imported
         is_news = sizes != seen or status.state in RUNNING
         if is_news and (at_once or self._allowance.is_due):

@@ -5,27 +5,39 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from tapeline import progress, system
-from tapeline.analysis.watch.pulse import Pulse, pace_of
+from tapeline.analysis.watch.pulse import FIRST_STEPS, Pulse, pace_of
 from tapeline.analysis.watch.rows import LIVE, Pace
 from tapeline.events import Column, Events, Health
 from tapeline.events.identity import settle_ranks
 from tapeline.model.skeleton import Skeleton
 from tapeline.readers.folder import TapeFolder
-from tapeline.readers.tape.file import MissingFileError
+from tapeline.readers.tape.file import FileHeader, MissingFileError
 from tapeline.readers.tape.health import state_of
 from tapeline.readers.tape.recent import RecentFile, RecentTape
 from tapeline.readers.tape.survivors import MOST_SURVIVORS
 from tapeline.schema.health import HealthCode
 
-# As in docs/watch.md. An operator has about 60 bytes of records.
-USUAL_BYTES, MOST_BYTES, MOST_BYTES_OF_JOB = 6_000_000, 64_000_000, 256_000_000
-LEAST_STEPS, LONGEST_NS = 8, 60_000_000_000
+
+class Extent(NamedTuple):
+    """Of a stretch, unless its last few steps need more. An operator has about 60 bytes."""
+
+    most_bytes: int
+    longest_ns: int
+    may_have_start: bool  # of a program that has long been stepping
+
+
+# As in docs/watch.md.
+USUAL, FOR_ONE_VIEW = Extent(6_000_000, 20 * 10**9, False), Extent(24_000_000, 60 * 10**9, True)
+MOST_BYTES, MOST_BYTES_OF_JOB = 64_000_000, 256_000_000
+LEAST_STEPS = 8
 _OPENED_AT_ONCE = 32
-_KINETO = "torch's profiler saves its operators when the program ends. `summary` has them then."
+_MOST_ENDED = 32  # processes in a stretch, other than ranks
+_KINETO = "torch's profiler saves its operators when the program ends."
 _TOO_MANY_TENSORS = (
     f"Of the tensors that are alive, only the {MOST_SURVIVORS:,} largest are counted here. "
     "`tapeline memory` counts all."
@@ -39,12 +51,18 @@ class Followed:
         self.path, self.file = path, RecentFile(path)
         self.pulse = Pulse(self.file)
         self.has_ended = False
-        self.rank: int | None = None  # as the last analysis settled it
+        self.settled_rank: int | None = None  # by the last look
         self._uncounted: tuple[Column, int] | None = None  # lengths of steps, and the last's end
 
     def poll(self, most_bytes: int) -> None:
         self.pulse.take(self.file.poll(most_bytes))
         self.has_ended = not self.file.header.is_live
+
+    @property
+    def rank(self) -> int | None:
+        facts = self.file.notes.facts
+        is_sure = facts.get("rank_from") == "process group" and type(facts.get("rank")) is int
+        return facts["rank"] if is_sure else self.settled_rank
 
     @property
     def state(self) -> str:
@@ -64,6 +82,11 @@ class Followed:
         is_here = header.writer.boot in (0, system.boot_id())
         wall_ns = time.time_ns() if is_here else header.alive_wall_ns
         return max(self.file.last_event, self.file.tick_at(wall_ns))
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether it has enough steps for a stretch without the first few."""
+        return len(self.pulse.ends) > LEAST_STEPS + FIRST_STEPS
 
     @property
     def knows_step_numbers(self) -> bool:
@@ -110,17 +133,27 @@ class Job:
                 del self.followed[one.path]
             elif not one.has_ended:
                 self._poll(one)
-        # The latest first, so that it is soon clear which of the others have nothing to add.
-        new.sort(key=lambda one: (not one.is_live, -max(one.end.wall_ns, one.alive_wall_ns)))
+        self._open(new)
+        if any(one.file.held_bytes > 2 * self._most_bytes for one in self.followed.values()):
+            self.trim(FOR_ONE_VIEW)
+
+    def _open(self, new: list[FileHeader]) -> None:
+        """The latest first, so that it is soon clear which of the others have nothing to add."""
+        new.sort(key=lambda one: (not one.is_live, one.path != self.pinned, -_latest_end_ns(one)))
         for count, header in enumerate(new, 1):
             progress.announce(f"opening file {count:,} of {len(new):,}")
             with contextlib.suppress(MissingFileError):
                 self.followed[header.path] = Followed(header.path)
                 self._poll(self.followed[header.path])
-            if count % _OPENED_AT_ONCE == 0:
-                self.trim(MOST_BYTES)
-        if any(one.file.held_bytes > 2 * self._most_bytes for one in self.followed.values()):
-            self.trim(USUAL_BYTES)
+            if count % _OPENED_AT_ONCE == 0 and not header.is_live:
+                since_ns = self.trim(FOR_ONE_VIEW)
+                if _latest_end_ns(header) < since_ns and not self._lacks_ranks():
+                    return
+
+    def _lacks_ranks(self) -> bool:
+        ranks = {one.rank: one for one in self.followed.values() if one.rank is not None}
+        sizes = (one.file.notes.facts.get("world_size") for one in ranks.values())
+        return any(isinstance(size, int) and size > len(ranks) for size in sizes)
 
     def _poll(self, one: Followed) -> None:
         try:
@@ -134,33 +167,34 @@ class Job:
         busy = sum(bool(one.pulse.ends) or one.rank is not None for one in self.followed.values())
         return min(MOST_BYTES, MOST_BYTES_OF_JOB // max(1, busy))
 
-    def trim(self, usual_bytes: int) -> None:
-        """To the latest `usual_bytes` of records, or what the last few steps take."""
-        every = list(self.followed.values())
+    def trim(self, extent: Extent) -> int:
+        """Returns the start of the stretch, on the wall clock."""
+        every = sorted(self.followed.values(), key=lambda one: self.folder.numbers[one.path])
         if not every:
-            return
-        weights = [one.file.weights() for one in every]
-        end_ns = max(one.end_ns for one in every)
-        since_ns = max(end_ns - LONGEST_NS, _since_ns(weights, usual_bytes))
-        stepping = [one for one in every if one.pulse.ends]
-        leaders = [one for one in stepping if not one.has_ended]
-        leaders = leaders or sorted(stepping, key=lambda one: one.end_ns)[-1:]
-        since_ns = min([since_ns, *(one.steps_since_ns for one in leaders)])
-        by_start = sorted(every, key=lambda one: self.folder.numbers[one.path])
-        of_rank = {one.rank: one for one in by_start if one.rank is not None}
-        most_bytes = self._most_bytes
+            return 0
+        weights, most_bytes = [one.file.weights() for one in every], self._most_bytes
+        since_ns = _start_of_stretch(every, weights, extent)
+        needed = self._needed(every, since_ns)
+        last = max(every, key=lambda one: one.end_ns)
+        has_successor = any(one.is_under_way and not one.has_ended for one in every)
         for one, weight in zip(every, weights, strict=True):
-            is_needed = one in of_rank.values() or one.path == self.pinned
-            is_replaced = one.rank is not None and not is_needed
             own_ns = since_ns
-            if one.has_ended and is_needed:
-                own_ns = min(
-                    own_ns, one.steps_since_ns if one.pulse.ends else one.end_ns - LONGEST_NS
-                )
-            elif one.has_ended and (one.end_ns < since_ns or is_replaced):
-                del self.followed[one.path]
-                continue
+            if one.has_ended and one in needed:
+                last_ns = one.steps_since_ns if one.pulse.ends else one.end_ns - extent.longest_ns
+                own_ns = min(own_ns, last_ns)
+            elif one.has_ended and one is not last:
+                is_replaced = one.rank is not None or (has_successor and one.pulse.ends)
+                if is_replaced or one.end_ns < since_ns:
+                    del self.followed[one.path]
+                    continue
             one.file.forget_before(one.file.tick_at(max(own_ns, _since_ns([weight], most_bytes))))
+        return since_ns
+
+    def _needed(self, every: list[Followed], since_ns: int) -> set[Followed]:
+        """Even if they ended long ago, as a rank that the others still wait for."""
+        latest = {one.rank: one for one in every if one.rank is not None}.values()
+        goes_on = any(not one.has_ended or one.end_ns >= since_ns for one in latest)
+        return {one for one in every if one.path == self.pinned} | set(latest if goes_on else ())
 
     def events(self) -> tuple[Events, list[Followed]]:
         """The stretch as a trace, and which file each of its processes is."""
@@ -170,7 +204,7 @@ class Job:
         settle_ranks(tape.processes)
         members = [self.followed[path] for path in tape.paths]
         for one, process in zip(members, tape.processes, strict=True):
-            one.rank = process.rank
+            one.settled_rank = process.rank
         for number in tape.kineto_profiles:
             tape.processes[number].operator_tids = frozenset()
             tape.health.append(Health(number, HealthCode.NO_OPERATORS, 1, _KINETO))
@@ -178,6 +212,28 @@ class Job:
             if count := one.file.survivors.forgotten:
                 tape.health.append(Health(number, HealthCode.NOT_READ, count, _TOO_MANY_TENSORS))
         return tape, members
+
+
+def _latest_end_ns(header: FileHeader) -> int:
+    """A process that was killed renewed its sign of life every second."""
+    return header.end.wall_ns or max(header.start.wall_ns, header.alive_wall_ns) + 2 * 10**9
+
+
+def _start_of_stretch(
+    every: list[Followed], weights: list[tuple[Column, Column]], extent: Extent
+) -> int:
+    recently_ns = max(one.end_ns for one in every) - extent.longest_ns
+    stepping = [one for one in every if one.pulse.ends]
+    leaders = [one for one in stepping if not one.has_ended] or sorted(
+        (one for one in stepping if one.end_ns >= recently_ns), key=lambda one: one.end_ns
+    )[-1:]
+    starts = [recently_ns, _since_ns(weights, extent.most_bytes)]
+    ends = sorted(one.end_ns for one in every if one.has_ended and one.rank is None)
+    starts += (ns + 1 for ns in ends[:-_MOST_ENDED][-1:])
+    # Imports have ten times the stacks that steps have, and so make a look dear.
+    if not extent.may_have_start:
+        starts += (one.file.wall_ns(one.pulse.warm_from) for one in leaders if one.is_under_way)
+    return min([max(starts), *(one.steps_since_ns for one in leaders)])
 
 
 def _since_ns(weights: Iterable[tuple[Column, Column]], most_bytes: int) -> int:

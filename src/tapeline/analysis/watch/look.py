@@ -55,7 +55,7 @@ def look_at(
 ) -> Look:
     """By process: its number in the whole trace, and whether its steps have their own."""
     summary, scope = summarize(run, [_AliveAtTheEnd()]), scopes(run)[0]
-    has_step = bool(summary.steps and summary.per_step)
+    has_step = summary.steps is not None
     recent = _recent_steps(run, scope, knows_steps[scope.process]) if has_step else []
     steps = _numbers_of(run, scope) if has_step and knows_steps[scope.process] else [None]
     tensors = [
@@ -74,7 +74,8 @@ def look_at(
         is_whole_run=is_whole_run,
         first_step=steps[0],
         last_step=steps[-1],
-        step=summary.steps.kinds[0] if summary.steps and has_step else None,
+        step=summary.steps.kinds[0] if summary.steps else None,
+        per_step=summary.per_step,
         recent_steps=recent,
         lines=summary.lines,
         modules=summary.modules,

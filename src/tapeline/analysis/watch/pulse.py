@@ -16,6 +16,7 @@ from tapeline.schema.steps import Sign
 LEAST_SILENCE_NS = 3_000_000_000
 TIMES_THE_USUAL = 5
 _REMEMBERED, _FOR_THE_MEDIAN, _SHOWN = 10_000, 100, 40
+FIRST_STEPS = 3  # that may be warm-up
 _MOST_ENDS = 16
 _MOST_LOOPS = 64
 _BY_CALLS = 0  # less sure than any `Sign`
@@ -47,6 +48,7 @@ class Pulse:
         self._loops: dict[str, Points] = {}  # each one's last counts; times are ticks
         self._lengths_ns: Column = np.zeros(0, np.int64)
         self.ends: deque[int] = deque(maxlen=_MOST_ENDS)  # in ticks
+        self.warm_from = 0  # the end of the first few
 
     @property
     def counts_steps(self) -> bool:
@@ -92,7 +94,10 @@ class Pulse:
         self._timed_ns += int(lengths_ns.sum())
         self._lengths_ns = np.append(self._lengths_ns, lengths_ns)[-_REMEMBERED:]
         seen = earlier.time_ns.min(initial=EVER) if len(earlier) else -EVER
-        self.ends.extend(found.time_ns[found.time_ns > seen][-_MOST_ENDS:].tolist())
+        ends = found.time_ns[found.time_ns > seen]
+        if len(self.ends) < FIRST_STEPS <= len(self.ends) + len(ends):
+            self.warm_from = int(ends[FIRST_STEPS - len(self.ends) - 1])
+        self.ends.extend(ends[-_MOST_ENDS:].tolist())
         # The last end, from which the next step is timed, and the last word on the step after it.
         is_kept = np.isin(counts.time_ns, [*found.time_ns[-1:], counts.time_ns[-1]])
         self._loops[loop] = counts.take(is_kept)

@@ -71,7 +71,8 @@ class Stretch:
     is_whole_run: bool
     first_step: int | None
     last_step: int | None
-    step: KindTime | None  # if there is one, lines and modules are per step
+    step: KindTime | None
+    per_step: bool  # lines, modules and findings are of that step; else of the whole stretch
     recent_steps: list[RecentStep]
     lines: list[CodeTime]
     modules: list[ModuleTime]

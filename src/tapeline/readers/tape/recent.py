@@ -34,6 +34,8 @@ class RecentFile:
         self.header, self.notes, self.survivors = FileTail(path, _KINDS), KeptNotes(), Survivors()
         self.horizon = 0
         self.last_event = self.header.start.tick
+        # Kinds are read one after another, so each is whole only up to what an earlier round saw.
+        self._read_until = 0
         self.missed_until = 0  # the end of the latest stretch that a ring dropped unread
         self._held: defaultdict[tuple[int, int], list[Column]] = defaultdict(list)
         self._open_spans: dict[int, Column] = {}
@@ -43,31 +45,36 @@ class RecentFile:
         """Returns all new points in order of time. Of other records, older ones may be let go."""
         points = [np.zeros(0, RECORDS[ChunkKind.POINTS])]
         passed = {ChunkKind.POINTS: points.append, **dict.fromkeys(_OF_MEMORY, self.survivors.add)}
-        for _ in range(_MOST_ROUNDS):
-            self._take(news := self.header.poll(most_bytes, passed))
+        whole_from = 0
+        for count in range(_MOST_ROUNDS):
+            self._read_until = self.last_event
+            self._take(news := self.header.poll(most_bytes, passed, self.header.was_overtaken))
             points += (one for (kind, _), one in news.records.items() if kind == ChunkKind.POINTS)
-            if not self.header.was_overtaken:
+            whole_from = max(whole_from, news.whole_from, self.missed_until)
+            if not self.header.was_overtaken and (count or not self.header.is_live):
                 break
+        self.forget_before(whole_from)
         found = joined_records(*points)
+        found = found[found["tick"] >= self.missed_until]
         return found[np.argsort(found["tick"], kind="stable")]
 
     def _take(self, news: News) -> None:
-        if news.has_gap:  # frees were missed, so only the ring knows what is alive
-            self.missed_until = self.header.horizon
-            self._let_go_before(self.missed_until)
-            self.survivors.drop_before(self.missed_until)
-        self._open_spans = news.open_spans
+        self._open_spans, restated = news.open_spans, []
         for (kind, lane), records in news.records.items():
             if lane == RESTATED_LANE:
-                self.survivors.add(records)
+                restated.append(records)
                 continue
             self._held[kind, lane].append(records)
             if kind != ChunkKind.WORK:
                 self.last_event = max(self.last_event, int(last_ticks(records[-_STRIDE:]).max()))
         self.notes.add(news.notes, self.last_event)
         self._set_clock()
-        if (whole_from := max(news.whole_from, self.missed_until)) > self.horizon:
-            self.forget_before(whole_from)
+        if news.has_gap:  # frees were missed, so only the ring knows what was alive
+            self.missed_until = self.header.horizon
+            self._let_go_before(self.missed_until)
+            self.survivors.drop_before(self.missed_until)
+        for records in restated:
+            self.survivors.add(records)
 
     def _set_clock(self) -> None:
         header = self.header
@@ -112,7 +119,7 @@ class RecentFile:
         return (since_ns / self.ns_per_tick).astype(np.int64) + self._anchor.tick
 
     def forget_before(self, tick: int) -> None:
-        tick = min(tick, self.last_event)
+        tick = max(min(tick, self.last_event), self.missed_until)
         switches = sorted(self.notes.switches)
         following = next((one for one in switches if one[0] >= tick), None)
         if following and following[1]:  # it lies in a pause
@@ -151,6 +158,9 @@ class RecentFile:
 
     def as_file(self) -> TapeFile:
         streams = self._streams()
+        for (kind, lane), records in streams.items() if self.header.is_live else ():
+            if kind in (*_OF_MEMORY, ChunkKind.POINTS):  # or a tensor might seem never to be freed
+                streams[kind, lane] = _rows(records, records["tick"] <= self._read_until)
         return _HeldFile(self, streams, self.notes.needed_by(_ids_in(streams)))
 
 
