@@ -80,7 +80,7 @@ def test_a_stretch_has_the_summarys_figures_for_its_steps(train, follow):
     watcher = follow()
     with tapeline.profile("job.tape") as recording:
         for _ in range(5):
-            train(40, 0.001)
+            train(40, 0.01)
             status = watcher.status()
     stretch = status.stretch
     assert (stretch.last_step, stretch.is_whole_run, status.health) == (199, False, [])

@@ -88,6 +88,19 @@ def test_a_log_waits_for_the_job_warns_of_a_stall_and_ends_with_it():
     assert all(re.match(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d \S[^\x1b]*\n", line) for line in rest)
 
 
+def test_a_streamed_file_is_followed_to_its_end():
+    with started(TAPELINE, "watch", "job.json", "--interval", 0.05) as watcher:
+        watcher.stdout.readline()
+        with driven("-o", "job.json") as program:
+            program.ask(STEPS)
+            assert "is running" in line_with("20 steps", watcher.stdout)
+            program.ask(STEPS)
+        rest = watcher.stdout.read()
+        assert (watcher.wait(), watcher.stderr.read()) == (0, "")
+    assert "has ended: 40 steps" in rest.splitlines()[-1]
+    assert "Waiting" not in rest
+
+
 @pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
 def test_json_is_a_line_for_each_refresh_and_it_ends_quietly(ending):
     with driven("-o", "job.tape") as program:

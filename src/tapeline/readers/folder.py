@@ -6,7 +6,8 @@ import time
 from pathlib import Path
 
 from tapeline.errors import TraceError
-from tapeline.readers.opening import find_files
+from tapeline.liveness import tape_behind
+from tapeline.readers.opening import Files, find_files
 from tapeline.readers.tape.clock import start_times
 from tapeline.readers.tape.file import EmptyFileError, FileHeader, MissingFileError
 from tapeline.schema.layout import SKIPPED_SUFFIX, is_beside_process_file, is_tape_file
@@ -53,13 +54,24 @@ class TapeFolder:
                 is_tape_file(os.path.basename(one)) for one in names - self._headers.keys()
             ):
                 return names
-        if is_yet_to_come(self._path):
-            return set()
-        found = find_files(self._path)
-        return set(map(str, found.files)) if found.are_tapes else set()
+        found = _find(self._path)
+        return set(map(str, found.files)) if found and found.are_tapes else set()
+
+    @property
+    def is_json(self) -> bool:
+        """And not one that is being streamed, which is followed through the tape behind it."""
+        found = None if tape_behind(self._path) else _find(self._path)
+        return bool(found and not found.are_tapes)
 
 
-def is_yet_to_come(path: Path) -> bool:
+def _find(path: Path) -> Files | None:
+    # Twice, since a job may remove its tape just as it is being listed.
+    with contextlib.suppress(TraceError):
+        return None if _is_yet_to_come(path) else find_files(path)
+    return None if _is_yet_to_come(path) else find_files(path)
+
+
+def _is_yet_to_come(path: Path) -> bool:
     """Whether there is nothing at a path, or a folder or a file with nothing in it."""
     try:
         if path.is_dir():

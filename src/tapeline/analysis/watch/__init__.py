@@ -19,7 +19,7 @@ from tapeline.events import Process
 from tapeline.model.choosing import choose, process_numbered, titled
 from tapeline.model.job.loading import as_one_job
 from tapeline.model.selection import Selection
-from tapeline.readers.folder import TapeFolder, is_yet_to_come
+from tapeline.readers.folder import TapeFolder
 from tapeline.readers.opening import find_files, open_trace
 from tapeline.schema.health import HealthCode
 
@@ -76,8 +76,7 @@ class Watcher:
         self._poll_costs.append(time.thread_time() - before)
         if not job.followed:
             self._look, self._verdicts = None, Verdicts()
-            is_json = not (is_yet_to_come(self._path) or find_files(self._path).are_tapes)
-            status = self._status_of_whole(at_once) if is_json else NOTHING_YET
+            status = self._status_of_whole(at_once) if job.folder.is_json else NOTHING_YET
             if at_once and not status.stretch:
                 open_trace(self._path)  # which says what is wrong, unless it has just appeared
             return status
@@ -92,7 +91,7 @@ class Watcher:
         is_last = at_once or has_ended
         milestones, earlier = self._milestones(), self._passed
         self._passed = milestones
-        is_due = is_last or bool(milestones - earlier) or not self._is_look_valid()
+        is_due = is_last or milestones != earlier or not self._is_look_valid()
         is_due = is_due or self._allowance.is_due
         if is_due and not (self._is_look_valid() and self._signs() == self._looked_at):
             before = time.thread_time()
@@ -123,7 +122,7 @@ class Watcher:
         return None if self._process is None else f"process {self._process}"
 
     def _milestones(self) -> set[str]:
-        """What is worth a look at once, when it first holds."""
+        """What is worth a look at once, when it begins or ceases to hold."""
         every = self._job.followed.values()
         paces = (one.pulse.pace(one.now) for one in every)
         holds = {
@@ -191,7 +190,7 @@ class Watcher:
         sizes = [(path, path.stat().st_size) for path in files if path.exists()]
         seen, status = self._imported
         is_news = sizes != seen or status.state in RUNNING
-        if is_news and (at_once or self._allowance.is_due):
+        if is_news and (at_once or not seen or self._allowance.is_due):
             before = time.thread_time()
             run = as_one_job(open_trace(self._path))
             status = status_of(run.only(choose(run, None, self._process)), is_whole_run=True)
