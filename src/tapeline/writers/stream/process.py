@@ -8,10 +8,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tapeline.events import Column, Events, SpanFlag
+from tapeline.readers.chrome.streamed import Start
 from tapeline.readers.tape.file import first_ticks
 from tapeline.readers.tape.notes import Definitions
 from tapeline.readers.tape.tail import FileTail, News
-from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import ChunkKind
 from tapeline.writers.stream.clock import SteeredClock
 from tapeline.writers.stream.extras import ExtraSpeller, Outcome, event_of
@@ -24,11 +24,12 @@ KINDS = (ChunkKind.SPANS, ChunkKind.POINTS, ChunkKind.SAMPLES, ChunkKind.CORE_US
 _NOTHING = News([], {}, {}, False)
 _PHASE_AT = len(b',\n{"ph":"')
 _BYTES_TO_END, _BYTES_TO_END_A_SPAN = 8000, 700
-_FELL_BEHIND = (
-    "The file's writer fell behind the program, and events are missing. Record to a tape."
-)
 
 SpanName = tuple[int, int]  # its lane and start
+
+
+class OvertakenError(Exception):
+    """The tape has dropped events that the file does not have."""
 
 
 @dataclass
@@ -37,7 +38,7 @@ class _Progress:
 
     lanes: dict[int, Lane] = field(default_factory=dict)
     frames: int = 1
-    threads: int = -1
+    threads: int = -1  # before anything is written
     names: frozenset[bytes] = frozenset()
     tick: int = 0  # the newest start
 
@@ -63,7 +64,7 @@ class ProcessStream:
 
     def __init__(self, tail: FileTail, start_ns: int, ids: Iterator[int]) -> None:
         """`ids` has the pid that it is drawn under, and then spare ones for its threads."""
-        self.tail = tail
+        self.tail, self._start_ns = tail, start_ns
         self.has_ended = False
         self._events = events = Events()
         self._definitions = definitions = Definitions(events, [], False)
@@ -74,7 +75,6 @@ class ProcessStream:
         self._progress = _Progress(tick=tail.start.tick)
         self._phases: dict[SpanName, int] = {}  # where each open span's B is in the file
         self._news = _NOTHING
-        self._gaps = 0
 
     @property
     def labels(self) -> int:
@@ -92,8 +92,9 @@ class ProcessStream:
 
     def advance(self, file: GrowingFile, room: int) -> bool:
         """Add what is new. If that is too much, add what fits, end there, and return False."""
-        self._news = news = self.tail.poll()
-        self._gaps += news.has_gap
+        if (news := self.tail.poll()).has_gap:
+            raise OvertakenError
+        self._news = news
         self._definitions.extend(news.notes, bool(self.tail.horizon))
         self._clock.learn(self._definitions.anchors)
         self._definitions.anchors.clear()
@@ -132,10 +133,7 @@ class ProcessStream:
         self._end(file, Outcome(self.tail.path), until)
 
     def _end(self, file: GrowingFile, outcome: Outcome, cut_at: int | None) -> None:
-        facts = outcome.facts(self._clock, cut_at)
-        if self._gaps:
-            facts.health.append((HealthCode.STALLED, self._gaps, _FELL_BEHIND))
-        file.add(event_of(facts, self._tracks.pid))
+        file.add(event_of(outcome.facts(self._clock, cut_at), self._tracks.pid))
         self.has_ended = True
 
     def _newest_tick(self, news: News) -> int:
@@ -147,6 +145,8 @@ class ProcessStream:
         """Changes nothing that the file has been told, so that a shorter one can be tried."""
         draft = _Draft(self._progress.copy(), [], {}, [], [])
         progress, events = draft.progress, draft.events
+        if progress.threads < 0:
+            events.append(event_of(Start(self._start_ns), self._tracks.pid))
         events += self._extras.frames(progress.frames)
         progress.frames, progress.tick = len(self._events.frames), self._newest_tick(news)
         self._draft_spans(draft, news, until)
