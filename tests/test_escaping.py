@@ -55,6 +55,7 @@ def printed(*arguments):
 def test_every_verb(tape, as_json):
     commands = [(name, tape) for name in ("summary", "lines", "memory", "where", "ranks")]
     commands += [("top", tape, "--by", by) for by in ("op", "module", "line", "function", "thread")]
+    commands += [("watch", tape), ("watch", tape, "--once")]
     commands += [("diff", tape, tape, "-n", 0), ("lines", tape, NAME + "?"), ("top", NAME)]
     commands += [("sql", tape, f'select name as "{NAME}", args, [name] from spans')]
     commands += [("sql", tape, "select name::int from marks"), ("sql", tape, NAME)]

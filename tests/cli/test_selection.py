@@ -26,6 +26,7 @@ VERBS = {
     "report": (),
     "ranks": (),
     "diff": ("job",),
+    "watch": ("--once",),
     "where": (),
 }
 

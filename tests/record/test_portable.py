@@ -211,6 +211,8 @@ def test_annotations_are_recorded_and_every_verb_reads_them(portable, script):
     assert column(trace, "select value from counters order by time_ns") == [0, 0.5, 1]
     assert column(trace, "select name from marks") == ["\N{SNOWMAN}"]
     assert value(trace, "select min(dur_ns) from steps") >= 20 * MS
+    (member,) = json.loads(portable("watch", "run.tape", "--json", **windows).stdout)["members"]
+    assert member["pace"]["count"] == 3
     for verb in ("summary", "where", "lines"):
         shown = portable(verb, "run.tape", "--json", **windows).stdout
         assert json.loads(shown) == getattr(trace, verb)().data

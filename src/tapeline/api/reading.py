@@ -43,6 +43,7 @@ from tapeline.render.text import Paragraph, plain
 if TYPE_CHECKING:
     import duckdb
 
+    from tapeline.analysis.watch import Watcher
     from tapeline.tables.database import Database
 
 # For each ranking: its table, and what to do when it has no rows.
@@ -106,6 +107,7 @@ class Trace:
         self.path = path
         self._events, self._location = events, Path(path).absolute()
         self._last_selected: dict[tuple[str | None, int | None], Database] = {}
+        self._watchers: dict[int | None, Watcher] = {}
 
     @cached_property
     def _run(self) -> Run:
@@ -264,6 +266,22 @@ class Trace:
         return in_trace(
             Run(self._events) if steps is None else self._run, self.path, steps, process
         )
+
+    def watch(self, *, steps: str | None = None, process: int | None = None) -> Answer:
+        """How the job stands now. Unlike the other methods, each call reads what is new.
+
+        With `steps`, it is the view of those, among the steps that were there at loading.
+        """
+        from tapeline.analysis.watch import Watcher
+        from tapeline.analysis.watch.loaded import status_of
+        from tapeline.render.watch import answer
+
+        if steps is not None:
+            part = self._part(steps, process)
+            return answer(status_of(part.run, is_whole_run=False), self.path, part.title)
+        _native.flush()
+        watcher = self._watchers.setdefault(process, Watcher(self._location, process))
+        return answer(watcher.status(at_once=True), self.path, watcher.title)
 
     def ranks(
         self,

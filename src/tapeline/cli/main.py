@@ -25,6 +25,7 @@ from tapeline.cli import (
     summary,
     top,
     tree,
+    watch,
     where,
 )
 from tapeline.errors import SHORT_OF_MEMORY
@@ -74,6 +75,7 @@ for verb in (
     report.report,
     ranks.ranks,
     diff.diff,
+    watch.watch,
     where.where,
     pause.pause,
     pause.resume,

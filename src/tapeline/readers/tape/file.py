@@ -118,7 +118,8 @@ class FileHeader:
         self.ring_bytes, self.horizon = header.ring_bytes, header.horizon
         self.dropped_files, self.job_start_ns = header.dropped_files, header.job_start_ns
         self.clock_id, self.presence = header.clock_id, presence_of(header)
-        self._identity = head[24:72]
+        self.alive_wall_ns = header.alive_wall_ns
+        self.head, self._identity = head, head[24:72]
         self.dtypes = _RECORDS_OF_FORMAT_1 if version < 2 else RECORDS
 
 
@@ -182,6 +183,9 @@ class TapeFile(FileHeader):
             records = self._read(file, kind, lane, chunks)
             if not self._copies:
                 self._check_unchanged(file)
+        return self._kept(records, lane)
+
+    def _kept(self, records: Column, lane: int) -> Column:
         if not self.kept_from or (lane == RESTATED_LANE and self.kept_from == self.horizon):
             return records
         is_kept = last_ticks(records) >= self.kept_from

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from tapeline.readers.tape.coverage import Coverage
-from tapeline.readers.tape.file import TapeFile
+from tapeline.readers.tape.file import FileHeader, TapeFile
 from tapeline.readers.tape.notes import Definitions
 from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import ChunkKind, FileFlag, FileState, Loss
@@ -48,7 +48,7 @@ _LOSSES = {
 }
 
 
-def state_of(file: TapeFile) -> str:
+def state_of(file: FileHeader) -> str:
     if file.state == FileState.RECORDING:
         return "died" if not file.is_live else "paused" if file.is_paused else "live"
     return "exited" if file.state == FileState.EXITED else "stopped"

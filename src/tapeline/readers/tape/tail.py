@@ -1,7 +1,7 @@
 """Follows one process's file while it is written, and reads only what is new."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -13,7 +13,10 @@ from tapeline.liveness import is_being_written
 from tapeline.readers.tape.chunks import PAGE, RESTATED_LANE, Chunk, chunk_at, chunks_in
 from tapeline.readers.tape.file import FileHeader, Note, last_ticks, notes_in
 from tapeline.readers.tape.ring_copy import horizon_in
+from tapeline.readers.tape.ring_index import RingIndex
 from tapeline.schema.layout import CHUNK_HEADER, ChunkKind, FileState
+
+_Takers = Mapping[ChunkKind, Callable[[Column], None]]
 
 
 class News(NamedTuple):
@@ -26,6 +29,7 @@ class News(NamedTuple):
     records: dict[tuple[ChunkKind, int], Column]  # by kind and lane; none is empty
     open_spans: dict[int, Column]  # each lane's slots that hold one
     has_gap: bool  # a ring has dropped events that were not read
+    whole_from: int = 0  # the tick before which `most_bytes` has left records out, or 0
 
 
 @dataclass
@@ -46,30 +50,45 @@ class FileTail(FileHeader):
         self._scanned_to = self._first_chunk
         self._newest_tick = self._last_horizon = 0
         self._read_until = 0  # by the polls before this one
+        self._restated: set[tuple[int, int]] = set()  # among the full ones
+        self._ring = RingIndex(self._first_chunk)
+        self.was_overtaken = False  # a ring may have dropped what the last poll was yet to read
 
-    def poll(self, most_bytes: int | None = None) -> News:
-        """With `most_bytes`, each kind and lane gives only its latest chunks that hold so much."""
+    def poll(
+        self, most_bytes: int | None = None, passed: _Takers | None = None, anew: bool = False
+    ) -> News:
+        """With `most_bytes`, each kind and lane gives only its latest chunks that hold so much.
+
+        The older chunks of the kinds in `passed` are given to those functions, one at a time.
+        With `anew`, it goes on from a ring's horizon as if there were a gap.
+        """
         # Before the rest, so that the poll which says that the writer has ended has all it wrote.
         is_written = is_being_written(self.path)
         with self._open() as file:
             self._read_header(file.read(PAGE))
             self.is_live = self.state == FileState.RECORDING and is_written
-            self._read_until = max(self._newest_tick, self._last_horizon)
+            self._read_until = 0 if anew else max(self._newest_tick, self._last_horizon)
+            if anew:
+                self._full -= self._restated
             if not self._growing:
                 self._look(file)
             open_spans = self._open_spans(file)
             self._look(file)
-            records = self._records(file, most_bytes)
+            records, whole_from = self._records(file, most_bytes, passed or {})
             self._last_horizon = self._look(file)
             notes = list(self._notes(file))
-        return News(notes, records, open_spans, has_gap=self._last_horizon > self._read_until)
+            file.seek(0)
+            self.was_overtaken = horizon_in(file.read(PAGE)) > max(self._read_until, self.horizon)
+        return News(notes, records, open_spans, self._last_horizon > self._read_until, whole_from)
 
     def _look(self, file: BinaryIO) -> int:
         """Find new chunks: at the end, or anywhere in a ring that turns. Returns its horizon."""
         file.seek(0)
-        horizon = horizon_in(file.read(PAGE))
-        present = set()
-        for chunk in chunks_in(file, self._first_chunk if horizon else self._scanned_to):
+        horizon, present = horizon_in(file.read(PAGE)), set()
+        found = (
+            self._ring.unsettled(file, horizon) if horizon else chunks_in(file, self._scanned_to)
+        )
+        for chunk in found:
             if not chunk:
                 continue
             self._scanned_to = chunk.offset + chunk.length
@@ -80,7 +99,9 @@ class FileTail(FileHeader):
             if chunk.kind in self._kinds and not (is_stale or key in self._full):
                 self._growing.setdefault(key, _Followed(chunk))
         if horizon:
+            present.update(self._ring.settled)
             self._full &= present
+            self._restated &= present
             self._growing = {key: one for key, one in self._growing.items() if key in present}
         return horizon
 
@@ -101,17 +122,25 @@ class FileTail(FileHeader):
         return found
 
     def _records(
-        self, file: BinaryIO, most_bytes: int | None
-    ) -> dict[tuple[ChunkKind, int], Column]:
-        found = {}
+        self, file: BinaryIO, most_bytes: int | None, passed: _Takers
+    ) -> tuple[dict[tuple[ChunkKind, int], Column], int]:
+        found, whole_from = {}, 0
         wanted = self._kinds - {ChunkKind.NOTES, ChunkKind.OPEN_SPANS}
         for (kind, lane), chunks in self._streams(*wanted).items():
             parts: list[bytes] = []
-            size = 0
+            size, is_cut = 0, kind == ChunkKind.WORK
             for one in reversed(chunks):
-                if most_bytes is None or size < most_bytes:
+                if lane == RESTATED_LANE:  # those of two horizons must not mix
+                    parts += [self._news_of(file, one)] * (one.chunk.latest == self.horizon)
+                elif most_bytes is None or size < most_bytes:
                     parts.append(self._news_of(file, one))
                     size += len(parts[-1])
+                elif (take := passed.get(ChunkKind(kind))) or not is_cut:
+                    older = self._as_records(ChunkKind(kind), self._news_of(file, one))
+                    if len(older) and kind != ChunkKind.WORK:
+                        whole_from, is_cut = max(whole_from, int(last_ticks(older).max()) + 1), True
+                    if take:
+                        take(older)
                 if one is not chunks[-1] or lane == RESTATED_LANE:
                     self._retire(one)
             records = self._as_records(ChunkKind(kind), b"".join(reversed(parts)))
@@ -122,7 +151,7 @@ class FileTail(FileHeader):
                 found[ChunkKind(kind), lane] = records
                 if kind != ChunkKind.WORK:
                     self._newest_tick = max(self._newest_tick, int(ticks.max()))
-        return found
+        return found, whole_from
 
     def _notes(self, file: BinaryIO) -> Iterator[Note]:
         """A lane can fill two chunks of notes side by side, so none is known to be full."""
@@ -136,6 +165,8 @@ class FileTail(FileHeader):
     def _retire(self, one: _Followed) -> None:
         del self._growing[key := (one.chunk.offset, one.chunk.sequence)]
         self._full.add(key)
+        if one.chunk.lane == RESTATED_LANE:
+            self._restated.add(key)
 
     def _news_of(self, file: BinaryIO, one: _Followed) -> bytes:
         """What it has gained. Nothing, if a ring has reused its room."""
