@@ -21,6 +21,8 @@ class CoreUse {
   void include_cores_of(std::span<const uint32_t> threads);
   // Since the last call.
   CoreUseRecord measure(Tick tick);
+  // Of the tightest cgroup, or CoreUseRecord::kUnknown.
+  static uint32_t quota_millicores() { return read_quota().millicores; }
 
  private:
   struct Core {

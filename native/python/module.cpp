@@ -1,5 +1,6 @@
 // The `tapeline._native` extension. `src/tapeline/_native.pyi` describes its functions.
 #include "core/recorder.h"
+#include "kernel/core_use.h"
 #include "kernel/waits.h"
 #include "python/annotations.h"
 #include "python/calls.h"
@@ -148,6 +149,11 @@ PyObject* name_sampled_thread(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
+PyObject* limits(PyObject*, PyObject*) {
+  return Py_BuildValue("IK", kernel::CoreUse::quota_millicores(),
+                       static_cast<unsigned long long>(os::most_memory_bytes()));
+}
+
 PyObject* wait_of_thread(PyObject*, PyObject* args) {
   unsigned pid, tid;
   if (!PyArg_ParseTuple(args, "II", &pid, &tid)) return nullptr;
@@ -174,6 +180,7 @@ PyMethodDef functions[] = {{"start", start, METH_VARARGS, nullptr},
                            {"stop_sampling", stop_sampling, METH_NOARGS, nullptr},
                            {"can_sample", can_sample, METH_NOARGS, nullptr},
                            {"name_sampled_thread", name_sampled_thread, METH_VARARGS, nullptr},
+                           {"limits", limits, METH_NOARGS, nullptr},
                            {"wait_of_thread", wait_of_thread, METH_VARARGS, nullptr},
                            {}};
 

@@ -68,6 +68,9 @@ def reserve_room(count: int, /) -> bool:
 def name_sampled_thread(tid: int, name: str, /) -> None:
     """For the sampler to write down."""
 
+def limits() -> tuple[int, int]:
+    """The most that this process's cgroups and machine allow: of millicores, and of memory."""
+
 def wait_of_thread(pid: int, tid: int, /) -> tuple[int, int]:
     """What another process's thread waits for, as a SampleReason, and its futex's address or 0."""
 

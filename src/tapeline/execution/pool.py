@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tapeline import system
+from tapeline import _native, system
 from tapeline.execution.task import Reduced, Task, reduce_file
 
 # Work is weighed in bytes of tape. Less than this is done before workers would have started.
@@ -45,10 +45,10 @@ def _weight(task: Task[Any]) -> int:
 def _worker_count(weights: list[int]) -> int:
     if not weights or not sys.executable or not hasattr(os, "sysconf"):  # Windows cannot poll pipes
         return 0
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    that_fit = memory // (_MEMORY_PER_WORKER + _MEMORY_PER_BYTE * max(weights))
+    millicores, memory = _native.limits()
+    that_fit = memory // 2 // (_MEMORY_PER_WORKER + _MEMORY_PER_BYTE * max(weights))
     useful = min(len(weights), sum(weights) // _WORTH_A_WORKER)
-    return min(system.usable_cores(), _MOST_WORKERS, that_fit, useful)
+    return min(system.usable_cores(), round(millicores / 1000), _MOST_WORKERS, that_fit, useful)
 
 
 def in_workers(tasks: list[Task[Any]], count: int) -> Iterator[Reduced[Any]]:

@@ -140,6 +140,10 @@ detach_torch = end_optimizer_step = has_nvtx = stop_nvtx = has_nvidia_driver = _
 time_device = stop_timing = watch_cuda_memory = watch_sources = _absent
 
 
+def limits() -> tuple[int, int]:
+    return 2**32 - 1, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def wait_of_thread(pid: int, tid: int, /) -> tuple[int, int]:
     return SampleReason.UNKNOWN, 0
 
