@@ -9,9 +9,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from tapeline.cli import child, missed
-from tapeline.cli.output import console, opened
-from tapeline.errors import ArgumentError, Error
+from tapeline.cli import child, closing, missed
+from tapeline.errors import ArgumentError
 from tapeline.record import destination, environment, folder, notes
 from tapeline.record.config import Config, engine_of
 from tapeline.record.engines import checks
@@ -149,13 +148,4 @@ def _conclude(shown_path: str, is_empty: bool, quiet: bool, is_named: bool) -> N
             "nothing was recorded: the command started no Python, or only with -S or with its "
             "environment replaced. Or else the tape's files were removed."
         )
-    if quiet:
-        return None if is_named else notes.say(f"recorded to {shown_path}")
-    try:
-        with opened(shown_path, warn=False) as trace:
-            answer = trace.summary()
-        console(stderr=True).print("", answer, crop=False)
-    except Error as error:
-        notes.say(str(error))
-    except Exception as error:
-        notes.say(f"recorded to {shown_path}, but could not summarize it: {error!r}")
+    closing.tell_of(shown_path, quiet, is_named)
