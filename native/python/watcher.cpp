@@ -1,5 +1,6 @@
 #include "python/watcher.h"
 
+#include <atomic>
 #include <condition_variable>
 
 #include "core/hash.h"
@@ -40,7 +41,7 @@ struct Watched {
 
 struct Look {
   uint64_t state;
-  std::vector<std::string> contents;  // only if the state is a new one
+  std::vector<std::string> contents;  // only if there is news
 };
 
 // With the GIL. Whether the change has been dealt with.
@@ -55,6 +56,7 @@ bool tell(const Watched& watched, const Look& look) {
 }
 
 thread_local constinit bool is_watcher = false;
+std::atomic<int64_t> alarm_ns{0};  // from when on there is news, with no change. 0 for never
 
 class Watcher {
  public:
@@ -103,7 +105,9 @@ class Watcher {
     shared.is_looking = true;
     lock.unlock();
     Look look{shared.watched->state(), {}};
-    if (look.state != handled) look.contents = shared.watched->contents();
+    const int64_t due_ns = alarm_ns;
+    const bool is_due = due_ns && os::monotonic_ns() >= due_ns;
+    if (look.state != handled || is_due) look.contents = shared.watched->contents();
     lock.lock();
     shared.is_looking = false;
     shared.changed.notify_all();
@@ -139,6 +143,13 @@ PyObject* hold_watching(PyObject*, PyObject* held) {
   Py_RETURN_NONE;
 }
 
+PyObject* set_alarm(PyObject*, PyObject* time) {
+  const int64_t time_ns = PyLong_AsLongLong(time);
+  if (PyErr_Occurred()) return nullptr;
+  alarm_ns = time_ns;
+  Py_RETURN_NONE;
+}
+
 PyObject* watch(PyObject*, PyObject* args) {
   static std::once_flag fork_handler;
   // A fork that bypasses Python's hooks leaves the child an object with no thread behind it.
@@ -158,7 +169,9 @@ PyObject* watch(PyObject*, PyObject* args) {
 
 }  // namespace
 
-PyMethodDef watcher_functions[] = {
-    {"watch", watch, METH_VARARGS, nullptr}, {"hold_watching", hold_watching, METH_O, nullptr}, {}};
+PyMethodDef watcher_functions[] = {{"watch", watch, METH_VARARGS, nullptr},
+                                   {"hold_watching", hold_watching, METH_O, nullptr},
+                                   {"set_alarm", set_alarm, METH_O, nullptr},
+                                   {}};
 
 }  // namespace tapeline

@@ -86,6 +86,9 @@ def watch(paths: list[bytes], on_change: Callable[[list[bytes]], bool], /) -> No
 def hold_watching(held: bool, /) -> None:
     """End the watching thread, or start it again. No change is missed in between."""
 
+def set_alarm(monotonic_ns: int, /) -> None:
+    """From then on, call `on_change` also with no change. 0 is never."""
+
 def note(kind: int, number: int, first: str, second: str, /) -> None: ...
 def set_code_origins(prefixes: dict[str, int], store_source: bool, /) -> None: ...
 def watch_sources(process_start_ns: int, words: list[list[str]], /) -> None:
