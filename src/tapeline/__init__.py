@@ -8,6 +8,7 @@ from tapeline.api.recording import Recording, profile, start, stop
 from tapeline.errors import Error
 from tapeline.record import annotations as _annotations
 from tapeline.record import environment as _environment
+from tapeline.record import optimizer_steps as _optimizer_steps
 from tapeline.record.annotations import step
 from tapeline.record.config import Config
 from tapeline.record.devices import register_device
@@ -61,6 +62,9 @@ def load_ipython_extension(shell: object) -> None:
 
 if _native.is_first_interpreter():
     _annotations.install()
-    _environment.start_if_asked()
+    # `tapeline attach` sets this before it runs the file, in a program that is to stay as it is.
+    if not globals().get("_is_uninvited"):
+        _optimizer_steps.install()
+        _environment.start_if_asked()
 else:
     _environment.note_subinterpreter()

@@ -16,7 +16,7 @@ from tapeline.units import plural
 
 _SOONEST_SECONDS = 0.1
 _SHARE_OF_A_CORE = 0.002
-_PYTHON = re.compile(r"(python|pypy)[0-9.]*[a-z]?")
+PYTHON_NAME = re.compile(r"(python|pypy)[0-9.]*[a-z]?")
 
 
 @contextlib.contextmanager
@@ -52,13 +52,13 @@ class _Search:
         self._reached: set[int] = set()
 
     def look(self) -> None:
-        pids = set(_with_descendants(self._program))
+        pids = set(with_descendants(self._program))
         self._reached &= pids
         suspects = set()
         for pid in pids - self._reached:
             with contextlib.suppress(OSError):
                 interpreter = os.readlink(f"/proc/{pid}/exe")
-                if not _PYTHON.fullmatch(os.path.basename(interpreter)):
+                if not PYTHON_NAME.fullmatch(os.path.basename(interpreter)):
                     continue
                 mappings = Path(f"/proc/{pid}/maps").read_bytes()
                 if b"/tapeline/_native." in mappings:
@@ -72,8 +72,15 @@ class _Search:
         self._suspects = suspects
 
 
-def _with_descendants(pid: int) -> list[int]:
+def with_descendants(pid: int) -> list[int]:
+    """Parents first."""
     pids = [pid]
+    if not os.path.exists("/proc/thread-self/children"):  # a kernel can be built without these
+        everyone = sorted(int(name) for name in os.listdir("/proc") if name.isdecimal())
+        parents = {one: status.parent for one in everyone if (status := system.process_status(one))}
+        for parent in pids:
+            pids += [one for one in parents if parents[one] == parent]
+        return pids
     for parent in pids:
         for file in glob.glob(f"/proc/{parent}/task/*/children"):
             with contextlib.suppress(OSError):

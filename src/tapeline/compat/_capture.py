@@ -130,7 +130,7 @@ def _lacks_shim() -> bool:
 
 def _can_share(wanted: Config) -> bool:
     current = session.current()
-    if not current:
+    if not current or current.is_attached:  # which could end within the profile
         return False
     has = current.config.to_dict()
     if limit_of(current.config)[0] == Limit.UNLIMITED:

@@ -167,6 +167,7 @@ class Process:
     # When it ran unrecorded: paused, or dropped from a ring. Also before start_ns and after end_ns.
     gaps: list[tuple[int, int]] = field(default_factory=list)
     has_dropped_start: bool = False  # as a ring does
+    is_attached: bool = False  # by `tapeline attach`, so that its first step is any step
     job_age_ns: int = 0  # at its start; known where files of the job were dropped
     saw_no_step: bool = False  # and so recorded nothing, under `--steps`
     state: str = "stopped"  # its recording, that is; or live, paused, exited or died

@@ -56,8 +56,7 @@ class StepSorter:
             np.add.at(items, step[is_counted], mine.items[is_counted])
             counts = int(mine.module[is_counted][0]) if is_counted.any() else 0
             sorts.append(Sort(stage, _leading_module(mine), counts))
-            is_cold = rows[0] > 0 or self._loop.numbers[0] == 0
-            is_warm_up[rows] = _warm_up(own_ns[rows], has_compiled[rows], is_cold)
+            is_warm_up[rows] = _warm_up(own_ns[rows], has_compiled[rows], self._cold_steps(rows))
         found = vars(replace(self._loop, steps=steps))
         return Loop(
             **found,
@@ -67,6 +66,14 @@ class StepSorter:
             items=items,
             is_counted=~is_warm_up,
         )
+
+    def _cold_steps(self, rows: Column) -> range:
+        """From how many of these steps are surely cold, to how many may be."""
+        if self._events.processes[self._loop.process].is_attached:
+            return range(0)
+        if rows[0] > 0 or self._loop.numbers[0] == 0:
+            return range(1, len(rows))
+        return range(1)  # the program is warm, but the recorder may be reading its files anew
 
     def _eras(self) -> Column:
         """They go by the models that are the busiest in most of their steps, and that learn."""
@@ -134,13 +141,10 @@ def _leading_module(calls: ModelCalls) -> int:
     return int(ns.argmax()) if 2 * ns.max() > ns.sum() else 0
 
 
-def _warm_up(duration: Column, has_compiled: Column, is_cold: bool) -> Column:
+def _warm_up(duration: Column, has_compiled: Column, cold: range) -> Column:
     """The first step, the slow ones straight after it, and any that compiled; never all."""
     is_slow = duration > 1.5 * np.median(duration)
-    if is_cold:
-        is_slow[0] = True
-    else:  # the program is warm, but the recorder may be reading its files for the first time
-        is_slow[1:] = False
+    is_slow[: cold.start], is_slow[cold.stop :] = True, False
     is_warm_up: Column = np.logical_and.accumulate(is_slow) | has_compiled
     if is_warm_up.all():
         is_warm_up[1 if len(duration) > 1 else 0 :] = False

@@ -13,14 +13,13 @@ from typing import Any
 from tapeline import _native
 from tapeline._native import span
 from tapeline.errors import ArgumentError, RecordingError
-from tapeline.record import arguments, imports, notes, optimizer_steps, session
+from tapeline.record import arguments, imports, notes, session
 from tapeline.schema.health import HealthCode
 
 
 def install() -> None:
     _native.set_annotation_helpers(arguments.encode, _decorate, _on_unmatched_pop, _on_bad_counter)
     imports.when_imported("torch._dynamo", _hide_from_compiler)
-    optimizer_steps.install()
 
 
 def step(*, items: float | None = None) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
+from threading import get_ident, main_thread
 from types import ModuleType
 from typing import Any
 
@@ -17,12 +18,28 @@ _loading: set[str] = set()
 
 def when_imported(name: str, callback: Callback) -> None:
     # A resume can come while another thread is halfway through the import.
-    if name not in _loading and (module := sys.modules.get(name)):
-        _call(callback, module)
+    if name not in _loading and (module := imported(name)):
+        for one in (*_waiting.pop(name, ()), callback):  # any others are from before `withdraw`
+            _call(one, module)
         return
     _waiting.setdefault(name, []).append(callback)
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
+
+
+def imported(name: str) -> ModuleType | None:
+    """Waits for another thread that is importing it, and may have begun before tapeline came."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    # The main thread never waits: in a forked child, the importing thread is gone.
+    if getattr(spec, "_initializing", False) and get_ident() != main_thread().ident:
+        sys.modules["_frozen_importlib"]._lock_unlock_module(name)
+    return sys.modules.get(name)
+
+
+def withdraw() -> None:
+    """Only for Python 3.14 and newer, where a running import goes through a copy of the finders."""
+    with contextlib.suppress(ValueError):
+        sys.meta_path.remove(_Finder)
 
 
 def cancel(name: str, callback: Callback) -> None:
@@ -36,7 +53,7 @@ def _call(callback: Callback, module: ModuleType) -> None:
 
 
 class _Finder:
-    # Stays in sys.meta_path for good: removing it would make a running import skip a finder.
+    # Outlasts a recording: before Python 3.14, removing it would make an import skip a finder.
     _searching: set[str] = set()  # noqa: RUF012
 
     @classmethod

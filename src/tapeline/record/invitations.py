@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from tapeline import system
 from tapeline.record import notes
@@ -63,11 +63,22 @@ class Invitation(NamedTuple):
             "path": list(sys.path),
             "note": (os.path.join(self.tape, f"{system.host_in_file_names()}-"), SKIPPED_SUFFIX),
         }
-        joining = _Call(exec, _Call(compile, _ACCEPT, "<tapeline invitation>", "exec"), names)
-        return _Call(operator.getitem, (joining, message), 1)
+        return after_running(_ACCEPT, names, message)
 
 
-Invite = Callable[[], Invitation]
+def after_running(source: str, names: dict[str, Any], message: object) -> object:
+    """What is unpickled as `message`, once `source` has run with these globals."""
+    running = _Call(exec, _Call(compile, source, "<tapeline invitation>", "exec"), names)
+    return _Call(operator.getitem, (running, message), 1)
+
+
+class Envelope(Protocol):
+    """An invitation of any kind."""
+
+    def around(self, message: object, **details: object) -> object: ...
+
+
+Invite = Callable[[], Envelope]
 
 
 def spawn_invitations(invite: Invite) -> ModulePatches:

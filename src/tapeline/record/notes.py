@@ -13,10 +13,14 @@ from tapeline.escaping import printable
 from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import NoteKind
 
+is_muted = False  # in a program that did not ask to be recorded
+
 _told: dict[str, str] = {}
 
 
 def say(message: str) -> None:
+    if is_muted:
+        return
     # The program may have closed or removed its stderr, and stdout is never ours.
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stderr.write(f"tapeline: {printable(message)}\n")

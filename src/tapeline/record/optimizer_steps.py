@@ -31,6 +31,9 @@ class _Thread(threading.local):
         self.ranges: dict[int, _Range] = {}  # by the id of the optimizer
 
 
+# Not in a program that has to be left as it was. A reader then goes by torch's own ranges.
+may_add_hooks = True
+
 _thread = _Thread()
 _listeners: list[Listener] = []
 _hooked: set[ModuleType] = set()
@@ -50,7 +53,8 @@ def _meet_compiler(dynamo: ModuleType) -> None:
 
 def watch(torch: ModuleType, listener: Listener) -> None:
     """`listener` gets the optimizer as its step ends, unless that is within another's step."""
-    _hook(torch)
+    if may_add_hooks:
+        _hook(torch)
     _listeners.append(listener)
 
 

@@ -48,7 +48,7 @@ def open_file(tape: str, config: Config, leader: str, is_remote: bool, is_paused
 
 def _main_thread_id() -> int | None:
     main = threading.main_thread()
-    if main is threading.current_thread():
+    if main.ident == threading.get_ident():  # `current_thread` would register a foreign thread
         return threading.get_native_id()
     # In a forked child, `native_id` can still be the parent's.
     return main.native_id if os.getpid() == _first_pid else None
@@ -69,7 +69,9 @@ def launched_as() -> dict[str, object]:
 
 def _is_from_multiprocessing() -> bool:
     is_server = invocation().command.startswith("from multiprocessing.forkserver ")
-    return is_server or "--multiprocessing-fork" in sys.orig_argv
+    # A fork may have come before tapeline did.
+    is_child = getattr(sys.modules.get("multiprocessing.process"), "_parent_process", None)
+    return is_server or bool(is_child) or "--multiprocessing-fork" in sys.orig_argv
 
 
 def _number_in(variable: str) -> int | None:

@@ -4,6 +4,7 @@ import struct
 from enum import IntEnum, IntFlag
 
 FORMAT_VERSION = 2
+ATTACH_VERSION = 1  # of what `tapeline attach` and the job's own tapeline say to each other
 FILE_MAGIC = b"TAPELINE"
 CHUNK_MAGIC = b"CHNK"
 FILE_HEADER = struct.Struct("<8sIIIi10q16Q3q32q")

@@ -97,6 +97,17 @@ class ProcessReader:
         job_age_ns = file.start.monotonic_ns - file.job_start_ns
         knows_age = file.dropped_files and file.job_start_ns and 0 < job_age_ns < 2**60
         self.parent_pid: int | None = fact("parent", int)
+        start_ns, end_ns = map(
+            self.clock.ns_at, (self.coverage.first_tick, self.coverage.last_tick)
+        )
+        gaps = [(self.clock.ns_at(a), self.clock.ns_at(b)) for a, b in self.coverage.gaps]
+        ready_after_ns = max(0, fact("ready_after_ns", int) or 0)
+        if is_attached := bool(fact("attached", bool)):
+            # It ran before, for a time that is not known, and on while the hooks were being set.
+            ready_ns = self.clock.ns_at(file.start.tick) + ready_after_ns
+            if not file.horizon:
+                gaps.insert(0, (start_ns - 1, min(ready_ns, end_ns, *(at for at, _ in gaps))))
+            gaps += [(end_ns, end_ns)] * (file.state == FileState.STOPPED and gaps[-1][0] < end_ns)
         return Process(
             self.number,
             pid=fact("pid", int),
@@ -111,9 +122,10 @@ class ProcessReader:
             source=file.path.name.encode(errors="backslashreplace").decode(),
             epoch_ns=epoch_ns,
             complete=file.state in (FileState.EXITED, FileState.STOPPED) and not file.is_cut_short,
-            start_ns=self.clock.ns_at(self.coverage.first_tick),
-            end_ns=self.clock.ns_at(self.coverage.last_tick),
-            gaps=[(self.clock.ns_at(a), self.clock.ns_at(b)) for a, b in self.coverage.gaps],
+            start_ns=start_ns,
+            end_ns=end_ns,
+            gaps=gaps,
+            is_attached=is_attached,
             has_dropped_start=bool(file.horizon),
             job_age_ns=job_age_ns if knows_age else 0,
             saw_no_step=self.coverage.is_empty and fact("steps_counted", int) == 0,
@@ -121,7 +133,7 @@ class ProcessReader:
             cores=fact("cores", int),
             is_worker=bool(fact("worker", bool)),
             config=fact("config", dict),
-            ready_after_ns=max(0, fact("ready_after_ns", int) or 0),
+            ready_after_ns=ready_after_ns,
             event_costs_ns={} if lacks_operators else costs,
             operator_tids=frozenset() if lacks_operators else None,
             loaders=loaders_of(self.definitions),

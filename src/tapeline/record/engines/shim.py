@@ -32,6 +32,10 @@ _FLAGS = [
 ]
 
 
+# Set where a running job must not wait for the compiler: what to say if the cache has no shim.
+why_not_built = ""
+
+
 class Shim(NamedTuple):
     path: Path
     code: bytes  # as checked: the file can change at any moment
@@ -105,6 +109,8 @@ def _ensure_built(torch: Path, name: str, options: Callable[[], list[str]], quie
         raise RecordingError("This tapeline has no native recorder, which needs Linux.")
 
     def build(output: Path) -> None:
+        if why_not_built:
+            raise RecordingError(why_not_built)
         _build(torch, name, output, library.with_suffix(".log"), options(), quiet)
 
     try:

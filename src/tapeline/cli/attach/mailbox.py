@@ -1,0 +1,117 @@
+"""The folder through which the command and one process talk.
+
+Python prints an error if a script that it was sent is gone when it gets to it. So a folder with a
+script that has not run yet stays, for as long as the process lives. The script then does nothing.
+"""
+
+import ast
+import contextlib
+import functools
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tapeline import record, system
+from tapeline.cli.attach.target import Target
+from tapeline.errors import RecordingError
+
+_NAME = re.compile(r"tapeline-attach-(\d+)-(\d+)-\w+")
+_USUAL_PLACES = ("/tmp", "/var/tmp", "/dev/shm")
+
+
+@functools.cache
+def _source() -> str:
+    return Path(record.__file__).with_name("bootstrap").joinpath("_tapeline_attach.py").read_text()
+
+
+def script_with(terms: dict[str, Any]) -> str:
+    return f"terms = { {**terms, 'source': _source()}!a}\n{_source()}"
+
+
+class Mailbox:
+    """Only the process's user can enter it. Requests in it hold until `withdraw`, or any death."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._is_awaited = False  # a script may yet be opened
+        self._has_swept = False
+        self._folder, self._path = self._make()
+        with target.as_its_user():
+            self._lock = self._create("lock")
+            self._answers = self._create("answers")
+        os.lockf(self._lock.fileno(), os.F_LOCK, 0)
+        self._unread = b""
+
+    def _make(self) -> tuple[str, Path]:
+        """Its path for the process, and for this one: a service may have a /tmp of its own."""
+        prefix = f"tapeline-attach-{self._target.pid}-{self._target.started}-"
+        for place in (tempfile.gettempdir(), *_USUAL_PLACES):
+            with contextlib.suppress(OSError), self._target.as_its_user():
+                within = Path(place) if self._target.sees(place) else self._target.path_to(place)
+                if _is_safe(within):
+                    path = Path(tempfile.mkdtemp(prefix=prefix, dir=within))
+                    return os.path.join(place, path.name), path
+        raise RecordingError(
+            f"There is no temporary folder that process {self._target.pid} can use. Set TMPDIR to "
+            "one that it can write to, and others cannot."
+        )
+
+    def _create(self, name: str) -> Any:
+        return open(self._path / name, "x+b", 0, opener=system.open_private)
+
+    def send(self, act: str, **terms: object) -> None:
+        terms |= {"act": act, "folder": self._folder, "pid": self._target.own_pid}
+        try:
+            with self._target.as_its_user(), self._create(f"{act}.py") as file:
+                file.write(script_with(terms).encode())
+        except OSError as error:
+            raise RecordingError(
+                f"Cannot write to {self._folder}: {error.strerror}. Set TMPDIR to another folder."
+            ) from None
+        self._is_awaited = True  # before, since Ctrl-C can come at any moment
+        try:
+            self._target.send(os.path.join(self._folder, f"{act}.py"))
+        except RecordingError:
+            self._is_awaited = False
+            raise
+
+    def answers(self) -> list[tuple[str, Any]]:
+        """Those that are new."""
+        *lines, self._unread = (self._unread + self._answers.read()).split(b"\n")
+        if lines:
+            self._is_awaited = False
+            self._sweep()
+        return [ast.literal_eval(line.decode()) for line in lines]
+
+    def withdraw(self) -> None:
+        self._lock.close()
+
+    def close(self) -> None:
+        self.withdraw()
+        self.answers()
+        self._answers.close()
+        if not (self._is_awaited and self._target.is_running()):
+            with self._target.as_its_user():
+                shutil.rmtree(self._path, ignore_errors=True)
+
+    def _sweep(self) -> None:
+        """Of ended processes, and of this one, whose answer shows that no other script waits."""
+        if self._has_swept:
+            return
+        self._has_swept = True
+        with contextlib.suppress(OSError), self._target.as_its_user():
+            for path in self._path.parent.iterdir():
+                if (named := _NAME.fullmatch(path.name)) and path != self._path:
+                    pid, started = map(int, named.groups())
+                    if pid == self._target.pid or not system.is_running(pid, started):
+                        shutil.rmtree(path, ignore_errors=True)
+
+
+def _is_safe(folder: Path) -> bool:
+    """Whether nobody else can put another folder in the place of one that is made here."""
+    status = folder.stat()
+    is_shared = status.st_mode & 0o022 and not status.st_mode & 0o1000
+    return status.st_uid in (0, os.geteuid()) and not is_shared
