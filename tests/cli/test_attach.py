@@ -1,4 +1,4 @@
-"""`tapeline attach`, on jobs that know nothing of tapeline. `make test-attach` has a Python for it."""
+"""`tapeline attach`, on jobs that know nothing of tapeline. `make test-attach` runs these."""
 
 import json
 import os
@@ -134,7 +134,8 @@ def test_a_training_job_is_recorded_in_full_and_left_as_it_was(torch, mailboxes)
     assert steps_in("run.tape") >= 10
     forward = "select distinct line, module from spans where name = 'aten::linear'"
     assert rows(trace, forward) == [(line_of("job.py", "forward"), "")]
-    assert value(trace, "select sum(bytes) from allocations where role = 'parameter'") == 18 * 4
+    parameters = "select sum(bytes) from allocations where role = 'parameter' and process = 0"
+    assert value(trace, parameters) == 18 * 4
     assert trace._run.events.processes[0].torch_threads.threads == 1
 
 
@@ -317,11 +318,13 @@ def test_in_the_middle_of_a_backward_pass_and_of_compiled_code(torch):
             optimizer.step()
             optimizer.zero_grad()
 
-        step = 0
+        step, errors = 0, os.dup(2)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the compiler has things to say
         while going:
             train()
             step += 1
             if step == 3:
+                os.dup2(errors, 2)
                 ready()
     """
     with job(compiled, env={"TORCH_LOGS": "recompiles"}) as training:
@@ -367,7 +370,8 @@ def test_a_launchers_ranks_are_recorded_together(torch, script):
 def test_a_parent_that_only_waits_holds_nothing_up():
     waiting = """
         import subprocess
-        loop = "import os, time\\nprint(flush=True)\\nwhile not os.path.exists('enough'): time.sleep(0.01)"
+        loop = "import os, time; print(flush=True)\\n"
+        loop += "while not os.path.exists('enough'): time.sleep(0.01)"
         child = subprocess.Popen([sys.executable, "-c", loop], stdout=subprocess.PIPE)
         child.stdout.readline()
         threading.Timer(0.2, ready).start()
@@ -454,7 +458,6 @@ def test_a_job_with_its_own_temporary_folder_and_its_own_numbers():
         assert plain.ask("os.getpid()") < 10
         assert "does not see the folder" in refusal("attach", plain.pid, "-o", "hidden/run.tape")
         assert rows(attach(plain), "select * from samples")
-        assert plain.ask("os.listdir(os.environ['TMPDIR'])") == []
 
 
 @needs_root

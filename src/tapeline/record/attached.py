@@ -83,13 +83,17 @@ class AttachedSession(session.Session):
             self.request.answer("ended", at_exit)
 
     def learn_switch(self, contents: list[bytes]) -> None:
-        """On the watching thread, which cannot end itself."""
+        if not self.ends_if_over():
+            super().learn_switch(contents)
+
+    def ends_if_over(self) -> bool:
+        """On another thread, since the watching one cannot end itself."""
+        self._set_alarm()
         has_leader = not self.leader or is_being_written(self.leader)
         if time.monotonic_ns() < self._until_ns and has_leader and self.request.is_wanted():
-            self._set_alarm()
-            return super().learn_switch(contents)
-        _native.set_alarm(time.monotonic_ns() + _NS_BETWEEN_LOOKS)  # in case no thread starts
+            return False
         _run_apart(lambda: session.end_attached(self))
+        return True
 
     def _keep_to_itself(self, is_on: bool) -> None:
         notes.is_muted, optimizer_steps.may_add_hooks = is_on, not is_on
@@ -100,7 +104,8 @@ class AttachedSession(session.Session):
         self._set_alarm()
 
     def _set_alarm(self) -> None:
-        _native.set_alarm(min(self._until_ns, time.monotonic_ns() + _NS_BETWEEN_LOOKS))
+        next_ns = (now_ns := time.monotonic_ns()) + _NS_BETWEEN_LOOKS
+        _native.set_alarm(self._until_ns if now_ns < self._until_ns < next_ns else next_ns)
 
     def _leader_of_children(self) -> str:
         return self.leader or self.file
@@ -155,7 +160,11 @@ def join(request: Request) -> None:
         current = session.current()
         if current and not current.is_attached:
             return
-        if not current or current.tape != terms["tape"] or not _native.is_recording():
+        if (
+            not current
+            or current.tape != terms["tape"]
+            or current.leader not in ("", terms["leader"])
+        ):
             if not is_being_written(terms["leader"]):
                 return  # it has ended while the invitation was on its way
             session.begin_attached(AttachedSession(request))
@@ -179,10 +188,18 @@ def _run_apart(work: Callable[[], None]) -> None:
 
 def _before_fork() -> None:
     _native.hold_watching(True)  # or it could yet start the ending
+    _join_threads()
+    # In a program that forks all the time, the watching thread never gets to look.
+    with contextlib.suppress(RuntimeError):  # no thread can be started
+        if isinstance(current := session.current(), AttachedSession) and current.ends_if_over():
+            _join_threads()
+    _gate.acquire(timeout=_PATIENCE_SECONDS)
+
+
+def _join_threads() -> None:
     for thread in _threads[:]:
         if thread.join(_PATIENCE_SECONDS):
             thread.join_before_fork()
-    _gate.acquire(timeout=_PATIENCE_SECONDS)
 
 
 def _after_fork_in_parent() -> None:

@@ -18,7 +18,6 @@ from tapeline import record, system
 from tapeline.cli.attach.target import Target
 from tapeline.errors import RecordingError
 
-_NAME = re.compile(r"tapeline-attach-(\d+)-(\d+)-\w+")
 _USUAL_PLACES = ("/tmp", "/var/tmp", "/dev/shm")
 
 
@@ -38,42 +37,39 @@ class Mailbox:
         self._target = target
         self._is_awaited = False  # a script may yet be opened
         self._has_swept = False
-        self._folder, self._path = self._make()
+        self._path = self._make()
         with target.as_its_user():
             self._lock = self._create("lock")
             self._answers = self._create("answers")
         os.lockf(self._lock.fileno(), os.F_LOCK, 0)
         self._unread = b""
 
-    def _make(self) -> tuple[str, Path]:
-        """Its path for the process, and for this one: a service may have a /tmp of its own."""
-        prefix = f"tapeline-attach-{self._target.pid}-{self._target.started}-"
-        for place in (tempfile.gettempdir(), *_USUAL_PLACES):
+    def _make(self) -> Path:
+        prefix = f"{_prefix()}{self._target.pid}-{self._target.started}-"
+        for place in filter(self._target.sees, (tempfile.gettempdir(), *_USUAL_PLACES)):
             with contextlib.suppress(OSError), self._target.as_its_user():
-                within = Path(place) if self._target.sees(place) else self._target.path_to(place)
-                if _is_safe(within):
-                    path = Path(tempfile.mkdtemp(prefix=prefix, dir=within))
-                    return os.path.join(place, path.name), path
+                if _is_safe(Path(place)):
+                    return Path(tempfile.mkdtemp(prefix=prefix, dir=place))
         raise RecordingError(
             f"There is no temporary folder that process {self._target.pid} can use. Set TMPDIR to "
-            "one that it can write to, and others cannot."
+            "one that it sees and can write to, and that others cannot."
         )
 
     def _create(self, name: str) -> Any:
         return open(self._path / name, "x+b", 0, opener=system.open_private)
 
     def send(self, act: str, **terms: object) -> None:
-        terms |= {"act": act, "folder": self._folder, "pid": self._target.own_pid}
+        terms |= {"act": act, "folder": str(self._path), "pid": self._target.own_pid}
         try:
             with self._target.as_its_user(), self._create(f"{act}.py") as file:
                 file.write(script_with(terms).encode())
         except OSError as error:
             raise RecordingError(
-                f"Cannot write to {self._folder}: {error.strerror}. Set TMPDIR to another folder."
+                f"Cannot write to {self._path}: {error.strerror}. Set TMPDIR to another folder."
             ) from None
         self._is_awaited = True  # before, since Ctrl-C can come at any moment
         try:
-            self._target.send(os.path.join(self._folder, f"{act}.py"))
+            self._target.send(str(self._path / f"{act}.py"))
         except RecordingError:
             self._is_awaited = False
             raise
@@ -104,10 +100,17 @@ class Mailbox:
         self._has_swept = True
         with contextlib.suppress(OSError), self._target.as_its_user():
             for path in self._path.parent.iterdir():
-                if (named := _NAME.fullmatch(path.name)) and path != self._path:
+                if (
+                    named := re.fullmatch(rf"{_prefix()}(\d+)-(\d+)-\w+", path.name)
+                ) and path != self._path:
                     pid, started = map(int, named.groups())
                     if pid == self._target.pid or not system.is_running(pid, started):
                         shutil.rmtree(path, ignore_errors=True)
+
+
+def _prefix() -> str:
+    """Containers can share a temporary folder, and each has its own numbers for processes."""
+    return f"tapeline-attach-{system.pid_namespace()}-"
 
 
 def _is_safe(folder: Path) -> bool:

@@ -34,6 +34,10 @@ except Exception as error:
 """
 
 
+class BusyError(RecordingError):
+    """A process is being recorded already, and so the rest of its job is left alone too."""
+
+
 class Target:
     """It stays the same process, though its number may pass to another."""
 
@@ -71,9 +75,11 @@ class Target:
             raise self.ended() from None
 
     def ended(self) -> RecordingError:
-        if self.is_running():
-            return RecordingError(f"Process {self.pid} runs no Python. Give that of a Python job.")
-        return RecordingError(f"Process {self.pid} has ended, before it could be recorded.")
+        if self.is_running():  # a thread of the kernel's, or one that is on its way out
+            return RecordingError(
+                f"Process {self.pid} runs no program. Give a Python job's number."
+            )
+        return RecordingError(f"Process {self.pid} ended before it could be recorded.")
 
     def is_running(self) -> bool:
         return system.is_running(self.pid, self.started)
@@ -100,13 +106,10 @@ class Target:
         with self.looking():
             return Path("/proc", str(status.parent), "cmdline").read_bytes() != words
 
-    def path_to(self, path: str) -> Path:
-        """From here, to what it knows by this absolute path."""
-        return self._proc / "root" / path.lstrip("/")
-
     def sees(self, path: str) -> bool:
+        """Whether this absolute path is the same to it. A service may have a /tmp of its own."""
         try:
-            return self.path_to(path).samefile(path)
+            return (self._proc / "root" / path.lstrip("/")).samefile(path)
         except OSError:
             return False
 
@@ -116,12 +119,12 @@ class Target:
 
         Opening its memory takes the same permission as sending does.
         """
-        self._check_within_reach()
         with contextlib.ExitStack() as stack:
             with self.looking():
+                self._check_within_reach()
                 memory = stack.enter_context(open(self._proc / "mem", "rb", 0))
             if system.try_lock(memory, shared=False) is False:
-                raise RecordingError(
+                raise BusyError(
                     f"Another `tapeline attach` is at work on process {self.pid}. Wait for its end."
                 )
             yield

@@ -12,7 +12,7 @@ from typing import Any
 from tapeline import progress
 from tapeline.cli.attach.mailbox import Mailbox
 from tapeline.cli.attach.preparer import Preparer
-from tapeline.cli.attach.target import Target
+from tapeline.cli.attach.target import BusyError, Target
 from tapeline.errors import RecordingError
 from tapeline.liveness import is_being_written
 from tapeline.schema.file_header import HEADER_BYTES, Header
@@ -44,7 +44,7 @@ class Visit:
         self.target, self._preparer = target, preparer
         self.failure: RecordingError | None = None
         self.file = ""
-        self.has_answered = self.has_exited = self.records_already = self._is_withdrawn = False
+        self.has_answered = self.has_exited = self._is_withdrawn = False
         self._held = contextlib.ExitStack()
         self._mailbox: Mailbox | None = None
         self._terms: dict[str, Any] = {}
@@ -94,9 +94,8 @@ class Visit:
             case "described" if self._is_withdrawn:
                 pass
             case "described" if detail["records_to"]:
-                self.records_already = True
                 tape = shlex.quote(detail["records_to"])
-                raise RecordingError(
+                raise BusyError(
                     f"Process {pid} is recording already. Read that with `tapeline summary {tape}`"
                     ", after `tapeline resume` if it is paused."
                 )
@@ -167,11 +166,17 @@ class Attachment:
             progress.announce(f"waiting for process {awaited[0].target.pid}")
             self._listen()
             quiet_for = time.monotonic() - max(visit.since for visit in self.visits)
-            is_decided = self._at(Stage.READY) or any(one.records_already for one in self.visits)
-            if is_decided and quiet_for > _TOGETHER_SECONDS and not self._at(Stage.WORKING):
+            is_decided = self._at(Stage.READY) and quiet_for > _TOGETHER_SECONDS
+            if self._busy() or (is_decided and not self._at(Stage.WORKING)):
                 break
+        if busy := self._busy():
+            raise busy
         if not self._at(Stage.READY):
             raise self.first_failure()
+
+    def _busy(self) -> BusyError | None:
+        failures = (visit.failure for visit in self.visits)
+        return next((one for one in failures if isinstance(one, BusyError)), None)
 
     def record(self, tape: str, seconds: float, is_interrupted: Callable[[], bool]) -> None:
         """Those that get ready meanwhile join late."""
