@@ -325,6 +325,7 @@ def test_in_the_middle_of_a_backward_pass_and_of_compiled_code(torch):
             step += 1
             if step == 3:
                 os.dup2(errors, 2)
+                torch.compiler.set_stance("fail_on_recompile")
                 ready()
     """
     with job(compiled, env={"TORCH_LOGS": "recompiles"}) as training:
@@ -336,6 +337,32 @@ def test_in_the_middle_of_a_backward_pass_and_of_compiled_code(torch):
         assert training.ask("counters['stats']['unique_graphs']") == graphs
     assert cli_json("summary", "run.tape")["compiling"] is None
     assert steps_in("run.tape") >= 3
+
+
+@pytest.mark.slow
+def test_a_compiled_optimizer_ends_the_steps(torch):
+    compiled = """
+        import torch
+        model = torch.nn.Linear(4, 4)
+        optimizer = torch.optim.Adam(model.parameters())
+        update, step, errors = torch.compile(optimizer.step), 0, os.dup(2)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        while going:
+            for _ in range(2):
+                model(torch.ones(4)).sum().backward()
+            update()
+            step += 1
+            if step == 3:
+                os.dup2(errors, 2)
+                ready()
+    """
+    with job(compiled, env={"TORCH_LOGS": "recompiles"}) as training:
+        for_steps(training, 10)
+    calls = "select count(*) from spans where name = 'aten::linear' and step >= 0 group by step"
+    trace = tapeline.load("run.tape")
+    assert set(column(trace, calls)) == {2}
+    phases = "select distinct phase from spans where name = 'compiled Adam.step'"
+    assert column(trace, phases) == ["optimizer"]
 
 
 def test_a_launchers_ranks_are_recorded_together(torch, script):

@@ -8,6 +8,7 @@ adds nothing to any graph.
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -75,6 +76,19 @@ def note_graph(frame: FrameType) -> None:
         _open_range(args[0], awaits_hook=True)
 
 
+def range_around_graph(frame: FrameType | None) -> "AbstractContextManager[object]":
+    """With no hooks, a graph that an optimizer's own `step` runs is all there is to see of that."""
+    if frame and not _hooked and frame.f_code.co_name == "step":
+        optimizer = frame.f_locals.get("self")
+        if sys.modules["torch"].optim.Optimizer in type(optimizer).__mro__:
+            return _span_of(optimizer)
+    return nullcontext()
+
+
+def _span_of(optimizer: object) -> "_native.Span":
+    return step_span(f"{STEP_RANGE}{type(optimizer).__name__}.step", optimizer)
+
+
 def _hook(torch: ModuleType) -> None:
     if torch in _hooked:
         return
@@ -132,8 +146,7 @@ def _open_range(optimizer: object, *, awaits_hook: bool) -> None:
     with notes.contained("time a compiled optimizer"):
         _close_range(optimizer)  # that of a step that raised
         if _native.is_recording():
-            span = step_span(f"{STEP_RANGE}{type(optimizer).__name__}.step", optimizer)
-            _thread.ranges[id(optimizer)] = _Range(span.__enter__(), awaits_hook)
+            _thread.ranges[id(optimizer)] = _Range(_span_of(optimizer).__enter__(), awaits_hook)
 
 
 def _close_range(optimizer: object) -> None:

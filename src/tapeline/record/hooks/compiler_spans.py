@@ -55,7 +55,10 @@ def time_compiled_regions(patches: Patches, output_code: ModuleType) -> None:
         def wrapper(graph: Any, inputs: Any) -> Any:
             if owner := _owner_of_graph(sys._getframe(1)):
                 optimizer_steps.note_graph(owner)
-            with _native.operator_span(_region_name(owner)):
+            with (
+                optimizer_steps.range_around_graph(owner),
+                _native.operator_span(_region_name(owner)),
+            ):
                 return call(graph, inputs)
 
         return wrapper
