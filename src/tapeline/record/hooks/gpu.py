@@ -35,6 +35,7 @@ class GpuHooks:
         self._may_synchronize = not (config.paused or config.steps)
 
     def install(self) -> None:
+        self._may_synchronize &= not notes.fact("attached")  # which comes within the steps too
         if self._is_wanted and self._config.gpu != "cupti":
             devices.listeners.append(self._time_registered)
             self._time_registered()
