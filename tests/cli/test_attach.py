@@ -110,7 +110,12 @@ def test_a_training_job_is_recorded_in_full_and_left_as_it_was(torch, mailboxes)
 
     with job(TRAINING) as training:
         before, worker_before = training.ask("state()"), state_of_worker()
-        for options in ((), ("--calls", "--lines"), ()):
+        with attaching(training, "--for", "1h"):  # which kills the command
+            during = training.ask("state()")
+        changed = {name for name in before if during[name] != before[name]}
+        assert changed >= {"threads", "collector", "patches", "finders"}
+        wait_until(lambda: not training.ask(ATTACHED))
+        for options in (("--calls", "--lines"), ()):
             printed = for_steps(training, 12, *options, processes=2)
             wait_until(lambda: training.ask("state()")["threads"] == before["threads"])
             assert training.ask("state()") == before
@@ -505,8 +510,10 @@ def test_attachments_do_not_change_a_busy_jobs_losses(torch, method, mailboxes):
     with started(*program, 0, method) as training:
         assert training.stdout.readline() == "training\n"
         steps = operators = workers = 0
+        sizes = []  # resident, in pages
         for _ in range(count):
             trace = attach(training)
+            sizes.append(int(Path(f"/proc/{training.pid}/statm").read_text().split()[1]))
             assert set(codes(trace)) <= {"workers_not_recorded", "torn_sample"}
             assert value(trace, "select pid from processes where process = 0") == training.pid
             steps += steps_in("run.tape")
@@ -518,6 +525,7 @@ def test_attachments_do_not_change_a_busy_jobs_losses(torch, method, mailboxes):
     alone = execute(*program, json.loads(printed)["steps"], method).stdout
     assert alone == "training\n" + printed
     assert operators
+    print("MiB resident:", [one * os.sysconf("SC_PAGESIZE") >> 20 for one in sizes[::9]])
     print(
         f"{count} attachments: {steps} steps, {operators} operators, {workers} workers; {printed}"
     )

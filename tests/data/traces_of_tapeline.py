@@ -7,34 +7,23 @@ import signal
 import sys
 import threading
 import warnings
+from types import FunctionType
 
 
 def _is_tapelines(value):
-    function = getattr(value, "__func__", value)
-    return type(function) is type(_is_tapelines) and "/tapeline/" in function.__code__.co_filename
+    if type(value) in (classmethod, property):
+        value = value.fset if type(value) is property else value.__func__
+    return type(value) is FunctionType and "/tapeline/record/" in value.__code__.co_filename
 
 
 def _patches():
     """Each function of tapeline's that stands in another module, or in one of its classes."""
-    for name, module in sorted(sys.modules.items()):
-        for key, value in (
-            [] if "tapeline" in name else list(getattr(module, "__dict__", {}).items())
-        ):
-            members = vars(value).items() if type(value) in (type, type(os.PathLike)) else ()
-            if any(
-                _is_tapelines(one)
-                for one in (value, *dict(members).values())
-                if type(one) in _KINDS
-            ):
+    modules = {name: one for name, one in list(sys.modules.items()) if "tapeline" not in name}
+    for name in sorted(modules):
+        for key, value in list(getattr(modules[name], "__dict__", {}).items()):
+            members = list(vars(value).values()) if issubclass(type(value), type) else []
+            if any(map(_is_tapelines, (value, *members))):
                 yield f"{name}.{key}"
-
-
-_KINDS = (type(_is_tapelines), classmethod)
-
-
-def _text_of(path):
-    with open(path) as file:
-        return file.read()
 
 
 def _open_files():

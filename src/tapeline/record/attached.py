@@ -58,7 +58,7 @@ class AttachedSession(session.Session):
         self._keep_to_itself(True)
         super().open()
         self._until_ns = self._until_ns or time.monotonic_ns() + self.request.terms["for_ns"]
-        self._note_attached()
+        self._set_alarm()
         multiprocessing = sys.modules.get("multiprocessing.process")
         if name := self.request.terms.get("name"):
             session.follow_multiprocessing(self, name)
@@ -67,7 +67,7 @@ class AttachedSession(session.Session):
 
     def open_in_child(self) -> None:
         super().open_in_child()
-        self._note_attached()
+        self._set_alarm()
 
     def close(self, *, at_exit: bool) -> None:
         _native.set_alarm(0)
@@ -99,9 +99,9 @@ class AttachedSession(session.Session):
         notes.is_muted, optimizer_steps.may_add_hooks = is_on, not is_on
         shim.why_not_built = self.request.terms["why_no_shim"] if is_on else ""
 
-    def _note_attached(self) -> None:
+    def _open_file(self) -> None:
+        super()._open_file()
         notes.describe_process(attached=True)
-        self._set_alarm()
 
     def _set_alarm(self) -> None:
         next_ns = (now_ns := time.monotonic_ns()) + _NS_BETWEEN_LOOKS
@@ -125,6 +125,9 @@ class AttachedSession(session.Session):
 def prepare(terms: dict[str, Any]) -> dict[str, object]:
     """In a process beside the job: all that takes long, or could refuse."""
     found: dict[str, object] = {"version": ATTACH_VERSION, "is_native": bool(_native.IS_NATIVE)}
+    if "t" in sys.abiflags:
+        refusal = "The job's Python is free-threaded, and loading tapeline would turn its GIL on."
+        return found | {"refusal": f"{refusal} Start the job with `tapeline run`."}
     notes.is_muted = terms["quiet"]
     shim.why_not_built = why_no_shim() or ""
     try:

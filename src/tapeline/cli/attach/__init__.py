@@ -15,7 +15,7 @@ import typer
 from tapeline import system
 from tapeline.cli import run
 from tapeline.cli.attach.preparer import Preparer
-from tapeline.cli.attach.target import Target
+from tapeline.cli.attach.target import ForbiddenError, Target
 from tapeline.cli.attach.visit import Attachment
 from tapeline.cli.missed import with_descendants
 from tapeline.cli.output import showing_progress
@@ -116,11 +116,18 @@ def _pythons_under(pid: int) -> list[Target]:
     """The process itself comes first, if it is one."""
     root = Target(pid)
     found = [root] * root.is_python
+    refusals = []
     for child in with_descendants(pid)[1:]:
-        with contextlib.suppress(RecordingError):  # it has ended, or is another user's
+        try:
             target = Target(child)
             if target.is_python and child != os.getpid() and not target.is_helper():
                 found.append(target)
+        except ForbiddenError as error:
+            refusals.append(error)
+        except RecordingError:
+            continue  # it has ended
+    if not found and refusals:
+        raise refusals[0]
     if not found:
         raise RecordingError(
             f"Process {pid} is no Python, and has started none. Give the number of a Python job."
@@ -150,7 +157,7 @@ def _claimed(output: str | None, force: bool, writer: Target) -> Iterator[str]:
 
 
 def _note_missed(attachment: Attachment, tape: str, aloud: bool) -> None:
-    """One that has ended, or turned out to be a worker, is no loss."""
+    """One that has ended is no loss."""
     for visit in attachment.visits:
         if visit.failure and not visit.file and visit.target.is_running():
             if aloud:

@@ -37,19 +37,15 @@ class Mailbox:
         self._target = target
         self._is_awaited = False  # a script may yet be opened
         self._has_swept = False
-        self._path = self._make()
-        with target.as_its_user():
-            self._lock = self._create("lock")
-            self._answers = self._create("answers")
-        os.lockf(self._lock.fileno(), os.F_LOCK, 0)
         self._unread = b""
-
-    def _make(self) -> Path:
-        prefix = f"{_prefix()}{self._target.pid}-{self._target.started}-"
-        for place in filter(self._target.sees, (tempfile.gettempdir(), *_USUAL_PLACES)):
-            with contextlib.suppress(OSError), self._target.as_its_user():
+        prefix = f"{_prefix()}{target.pid}-{target.started}-"
+        for place in filter(target.sees, (tempfile.gettempdir(), *_USUAL_PLACES)):
+            with contextlib.suppress(OSError), target.as_its_user():
                 if _is_safe(Path(place)):
-                    return Path(tempfile.mkdtemp(prefix=prefix, dir=place))
+                    self._path = Path(tempfile.mkdtemp(prefix=prefix, dir=place))
+                    self._lock, self._answers = self._create("lock"), self._create("answers")
+                    os.lockf(self._lock.fileno(), os.F_LOCK, 0)
+                    return
         raise RecordingError(
             f"There is no temporary folder that process {self._target.pid} can use. Set TMPDIR to "
             "one that it sees and can write to, and that others cannot."

@@ -34,6 +34,10 @@ except Exception as error:
 """
 
 
+class ForbiddenError(RecordingError):
+    """The system keeps this process out of another."""
+
+
 class BusyError(RecordingError):
     """A process is being recorded already, and so the rest of its job is left alone too."""
 
@@ -70,7 +74,7 @@ class Target:
         try:
             yield
         except PermissionError:
-            raise RecordingError(why_not_permitted(self.pid)) from None
+            raise ForbiddenError(why_not_permitted(self.pid)) from None
         except (FileNotFoundError, ProcessLookupError):
             raise self.ended() from None
 
@@ -199,7 +203,7 @@ class Target:
         if reason == "forbidden" and not is_trusted:
             raise self._needs_own_python("is another user's, whose Python root does not run")
         if reason == "forbidden":
-            raise RecordingError(why_not_permitted(self.pid))
+            raise ForbiddenError(why_not_permitted(self.pid))
         if "debugging" in reason:
             raise RecordingError(
                 f"Remote debugging is off in process {self.pid}. Start the job without "

@@ -61,11 +61,14 @@ class Visit:
 
     def open(self) -> None:
         self._held.enter_context(self.target.reserved())
+        self._was_helper = self.target.is_helper()  # and so was asked for by its own number
         self._mailbox = Mailbox(self.target)
         self._held.callback(self._mailbox.close)
         self._send("describe")
 
     def start(self, tape: str, seconds: float) -> None:
+        if not self._was_helper and self.target.is_helper():  # a worker that had only just begun
+            return self._enter(Stage.DONE)
         if not self.target.sees(tape):
             raise RecordingError(
                 f"Process {self.target.pid} does not see the folder {tape}. With -o, choose a "
@@ -220,7 +223,8 @@ class Attachment:
     def first_failure(self) -> RecordingError:
         """A launcher that only waits never answers, and its ranks have more to say."""
         failed = sorted(self.visits, key=lambda visit: not visit.has_answered)
-        return next(visit.failure for visit in failed if visit.failure)
+        failures = (visit.failure for visit in failed if visit.failure)
+        return next(failures, RecordingError("The job was only just starting. Attach again."))
 
     def close(self) -> None:
         for visit in self.visits:

@@ -78,24 +78,32 @@ def _has_whole_torch() -> bool:
 
 def _import_tapeline(package: str) -> None:
     """From the folder that the command has checked, which may not be on the path."""
+    import importlib
+
+    # As in an ordinary import, so that one by the program waits for the whole module.
+    with sys.modules["_frozen_importlib"]._ModuleLockManager("tapeline"):
+        if "tapeline" not in sys.modules:
+            _run_package(os.path.join(package, "__init__.py"))
+    importlib.import_module(_ATTACHED)
+
+
+def _run_package(file: str) -> None:
     import importlib.util
 
-    if "tapeline" not in sys.modules:
-        file = os.path.join(package, "__init__.py")
-        spec = importlib.util.find_spec("tapeline")
-        if not spec or spec.origin != file:
-            spec = importlib.util.spec_from_file_location("tapeline", file)
-        assert spec
-        assert spec.loader
-        module = sys.modules["tapeline"] = importlib.util.module_from_spec(spec)
-        vars(module)["_is_uninvited"] = True
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            for name in [name for name in list(sys.modules) if name.split(".")[0] == "tapeline"]:
-                del sys.modules[name]
-            raise
-    importlib.import_module(_ATTACHED)
+    spec: Any = importlib.util.find_spec("tapeline")
+    if not spec or spec.origin != file:
+        spec = importlib.util.spec_from_file_location("tapeline", file)
+    module = importlib.util.module_from_spec(spec)
+    vars(module)["_is_uninvited"] = spec._initializing = True
+    sys.modules["tapeline"] = module
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        for name in [name for name in list(sys.modules) if name.split(".")[0] == "tapeline"]:
+            del sys.modules[name]
+        raise
+    finally:
+        spec._initializing = False
 
 
 def _load(request: Request) -> None:
