@@ -144,6 +144,33 @@ def test_a_training_job_is_recorded_in_full_and_left_as_it_was(torch, mailboxes)
     assert trace._run.events.processes[0].torch_threads.threads == 1
 
 
+@pytest.mark.parametrize("options", [(), ("--ring", "1MB")])
+def test_declared_steps_are_whole_and_every_verb_reads_them(options):
+    declaring = """
+        import tapeline
+        step = 0
+        ready()
+        while going:
+            for name in ("first", "second"):
+                with tapeline.span(name):
+                    time.sleep(0.01)
+            tapeline.step()
+            step += 1
+    """
+    with job(declaring) as declared:
+        for_steps(declared, 10, *options)
+    trace = tapeline.load("run.tape")
+    inside = "select list(name order by start_ns) from spans where step >= 0 group by step"
+    assert column(trace, inside) == [["first", "second"]] * steps_in("run.tape")
+    summary = cli_json("summary", "run.tape")["steps"]
+    assert (summary["count"], summary["warm_up"]) == (steps_in("run.tape"), 0)
+    for reading in ("top", "tree", "lines", "where", "report"):
+        verb(reading, "run.tape")
+    verb("diff", "run.tape", "run.tape")
+    for name in ("run.json", "run.pftrace"):
+        verb("export", "run.tape", "-o", name)
+
+
 def test_the_job_stops_after_the_time_asked(mailboxes):
     with job(PLAIN, cwd="/") as plain:
         done = cli("attach", plain.pid, "--for", "500ms")

@@ -44,6 +44,11 @@ def test_a_time_that_is_none(time):
         assert "--for takes a time such as" in refusal("attach", other.pid, f"--for={time}")
 
 
+def test_only_a_tape_is_written():
+    with started("sleep", "600") as other:
+        assert "`tapeline export` makes t.json" in refusal("attach", other.pid, "-o", "t.json")
+
+
 @pytest.fixture
 def why(tmp_path, monkeypatch):
     """The reason, on a machine that is made up."""

@@ -25,10 +25,11 @@ from tapeline.record.config import Config
 from tapeline.schema.layout import SKIPPED_SUFFIX
 
 _REMEDY = "Choose another path with -o, or pass --force to replace it."
-# They need the program's start, or a profiler that only its own thread can stop.
+# Beside two that differ here, they need the program's start or its own thread.
 _ONLY_FOR_RUN = ("context", "output", "append", "paused", "steps", "engine", "nvtx")
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _LONGEST_SECONDS = 1000 * 3600
+_MOST_NAMED = 3  # of the processes that were missed: a pool can have a hundred idle workers
 
 
 def _with_options_of_run(verb: Callable[..., None]) -> Callable[..., None]:
@@ -158,14 +159,17 @@ def _claimed(output: str | None, force: bool, writer: Target) -> Iterator[str]:
 
 def _note_missed(attachment: Attachment, tape: str, aloud: bool) -> None:
     """One that has ended is no loss."""
-    for visit in attachment.visits:
-        if visit.failure and not visit.file and visit.target.is_running():
-            if aloud:
-                notes.say(str(visit.failure))
-            note = Path(tape, f"{system.host_in_file_names()}-{visit.target.pid}{SKIPPED_SUFFIX}")
-            with (
-                contextlib.suppress(OSError),
-                visit.target.as_its_user(),
-                open(note, "wb", opener=system.open_private) as file,
-            ):
-                file.write(os.fsencode(str(visit.failure)))
+    missed = [one for one in attachment.visits if one.failure and one.target.is_running()]
+    for number, visit in enumerate(missed[:_MOST_NAMED], 1):
+        message, target = str(visit.failure), visit.target
+        if number == _MOST_NAMED < len(missed):
+            message += f" {len(missed) - number:,} more were not recorded either."
+        if aloud:
+            notes.say(message)
+        note = Path(tape, f"{system.host_in_file_names()}-{target.pid}{SKIPPED_SUFFIX}")
+        with (
+            contextlib.suppress(OSError),
+            target.as_its_user(),
+            open(note, "wb", opener=system.open_private) as file,
+        ):
+            file.write(os.fsencode(message))

@@ -27,7 +27,9 @@ def _source() -> str:
 
 
 def script_with(terms: dict[str, Any]) -> str:
-    return f"terms = { {**terms, 'source': _source()}!a}\n{_source()}"
+    """It knows its own text, so as to pass that on to workers."""
+    terms = {**terms, "source": _source()}
+    return f"terms = {terms!a}\n{_source()}"
 
 
 class Mailbox:
@@ -96,9 +98,8 @@ class Mailbox:
         self._has_swept = True
         with contextlib.suppress(OSError), self._target.as_its_user():
             for path in self._path.parent.iterdir():
-                if (
-                    named := re.fullmatch(rf"{_prefix()}(\d+)-(\d+)-\w+", path.name)
-                ) and path != self._path:
+                named = re.fullmatch(rf"{_prefix()}(\d+)-(\d+)-\w+", path.name)
+                if named and path != self._path:
                     pid, started = map(int, named.groups())
                     if pid == self._target.pid or not system.is_running(pid, started):
                         shutil.rmtree(path, ignore_errors=True)

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shlex
 from typing import Any
 
@@ -37,14 +38,13 @@ class Preparer:
             )
         if found.get("version") != ATTACH_VERSION or not found["is_native"]:
             raise RecordingError(
-                f"{whose} has a tapeline in {found['package']} that this "
-                f"one cannot attach with. Install this version with {python} -m pip."
+                f"{whose} has a tapeline in {found['package']} that this one cannot attach with. "
+                f"Install this version with {python} -m pip."
             )
         if refusal := found.get("refusal"):
             raise RecordingError(refusal)
-        return {name: found[name] for name in ("package", "why_no_shim")} | {
-            "options": self._options
-        }
+        kept = {name: found[name] for name in ("package", "why_no_shim")}
+        return {**kept, "options": self._options}
 
     def _rehearsed(self, target: Target, facts: dict[str, Any]) -> dict[str, Any]:
         package = os.path.dirname(tapeline.__file__)
@@ -61,8 +61,9 @@ class Preparer:
             filter(None, (target.environment().get("PATH"), os.environ.get("PATH")))
         )
         done = target.run_beside(facts["python"], script_with(terms), facts["variables"] | tools)
-        if not done.returncode:
-            return ast.literal_eval(last_line(done.stdout))
+        # A sitecustomize may print too.
+        if found := re.search(r"\{'package'.*\}$", done.stdout, re.M):
+            return ast.literal_eval(found[0])
         if not target.is_running():
             raise target.ended()
         raise RecordingError(

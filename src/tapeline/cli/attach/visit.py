@@ -26,7 +26,7 @@ _WORK_SECONDS = 120  # for one that has answered to load or start, as while it i
 _ENDING_SECONDS = 10
 
 
-class Stage(enum.IntEnum):
+class Stage(enum.Enum):
     ASKED = enum.auto()  # it has a script to run
     WORKING = enum.auto()
     READY = enum.auto()
@@ -210,7 +210,10 @@ class Attachment:
             files = Path(tape).glob(f"*{PROCESS_SUFFIX}")
             is_busy = self._at(Stage.WORKING, Stage.RECORDING) or any(map(is_being_written, files))
             if not is_busy or time.monotonic() > deadline:
-                return [visit.target for visit in self._at(Stage.RECORDING)]
+                break
+        for visit in self._at(Stage.ASKED, Stage.WORKING):
+            visit.give_up(visit.unanswered())
+        return [visit.target for visit in self._at(Stage.RECORDING)]
 
     def _listen(self) -> None:
         time.sleep(_POLL_SECONDS)

@@ -97,17 +97,8 @@ class ProcessReader:
         job_age_ns = file.start.monotonic_ns - file.job_start_ns
         knows_age = file.dropped_files and file.job_start_ns and 0 < job_age_ns < 2**60
         self.parent_pid: int | None = fact("parent", int)
-        start_ns, end_ns = map(
-            self.clock.ns_at, (self.coverage.first_tick, self.coverage.last_tick)
-        )
-        gaps = [(self.clock.ns_at(a), self.clock.ns_at(b)) for a, b in self.coverage.gaps]
         ready_after_ns = max(0, fact("ready_after_ns", int) or 0)
-        if is_attached := bool(fact("attached", bool)):
-            # It ran before, for a time that is not known, and on while the hooks were being set.
-            ready_ns = self.clock.ns_at(file.start.tick) + ready_after_ns
-            if not file.horizon:
-                gaps.insert(0, (start_ns - 1, min(ready_ns, end_ns, *(at for at, _ in gaps))))
-            gaps += [(end_ns, end_ns)] * (file.state == FileState.STOPPED and gaps[-1][0] < end_ns)
+        is_attached = bool(fact("attached", bool))
         return Process(
             self.number,
             pid=fact("pid", int),
@@ -122,9 +113,9 @@ class ProcessReader:
             source=file.path.name.encode(errors="backslashreplace").decode(),
             epoch_ns=epoch_ns,
             complete=file.state in (FileState.EXITED, FileState.STOPPED) and not file.is_cut_short,
-            start_ns=start_ns,
-            end_ns=end_ns,
-            gaps=gaps,
+            start_ns=self.clock.ns_at(self.coverage.first_tick),
+            end_ns=self.clock.ns_at(self.coverage.last_tick),
+            gaps=self._gaps_of_attached(ready_after_ns) if is_attached else self._gaps(),
             is_attached=is_attached,
             has_dropped_start=bool(file.horizon),
             job_age_ns=job_age_ns if knows_age else 0,
@@ -139,6 +130,20 @@ class ProcessReader:
             loaders=loaders_of(self.definitions),
             torch_threads=thread_count_of(self.events, file, self.definitions, self.clock),
         )
+
+    def _gaps(self) -> list[tuple[int, int]]:
+        return [(self.clock.ns_at(a), self.clock.ns_at(b)) for a, b in self.coverage.gaps]
+
+    def _gaps_of_attached(self, ready_after_ns: int) -> list[tuple[int, int]]:
+        """It ran before for a time that is not known, on while the hooks were set, and after."""
+        gaps, coverage = self._gaps(), self.coverage
+        start_ns, end_ns = map(self.clock.ns_at, (coverage.first_tick, coverage.last_tick))
+        if all(since >= start_ns for since, _ in gaps):
+            ready_ns = min(start_ns + ready_after_ns, end_ns, *(since for since, _ in gaps))
+            gaps.insert(0, (start_ns - 1, ready_ns))
+        if self.file.state == FileState.STOPPED and gaps[-1][0] < end_ns:
+            gaps.append((end_ns, end_ns))
+        return gaps
 
     def _latest_ticks(self) -> Iterator[int]:
         file = self.file
