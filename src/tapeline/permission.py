@@ -52,12 +52,14 @@ def _without_capability(pid: int, own: dict[str, str], other: dict[str, str], sc
     is_root = user == ["0"]
     is_contained = is_root or any((_PROC / "self/root" / one).exists() for one in _CONTAINER_MARKS)
     lack = ", and this process lacks CAP_SYS_PTRACE" * is_contained
-    remedy = _CAPABILITY if is_contained else "Run this with sudo"
+    # A container gives the capability only to its root.
+    contained = _CAPABILITY + ", and run this as root" * (not is_root)
+    remedy = contained if is_contained else "Run this with sudo"
     if scope == "2":
         return f"kernel.yama.ptrace_scope is 2, which lets only an administrator in{lack}. {remedy}"
     if others := [one for one in other.get("Uid", "").split()[:3] if [one] != user]:
         name = _user_name(int(others[0]))
-        return f"it belongs to the user {name}{lack}. {remedy}, or run this as {name}"
+        return f"it belongs to the user {name}{lack}. Run this as {name}, or else {_lower(remedy)}"
     if scope == "1":
         return (
             f"kernel.yama.ptrace_scope is 1, which lets only its ancestors in{lack}. {remedy}, or "
@@ -68,6 +70,10 @@ def _without_capability(pid: int, own: dict[str, str], other: dict[str, str], sc
     if has_other_group or has_more_rights or _is_sealed(pid, user):
         return f"it runs with other rights than its user's, or has changed them{lack}. {remedy}"
     return ""
+
+
+def _lower(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:]
 
 
 def _is_sealed(pid: int, user: list[str]) -> bool:

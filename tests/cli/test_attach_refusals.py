@@ -75,7 +75,7 @@ def why(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("machine", "cause", "remedy"),
     [
-        ({"owner": 0}, "belongs to the user root", "sudo, or run this as root"),
+        ({"owner": 0}, "belongs to the user root", "Run this as root, or else run this with sudo"),
         ({"owner": 54321, "scope": 1}, "belongs to the user 54321", "sudo"),
         ({"scope": 1}, "ptrace_scope is 1", "sudo sysctl kernel.yama.ptrace_scope=0"),
         ({"scope": 2}, "ptrace_scope is 2", "sudo"),

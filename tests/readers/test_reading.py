@@ -16,10 +16,19 @@ from support import ROOT, TESTS, cli, cli_json, column, execute, refusal, rows, 
 
 import tapeline
 from tapeline import progress
+from tapeline.events import Events
 from tapeline.model.landmarks import Landmark
 from tapeline.readers.tape.chunks import chunks_in
-from tapeline.readers.tape.file import RECORDS, FileHeader, first_ticks, last_ticks
-from tapeline.schema.layout import CHUNK_HEADER, FORMAT_VERSION, ChunkKind, LabelKind, SampleReason
+from tapeline.readers.tape.file import RECORDS, FileHeader, Note, first_ticks, last_ticks
+from tapeline.readers.tape.notes import Definitions
+from tapeline.schema.layout import (
+    CHUNK_HEADER,
+    FORMAT_VERSION,
+    ChunkKind,
+    LabelKind,
+    NoteKind,
+    SampleReason,
+)
 
 # Written by program.py in the same folder. The folder names in its stacks are made up.
 FORMAT_1 = TESTS / "data" / "format-1.tape"
@@ -296,3 +305,16 @@ def test_reading_needs_no_torch():
     program = f"""import sys; sys.modules["torch"] = None
 import tapeline; print(tapeline.load({str(FORMAT_1)!r}).summary())"""
     assert "aten::addmm" in execute(sys.executable, "-c", program).stdout
+
+
+@pytest.mark.parametrize(("code", "damaged"), [(0, 0), (9, 1)])
+def test_a_frame_whose_code_came_as_the_tape_ended_is_no_damage(code, damaged):
+    """The recorder gives the id 0 to what it could not define, as when a worker's leader stops."""
+    notes = [
+        Note(1, NoteKind.CODE, (1, 1, 0), [b"train.py", b"main"]),
+        Note(1, NoteKind.FRAME, (2, 0, 1, 7, 0), []),
+        Note(1, NoteKind.FRAME, (3, 2, code, 451, 0), []),
+    ]
+    definitions = Definitions(Events(), notes, has_dropped_notes=False)
+    assert definitions.damaged == damaged
+    assert definitions.frames.get(3, 0) == (0 if damaged else definitions.frames.get(2, -1))

@@ -69,9 +69,8 @@ def attach(
             f"attach writes a tape, such as run.tape. `tapeline export` makes {output} of that."
         )
     targets = _pythons_under(pid)
-    # A log has no use for a line every few seconds.
-    showing = showing_progress() if sys.stderr.isatty() else contextlib.nullcontext()
-    with contextlib.closing(Attachment(targets, Preparer(config, quiet), patience)) as job, showing:
+    job = Attachment(targets, Preparer(config, quiet), patience)
+    with contextlib.closing(job), showing_progress():
         job.get_ready()
         with _claimed(output, force, targets[0]) as tape:
             with _noting_signals() as signals:

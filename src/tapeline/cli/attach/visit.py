@@ -193,7 +193,7 @@ class Attachment:
                 if left < -_LATE_SECONDS:
                     return
                 count = plural(len(recording), "process")
-                progress.announce(f"recording {count}, {max(0, left):.0f} s more")
+                progress.announce(f"recording {count}", 1 - max(0, left) / seconds)
             elif any(visit.file for visit in self.visits):
                 for visit in self._at(Stage.ASKED):
                     if now > visit.since + _LATE_SECONDS and not visit.has_answered:
