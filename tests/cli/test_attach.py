@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from attach_support import attaching, job, started
+from attach_support import attaching, has_files, job, started
 from support import (
     MS,
     TAPELINE,
@@ -90,7 +90,7 @@ def steps_in(tape):
 def for_steps(process, count, *arguments, processes=1):
     """However slow the machine is. Ctrl-C ends it."""
     with attaching(process, "--for", "1h", "--force", *arguments) as command:
-        wait_until(lambda: len(list(Path("run.tape").glob("*.tapeline"))) >= processes)
+        wait_until(lambda: has_files("run.tape", processes))
         first = process.ask("step")
         wait_until(lambda: process.ask("step") > first + count)
         command.send_signal(signal.SIGINT)
@@ -296,9 +296,13 @@ def test_forks_are_recorded_stop_too_and_draw_no_warning():
         for _ in range(3):
             attach(forking, time="0.2s")
         Path("stay").touch()
-        trace = attach(forking)
+        with started(TAPELINE, "attach", forking.pid, "--for", "1h", "-o", "last.tape") as command:
+            wait_until(lambda: has_files("last.tape", 2))
+            command.send_signal(signal.SIGINT)
+            assert command.wait() == 0
         Path("enough").touch()
         assert forking.communicate(timeout=60) == ("", "")
+    trace = tapeline.load("last.tape")
     assert rows(trace, "select count(*) > 1, bool_and(complete) from processes") == [(True, True)]
 
 
