@@ -34,9 +34,17 @@ def started(*command, env=None, **options):
     ) as process:
         try:
             yield process
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+        except BaseException as error:
+            _end_group(process)
+            with contextlib.suppress(subprocess.TimeoutExpired, ValueError):
+                error.add_note(f"{command} said: {process.communicate(timeout=5)[1]}")
+            raise
+        _end_group(process)
+
+
+def _end_group(process):
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 @contextlib.contextmanager

@@ -58,7 +58,7 @@ def main(steps, method, compiled=False):
         for stay in (True, False)
     ]
     done = threading.Event()
-    threads = [threading.Thread(target=churn, args=(done,)) for _ in range(2)]
+    threads = [threading.Thread(target=churn, args=(done,), daemon=True) for _ in range(2)]
     for thread in threads:
         thread.start()
     digest = hashlib.sha256()
@@ -74,6 +74,8 @@ def main(steps, method, compiled=False):
         if step == steps or (not steps and os.path.exists("enough")):
             break
     done.set()
+    for thread in threads:
+        thread.join()
     print(json.dumps({"steps": step, "loss": loss.item().hex(), "losses": digest.hexdigest()}))
 
 
