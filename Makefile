@@ -9,7 +9,7 @@ MARKS ?= slow or not slow
 # Status 5 says that ARGS chose no test of this kind.
 pytest = $(BIN)/python -m pytest -q $(1) $(ARGS) || [ $$? = 5 ]
 
-.PHONY: demo test lint format test-native test-pythons test-conda test-gpu test-aarch64 stress fuzz bench install
+.PHONY: demo test lint format test-native test-pythons test-conda test-attach test-gpu test-aarch64 stress fuzz bench install
 
 demo: install
 	$(BIN)/tapeline run --force -o demo.tape examples/train_transformer.py
@@ -56,8 +56,15 @@ SPECS ?= python=3.14
 test-conda:
 	tests/run_in_conda.sh $(SPECS)
 
+# Attaching needs Python 3.14. The command also runs on this Python, against jobs on that one.
+ATTACH_TESTS = OTHER_TAPELINE=$(abspath $(BIN))/tapeline TESTS="tests/cli/test_attach.py $(ARGS)" \
+	tests/run_in_conda.sh python=3.14
+test-attach: install
+	$(ATTACH_TESTS)
+
 stress: install
 	STRESS=1 $(BIN)/python -m pytest -m stress $(ARGS)
+	STRESS=1 MARKS="stress or slow" $(ATTACH_TESTS)
 
 # On a machine with an NVIDIA GPU, with the torch that $(PYTHON) has. Needs no network.
 test-gpu:

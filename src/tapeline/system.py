@@ -1,5 +1,6 @@
 """What Python offers only on some operating systems."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -62,6 +63,29 @@ def process_status(pid: int) -> ProcessStatus | None:
         return ProcessStatus(fields[0].decode(), int(fields[1]), int(fields[6]), int(fields[19]))
     except (OSError, IndexError):
         return None
+
+
+def with_descendants(pid: int) -> list[int]:
+    """Parents first."""
+    pids = [pid]
+    if not os.path.exists("/proc/thread-self/children"):  # a kernel can be built without these
+        everyone = sorted(int(name) for name in os.listdir("/proc") if name.isdecimal())
+        parents = {one: status.parent for one in everyone if (status := process_status(one))}
+        for parent in pids:
+            pids += [one for one in parents if parents[one] == parent]
+        return pids
+    for parent in pids:
+        for file in _files_of_children(parent):
+            with contextlib.suppress(OSError), open(file, "rb") as listed:
+                pids += map(int, listed.read().split())
+    return pids
+
+
+def _files_of_children(pid: int) -> list[str]:
+    try:
+        return [f"/proc/{pid}/task/{tid}/children" for tid in os.listdir(f"/proc/{pid}/task")]
+    except OSError:
+        return []
 
 
 def is_running(pid: int, started: int | None) -> bool:

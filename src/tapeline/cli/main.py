@@ -12,6 +12,7 @@ from typer.core import TyperGroup
 import tapeline
 from tapeline import scratch
 from tapeline.cli import (
+    attach,
     diff,
     doctor,
     export,
@@ -77,6 +78,7 @@ for verb in (
     diff.diff,
     watch.watch,
     where.where,
+    attach.attach,
     pause.pause,
     pause.resume,
     doctor.doctor,

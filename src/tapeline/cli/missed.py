@@ -1,7 +1,6 @@
 """Finds the Pythons under a command that tapeline did not reach, and says so in the tape."""
 
 import contextlib
-import glob
 import os
 import re
 import threading
@@ -16,7 +15,7 @@ from tapeline.units import plural
 
 _SOONEST_SECONDS = 0.1
 _SHARE_OF_A_CORE = 0.002
-_PYTHON = re.compile(r"(python|pypy)[0-9.]*[a-z]?")
+PYTHON_NAME = re.compile(r"(python|pypy)[0-9.]*[a-z]?")
 
 
 @contextlib.contextmanager
@@ -52,13 +51,13 @@ class _Search:
         self._reached: set[int] = set()
 
     def look(self) -> None:
-        pids = set(_with_descendants(self._program))
+        pids = set(system.with_descendants(self._program))
         self._reached &= pids
         suspects = set()
         for pid in pids - self._reached:
             with contextlib.suppress(OSError):
                 interpreter = os.readlink(f"/proc/{pid}/exe")
-                if not _PYTHON.fullmatch(os.path.basename(interpreter)):
+                if not PYTHON_NAME.fullmatch(os.path.basename(interpreter)):
                     continue
                 mappings = Path(f"/proc/{pid}/maps").read_bytes()
                 if b"/tapeline/_native." in mappings:
@@ -70,15 +69,6 @@ class _Search:
                     if pid in self._suspects:
                         self.missed[pid] = interpreter
         self._suspects = suspects
-
-
-def _with_descendants(pid: int) -> list[int]:
-    pids = [pid]
-    for parent in pids:
-        for file in glob.glob(f"/proc/{parent}/task/*/children"):
-            with contextlib.suppress(OSError):
-                pids += map(int, Path(file).read_bytes().split())
-    return pids
 
 
 def _note(missed: dict[int, str], tape: str, aloud: bool) -> None:

@@ -49,8 +49,6 @@ class StepSorter:
         sort = np.unique(era << 8 | beside.stage_of_step, return_inverse=True)[1]
         calls_of, sorts = nesting.rows_by(sort[self._step]), []
         is_warm_up = np.zeros(count, bool)
-        # What a ring has kept begins when the program and the recorder have long been warm.
-        has_dropped_start = self._events.processes[self._loop.process].has_dropped_start
         for index, rows in nesting.rows_by(sort).items():
             mine, step = calls.take(calls_of[index]), self._step[calls_of[index]]
             stage = Stage(beside.stage_of_step[rows[0]]) or self._stage(steps.take(rows), mine)
@@ -58,10 +56,7 @@ class StepSorter:
             np.add.at(items, step[is_counted], mine.items[is_counted])
             counts = int(mine.module[is_counted][0]) if is_counted.any() else 0
             sorts.append(Sort(stage, _leading_module(mine), counts))
-            is_cold = rows[0] > 0 or self._loop.numbers[0] == 0
-            is_warm_up[rows] = _warm_up(own_ns[rows], has_compiled[rows], is_cold)
-            if not rows[0] and has_dropped_start and not has_compiled[rows].all():
-                is_warm_up[rows] = has_compiled[rows]
+            is_warm_up[rows] = _warm_up(own_ns[rows], has_compiled[rows], self._cold_steps(rows))
         found = vars(replace(self._loop, steps=steps))
         return Loop(
             **found,
@@ -71,6 +66,16 @@ class StepSorter:
             items=items,
             is_counted=~is_warm_up,
         )
+
+    def _cold_steps(self, rows: Column) -> range:
+        """From how many of these steps are surely cold, to how many may be."""
+        process = self._events.processes[self._loop.process]
+        # What a ring has kept begins when the program and the recorder have long been warm.
+        if process.is_attached or (process.has_dropped_start and not rows[0]):
+            return range(0)
+        if rows[0] > 0 or self._loop.numbers[0] == 0:
+            return range(1, len(rows))
+        return range(1)  # the program is warm, but the recorder may be reading its files anew
 
     def _eras(self) -> Column:
         """They go by the models that are the busiest in most of their steps, and that learn."""
@@ -138,13 +143,10 @@ def _leading_module(calls: ModelCalls) -> int:
     return int(ns.argmax()) if 2 * ns.max() > ns.sum() else 0
 
 
-def _warm_up(duration: Column, has_compiled: Column, is_cold: bool) -> Column:
+def _warm_up(duration: Column, has_compiled: Column, cold: range) -> Column:
     """The first step, the slow ones straight after it, and any that compiled; never all."""
     is_slow = duration > 1.5 * np.median(duration)
-    if is_cold:
-        is_slow[0] = True
-    else:  # the program is warm, but the recorder may be reading its files for the first time
-        is_slow[1:] = False
+    is_slow[: cold.start], is_slow[cold.stop :] = True, False
     is_warm_up: Column = np.logical_and.accumulate(is_slow) | has_compiled
     if is_warm_up.all():
         is_warm_up[1 if len(duration) > 1 else 0 :] = False

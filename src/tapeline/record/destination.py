@@ -11,7 +11,7 @@ from tapeline.record import folder
 from tapeline.record.config import Config, engine_of
 from tapeline.schema.stream import is_stream_path
 
-_ONLY_EXPORTED = (".json.gz", ".pftrace", ".folded", ".parquet")
+ONLY_EXPORTED = (".json.gz", ".pftrace", ".folded", ".parquet")
 
 
 class Destination(NamedTuple):
@@ -34,7 +34,7 @@ def claim(
     path: str, config: Config, existing: folder.Existing, remedy: str
 ) -> Iterator[Destination]:
     """As `folder.claim`. Unless the block raises, `finish` must be called later."""
-    if path.lower().endswith(_ONLY_EXPORTED) and not os.path.isdir(path):
+    if path.lower().endswith(ONLY_EXPORTED) and not os.path.isdir(path):
         raise ArgumentError(
             f"Only `tapeline export` writes a file such as {path}. "
             "Record to NAME.tape, or to NAME.json for a timeline that grows as the program runs."

@@ -21,7 +21,7 @@ from tapeline.record.hooks.loader_spans import LoaderSpans
 from tapeline.record.hooks.python import PythonHooks
 from tapeline.record.hooks.thread_counts import ThreadCounts
 from tapeline.record.hooks.torch import TorchHooks
-from tapeline.record.invitations import Invitation, spawn_invitations
+from tapeline.record.invitations import Envelope, Invitation, spawn_invitations
 from tapeline.record.step_counter import StepCounter
 from tapeline.record.switch import Switch
 from tapeline.schema.health import HealthCode
@@ -30,6 +30,8 @@ from tapeline.schema.steps import Sign
 
 class Session:
     """One recording in this process: its file, its switch and its hooks."""
+
+    is_attached = False  # by `tapeline attach`: it ends by itself, and gives way to any other
 
     def __init__(
         self,
@@ -162,7 +164,7 @@ class Session:
         """When the program stops its recording, workers that live on stop theirs."""
         return self.leader or (self.file if self.owner else "")
 
-    def _invitation(self) -> Invitation:
+    def _invitation(self) -> Envelope:
         return Invitation(self.tape, self.config.to_dict(), self._leader_of_children())
 
     def _void_what_is_recorded(self) -> None:
@@ -239,7 +241,8 @@ def begin(session: Session) -> None:
                 HealthCode.OWN_RECORDING,
                 "The program started a recording of its own; what it did meanwhile is there.",
             )
-            _interrupted = _close(at_exit=True)
+            closed = _close(at_exit=not _current.is_attached)
+            _interrupted = None if closed.is_attached else closed
         try:
             session.open()
         except BaseException:
@@ -263,12 +266,17 @@ def join(session: Session, name: str | None) -> bool:
             _interrupted = None
             _finish(at_exit=False)
         begin(session)
+    follow_multiprocessing(session, name)
+    return True
+
+
+def follow_multiprocessing(session: Session, name: str | None) -> None:
+    """In one of its children. `name` is as for `join`."""
     if name is None:
         _in_multiprocessing_child(session)
     else:
         _describe_child(name)
         sys.modules["multiprocessing.util"].register_after_fork(session, _in_multiprocessing_child)
-    return True
 
 
 def end() -> object:
@@ -279,6 +287,21 @@ def end() -> object:
         owner = _finish(at_exit=False).owner
         _resume_interrupted()
         return owner
+
+
+def end_attached(only: Session | None = None) -> None:
+    with _lock:
+        if _current and _current.is_attached and only in (None, _current):
+            _finish(at_exit=False)
+
+
+def begin_attached(session: Session) -> None:
+    """In the place of an earlier attachment, but of no other recording."""
+    with _lock:
+        end_attached()
+        if _current:
+            raise RecordingError(f"It has begun to record to {_current.tape}.")
+        begin(session)
 
 
 def end_if_into(tape: str) -> None:

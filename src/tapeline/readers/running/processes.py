@@ -3,7 +3,6 @@
 import os
 import re
 import time
-from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 
@@ -122,15 +121,12 @@ class Target:
 
 def family_of(pid: int) -> list[Target]:
     """Parents first. A shell has this very command among its children, and that is left out."""
-    everyone = (int(name) for name in os.listdir("/proc") if name.isdecimal())
-    children: dict[int, list[Target]] = defaultdict(list)
-    family: list[Target] = []
-    for other in sorted({pid, *everyone} - {os.getpid()}):
-        if (status := system.process_status(other)) and status.state != "Z":
-            (family if other == pid else children[status.parent]).append(Target(other, status))
-    for member in family:
-        family += children.pop(member.pid, [])
-    return family
+    found = ((one, system.process_status(one)) for one in system.with_descendants(pid))
+    return [
+        Target(one, status)
+        for one, status in found
+        if status and status.state != "Z" and one != os.getpid()
+    ]
 
 
 def _ns_of(ticks: int) -> int:

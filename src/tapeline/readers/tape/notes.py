@@ -130,6 +130,9 @@ class Definitions:
                 self.codes[numbers[0]] = (file, texts[1], Origin(numbers[2]))
             case NoteKind.MODULE:
                 self._modules[numbers[0]] = events.modules.add(self._module(numbers[1], *texts[:3]))
+            case NoteKind.FRAME if not numbers[2]:
+                # The tape ended as it was written: its code's note needed more room than this one.
+                self.frames[numbers[0]] = self.frames.get(numbers[1], 0)
             case NoteKind.FRAME:
                 identifier, caller, code, line, module = numbers[:5]
                 file, function, origin = self.codes[code]
