@@ -153,6 +153,13 @@ def test_operators_that_overlap_on_one_thread_count_each_moment_once():
     assert per_line(run_of(spans).top("line").data) == {1: 700, 2: 300}
 
 
+def test_a_backward_pass_that_the_loop_does_not_wait_for_is_none_of_its_phases():
+    samples = Samples.of(time_ns=np.arange(100, 3001, 100), weight_ns=100, running=True, stack=1)
+    background = [span(NODE, start, start + 400, thread=1) for start in range(0, 3000, 500)]
+    trace = run_of(background, (1000, 2000, 3000), threads=2, samples=samples)
+    assert rows(trace, "select distinct backward_ns, other_ns from steps") == [(0, 1000)]
+
+
 def test_forward_between_two_backward_passes_on_autograds_thread_is_forward():
     spans = [span(MM, start, start + 200, stack=4, flags=NEW_CALL) for start in (0, 500)]
     spans += [span(NODE, start, start + 100, thread=1) for start in (200, 350, 700, 850)]

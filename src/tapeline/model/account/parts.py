@@ -92,6 +92,8 @@ class Parts:
                 claim = self._of_helpers[part] if thread in self._loop_threads else NO_INTERVALS
             if whose == _HELPERS and part == Part.FORWARD and len(claim.start):
                 claim = claim.both(self._skeleton.awaiting(thread).between(*self._bounds))
+            if whose == _HELPERS and part == Part.BACKWARD and len(claim.start):
+                claim = claim.both(self._may_await_backward(thread))
             if len(claim.start):
                 found.append((claim.without(taken), part))
                 taken = taken.union(claim)
@@ -99,6 +101,12 @@ class Parts:
         parts = np.repeat([part for _, part in found], [len(times.start) for times, _ in found])
         order = np.argsort(start, kind="stable")
         return PartTimes(Intervals(start[order], end[order]), parts[order].astype(np.uint8))
+
+    def _may_await_backward(self, thread: int) -> Intervals:
+        """A thread of the program's own may run backward passes that nobody waits for."""
+        skeleton = self._skeleton
+        of_engine = (self._passes(Part.BACKWARD, one) for one in skeleton.autograd_threads)
+        return Intervals.all_of([skeleton.awaiting(thread).between(*self._bounds), *of_engine])
 
     def _own(self, part: Part, thread: int) -> Intervals:
         claim = self._passes(part, thread).union(self._spans_of(part, thread))
