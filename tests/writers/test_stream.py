@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import mounts
+import numpy as np
 import pytest
 from stream_support import (
     assert_as_the_tape,
@@ -38,6 +39,7 @@ from support import (
 import tapeline
 from tapeline.scratch import owners
 from tapeline.writers.stream.file import GrowingFile
+from tapeline.writers.stream.lane import NO_RECORDS, NO_SLOTS, Lane
 
 TRACED = {"TAPELINE_TRACE": "t.json"}
 SMALL = """
@@ -199,6 +201,15 @@ def test_a_write_that_is_cut_at_any_page_leaves_whole_events():
     file.ending = b"]}"
     file.flush()
     assert [len(event["n"]) for event in events_in()] == [0, *sizes, 10_000, 0]
+
+
+@pytest.mark.parametrize("is_seen_open", [False, True])
+def test_a_span_whose_slot_a_kill_left_taken_is_shown_once(is_seen_open):
+    record, slot = np.zeros(1, NO_RECORDS.dtype), np.zeros(1, NO_SLOTS.dtype)
+    record["start"] = slot["start"] = record["duration"] = 5
+    lane, no_pauses = Lane(), np.zeros(0, np.int64)
+    assert len(lane.changes(record, slot[:is_seen_open], no_pauses, None).whole) == 1
+    assert not any(map(len, lane.changes(NO_RECORDS, slot, no_pauses, until=20)))
 
 
 def test_training_gives_the_answers_of_its_tape(torch, script, shared):

@@ -30,7 +30,7 @@ class Lane:
     seen_open: set[int] = field(default_factory=set)  # at the last poll
     begun: set[int] = field(default_factory=set)
     overlapping: set[int] = field(default_factory=set)  # among the open ones
-    ended_in_slot: set[int] = field(default_factory=set)
+    ended_in_slot: set[int] = field(default_factory=set)  # shown whole, though a slot may have it
 
     def copy(self) -> Self:
         return type(self)(*(set(starts) for starts in vars(self).values()))
@@ -41,7 +41,10 @@ class Lane:
             records = records[~_among(records, self.ended_in_slot)]
             self.ended_in_slot &= set(slots["start"].tolist())
             slots = slots[~_among(slots, self.ended_in_slot)]
-        slots = slots[~np.isin(slots["start"], records["start"])]
+        # A slot is cleared after its record is written, and never if a kill comes between.
+        is_written = np.isin(slots["start"], records["start"])
+        self.ended_in_slot |= _starts(slots[is_written]) | _starts(records[-1:])
+        slots = slots[~is_written]
         spans = joined_records(records, _as_records(slots, pauses))
         self.ended_in_slot |= _starts(slots[spans["duration"][len(records) :] != STILL_OPEN])
         spans = spans.take(np.argsort(spans["start"], kind="stable"))

@@ -9,7 +9,7 @@ import numpy as np
 
 from tapeline.events import Column, Events, SpanFlag
 from tapeline.readers.chrome.streamed import Start
-from tapeline.readers.tape.file import first_ticks
+from tapeline.readers.tape.file import first_ticks, last_ticks
 from tapeline.readers.tape.notes import Definitions
 from tapeline.readers.tape.tail import FileTail, News
 from tapeline.schema.layout import ChunkKind
@@ -40,7 +40,7 @@ class _Progress:
     frames: int = 1
     threads: int = -1  # before anything is written
     names: frozenset[bytes] = frozenset()
-    tick: int = 0  # the newest start
+    tick: int = 0  # the newest
 
     def copy(self) -> Self:
         other = copy.copy(self)
@@ -138,8 +138,8 @@ class ProcessStream:
 
     def _newest_tick(self, news: News) -> int:
         parts = (one for (kind, _), one in news.records.items() if kind != ChunkKind.WORK)
-        ticks = (int(first_ticks(one).max()) for one in (*parts, *news.open_spans.values()))
-        return max([self._progress.tick, *ticks])
+        ticks = *map(last_ticks, parts), *map(first_ticks, news.open_spans.values())
+        return max([self._progress.tick, *(int(one.max()) for one in ticks)])
 
     def _draft(self, news: News, until: int | None) -> _Draft:
         """Changes nothing that the file has been told, so that a shorter one can be tried."""
