@@ -29,6 +29,7 @@ from tapeline.analysis.watch.rows import NOTHING_YET
 from tapeline.cli import watch as command
 from tapeline.render import metrics
 from tapeline.render.watch import Screen, answer
+from tapeline.units import duration
 
 STEPS = "!for _ in range(20): items(1); tapeline.step()"
 MANUAL = (ROOT / "docs" / "watch.md").read_text()
@@ -303,3 +304,15 @@ def test_a_real_prometheus_follows_a_job():
             program.ask("os._exit(0)")
             wait_until(lambda: ask('tapeline_state{state="died"}') == [1])
             assert (ask(alert), ask("up"), watcher.poll()) == ([], [1], None)
+
+
+def test_it_says_why_its_steps_are_shorter_than_the_pace(torch):
+    x = torch.ones(1)
+    with tapeline.profile("run.tape") as recording:
+        for _ in range(12):
+            for _ in range(2000):
+                x + 1
+            tapeline.step()
+    view = recording.trace.watch()
+    taken = duration(view.data["stretch"]["step"]["recording_ns"])
+    assert f"less {taken} each for recording" in str(view)

@@ -14,7 +14,7 @@ from tapeline.record import notes
 SECONDS = 9.5
 # Up to the first size this process reads it, and up to the second another reads it whole. Each
 # byte of JSON counts for so many of a tape's.
-SMALL_BYTES, WHOLE_BYTES, _JSON_WEIGHT = 30_000_000, 400_000_000, 1.5
+SMALL_BYTES, WHOLE_BYTES, _JSON_WEIGHT = 30_000_000, 250_000_000, 1.5
 _MAIN = "import sys; sys.path[:] = sys.argv[4:]; from {} import main; main(*sys.argv[1:4])"
 
 

@@ -45,6 +45,7 @@ _STATES = {
 }
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _MEMBERS, _FINDINGS = 16, 5
+_WORTH_SAYING = 20  # times less than the step
 _SECOND_NS = 1_000_000_000
 
 
@@ -224,6 +225,9 @@ def _covered(status: Status, stretch: Stretch) -> Text:
     said = [f"of {whose(main.process, main.rank)}"] * (len(status.members) > 1)
     if stretch.step and stretch.step.items_per_s:
         said.append(f"at {quantity(stretch.step.items_per_s)} items a second")
+    # The pace above is as measured, and would else seem to disagree.
+    if stretch.step and stretch.step.recording_ns * _WORTH_SAYING > stretch.step.mean_ns:
+        said.append(f"less {duration(stretch.step.recording_ns)} each for recording")
     if stretch.age_ns >= _SECOND_NS and status.state in RUNNING:
         said.append(f"(as of {stretch.age_ns // _SECOND_NS:,} s ago)")
     return heading(title, " ".join(said))
