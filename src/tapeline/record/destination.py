@@ -9,9 +9,7 @@ from typing import NamedTuple
 from tapeline.errors import ArgumentError
 from tapeline.record import folder
 from tapeline.record.config import Config, engine_of
-from tapeline.schema.stream import is_stream_path
-
-ONLY_EXPORTED = (".json.gz", ".pftrace", ".folded", ".parquet")
+from tapeline.schema.stream import ONLY_EXPORTED, is_stream_path
 
 
 class Destination(NamedTuple):

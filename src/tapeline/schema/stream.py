@@ -7,6 +7,8 @@ import os
 import re
 
 STREAM_SUFFIX = ".json"
+ONLY_EXPORTED = (".json.gz", ".pftrace", ".folded", ".parquet")
+EXPORT_SUFFIXES = (STREAM_SUFFIX, *ONLY_EXPORTED)
 # Beside the tape, a file for each process that has asked for the recording. It changes its suffix
 # when that process is done, and goes when all that was recorded by then is in the JSON.
 OWNER_SUFFIX, DONE_SUFFIX = ".owner", ".done"

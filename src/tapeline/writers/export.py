@@ -7,11 +7,10 @@ from tapeline.model.selected import Selected
 from tapeline.model.selection import Selection
 from tapeline.model.whole import Whole
 from tapeline.readers.opening import check_apart
+from tapeline.schema.stream import EXPORT_SUFFIXES
 from tapeline.writers import chrome, folded, parquet
 from tapeline.writers.timeline import Timeline
 from tapeline.writing import whole_or_not_at_all, write_chunks
-
-_SUFFIXES = (".json", ".json.gz", ".pftrace", ".folded", ".parquet")
 
 
 def export(
@@ -42,7 +41,8 @@ def export(
 
 
 def suffix_of(path: Path) -> str:
-    for suffix in _SUFFIXES:
+    for suffix in EXPORT_SUFFIXES:
         if path.name.lower().endswith(suffix):
             return suffix
-    raise ArgumentError(f"Cannot tell a format from {path}. End it in {', '.join(_SUFFIXES)}.")
+    choices = ", ".join(EXPORT_SUFFIXES)
+    raise ArgumentError(f"Cannot tell a format from {path}. End it in {choices}.")

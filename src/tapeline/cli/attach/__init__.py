@@ -19,9 +19,10 @@ from tapeline.cli.attach.target import ForbiddenError, Target
 from tapeline.cli.attach.visit import Attachment
 from tapeline.cli.output import showing_progress
 from tapeline.errors import ArgumentError, RecordingError
-from tapeline.record import destination, folder, notes
+from tapeline.record import folder, notes
 from tapeline.record.config import Config
 from tapeline.schema.layout import SKIPPED_SUFFIX
+from tapeline.schema.stream import EXPORT_SUFFIXES
 
 _REMEDY = "Choose another path with -o, or pass --force to replace it."
 # Beside two that differ here, they need the program's start or its own thread.
@@ -63,7 +64,7 @@ def attach(
     config = Config.from_dict(options)
     if sys.platform != "linux":
         raise RecordingError("Attaching needs Linux. Start the job with `tapeline run`.")
-    if output and output.lower().endswith((".json", *destination.ONLY_EXPORTED)):
+    if output and output.lower().endswith(EXPORT_SUFFIXES):
         raise ArgumentError(
             f"attach writes a tape, such as run.tape. `tapeline export` makes {output} of that."
         )

@@ -12,6 +12,7 @@ from typing import Any
 from tapeline import system
 from tapeline.cli.missed import PYTHON_NAME
 from tapeline.errors import RecordingError
+from tapeline.liveness import halt_of
 from tapeline.permission import why_not_permitted
 from tapeline.record import notes
 
@@ -89,8 +90,7 @@ class Target:
         return system.is_running(self.pid, self.started)
 
     def is_stopped(self) -> bool:
-        status = system.process_status(self.pid)
-        return status is not None and status.state in "Tt"
+        return halt_of(system.process_status(self.pid)) is not None
 
     def is_helper(self) -> bool:
         """A loader's worker gets an invitation from its loop. The others only wait to serve."""

@@ -172,7 +172,9 @@ class ProcessStream:
     def _draft_spans(self, draft: _Draft, news: News, until: int | None) -> None:
         switches = self._definitions.switches
         pauses = np.array(sorted(tick for tick, is_resume in switches if not is_resume), np.int64)
-        finished = {lane: one for (kind, lane), one in news.records.items() if kind == KINDS[0]}
+        finished = {
+            lane: one for (kind, lane), one in news.records.items() if kind == ChunkKind.SPANS
+        }
         for lane in sorted({*finished, *news.open_spans}):
             changes = draft.progress.lanes.setdefault(lane, Lane()).changes(
                 finished.get(lane, NO_RECORDS), news.open_spans.get(lane, NO_SLOTS), pauses, until

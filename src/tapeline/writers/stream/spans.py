@@ -126,17 +126,14 @@ class SpanSpeller:
             if tick
             else self._calls.get(launcher)
         )
-        if not source:
-            return event
         # Two clocks can put work before its launch, and Perfetto rejects such an arrow.
-        arrow = (self._tracks.pid << 32) + number, self._tracks.places[source[0]], source[1]
-        if source[1] > end:
+        if not source or source[1] > end:
             return event
+        arrow = (self._tracks.pid << 32) + number, self._tracks.places[source[0]], source[1]
         return event + text.flow(_LAUNCH, *arrow, place, max(start, source[1]))
 
     def _note_calls(self, records: Column, thread: Column, start_ns: Column) -> None:
-        ids, first = np.unique(records["label"], return_index=True)
-        labels = self._definitions.labels(records["label"][first]).tolist()
+        labels = self._definitions.labels(ids := np.unique(records["label"])).tolist()
         is_call = [self._events.labels[one].kind == Kind.RUNTIME for one in labels]
         if not any(is_call):
             return
