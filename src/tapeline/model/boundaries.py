@@ -7,6 +7,7 @@ import numpy as np
 from tapeline.events import NONE, Column, Columns, Int32s, Int64s, Points, Process, nesting
 from tapeline.events.nesting import EVER, Intervals, at
 from tapeline.model.landmarks import Marks
+from tapeline.model.timed import TimedSteps
 
 
 @dataclass
@@ -75,6 +76,18 @@ def whole_steps(found: Boundaries, process: Process) -> tuple[Intervals, Column]
     for paused, resumed in process.gaps:
         is_whole &= (end <= paused) | (start >= resumed)
     return Intervals(start[is_whole], end[is_whole]), found.number[:-1][is_whole]
+
+
+def timed_steps(found: Boundaries, process: Process, counted: Intervals) -> TimedSteps:
+    """Those that reach into the `counted` gaps, in which steps were still counted, and no other.
+
+    Where boundaries are missing there, a row stands for all the steps between two.
+    """
+    edges = np.maximum.accumulate(found.time_ns)
+    steps, number = Intervals(edges[:-1], edges[1:]), found.number[:-1]
+    lost = Intervals.merged(*np.array(process.gaps, np.int64).reshape(-1, 2).T).without(counted)
+    is_timed = (number != NONE) & (counted.within(steps) > 0) & (lost.within(steps) == 0)
+    return TimedSteps(number, np.diff(found.number).clip(1), *steps).take(is_timed)
 
 
 def ends_paused(process: Process) -> bool:

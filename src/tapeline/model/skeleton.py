@@ -12,6 +12,7 @@ from tapeline.events import NONE, Column, Events, Points, Process, Samples, nest
 from tapeline.events.kinds import Kind
 from tapeline.events.nesting import ALWAYS, EVER, Intervals
 from tapeline.events.traits import Trait
+from tapeline.model.all_steps import AllSteps, all_steps_of
 from tapeline.model.asides import AsideFinder
 from tapeline.model.calls import model_calls
 from tapeline.model.glossary import Glossary
@@ -47,7 +48,8 @@ class Skeleton:
         self._visits: dict[int, dict[Purpose, Visits]] = {}
         self.calls = model_calls(events, glossary, landmarks, self.points(Kind.BATCH))
         found = LoopFinder(events, process, landmarks, self.calls, self.points, read_until).loops()
-        loops = [self._sorted(one, len(found)) for one in found]
+        loops = [self._sorted(one, len(found)) for one in found if len(one.numbers)]
+        self._only_timed = [one for one in found if not len(one.numbers)]
         self.loops = sorted((loop for loop, _ in loops), key=lambda loop: -loop.steady.ns)
         self.times = ALWAYS  # that are selected
         self.units = self._units(Asides.joined([asides for _, asides in loops]))
@@ -85,6 +87,15 @@ class Skeleton:
         part.times = times
         part.units = part._units(self.units.asides)
         return part
+
+    @property
+    def all_loops(self) -> list[Steps]:
+        """Also those with no step in full, which `loops` leaves out."""
+        return [*self.loops, *self._only_timed]
+
+    def all_steps(self, loop: Steps) -> AllSteps:
+        compiling = self.landmarks.marks(Landmark.COMPILATION).intervals
+        return all_steps_of(loop, self.points(Kind.STEP), compiling)
 
     def visits(self, thread: int) -> dict[Purpose, Visits]:
         if thread not in self._visits:

@@ -17,6 +17,7 @@ from tapeline.model.steps import BY_MODEL_CALLS, DECLARED
 from tapeline.model.units import Loop, Sort, Stage, Steps
 
 _LEAST_STEPS = 3  # of one model; a program may make a new one for each step
+SLOW_AT_FIRST = 1.5  # times the median
 
 
 class StepSorter:
@@ -42,9 +43,7 @@ class StepSorter:
         own_ns = steps.end - steps.start - asides.within(steps)
         compiles = self._landmarks.marks(Landmark.COMPILATION).intervals.without(asides)
         has_compiled = compiles.within(steps) > 0
-        stated = steps.index_of(declared.time_ns - 1)
-        told = np.nan_to_num(declared.value).clip(0, 2**40) * (stated != NONE)
-        items = np.bincount(stated.clip(0), told, count).round().astype(np.int64)
+        items = declared_items(steps, declared)
 
         sort = np.unique(era << 8 | beside.stage_of_step, return_inverse=True)[1]
         calls_of, sorts = nesting.rows_by(sort[self._step]), []
@@ -119,6 +118,13 @@ class StepSorter:
         return named_stage(self._events, self._glossary, site, set()) or Stage.INFERENCE
 
 
+def declared_items(steps: Intervals, declared: Points) -> Column:
+    """What `tapeline.step()` was told at the end of each."""
+    step = steps.index_of(declared.time_ns - 1)
+    told = np.nan_to_num(declared.value[step != NONE]).clip(0, 2**40)
+    return np.bincount(step[step != NONE], told, len(steps.start)).round().astype(np.int64)
+
+
 def _has_items(calls: ModelCalls, step: Column) -> Column:
     """The calls whose batches are the step's: one module's, and those that it learns by."""
     is_chosen = calls.items > 0
@@ -145,7 +151,7 @@ def _leading_module(calls: ModelCalls) -> int:
 
 def _warm_up(duration: Column, has_compiled: Column, cold: range) -> Column:
     """The first step, the slow ones straight after it, and any that compiled; never all."""
-    is_slow = duration > 1.5 * np.median(duration)
+    is_slow = duration > SLOW_AT_FIRST * np.median(duration)
     is_slow[: cold.start], is_slow[cold.stop :] = True, False
     is_warm_up: Column = np.logical_and.accumulate(is_slow) | has_compiled
     if is_warm_up.all():

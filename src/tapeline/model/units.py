@@ -7,7 +7,7 @@ A moment that serves several is shared among them equally.
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ import numpy as np
 from tapeline.events import NONE, Column, Columns, Flags, Int32s, Int64s, Uint8s, nesting
 from tapeline.events.nesting import Intervals, at
 from tapeline.events.sums import add_up, groups_of
+from tapeline.model.timed import TimedSteps
 
 MAIN_LOOP = 0  # among a process's series
 
@@ -36,13 +37,27 @@ class Stage(IntEnum):
 
 @dataclass(eq=False)
 class Steps:
-    """Those that one thread leads. There may be holes between them, where it was not recorded."""
+    """Those that one thread leads. Between those in full there may be holes, with timed ones."""
 
     process: int
     thread: int
     found_by: str
     steps: Intervals
     numbers: Column  # what the user calls them; all else goes by their index
+    timed: TimedSteps = field(default_factory=TimedSteps.of, kw_only=True)
+
+    @property
+    def count(self) -> int:
+        """In full or timed."""
+        return len(self.numbers) + int(self.timed.step_count.sum())
+
+    @property
+    def last_number(self) -> int:
+        return int(np.append(self.numbers, self.timed.number + self.timed.step_count - 1).max())
+
+    @property
+    def all_times(self) -> Intervals:
+        return Intervals.all_of([self.steps, self.timed.times])
 
 
 class Sort(NamedTuple):

@@ -308,6 +308,16 @@ CATALOG = {
                 "The time in which the thread was ready to run and had no core. NULL if no sample "
                 "says",
             ),
+            Field(
+                "in_full",
+                "BOOLEAN",
+                "Whether its operators are in the trace. If not, its parts are NULL",
+            ),
+            Field(
+                "step_count",
+                "BIGINT",
+                "How many steps the row stands for, from `step` on. Its times are their sum",
+            ),
         ),
     ),
     "collectives": Entry(
