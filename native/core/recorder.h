@@ -28,12 +28,19 @@ struct ThreadState {
 };
 inline std::atomic<uint64_t> generation{0};  // odd while recording
 inline std::atomic<uint64_t> changes{0};     // of the generation, and of a ring's stretch
+inline std::atomic<bool> in_full{true};
 inline thread_local constinit ThreadState thread_state{};
 inline thread_local constinit int lane_keepers = 0;
 Lane* change_lane();
 }  // namespace detail
 
 inline bool is_recording() { return detail::generation.load(std::memory_order_relaxed) & 1; }
+
+// Between the steps that `every` chooses, no span begins and no allocation is noted. That makes no
+// new generation: what is open ends as usual, and the lanes keep what they have defined.
+inline bool is_in_full() { return detail::in_full.load(std::memory_order_relaxed); }
+// Returns whether that is a change.
+inline bool set_in_full(bool in_full) { return detail::in_full.exchange(in_full) != in_full; }
 
 // Null when not recording. Valid until this thread calls it again.
 [[gnu::always_inline]] inline Lane* current_lane() {

@@ -209,6 +209,13 @@ std::string start(PlaceCall place) {
   return error;
 }
 
+void see_work(bool is_wanted) {
+  // The callbacks stay, to end the calls that are under way and to count captures.
+  if (!subscriber || wants_calls.exchange(is_wanted) == is_wanted) return;
+  if (!is_wanted) return disable_activities();
+  for (const Activity activity : kActivities) api.cuptiActivityEnable(activity);
+}
+
 void stop(bool finalize) {
   void* const handle = std::exchange(subscriber, nullptr);
   if (!handle) return;

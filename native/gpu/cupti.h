@@ -19,6 +19,8 @@ bool has_driver();
 // Both return why they failed, or nothing. Only start() may initialise CUDA.
 std::string load(const std::string& library);
 std::string start(PlaceCall place);
+// Once started. It waits for nothing: work that was launched before still gets its record.
+void see_work(bool is_wanted);
 // Waits for queued work, and writes its records. `finalize` also detaches CUPTI from the process.
 void stop(bool finalize);
 

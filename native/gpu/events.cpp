@@ -196,6 +196,12 @@ void EventTimer::collect(int device, DeviceState& state, int64_t number, StreamS
   }
 }
 
+void EventTimer::poll() {
+  guarded([&] {
+    if (is_on_ && pending_ && !captures) collect();
+  });
+}
+
 void EventTimer::stop() {
   if (!is_on_.exchange(false)) return;
   guarded([&] {

@@ -45,6 +45,8 @@ class EventTimer {
   // With `synchronize`, waits for each device, so that its clock is exact from the first event on.
   void start(bool synchronize);
   void stop();
+  // Collects what has finished, as begin() does.
+  void poll();
   // In a forked child, which cannot use a device that its parent has used.
   void abandon_if_used();
   bool is_on() const { return is_on_.load(std::memory_order_relaxed); }

@@ -54,10 +54,11 @@ PyObject* or_cleared(PyObject* result) {
 }
 
 // The program's own NVTX ranges and marks have reached NVTX already.
-enum class Source : bool { kTapeline, kNvtx };
+// A lasting span is one of tapeline's that is recorded also while only times are.
+enum class Source : uint8_t { kTapeline, kNvtx, kLasting };
 
 bool goes_to_nvtx(Source source) {
-  return gpu::ranges::is_on.load(std::memory_order_relaxed) && source == Source::kTapeline;
+  return gpu::ranges::is_on.load(std::memory_order_relaxed) && source != Source::kNvtx;
 }
 
 bool open_span(LabelKind kind, PyObject* name, PyObject* args, Source source, Entry& entry) {
@@ -66,7 +67,7 @@ bool open_span(LabelKind kind, PyObject* name, PyObject* args, Source source, En
     // A span in a generator or coroutine stays open while other code runs.
     entry.nvtx_range = gpu::ranges::begin(utf8(name), !owner_of_range(cpython::current_frame()));
   }
-  if (!records_here()) return true;
+  if (!records_here() || !(is_in_full() || source == Source::kLasting)) return true;
   const Stopwatch watch(RecorderTask::kBeginSpan);
   std::string json;
   if (!args_json(args, json)) return false;
@@ -81,7 +82,7 @@ bool open_span(LabelKind kind, PyObject* name, PyObject* args, Source source, En
     follow_owner(*lane, entry.handle.span);
     return id;
   });
-  if (times_spans && entry.handle.span) [[unlikely]] {
+  if (times_spans && entry.handle.span && is_in_full()) [[unlikely]] {
     entry.timed_start = entry.handle.span->start;
     begin_timing_span(kind, name, entry.timed_start);
   }
@@ -297,7 +298,7 @@ PyObject* batch(PyObject*, PyObject* args) {
   const char *name, *shapes, *dtypes;
   double items;
   if (!PyArg_ParseTuple(args, "sssd", &name, &shapes, &dtypes, &items)) return nullptr;
-  if (Lane* lane = records_here() ? current_lane() : nullptr) {
+  if (Lane* lane = records_here() && is_in_full() ? current_lane() : nullptr) {
     contained(*lane, [&] {
       using Text = std::string_view;
       const uint64_t key = key_of(Key::kBatch, Text(name), Text(shapes), Text(dtypes));
@@ -338,9 +339,10 @@ constexpr int kNamed = METH_FASTCALL | METH_KEYWORDS;
 PyMethodDef functions[] = {
     {"span", as_method(new_span<LabelKind::kUser>), kNamed,
      "span(name, **args)\n--\n\nTime a `with` block, or each call of a decorated function."},
-    {"compile_span", as_method(new_span<LabelKind::kCompile>), kNamed, nullptr},
+    {"compile_span", as_method(new_span<LabelKind::kCompile, Source::kLasting>), kNamed, nullptr},
     {"operator_span", as_method(new_span<LabelKind::kOperator>), kNamed, nullptr},
     {"internal_span", as_method(new_span<LabelKind::kOther>), kNamed, nullptr},
+    {"lasting_span", as_method(new_span<LabelKind::kOther, Source::kLasting>), kNamed, nullptr},
     {"nvtx_span", as_method(new_span<LabelKind::kUser, Source::kNvtx>), kNamed, nullptr},
     {"nvtx_mark", as_method(mark<Source::kNvtx>), kNamed, nullptr},
     {"push", as_method(push), kNamed,

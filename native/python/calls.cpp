@@ -116,6 +116,7 @@ PyObject* on_collection(PyObject*, PyObject* args) {
     if (PyUnicode_CompareWithASCIIString(phase, "start") != 0) {
       return lane->end_matching(&token, now());
     }
+    if (!is_in_full()) return;
     PyObject* generation = PyDict_GetItemString(info, "generation");
     const std::string name =
         "gc generation " + std::to_string(generation ? PyLong_AsLong(generation) : 0);

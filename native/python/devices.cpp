@@ -1,6 +1,7 @@
 #include "python/devices.h"
 
 #include <map>
+#include <unordered_set>
 
 #include "gpu/cupti.h"
 #include "gpu/events.h"
@@ -27,6 +28,7 @@ struct Timed {
 auto& timed = *new std::map<std::pair<std::string, PyObject*>, Timed>;
 std::atomic<EventTimer*> timer_of_type[kMostTypes];
 thread_local constinit EventTimer* operators_timer = nullptr;
+bool times_operators = false;
 
 uint64_t begin_timing(const void* token, const char* name, int type, int device) {
   EventTimer* timer = timer_of_type[type].load(std::memory_order_relaxed);
@@ -94,7 +96,8 @@ PyObject* time_device(PyObject*, PyObject* args) {
     one.timer->start(synchronize);
   }
   times_spans = true;
-  if (type != kNotTorchs) loaded_shim()->time_operators(&kDeviceHost);
+  if (type != kNotTorchs) times_operators = true;
+  follow_detail_on_devices();
   Py_RETURN_NONE;
 }
 
@@ -107,7 +110,7 @@ std::vector<Timed> all_timed() {
 
 PyObject* stop_timing(PyObject*, PyObject*) {
   if (!std::exchange(times_spans, false)) Py_RETURN_NONE;
-  if (loaded_shim()) loaded_shim()->time_operators(nullptr);
+  if (std::exchange(times_operators, false)) loaded_shim()->time_operators(nullptr);
   for (const Timed& one : all_timed()) {
     const WithoutGil released;
     one.timer->stop();
@@ -145,7 +148,9 @@ Placement place_call(Lane& lane) {
 }
 
 PyObject* start_cupti(PyObject*, PyObject*) {
-  return reason_or_none(gpu::cupti::start(place_call));
+  const std::string error = gpu::cupti::start(place_call);
+  gpu::cupti::see_work(is_in_full());
+  return reason_or_none(error);
 }
 
 PyObject* stop_cupti(PyObject*, PyObject* finalize) {
@@ -211,17 +216,56 @@ void note_ran_out(size_t bytes, size_t free_bytes, int device) {
   });
 }
 
-constexpr CudaMemoryHost kCudaMemoryHost = {[](const void* address, size_t bytes, int device) {
-                                              kHost.allocated(address, on_device(bytes, device));
-                                            },
-                                            [](const void* address) { kHost.freed(address); },
-                                            [](const void* address, size_t bytes, int device) {
-                                              kHost.found(address, on_device(bytes, device), true);
-                                            },
-                                            note_reserved, note_ran_out};
+void note_allocation(const void* address, size_t bytes, int device) {
+  kHost.allocated(address, on_device(bytes, device));
+}
 
-PyObject* watch_cuda_memory(PyObject*, PyObject* path) {
+void note_found(const void* address, size_t bytes, int device) {
+  kHost.found(address, on_device(bytes, device), true);
+}
+
+constexpr CudaMemoryHost kCudaMemoryHost = {note_allocation,
+                                            [](const void* address) { kHost.freed(address); },
+                                            note_found, note_reserved, note_ran_out};
+
+// CUDA's allocator tells of every block. Where steps are skipped, only the known ones' frees count.
+class KnownBlocks {
+ public:
+  void add(const void* address) {
+    const std::lock_guard lock(mutex_);
+    addresses_.insert(address);
+  }
+  bool take(const void* address) {
+    const std::lock_guard lock(mutex_);
+    return addresses_.erase(address);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_set<const void*> addresses_;
+};
+KnownBlocks& known_blocks = *new KnownBlocks;
+
+constexpr CudaMemoryHost kSkippingCudaMemoryHost = {
+    [](const void* address, size_t bytes, int device) {
+      if (!is_in_full()) return;
+      known_blocks.add(address);
+      note_allocation(address, bytes, device);
+    },
+    [](const void* address) {
+      if (known_blocks.take(address)) kHost.freed(address);
+    },
+    [](const void* address, size_t bytes, int device) {
+      known_blocks.add(address);
+      note_found(address, bytes, device);
+    },
+    note_reserved, note_ran_out};
+
+PyObject* watch_cuda_memory(PyObject*, PyObject* args) {
   static WatchCudaMemory watch = nullptr;
+  PyObject* path;
+  int skips_steps;
+  if (!PyArg_ParseTuple(args, "Op", &path, &skips_steps)) return nullptr;
   if (path == Py_None) {
     if (watch) watch(nullptr);
     Py_RETURN_NONE;
@@ -235,12 +279,26 @@ PyObject* watch_cuda_memory(PyObject*, PyObject* path) {
   if (watch) {
     // The allocator's lock can be held by a thread that is waiting for the GIL.
     const WithoutGil released;
-    if (const char* text = watch(&kCudaMemoryHost)) error = text;
+    const CudaMemoryHost& host = skips_steps ? kSkippingCudaMemoryHost : kCudaMemoryHost;
+    if (const char* text = watch(&host)) error = text;
   }
   return reason_or_none(error);
 }
 
 }  // namespace
+
+void follow_detail_on_devices() {
+  if (times_operators) loaded_shim()->time_operators(is_in_full() ? &kDeviceHost : nullptr);
+  gpu::cupti::see_work(is_in_full());
+}
+
+void collect_device_work() {
+  if (!times_spans) return;
+  for (const Timed& one : all_timed()) {
+    const WithoutGil released;
+    one.timer->poll();
+  }
+}
 
 void begin_timing_span(LabelKind kind, PyObject* name, Tick start) {
   for (const Timed& one : all_timed()) {
@@ -266,7 +324,7 @@ PyMethodDef device_functions[] = {
     {"start_nvtx", start_nvtx, METH_O, nullptr},
     {"send_operators_to_nvtx", send_operators_to_nvtx, METH_VARARGS, nullptr},
     {"stop_nvtx", stop_nvtx, METH_NOARGS, nullptr},
-    {"watch_cuda_memory", watch_cuda_memory, METH_O, nullptr},
+    {"watch_cuda_memory", watch_cuda_memory, METH_VARARGS, nullptr},
     {}};
 
 }  // namespace tapeline

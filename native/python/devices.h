@@ -16,4 +16,8 @@ inline bool times_spans = false;
 void begin_timing_span(LabelKind kind, PyObject* name, Tick start);
 void end_timing_span(Tick start);
 
+void follow_detail_on_devices();
+// What has finished since the last step in full. It waits for nothing.
+void collect_device_work();
+
 }  // namespace tapeline

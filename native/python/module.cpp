@@ -5,7 +5,9 @@
 #include "python/annotations.h"
 #include "python/calls.h"
 #include "python/codes.h"
+#include "python/devices.h"
 #include "python/forks.h"
+#include "python/heap.h"
 #include "python/lines.h"
 #include "python/modules.h"
 #include "python/objects.h"
@@ -90,6 +92,17 @@ PyObject* pause(PyObject*, PyObject*) {
 
 PyObject* resume(PyObject*, PyObject*) { return PyBool_FromLong(resume_recording()); }
 
+PyObject* record_in_full(PyObject*, PyObject* in_full) {
+  if (set_in_full(in_full == Py_True)) {
+    // In this order: the callback that times operators refers to the spans of the one before it.
+    follow_detail_in_torch();
+    follow_detail_on_devices();
+  } else if (!is_in_full()) {
+    collect_device_work();
+  }
+  Py_RETURN_NONE;
+}
+
 PyObject* end_optimizer_step(PyObject*, PyObject*) {
   Lane* lane = current_lane();
   OpenSpan* span = lane ? lane->top() : nullptr;
@@ -173,6 +186,7 @@ PyMethodDef functions[] = {{"start", start, METH_VARARGS, nullptr},
                            {"is_first_interpreter", is_first_interpreter, METH_NOARGS, nullptr},
                            {"pause", pause, METH_NOARGS, nullptr},
                            {"resume", resume, METH_NOARGS, nullptr},
+                           {"record_in_full", record_in_full, METH_O, nullptr},
                            {"end_optimizer_step", end_optimizer_step, METH_NOARGS, nullptr},
                            {"note", note, METH_VARARGS, nullptr},
                            {"set_code_origins", set_code_origins, METH_VARARGS, nullptr},
@@ -194,7 +208,7 @@ PyMODINIT_FUNC PyInit__native() {
   Owned module(PyModule_Create(&definition));
   if (!module || !add_annotations(module.get())) return nullptr;
   for (PyMethodDef* group : {torch_host_functions, call_functions, line_functions, source_functions,
-                             watcher_functions, fork_functions}) {
+                             watcher_functions, fork_functions, heap_functions}) {
     if (PyModule_AddFunctions(module.get(), group) < 0) return nullptr;
   }
   if (PyModule_AddIntConstant(module.get(), "IS_NATIVE", 1) < 0 ||

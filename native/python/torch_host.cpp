@@ -185,7 +185,7 @@ PyObject* know_modules(PyObject*, PyObject* args) {
 
 // The sampler cannot name a module, and relies on the running thread having placed an event there.
 PyObject* name_running_modules(PyObject*, PyObject*) {
-  if (Lane* lane = current_lane()) {
+  if (Lane* lane = is_in_full() ? current_lane() : nullptr) {
     contained(*lane, [&] { place(*lane, cpython::current_frame(), Event::kPoint); });
   }
   Py_RETURN_NONE;
@@ -202,6 +202,7 @@ PyObject* attach_torch(PyObject*, PyObject* args) {
   records_memory = memory;
   is_attached = true;
   shim->attach(&kHost, shapes, memory);
+  follow_detail_in_torch();
   poll_for_frees = memory ? shim->poll : nullptr;
   Py_RETURN_NONE;
 }
@@ -232,6 +233,10 @@ bool load_shim(const char* path) {
   if (!shim) shim = static_cast<Shim*>(os::load_symbol(path, kShimEntryPoint, &error));
   if (!shim) PyErr_SetString(PyExc_OSError, error.c_str());
   return shim;
+}
+
+void follow_detail_in_torch() {
+  if (is_attached) shim->see_operators(is_in_full());
 }
 
 const Shim* loaded_shim() { return shim; }

@@ -11,7 +11,8 @@ extern PyMethodDef torch_host_functions[];
 
 extern const Host kHost;
 bool load_shim(const char* path);  // or sets a Python error
-const Shim* loaded_shim();         // null until then
+void follow_detail_in_torch();
+const Shim* loaded_shim();  // null until then
 bool is_shim_attached();
 
 // The TensorImpl of a tensor, and null for any other object. Needs an attached shim, and no GIL.

@@ -29,6 +29,9 @@ class WatchingAllocator final : public c10::Allocator {
     if (c10::GetCPUAllocator() == inner_) c10::SetCPUAllocator(this, /*priority=*/0);
   }
 
+  // Without, it stays in place: torch frees a raw block through whichever allocator it has then.
+  void see_allocations(bool is_wanted) { sees_allocations_ = is_wanted; }
+
   void stop() {
     host_ = nullptr;
     if (c10::GetCPUAllocator() == this) c10::SetCPUAllocator(inner_, /*priority=*/0);
@@ -46,6 +49,7 @@ class WatchingAllocator final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) { return std::as_const(*this).allocate(bytes); }
   c10::DataPtr allocate(size_t bytes) const {
     c10::DataPtr block = inner_->allocate(bytes);
+    if (!sees_allocations_.load(std::memory_order_relaxed)) return block;
     const Host* host = host_.load(std::memory_order_relaxed);
     if (host && block && watch(block)) host->allocated(block.get(), bytes);
     return block;
@@ -72,6 +76,7 @@ class WatchingAllocator final : public c10::Allocator {
   }
 
   c10::Allocator* const inner_;
+  std::atomic<bool> sees_allocations_{false};
   static inline c10::DeleterFnPtr inner_deleter_ = nullptr;
   static inline std::atomic<const Host*> host_{nullptr};
 };

@@ -92,7 +92,9 @@ struct TorchDevices {
 
 // What the views in a result point to lasts until the thread's next call.
 struct Shim {
+  // Once attached, it sees the frees of known blocks. All else needs see_operators(true).
   void (*attach)(const Host*, bool shapes, bool memory);
+  void (*see_operators)(bool);
   void (*detach)();
   Description (*describe)(const void* token);
   TensorOutline (*outline_tensor)(const void* tensor_impl);
@@ -107,7 +109,7 @@ struct Shim {
   void (*poll)();  // for frees that nothing reports; from any thread
   // Runs `function` so that reading a tensor's attributes calls no Python override.
   void (*without_overrides)(void (*function)(void*), void* argument);
-  // Null turns each off. Timing must be turned on after attach(), whose spans it refers to.
+  // Null turns each off. Timing must be turned on after see_operators(), whose spans it refers to.
   void (*time_operators)(const DeviceHost*);
   void (*send_to_nvtx)(const DeviceHost*, bool shapes);
   const TorchDevices* devices;

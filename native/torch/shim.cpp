@@ -24,6 +24,7 @@ using at::RecordScope;
 using Context = std::unique_ptr<at::ObserverContext>;
 
 const Host* host = nullptr;
+bool is_attached = false;
 at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
 std::atomic<bool> with_shapes{false}, with_memory{false};
 
@@ -200,9 +201,20 @@ void on_end(const RecordFunction& function, at::ObserverContext* context) {
   host->end_range(range.handle);
 }
 
+void see_operators(bool is_wanted) {
+  if (is_wanted == (callback != at::INVALID_CALLBACK_HANDLE)) return;
+  if (with_memory) WatchingAllocator::instance().see_allocations(is_wanted);
+  if (!is_wanted) return at::removeCallback(std::exchange(callback, at::INVALID_CALLBACK_HANDLE));
+  callback = at::addGlobalCallback(
+      at::RecordFunctionCallback(on_begin, on_end)
+          .needsInputs(with_shapes)
+          .scopes({RecordScope::FUNCTION, RecordScope::BACKWARD_FUNCTION,
+                   RecordScope::TORCHSCRIPT_FUNCTION, RecordScope::USER_SCOPE}));
+}
+
 void detach() {
-  if (callback == at::INVALID_CALLBACK_HANDLE) return;
-  at::removeCallback(std::exchange(callback, at::INVALID_CALLBACK_HANDLE));
+  if (!std::exchange(is_attached, false)) return;
+  see_operators(false);
   ScriptCalls::instance().forget();
   if (!with_memory) return;
   WatchingAllocator::instance().stop();
@@ -217,11 +229,7 @@ void attach(const Host* new_host, bool shapes, bool memory) {
   with_shapes = shapes;
   with_memory = memory;
   if (memory) WatchingAllocator::instance().start(host);
-  callback = at::addGlobalCallback(
-      at::RecordFunctionCallback(on_begin, on_end)
-          .needsInputs(shapes)
-          .scopes({RecordScope::FUNCTION, RecordScope::BACKWARD_FUNCTION,
-                   RecordScope::TORCHSCRIPT_FUNCTION, RecordScope::USER_SCOPE}));
+  is_attached = true;
 }
 
 void adopt(const void* tensor_impl, Role role) {
@@ -262,6 +270,7 @@ void without_overrides(void (*function)(void*), void* argument) {
 
 extern "C" __attribute__((visibility("default")))
 const Shim tapeline_shim = {attach,
+                            see_operators,
                             detach,
                             describe,
                             outline_tensor,

@@ -407,9 +407,9 @@ def test_a_workers_own_modules_and_its_parents_false_start_leave_no_trace(script
 
 def test_a_worker_does_not_look_for_an_optimizer_at_each_call_of_a_module(script):
     program = script("""
-        import gc, torch, tapeline
-        searches, get_objects = [], gc.get_objects
-        gc.get_objects = lambda *args: searches.append(1) or get_objects(*args)
+        import torch, tapeline
+        searches, search = [], tapeline._native.objects_of_types
+        tapeline._native.objects_of_types = lambda *args: searches.append(1) or search(*args)
         class Data(torch.utils.data.Dataset):
             transform = torch.nn.Tanh()
             def __len__(self): return 6

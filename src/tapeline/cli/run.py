@@ -71,6 +71,10 @@ def run(
     steps: Annotated[
         str | None, typer.Option(metavar="A:B", help="Only these steps, as in 100:110.")
     ] = None,
+    every: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="One step in N in full. The others get times and samples."),
+    ] = None,
     ring: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Keep each process's latest, as in 256MB.")
     ] = None,

@@ -13,6 +13,7 @@ from tapeline.schema.steps import parse_steps
 _GPU_MODES = ("auto", "cupti", "events", "off")
 _SMALLEST_BYTES = 1_000_000
 _LARGEST_BYTES = 1 << 50
+_LARGEST_EVERY = 1_000_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,8 @@ class Config:
     """Record nothing until `tapeline resume`."""
     steps: str | None = None
     """Record only these steps, as in "100:110"."""
+    every: int | None = None
+    """Record one step in so many in full, and of the others only the times and the samples."""
     ring: str | int | None = None
     """Keep only the latest events, within this size for each process, as in "256MB"."""
     max_size: str | int | None = None
@@ -63,6 +66,7 @@ class Config:
                 f"There is no gpu mode {self.gpu!r}. Choose from {', '.join(_GPU_MODES)}."
             )
         step_range(self)
+        _check_every(self)
         engine, asked = engine_of(self), _asked_for(self)
         if refused := [option for option in engine.refused_options if option in asked]:
             raise ArgumentError(engine.refusal.format(refused[0]))
@@ -95,6 +99,22 @@ def _asked_for(config: Config) -> set[str]:
     if limit_of(config)[0] == Limit.UNLIMITED:
         return asked - {"max_size"} | {'max_size="unlimited"'}
     return asked
+
+
+def _check_every(config: Config) -> None:
+    if config.every is None:
+        return
+    if type(config.every) is not int or not 1 <= config.every <= _LARGEST_EVERY:
+        raise ArgumentError(
+            f"The option every takes a whole number from 1 to {_LARGEST_EVERY:,}, "
+            f"not {config.every!r}."
+        )
+    for name in ("calls", "lines", "nvtx"):
+        if vars(config)[name]:
+            raise ArgumentError(
+                f"{name} slows each step, and every is there to leave most alone. "
+                f"Choose one, or use {name} with steps, as in 100:110."
+            )
 
 
 def step_range(config: Config) -> range | None:

@@ -1,10 +1,10 @@
 """Tells a program's optimizers apart, where it may make new ones as it goes."""
 
-import gc
 import weakref
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from tapeline.record.heap import objects_of, with_subclasses
 from tapeline.schema.steps import MOST_REMEMBERED
 
 
@@ -43,6 +43,4 @@ class Seats:
 
 
 def has_optimizer(torch: ModuleType) -> bool:
-    # By exact type: isinstance() would wake every lazy proxy on the heap.
-    types = {id(kind): kind for kind in map(type, gc.get_objects())}
-    return any(type.__subclasscheck__(torch.optim.Optimizer, kind) for kind in types.values())
+    return bool(objects_of(with_subclasses(torch.optim.Optimizer)))

@@ -6,6 +6,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from tapeline.record import imports
+from tapeline.record.heap import with_subclasses
 
 Wrap = Callable[[Any], Callable[..., Any]]
 
@@ -38,7 +39,7 @@ class Patches:
             if self._era == era:
                 wrap_own(kind)
 
-        for kind in _descendants(base):
+        for kind in with_subclasses(base) - {base}:
             wrap_own(kind)
         self.put(base, "__init_subclass__", classmethod(on_subclass))
 
@@ -57,11 +58,6 @@ class Patches:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
-
-
-def _descendants(base: type) -> set[type]:
-    children: list[type] = type.__subclasses__(base)
-    return set(children).union(*map(_descendants, children))
 
 
 def _after(base: Any, kind: Any) -> Any:

@@ -11,8 +11,9 @@ from typing import Any
 from tapeline import _native, system
 from tapeline.errors import RecordingError
 from tapeline.record import exits, folder, notes, process, sources
-from tapeline.record.config import Config, engine_of, step_range
+from tapeline.record.config import Config, engine_of
 from tapeline.record.destination import Destination
+from tapeline.record.detail import Detail
 from tapeline.record.errands import Errands
 from tapeline.record.hooks import Hook
 from tapeline.record.hooks.groups import group_notes
@@ -57,10 +58,11 @@ class Session:
         self._torch = TorchHooks(config, self.errands)
         self._lasting: list[Hook] = []  # these stay through a pause
         self._loaders = LoaderSettings(config.stacks)
-        self._batches = LoaderSpans(self._invitation)
+        self._batches = LoaderSpans(self._invitation, self._on_fetch)
         self._threads = ThreadCounts(config.stacks)
         self._switch = Switch(tape, config, self.errands)
-        self.steps = StepCounter(self._on_count, step_range(config))
+        self._detail = Detail(config)
+        self.steps = StepCounter(self._on_count, config)
         self.file = ""  # this process's, within the tape
         self.leader = leader
         self._false_starts = 0  # that the file need not be told of
@@ -100,6 +102,7 @@ class Session:
         self.leader = self._leader_of_children()
         self.python.remove()
         self.steps.start_over()
+        self._detail.start_over()
         self.claimed = None
         self.errands.continue_in_child()
         self._switch.continue_in_child()
@@ -121,6 +124,7 @@ class Session:
             with notes.contained("finish the recording"):
                 _native.hold_watching(True)
                 self._set_hooks(False)
+                self._detail.start_over()
                 for hook in reversed(self._lasting):  # some wrap the same function
                     hook.remove()
                 self._switch.close()
@@ -188,6 +192,7 @@ class Session:
             process.name_threads()
             self._torch.install(self.file)
             self.python.install()
+            self._detail.restate()
         elif was_hooked and not wanted:
             self.python.remove()
             self._torch.remove()
@@ -207,7 +212,13 @@ class Session:
                 _native.count_steps(sign.count_name(), count)
                 self.follow_switch()
             # After a resume, this marks the start of the first step, without tapeline's set-up.
-            _native.count_steps(sign.count_name(), count)
+            self._detail.count(sign.count_name(), count)
+
+    def _on_fetch(self) -> None:
+        if self.config.every:
+            with _lock, notes.contained("count a batch"):
+                if self is _current:
+                    self._detail.note_fetch()
 
 
 _lock = threading.RLock()

@@ -13,22 +13,25 @@ from types import ModuleType
 
 from tapeline import _native
 from tapeline.record import backward_passes, compiling, imports, model_calls, notes, optimizer_steps
+from tapeline.record.config import Config, step_range
 from tapeline.record.optimizers import Seats, has_optimizer
 from tapeline.record.patches import Patches
-from tapeline.schema.steps import MOST_REMEMBERED, Loops, Rounds, Sign, leading_model
+from tapeline.schema.steps import CALL_END_NAME, MOST_REMEMBERED, Loops, Rounds, Sign, leading_model
 
 _NO_SIGN_COUNTS = max(Sign) + 1
+_ALL_STEPS = range(1 << 62)
 
 
 class StepCounter:
     """Tells the session of each step that ends."""
 
-    def __init__(self, on_count: Callable[[Sign, float], None], chosen: range | None) -> None:
+    def __init__(self, on_count: Callable[[Sign, float], None], config: Config) -> None:
         """`on_count` gets the number of finished steps.
 
-        Only `chosen` steps need model calls and backward passes, which a reader finds by itself.
+        Only a choice of steps needs model calls and backward passes. Else a reader finds those.
         """
-        self._on_count, self._chosen = on_count, chosen
+        self._on_count, self._skips_steps = on_count, (config.every or 1) > 1
+        self._chosen = step_range(config) or (_ALL_STEPS if self._skips_steps else None)
         self._is_installed = False
         self._models = model_calls.Watcher(self._begin_model_call)
         self._patches = Patches()
@@ -101,7 +104,10 @@ class StepCounter:
         # A recording that this sign has begun too early can begin again at an optimizer's step. One
         # that it has ended too early cannot go back to step 0.
         if self._by < sign and 0 in (self._chosen or ()) and has_optimizer(sys.modules["torch"]):
+            had_steps = self.finished > 0
             self._go_by(Sign.OPTIMIZER_STEPS)
+            if had_steps and self._skips_steps:
+                self._reach(Sign.OPTIMIZER_STEPS, 0)  # in time to see the optimizer make its state
         return self._go_by(sign)
 
     def _note_backward_pass(self) -> None:
@@ -122,6 +128,8 @@ class StepCounter:
 
     def _note_busy(self, module: object, ns: int) -> None:
         self._busy_ns[id(module)] += ns
+        if self._skips_steps and self._by == Sign.MODEL_CALLS:
+            _native.count_steps(CALL_END_NAME, 0)  # nothing else may say where the last step ends
 
     def _note_model_call(self, module: object) -> None:
         if not self._go_by_unless_optimizer(Sign.MODEL_CALLS):

@@ -6,6 +6,8 @@ has no counts, such as an imported one.
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Hashable, Mapping
 from enum import IntEnum
 from typing import TypeVar
@@ -13,6 +15,10 @@ from typing import TypeVar
 from tapeline.errors import ArgumentError
 
 MOST_REMEMBERED = 1000  # a program can make a new loss module or optimizer for each step
+# Of the points that say whether the time after them is in full, by that.
+DETAIL_NAMES = ("only_times", "in_full")
+CALL_END_NAME = "call_end"  # of a point where a model call ends, under `every`
+_GOLDEN = 0x9E3779B97F4A7C15  # 0.618 of 2**64
 
 Model = TypeVar("Model", bound=Hashable)
 
@@ -50,6 +56,31 @@ def parse_steps(text: str) -> slice:
     raise ArgumentError(
         f"Cannot read the steps {text!r}. Give one step, or the first and the one after the last, "
         "counted from 0, as in 100:110, 100: or :10."
+    )
+
+
+def is_in_full(step: int, every: int) -> bool:
+    """Step 0, which makes the optimizer's state, and one of each block of `every` steps.
+
+    The place in the block moves on by a stride that has no factor in common with `every`, so no
+    period of the program's keeps up with it. When it has been everywhere it starts anew from a
+    scrambled place, which no longer period can follow. Every rank gets the same answer.
+    """
+    block, place = divmod(step, every)
+    cycle, turn = divmod(block, every)
+    return not step or place == (_first_place(cycle, every) + turn * _stride(every)) % every
+
+
+def _first_place(cycle: int, every: int) -> int:
+    """Step 1 comes first, so that even a short run has a whole step past the first."""
+    return 1 + (cycle * cycle * _GOLDEN % 2**64 * every >> 64)
+
+
+@functools.cache
+def _stride(every: int) -> int:
+    """Near the golden section, which spreads any few places evenly."""
+    return next(
+        n for n in itertools.count(round(every * _GOLDEN / 2**64)) if math.gcd(n, every) == 1
     )
 
 

@@ -25,15 +25,15 @@ ENGINES = {
     "native": Engine(),
     "kineto": Engine(
         uses_shim=False,
-        refused_options=("nvtx", 'gpu="events"', "paused", "ring", "max_size"),
+        refused_options=("nvtx", 'gpu="events"', "paused", "every", "ring", "max_size"),
         refusal="The option {} needs the native engine, and not kineto.",
     ),
     "nvtx": Engine(
         writes_tape=False,
         sends_to_nvtx=True,
         refused_options=(
-            *("calls", "lines", "paused", "steps", "ring", "max_size", 'max_size="unlimited"'),
-            *('gpu="cupti"', 'gpu="events"'),
+            *("calls", "lines", "paused", "steps", "every", "ring", "max_size"),
+            *('max_size="unlimited"', 'gpu="cupti"', 'gpu="events"'),
         ),
         refusal="The nvtx engine writes no tape, and {} needs one. "
         "For both ranges and a tape, use the option nvtx.",

@@ -2,17 +2,16 @@
 
 import contextlib
 import functools
-import gc
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tapeline import _native
 from tapeline.errors import RecordingError
 from tapeline.record.config import Config, engine_of
 from tapeline.record.engines.nvtx import sends_to_nvtx
+from tapeline.record.heap import objects_of, with_subclasses
 from tapeline.record.hooks.gpu import GpuHooks
 from tapeline.schema.layout import Role
 
@@ -77,21 +76,11 @@ def _loaded_shim(torch: ModuleType) -> bytes:
     return os.fsencode(shim.load(_shim_for(os.path.dirname(torch.__file__ or ""))))
 
 
-def _with_subclasses(base: Any) -> Iterator[type]:
-    yield base
-    for subclass in base.__subclasses__():
-        yield from _with_subclasses(subclass)
-
-
 def _adopt_tensors(torch: ModuleType) -> None:
     """Count the tensors that are alive already, and arrange to see them freed."""
-    # By exact type: isinstance() would wake every lazy proxy on the heap.
-    optimizers = set(_with_subclasses(torch.optim.Optimizer))
-    parameters = set(_with_subclasses(torch.nn.Parameter))
-    wanted = optimizers.union(_with_subclasses(torch.Tensor))
-    wanted_ids = set(map(id, wanted))
-    found: Any
-    for found in [item for item in gc.get_objects() if id(type(item)) in wanted_ids]:
+    optimizers = with_subclasses(torch.optim.Optimizer)
+    parameters = with_subclasses(torch.nn.Parameter)
+    for found in objects_of(optimizers | with_subclasses(torch.Tensor)):
         if type(found) not in optimizers:
             _native.adopt_tensor(found, Role.PARAMETER if type(found) in parameters else Role.OTHER)
             continue

@@ -66,7 +66,7 @@ class GpuHooks:
             self._stop_cupti()
             _native.stop_timing()
             self._timed.clear()
-            _native.watch_cuda_memory(None)
+            _native.watch_cuda_memory(None, False)
 
     def flush(self) -> None:
         """Put all the work that is queued into the tape, as stopping does, and record on."""
@@ -119,7 +119,7 @@ class GpuHooks:
                 else:
                     self._start_cupti(torch)
             if self._config.memory:
-                _watch_memory(torch)
+                _watch_memory(torch, bool(self._config.every))
 
     def _start_cupti(self, torch: ModuleType) -> None:
         if torch.autograd._profiler_enabled():
@@ -176,12 +176,12 @@ def _await_cuda(torch: ModuleType) -> None:
     torch.cuda._lazy_call(on_ready)
 
 
-def _watch_memory(torch: ModuleType) -> None:
+def _watch_memory(torch: ModuleType, skips_steps: bool) -> None:
     reason: str | None = "ROCm's allocator is not supported."
     if not torch.version.hip:
         try:
             shim = _memory_shim_for(os.path.dirname(torch.__file__ or ""))
-            reason = _native.watch_cuda_memory(os.fsencode(shim))
+            reason = _native.watch_cuda_memory(os.fsencode(shim), skips_steps)
         except RecordingError as error:
             reason = str(error)
     if reason:

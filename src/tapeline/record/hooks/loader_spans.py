@@ -28,8 +28,10 @@ def number_next_fetch(batch: int) -> None:
 class LoaderSpans(ModulePatches):
     """They count through a pause too, so that both sides keep in step."""
 
-    def __init__(self, invite: Invite) -> None:
+    def __init__(self, invite: Invite, on_fetch: Callable[[], None]) -> None:
+        """`on_fetch` is called in a worker, before each batch."""
         super().__init__("torch", self._attach)
+        self._on_fetch = on_fetch
         self._counts: weakref.WeakKeyDictionary[object, collections.Counter[int]]
         self._counts = weakref.WeakKeyDictionary()
         self._running = RunningWorkers(invite)
@@ -109,6 +111,7 @@ class LoaderSpans(ModulePatches):
             notes.describe_process(name=f"DataLoader worker {worker}", worker=True)
         batch = _stated_numbers.pop() if _stated_numbers else counts[worker]
         counts[worker] = batch + 1
+        self._on_fetch()
         return batch
 
 
@@ -118,7 +121,7 @@ def _timed_fetch(
     def wrapper(fetcher: object, *args: Any) -> Any:
         if (worker := worker_info()) is None:
             return fetch(fetcher, *args)
-        with _native.internal_span(FETCH_SPAN, batch=number(fetcher, worker.id)):
+        with _native.lasting_span(FETCH_SPAN, batch=number(fetcher, worker.id)):
             return fetch(fetcher, *args)
 
     compiling.hide(wrapper)
