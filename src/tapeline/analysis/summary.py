@@ -30,11 +30,13 @@ from tapeline.analysis.time.overhead import Overhead, RecordedEvents, overhead_o
 from tapeline.analysis.time.reasons import CostsByReason, ReasonTime, time_by_reason
 from tapeline.analysis.time.stages import StageTime, run_times, steps_are_a_sliver, time_by_stage
 from tapeline.analysis.time.startup import startup_costs
+from tapeline.analysis.time.timed import SamplesByPlace, steps_like
+from tapeline.events.detail import without_timed_gaps
 from tapeline.events.kinds import Kind
 from tapeline.events.traits import Trait, has_trait
 from tapeline.model.run import Reduction, Run
 from tapeline.model.selection import Selection
-from tapeline.model.skeleton import Skeleton
+from tapeline.model.skeleton import Skeleton, watched
 from tapeline.model.window import Need, Window
 
 _ROWS = 5
@@ -132,6 +134,7 @@ def summarize(run: Run, also: Sequence[Reduction[Any, Any]] = ()) -> Summary:
         StacksOfModels(),
     ]
     of_main += [RecordedEvents(scope)] * bool(main.event_costs_ns)
+    of_main += [SamplesByPlace()] * bool(main.timed_gaps)
     starts = startup_costs(run, main)
     gather_evidence(
         run, lambda one: [starts[one], _SpanCount(), *also, *of_main * (one == main.process)]
@@ -152,7 +155,7 @@ def summarize(run: Run, also: Sequence[Reduction[Any, Any]] = ()) -> Summary:
         rank=main.rank,
         processes=len(run.processes),
         dur_ns=run_times(run, skeleton).ns,
-        has_gaps=any(process.gaps for process in events.processes),
+        has_gaps=any(without_timed_gaps(process).gaps for process in events.processes),
         spans=sum(run.results(_SpanCount())),
         stages=time_by_stage(run, skeleton),
         steps=steps,
@@ -203,6 +206,9 @@ def _step_time(run: Run, scope: Scope) -> StepTime | None:
     skeleton, kinds = run.skeleton(scope.process), kinds_of(run, scope.process)
     costs, first = run.result(CostsByPlace(), scope.process), kinds[scope.index]
     file, line = worst_of(costs, lambda row: row.loop != scope.index)
+    outside_ns = whole_scope(skeleton).times.without(scope.times).ns
+    if steps := steps_like(run, scope):
+        outside_ns = watched(skeleton.process).both(skeleton.times).ns - int(steps.own_ns.sum())
     return StepTime(
         first.count,
         first.warm_up,
@@ -210,7 +216,7 @@ def _step_time(run: Run, scope: Scope) -> StepTime | None:
         first.mean_ns,
         first.median_ns,
         first.parts_ns,
-        outside_ns=whole_scope(skeleton).times.without(scope.times).ns,
+        outside_ns=outside_ns,
         outside_file=file,
         outside_line=line,
         device_parts_ns=device_parts(run, scope),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tapeline.events import NONE, Column, Columns, Int32s, Int64s, Points, Process, nesting
+from tapeline.events.detail import intervals_of
 from tapeline.events.nesting import EVER, Intervals, at
 from tapeline.model.landmarks import Marks
 from tapeline.model.timed import TimedSteps
@@ -38,6 +39,9 @@ def at_ends(found: Boundaries, marks: Marks, process: Process) -> Boundaries:
         mark = mine.start_ns.searchsorted(time_ns[rows], "right") - 1
         has_mark = at(mine.start_ns, mark, -EVER) >= since[rows].clip(1 - EVER)
         time_ns[rows[has_mark]] = mine.end_ns[mark[has_mark]]
+    # A step in full is over where the next is only timed, though its optimizer's range is not.
+    turns = np.array([*(since for since, _ in process.timed_gaps), EVER], np.int64)
+    time_ns = np.minimum(time_ns, turns[turns.searchsorted(found.time_ns)])
     if ends_paused(process):
         # torch's own profiler takes long to stop, and does so within the last step's range.
         time_ns[-1:] = np.minimum(time_ns[-1:], found.time_ns[-1:])
@@ -72,9 +76,9 @@ def whole_steps(found: Boundaries, process: Process) -> tuple[Intervals, Column]
     """The steps from each to the next that no gap interrupts, and their numbers."""
     edges = np.maximum.accumulate(found.time_ns)
     start, end = edges[:-1], edges[1:]
-    is_whole = found.number[:-1] != NONE
-    for paused, resumed in process.gaps:
-        is_whole &= (end <= paused) | (start >= resumed)
+    paused, resumed = np.array([*sorted(process.gaps), (EVER, EVER)], np.int64).T
+    next_gap = np.maximum.accumulate(resumed).searchsorted(start, "right")
+    is_whole = (found.number[:-1] != NONE) & (end <= paused[next_gap])
     return Intervals(start[is_whole], end[is_whole]), found.number[:-1][is_whole]
 
 
@@ -85,7 +89,7 @@ def timed_steps(found: Boundaries, process: Process, counted: Intervals) -> Time
     """
     edges = np.maximum.accumulate(found.time_ns)
     steps, number = Intervals(edges[:-1], edges[1:]), found.number[:-1]
-    lost = Intervals.merged(*np.array(process.gaps, np.int64).reshape(-1, 2).T).without(counted)
+    lost = intervals_of(process.gaps).without(counted)
     is_timed = (number != NONE) & (counted.within(steps) > 0) & (lost.within(steps) == 0)
     return TimedSteps(number, np.diff(found.number).clip(1), *steps).take(is_timed)
 

@@ -8,7 +8,7 @@ from tapeline.events import Process
 from tapeline.events.identity import rank_list
 from tapeline.model.run import Run
 from tapeline.model.selection import Selection
-from tapeline.model.units import Loop
+from tapeline.model.units import Steps
 from tapeline.units import plural
 
 _MOST_LISTED = 8
@@ -29,20 +29,25 @@ def choose(
         loops = _deciding_loops(run, selection)
         is_own = any(loop.process == process for loop in loops) and len(run.events.processes) > 1
         whose = f"{name}'s process {process}" if is_own else name
-        raise no_such_steps(steps, (n for loop in loops for n in loop.numbers.tolist()), whose)
+        raise no_such_steps(
+            steps, chosen_steps(run, Selection(processes=selection.processes)), whose
+        )
     return selection
 
 
 def chosen_steps(run: Run, selection: Selection) -> set[int]:
     """Their numbers."""
-    loops = _deciding_loops(run, selection)
-    return {n for loop in loops for n in loop.numbers[selection.steps_of(loop)].tolist()}
+    found: set[int] = set()
+    for loop in _deciding_loops(run, selection):
+        found.update(loop.numbers[selection.steps_of(loop)].tolist())
+        found.update(selection.timed_of(loop).numbers.tolist())
+    return found
 
 
-def _deciding_loops(run: Run, selection: Selection) -> list[Loop]:
+def _deciding_loops(run: Run, selection: Selection) -> list[Steps]:
     """A process with no steps, such as a loader's worker, follows those that have."""
-    own = [loop for one in selection.among(run.processes) for loop in run.skeleton(one).loops]
-    return own or run.loops
+    own = [loop for one in selection.among(run.processes) for loop in run.skeleton(one).all_loops]
+    return own or run.all_loops
 
 
 def no_such_steps(asked: str, numbers: Iterable[int], name: str = "The trace") -> ArgumentError:

@@ -1,10 +1,12 @@
-"""Which part of a run a trace covers, once its start has been dropped."""
+"""Which part of a run a trace covers, once its start has been dropped or if it skips steps."""
 
 from collections.abc import Iterable, Sequence
 
 from tapeline.events import Health, Process
 from tapeline.events.identity import life_of
+from tapeline.model.skeleton import recorded, watched
 from tapeline.schema.health import HealthCode
+from tapeline.units import duration
 
 _SAME_MOMENT_NS = 50_000_000
 
@@ -28,6 +30,19 @@ def coverage_of(processes: Sequence[Process]) -> str | None:
         + ", and earlier parts for some processes" * earlier
         + "."
     )
+
+
+def extent_of(processes: Sequence[Process]) -> str | None:
+    """What totals are of, where that is not the whole run."""
+    sentences = [coverage_of(processes)]
+    if timed := [one for one in processes if one.timed_gaps]:
+        main = min(timed, key=lambda one: (one.is_worker, one.rank or 0))
+        in_full_ns, all_ns = recorded(main).ns, watched(main).ns
+        sentences.append(
+            f"One step in {main.every:,} is recorded in full, so totals of the whole run "
+            f"cover {duration(in_full_ns)} of its {duration(all_ns)}."
+        )
+    return " ".join(filter(None, sentences)) or None
 
 
 def with_coverage(rows: Iterable[Health], coverage: str | None) -> list[Health]:

@@ -9,10 +9,11 @@ from typing import Self
 import numpy as np
 
 from tapeline.events import NONE, Column, Events, Points, Process, Samples, nesting
+from tapeline.events.detail import intervals_of, without_timed_gaps
 from tapeline.events.kinds import Kind
 from tapeline.events.nesting import ALWAYS, EVER, Intervals
 from tapeline.events.traits import Trait
-from tapeline.model.all_steps import AllSteps, all_steps_of
+from tapeline.model.all_steps import AllSteps, all_steps_of, flukes_of
 from tapeline.model.asides import AsideFinder
 from tapeline.model.calls import model_calls
 from tapeline.model.glossary import Glossary
@@ -24,7 +25,8 @@ from tapeline.model.sorting import StepSorter
 from tapeline.model.stages import stages_of
 from tapeline.model.steps import DECLARED, LoopFinder
 from tapeline.model.structure import Structure
-from tapeline.model.units import Asides, Loop, Steps, Stretches, Units
+from tapeline.model.timed_asides import SampledAsides
+from tapeline.model.units import Asides, Loop, Stage, Steps, Stretches, Units
 from tapeline.model.updates import updates_by_hand
 
 
@@ -52,11 +54,19 @@ class Skeleton:
         self._only_timed = [one for one in found if not len(one.numbers)]
         self.loops = sorted((loop for loop, _ in loops), key=lambda loop: -loop.steady.ns)
         self.times = ALWAYS  # that are selected
-        self.units = self._units(Asides.joined([asides for _, asides in loops]))
+        in_full = Asides.joined([asides for _, asides in loops])
+        self._asides = Asides.joined([in_full, *(self._sampled_asides(*one) for one in loops)])
+        timed = [(loop, self.all_steps(loop)) for loop in self.all_loops if len(loop.timed)]
+        for loop, steps in timed:
+            if isinstance(loop, Loop):
+                loop.is_counted &= ~flukes_of(steps, loop)
+        self.units = self._units(in_full)
         first = self.units.series[0].thread if self.units.series else None
         self.lead = self._busiest_thread() if first is None else first
         saving = self.visits(self.lead)[Purpose.SAVES_CHECKPOINT].likely
-        self.stages = stages_of(self.loops, self.units.asides, saving, self._set_up_until())
+        self.stages = stages_of(self.loops, self._asides, saving, self._set_up_until(), timed)
+        if not self.loops and self._are_only_timed(ALWAYS):
+            self.process = _by_samples(process)
 
     def _sorted(self, steps: Steps, loops: int) -> tuple[Loop, Asides]:
         known = self.events, self.glossary, self.landmarks, steps
@@ -69,6 +79,15 @@ class Skeleton:
         is_regular[is_mine] = beside.is_regular
         declared = self.points(Kind.STEP)
         return StepSorter(*known, self.calls.take(is_regular)).loop(beside, declared), beside.asides
+
+    def _sampled_asides(self, loop: Loop, in_full: Asides) -> Asides:
+        if not self.process.timed_gaps:
+            return Asides.of()
+        times = intervals_of(self.process.timed_gaps).without(in_full.times)
+        calls = self.calls.take(self.calls.thread == loop.thread)
+        return SampledAsides(self.events, self.glossary, loop, calls, in_full).within(
+            times, self._samples
+        )
 
     def _units(self, asides: Asides) -> Units:
         stated = self._stated(Landmark.UNIT), self._stated(Landmark.TURN)
@@ -85,8 +104,17 @@ class Skeleton:
             for one, loop in zip(chosen, self.loops, strict=True)
         ]
         part.times = times
+        if not any(one.any() for one in chosen) and self._are_only_timed(times):
+            part.process = _by_samples(self.process)
         part.units = part._units(self.units.asides)
         return part
+
+    def _are_only_timed(self, times: Intervals) -> bool:
+        timed_ns = intervals_of(self.process.timed_gaps).both(times).ns
+        return bool(self.all_loops) and timed_ns > recorded(self.process).both(times).ns
+
+    def sees_operators(self, thread: int) -> bool:
+        return self.process.operator_tids != frozenset() and self.events.sees_operators(thread)
 
     @property
     def all_loops(self) -> list[Steps]:
@@ -95,7 +123,14 @@ class Skeleton:
 
     def all_steps(self, loop: Steps) -> AllSteps:
         compiling = self.landmarks.marks(Landmark.COMPILATION).intervals
-        return all_steps_of(loop, self.points(Kind.STEP), compiling)
+        dropped = unrecorded(without_timed_gaps(self.process))
+        asides = self.all_asides(loop.thread).times
+        return all_steps_of(loop, self.points(Kind.STEP), compiling, asides, dropped)
+
+    def all_asides(self, thread: int, stage: Stage | None = None) -> Asides:
+        """Also those that only samples show, which are no units."""
+        asides = self._asides
+        return asides.take((asides.thread == thread) & (stage is None or asides.stage == stage))
 
     def visits(self, thread: int) -> dict[Purpose, Visits]:
         if thread not in self._visits:
@@ -134,6 +169,9 @@ class Skeleton:
             return None
         if self.loops:
             first = min(self.loops, key=lambda loop: loop.steps.start[0])
+            if 0 in first.timed.number[:1] and not process.has_dropped_start:
+                work_ns = self.landmarks.extents(Crowd.WITH_PHASE, first.thread).first_ns
+                return int(work_ns.min(initial=first.timed.end_ns[0]))
             if first.numbers[0] or process.has_dropped_start:
                 return None
             start, end = (int(times[0]) for times in first.steps)
@@ -169,10 +207,11 @@ class Skeleton:
         return self.units.series[0].loop if self.units.series else None
 
     def step_at(self, time_ns: int) -> int | None:
-        loop = self.main_loop
-        if not loop or (step := loop.steps.index_of(np.array([time_ns]))[0]) == NONE:
+        if not (loop := self.main_loop):
             return None
-        return int(loop.numbers[step])
+        steps = self.all_steps(loop)
+        step = steps.times.index_of(np.array([time_ns]))[0]
+        return None if step == NONE or steps.step_count[step] > 1 else int(steps.number[step])
 
     def compilations(self, only_again: bool = False) -> Marks:
         found = self.landmarks.marks(Landmark.COMPILATION)
@@ -269,8 +308,18 @@ class Skeleton:
         return updates_by_hand(self.landmarks)
 
 
+def _by_samples(process: Process) -> Process:
+    """For want of a step in full, the account is of the samples, as where there is no engine."""
+    return replace(without_timed_gaps(process), event_costs_ns={}, operator_tids=frozenset())
+
+
 def unrecorded(process: Process) -> Intervals:
-    return Intervals.merged(*np.array(process.gaps, np.int64).reshape(-1, 2).T)
+    return intervals_of(process.gaps)
+
+
+def watched(process: Process) -> Intervals:
+    """What is recorded in full, and what is only timed."""
+    return recorded(without_timed_gaps(process))
 
 
 def recorded(process: Process) -> Intervals:

@@ -6,8 +6,9 @@ import numpy as np
 
 from tapeline.events import Column
 from tapeline.events.nesting import ALWAYS, EVER, NO_INTERVALS, Intervals, at
+from tapeline.model.all_steps import AllSteps
 from tapeline.model.steps import BY_MODEL_CALLS
-from tapeline.model.units import Asides, Loop, Stage
+from tapeline.model.units import Asides, Loop, Stage, Steps
 
 
 class Stages:
@@ -37,8 +38,12 @@ def stages_of(
     asides: Asides,
     saving: Intervals,
     begun_ns: int | None,
+    timed: list[tuple[Steps, AllSteps]],
 ) -> Stages:
-    """`begun_ns` is when set-up ended, if the recording has the program's start."""
+    """`begun_ns` is when set-up ended, if the recording has the program's start.
+
+    `timed` has the loops with steps that were only timed.
+    """
     claims = [(Stage.CHECKPOINT, saving)] if not loops else []
     first_call = _first_call(loops) if begun_ns is not None else NO_INTERVALS
     for stage in map(Stage, np.unique(asides.stage).tolist()):
@@ -50,6 +55,13 @@ def stages_of(
         stage_of_step = np.array([sort.stage for sort in loop.sorts])[loop.sort]
         for stage in map(Stage, np.unique(stage_of_step).tolist()):
             claims.append((stage, Intervals.merged(*loop.steps.take(stage_of_step == stage))))
+    for one, steps in timed:
+        # Which model a step is of may be unknown, while what all of them are for is not.
+        stages = [sort.stage for sort in one.sorts] if isinstance(one, Loop) else []
+        usual = Stage.INFERENCE if one.found_by == BY_MODEL_CALLS else Stage.TRAIN
+        stage_of_step = np.array([*stages, stages[0] if stages else usual])[steps.sort]
+        for stage in map(Stage, np.unique(stage_of_step).tolist()):
+            claims.append((stage, Intervals.merged(*steps.times.take(stage_of_step == stage))))
     for loop in loops:
         claims.append((Stage.BETWEEN, Intervals(loop.steps.start[:1], loop.steps.end[-1:])))
     return Stages(claims)

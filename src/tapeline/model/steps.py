@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tapeline.events import NONE, Column, Events, Label, Points, Pool, Process, nesting
+from tapeline.events.detail import intervals_of, without_timed_gaps
 from tapeline.events.kinds import Kind
 from tapeline.events.nesting import EVER, Intervals, at
 from tapeline.events.sums import groups_of, totals_by
@@ -21,7 +22,7 @@ from tapeline.model.structure import Structure
 from tapeline.model.units import Steps
 from tapeline.model.updates import updates_by_hand
 from tapeline.schema.layout import PROFILE_START_MARK
-from tapeline.schema.steps import Loops, Rounds, Sign, leading_model
+from tapeline.schema.steps import CALL_END_NAME, Loops, Rounds, Sign, leading_model
 
 DECLARED, BY_MODEL_CALLS = "tapeline.step()", "model calls"
 _LEAST_ROUNDS = 3  # of a model that takes its turn after another
@@ -47,7 +48,10 @@ class LoopFinder:
         read_until: Callable[[int], Structure],
     ) -> None:
         """`read_until` gives the process's spans from its start to a time."""
-        self._events, self._process, self._calls = events, process, calls
+        # Steps are counted on where they are only timed, so those gaps hide no boundary.
+        self._with_all_gaps, self._process = process, without_timed_gaps(process)
+        self._events, self._calls = events, calls
+        self._timed_gaps = intervals_of(process.timed_gaps)
         self._landmarks, self._points, self._read_until = landmarks, points, read_until
 
     def loops(self) -> list[Steps]:
@@ -66,12 +70,13 @@ class LoopFinder:
         return []
 
     def _loop(self, found: _Found, found_by: str) -> Steps | None:
-        steps, numbers = boundaries.whole_steps(found.boundaries, self._process)
-        if not len(numbers):
+        steps, numbers = boundaries.whole_steps(found.boundaries, self._with_all_gaps)
+        timed = boundaries.timed_steps(found.boundaries, self._process, self._timed_gaps)
+        if not len(numbers) and not len(timed):
             return None
         numbers = numbers if found.has_numbers else np.arange(len(numbers))
         thread = self._leader(_most_common(found.boundaries.thread))
-        return Steps(self._process.process, thread, found_by, steps, numbers)
+        return Steps(self._process.process, thread, found_by, steps, numbers, timed=timed)
 
     def _leader(self, thread: int) -> int:
         """An optimizer that steps in a hook does so on autograd's thread, which leads nothing."""
@@ -92,7 +97,8 @@ class LoopFinder:
         ]
 
     def _ended_by(self, marks: Marks, counts: Points) -> Boundaries:
-        return boundaries.at_ends(boundaries.settled(counts, self._process), marks, self._process)
+        found = boundaries.settled(counts.take(counts.value > 0), self._process)
+        return boundaries.at_ends(found, marks, self._with_all_gaps)
 
     def _stated(self) -> list[_Found]:
         if not (stated := self._process.stated_steps):
@@ -144,25 +150,30 @@ class LoopFinder:
                 thread, end_ns = int(ends.thread[0]), int(ends.time_ns[0])
                 starts = marks.start_ns[(marks.thread == thread) & (marks.start_ns < end_ns)]
                 last_ns = int(starts[-1]) if len(starts) else end_ns
-                start_ns = self._first_start(self._leader(thread), last_ns)
+                start_ns = self._first_start(self._leader(thread), last_ns, Sign.OPTIMIZER_STEPS)
                 ends = boundaries.from_the_start(ends, start_ns, self._process)
                 found.append(_Found(ends, bool(counted)))
         return found
 
     def _by_counted_passes(self) -> list[_Found]:
-        """With no optimizer, these are what `run --steps` goes by."""
-        counted = self._counts(Sign.BACKWARD_PASSES, Marks.of()) if self._process.gaps else []
+        """With no optimizer, these are what `run --steps` and `--every` go by."""
+        has_gaps = bool(self._with_all_gaps.gaps)
+        counted = self._counts(Sign.BACKWARD_PASSES, Marks.of()) if has_gaps else []
         if not counted or not len(ends := boundaries.settled(counted[0], self._process)):
             return []
-        start_ns = self._first_start(int(ends.thread[0]), int(ends.time_ns[0]))
+        start_ns = self._first_start(
+            int(ends.thread[0]), int(ends.time_ns[0]), Sign.BACKWARD_PASSES
+        )
         return [_Found(boundaries.from_the_start(ends, start_ns, self._process))]
 
     def _by_updates(self) -> list[_Found]:
-        if not len(updates := updates_by_hand(self._landmarks)):
+        if self._with_all_gaps.timed_gaps or not len(updates := updates_by_hand(self._landmarks)):
             return []
         numbers = np.arange(len(updates)) + 1
         ends = Boundaries.of(thread=updates.thread, time_ns=updates.end_ns, number=numbers)
-        start_ns = self._first_start(int(updates.thread[0]), int(updates.start_ns[0]))
+        start_ns = self._first_start(
+            int(updates.thread[0]), int(updates.start_ns[0]), Sign.MODEL_CALLS
+        )
         ends = boundaries.from_the_start(ends, start_ns, self._process)
         return [_Found(ends, not self._process.gaps)]
 
@@ -182,8 +193,13 @@ class LoopFinder:
             for rows in nesting.rows_by(np.fromiter(loop_of, int)).values()
         ]
 
-    def _first_start(self, thread: int, optimizer_ns: int) -> int:
+    def _first_start(self, thread: int, optimizer_ns: int, sign: Sign) -> int:
         """The first step starts with its batch or its model call, and not with the imports."""
+        if (self._timed_gaps.start[:1] < optimizer_ns).any():
+            # What came before was taken for steps, and the last of those is this one's start.
+            lesser = (one for less in Sign if less < sign for one in self._counts(less, Marks.of()))
+            times = np.concatenate([self._timed_gaps.start[:1], *(one.time_ns for one in lesser)])
+            return int(times[times < optimizer_ns].max())
         first, forward = (
             int(self._landmarks.extents(what, thread).first_ns.min(initial=EVER))
             for what in (Crowd.WITH_PHASE, Crowd.FORWARD)
@@ -201,6 +217,8 @@ class LoopFinder:
         calls, process = self._landmarks.marks(Landmark.MODEL_CALL), self._process
         # Another profiler's trace may show a part of a model and hide the rest, as in a graph.
         is_glimpse = len(calls) == 1 and self._events.is_imported
+        if self._with_all_gaps.timed_gaps:
+            return self._by_counted_calls(calls)
         if not len(calls) or (
             is_glimpse and 2 * self._calls_ns() < process.end_ns - process.start_ns
         ):
@@ -233,6 +251,18 @@ class LoopFinder:
             last = Boundaries.of(1, thread=found.thread[-1], time_ns=end_ns, number=NONE)
             found = Boundaries.joined([found, last])
         return [_Found(found, bool(counted) or not process.gaps)]
+
+    def _by_counted_calls(self, calls: Marks) -> list[_Found]:
+        """From count to count. A step in full has the next one's fetch, as its own went unseen."""
+        if not (counted := self._counts(Sign.MODEL_CALLS, calls)):
+            return []
+        found, counts = boundaries.settled(counted[0], self._process), self._points(Kind.STEP_COUNT)
+        is_end = np.array([label.name == CALL_END_NAME for label in self._events.labels])
+        end_ns = counts.time_ns[is_end[counts.label]].max(initial=0)
+        if len(found) and end_ns > found.time_ns[-1] and self._process.state != "live":
+            last = Boundaries.of(1, thread=found.thread[-1], time_ns=end_ns, number=NONE)
+            found = Boundaries.joined([found, last])
+        return [_Found(found)] if len(found) else []
 
     def _calls_ns(self) -> int:
         return int((self._calls.end_ns - self._calls.start_ns).sum())

@@ -6,9 +6,12 @@ without knowing of them. What is about every step asks `Skeleton.all_steps`.
 """
 
 from dataclasses import dataclass
+from typing import Self
 
-from tapeline.events import Columns, Int64s
-from tapeline.events.nesting import Intervals
+import numpy as np
+
+from tapeline.events import Column, Columns, Int64s
+from tapeline.events.nesting import Intervals, ranges
 
 
 @dataclass
@@ -23,3 +26,14 @@ class TimedSteps(Columns):
     @property
     def times(self) -> Intervals:
         return Intervals(self.start_ns, self.end_ns)
+
+    @property
+    def numbers(self) -> Column:
+        """Of every step, also within the ranges."""
+        return ranges(self.number, self.step_count)[1]
+
+    def with_any_of(self, numbers: range) -> Self:
+        numbers = numbers if numbers.step > 0 else numbers[::-1]
+        first = np.maximum(self.number, numbers.start)
+        first += (numbers.start - first) % numbers.step
+        return self.take(first < np.minimum(self.number + self.step_count, numbers.stop))

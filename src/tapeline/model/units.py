@@ -47,11 +47,6 @@ class Steps:
     timed: TimedSteps = field(default_factory=TimedSteps.of, kw_only=True)
 
     @property
-    def count(self) -> int:
-        """In full or timed."""
-        return len(self.numbers) + int(self.timed.step_count.sum())
-
-    @property
     def last_number(self) -> int:
         return int(np.append(self.numbers, self.timed.number + self.timed.step_count - 1).max())
 
@@ -99,6 +94,10 @@ class Asides(Columns):
     module: Int32s  # the first that it called
     items: Int64s
     has_compiled: Flags
+
+    @property
+    def times(self) -> Intervals:
+        return Intervals.merged(self.start_ns, self.end_ns)
 
 
 @dataclass(eq=False)

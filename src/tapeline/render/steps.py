@@ -25,6 +25,17 @@ def headline(steps: StepTime) -> Text:
 def parts(steps: StepTime) -> Iterator[RenderableType]:
     first, device = steps.kinds[0], steps.device_parts_ns or {}
     width = 28 if device else 40
+    whole_ns = first.in_full_mean_ns
+    if first.in_full < first.count:
+        were = (
+            "was recorded in full, and took"
+            if first.in_full == 1
+            else "were recorded in full, and took"
+        )
+        yield Paragraph(
+            f"{first.in_full:,} of them {were} {duration(whole_ns)}. What follows is of "
+            + ("that one." if first.in_full == 1 else "those.")
+        )
     on_host = {part: ns for part, ns in steps.parts_ns.items() if part != DEVICE_LAG}
     yield Table(
         [part for part in on_host.items() if part[1] or device.get(part[0])],
@@ -32,8 +43,8 @@ def parts(steps: StepTime) -> Iterator[RenderableType]:
             Column("", lambda part: f"  {part[0]}", is_text=True),
             Column("device", lambda part: duration(device.get(part[0]) or None)),
             Column("host" * bool(device), lambda part: duration(part[1] or None)),
-            Column("", lambda part: share(part[1], steps.mean_ns)),
-            Column("", lambda part: bar(part[1], steps.mean_ns, width), True, style="cyan"),
+            Column("", lambda part: share(part[1], whole_ns)),
+            Column("", lambda part: bar(part[1], whole_ns, width), True, style="cyan"),
         ],
     )
     if first.paced_by == "device":

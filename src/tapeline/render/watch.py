@@ -237,7 +237,8 @@ def _steps(stretch: Stretch) -> Iterator[RenderableType]:
     """The newest first, since a short screen cuts at the bottom."""
     if not (mean := stretch.step):
         return
-    rows = [("mean", mean.mean_ns, mean.parts_ns)]
+    title = "mean in full" if mean.in_full < mean.count else "mean"
+    rows = [(title, mean.in_full_mean_ns, mean.parts_ns)]
     for back, one in enumerate(reversed(stretch.recent_steps)):
         name = f"{one.step:,}" if one.step is not None else f"last - {back}" if back else "last"
         name += " (host)" * (mean.paced_by == "device")
@@ -326,8 +327,10 @@ def line(status: Status, earlier: Status, path: str) -> str:
     main = status.members[0]
     said = [f"{main.name or path} {_standing(status)}"]
     if step := stretch.step:
-        parts = ((name, ns) for name, ns in step.parts_ns.items() if ns * 200 >= step.mean_ns)
-        said.append(", ".join(f"{name} {share(ns, step.mean_ns)}" for name, ns in parts))
+        parts = (
+            (name, ns) for name, ns in step.parts_ns.items() if ns * 200 >= step.in_full_mean_ns
+        )
+        said.append(", ".join(f"{name} {share(ns, step.in_full_mean_ns)}" for name, ns in parts))
     said += [f"most at {place(row.file, row.line)}" for row in stretch.lines[:1]]
     said += [_memory(main, stretch).replace(";", ",")]
     said += [f"WARNING: {text}" for text in _warnings(status)]

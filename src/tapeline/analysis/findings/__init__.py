@@ -26,6 +26,7 @@ from tapeline.analysis.time.cores import WaitsForCores
 from tapeline.analysis.time.costs import CostsByPlace
 from tapeline.analysis.time.stages import steps_are_a_sliver
 from tapeline.analysis.time.step_parts import PartsOfUnits
+from tapeline.analysis.time.timed import stands_for
 from tapeline.model.job.loading import ranks_in
 from tapeline.model.run import Reduction, Run
 from tapeline.model.units import MAIN_LOOP, Stage
@@ -89,7 +90,7 @@ def findings_of(run: Run) -> list[Finding]:
         rules = _BETWEEN_RULES if scope.stage else _TIME_RULES
         evidence = Evidence(run, scope, batches, weight)
         for share, finding in (found for rule in rules for found in rule(evidence)):
-            cost_ns = finding.cost_ns and finding.cost_ns * scope.count // steps
+            cost_ns = finding.cost_ns and int(finding.cost_ns * scope.count // steps)
             ranked.append(
                 (
                     share * weight,
@@ -131,7 +132,7 @@ def _of(run: Run, process: int, finding: Finding) -> Finding:
     return replace(finding, process=process, rank=run.events.processes[process].rank)
 
 
-def _subjects(run: Run) -> Iterator[tuple[Scope, float, int]]:
+def _subjects(run: Run) -> Iterator[tuple[Scope, float, float]]:
     """What is worth advice, its share of its thread's work, and the steps to spread it over."""
     main = scopes(run)[0]
     if not main.series or steps_are_a_sliver(run.skeleton(main.process)):
@@ -140,19 +141,19 @@ def _subjects(run: Run) -> Iterator[tuple[Scope, float, int]]:
     for skeleton in filter(lambda one: one.main_loop, run.skeletons):
         every = [*series_scopes(skeleton), between_scope(skeleton)]
         total_ns, in_steps_ns, steps = Counter[int](), Counter[int](), Counter[int]()
-        for scope in every:
-            total_ns[scope.thread] += scope.times.ns
-            in_steps_ns[scope.thread] += scope.times.ns * bool(scope.loop)
-            steps[scope.thread] += scope.count * bool(scope.loop)
-        for scope in every:
+        factors = [stands_for(run, scope) for scope in every]
+        for scope, factor in zip(every, factors, strict=True):
+            total_ns[scope.thread] += round(scope.times.ns * factor)
+            in_steps_ns[scope.thread] += round(scope.times.ns * factor) * bool(scope.loop)
+            steps[scope.thread] += round(scope.count * factor) * bool(scope.loop)
+        for scope, factor in zip(every, factors, strict=True):
             whole_ns = max(1, total_ns[scope.thread])
             is_saving = scope.series and scope.series.sort.stage == Stage.CHECKPOINT
-            if scope.index != MAIN_LOOP and (
-                is_saving or scope.times.ns < _LEAST_WEIGHT * whole_ns
-            ):
+            weight = scope.times.ns * factor / whole_ns
+            if scope.index != MAIN_LOOP and (is_saving or weight < _LEAST_WEIGHT):
                 continue
             # What is wrong with one model of a sweep is likely to be wrong with the others.
             if scope.loop:
                 yield scope, in_steps_ns[scope.thread] / whole_ns, scope.count
             else:
-                yield scope, scope.times.ns / whole_ns, max(1, steps[scope.thread])
+                yield scope, weight, max(1, steps[scope.thread]) / factor

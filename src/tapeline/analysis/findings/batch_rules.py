@@ -15,6 +15,7 @@ from tapeline.analysis.findings.evidence import (
 from tapeline.analysis.time.costs import TimeCost
 from tapeline.analysis.time.lines import enclosing
 from tapeline.analysis.time.modules import full_name
+from tapeline.analysis.time.timed import stands_for
 from tapeline.events import nesting
 from tapeline.model.account.entries import Part, Reason
 from tapeline.model.calls import ModelCalls
@@ -40,7 +41,8 @@ def unbatched(evidence: Evidence) -> Iterator[Ranked]:
     for line, some in sorted(rows_at.items(), key=lambda one: -sum(map(len, one[1]))):
         mine = calls.take(np.sort(np.concatenate(some)))
         mine = mine.take(mine.module == np.bincount(mine.module).argmax())
-        if not line or len(mine) < _LEAST_CALLS or not (factor := _may_share(evidence, mine)):
+        calls_in_all = len(mine) * stands_for(evidence.run, evidence.scope)
+        if not line or calls_in_all < _LEAST_CALLS or not (factor := _may_share(evidence, mine)):
             continue
         claimed, saved = _saving(evidence, line, mine)
         cost = evidence.exposed(saved * (1 - 1 / factor))

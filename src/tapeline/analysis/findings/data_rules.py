@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from tapeline.analysis.findings.codes import FindingCode
 from tapeline.analysis.findings.evidence import Evidence, Finding, Ranked, worst, worst_of
 from tapeline.analysis.scope import Scope
 from tapeline.analysis.time.costs import CostsByPlace
+from tapeline.analysis.time.timed import SamplesByPlace, steps_like
 from tapeline.events import NONE
 from tapeline.events.sums import Sums
 from tapeline.model.account.entries import Part
@@ -132,12 +133,19 @@ def checkpoint(evidence: Evidence) -> Iterator[Ranked]:
         return
     # One at the end of training is not to be done without.
     saves = np.flatnonzero(units.asides.stage == Stage.CHECKPOINT) + units.step_count
-    saves = saves[units.step_of(saves) != NONE]
+    timed, is_in_step = steps_like(evidence.run, scope), units.step_of(saves) != NONE
+    if timed:
+        is_in_step |= timed.times.index_of(units.start_ns[saves]) != NONE
+    saves = saves[is_in_step]
     saves = saves[evidence.skeleton.times.index_of(units.start_ns[saves]) != NONE]
-    total, whole = int(units.own_ns[saves].sum()), scope.loop.steady.ns
+    total, whole = int(units.own_ns[saves].sum()), timed.times.ns if timed else scope.loop.steady.ns
     if total < max(0.1 * whole, _LEAST_SAMPLED_NS):
         return
     costs = evidence.run.result(CostsByPlace(), scope.process)
+    if timed:
+        costs = replace(
+            costs, time=costs.time + evidence.run.result(SamplesByPlace(), scope.process)
+        )
     message = (
         f"Saving checkpoints stops training {plural(len(saves), 'time')}, for "
         f"{duration(total / len(saves))} each. Save less often, or in the background, as "
@@ -146,5 +154,8 @@ def checkpoint(evidence: Evidence) -> Iterator[Ranked]:
     place = worst_of(
         costs, lambda row: row.stage == Stage.CHECKPOINT and row.thread == scope.thread
     )
-    cost = total // int(scope.loop.is_counted.sum())
-    yield total / scope.times.ns, Finding(FindingCode.CHECKPOINT, *place, cost, None, message)
+    cost = total // (len(timed) if timed else int(scope.loop.is_counted.sum()))
+    yield (
+        total / (timed.own_ns.sum() if timed else scope.times.ns),
+        Finding(FindingCode.CHECKPOINT, *place, cost, None, message),
+    )

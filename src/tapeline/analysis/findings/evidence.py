@@ -154,11 +154,11 @@ class Evidence:
         pool = self.skeleton.process.torch_threads
         return self.is_starved and not (pool and pool.threads == 1)
 
-    def matters(self, ns: float, least_share: float) -> bool:
-        """Whether saving this much of each step is worth a finding."""
+    def matters(self, ns: float, least_share: float, steps: int = 0) -> bool:
+        """Whether saving this much of each step is worth a finding. By default, of the scope's."""
         share = ns / self.busy_ns * (1 if self.scope.index == MAIN_LOOP else self.weight)
         least_share *= 1.5 if self.is_distorted else 1.25 if self.is_starved else 1
-        return share >= least_share and ns * self.scope.count >= _LEAST_NS
+        return share >= least_share and ns * (steps or self.scope.count) >= _LEAST_NS
 
     @cached_property
     def calls(self) -> ModelCalls:

@@ -120,6 +120,7 @@ class Growth(Reduction[Sums, dict[str, Counter[Location]]]):
         line, lines = _locations(skeleton.glossary, partial["site"])
         found: dict[str, Counter[Location]] = {}
         groups = nesting.rows_by(partial["device"].astype(np.int64) << 32 | line)
+        numbers = skeleton.main_loop.numbers if skeleton.main_loop else np.zeros(0)
         for key, rows in groups.items() if steps >= _LEAST_STEPS else ():
             # The first step makes lasting state, and the last one's tensors had no time to go.
             sizes, counts = (
@@ -130,8 +131,11 @@ class Growth(Reduction[Sums, dict[str, Counter[Location]]]):
             if _keeps_rising(sizes) and (
                 _keeps_rising(counts) or not partial["in_model"][rows].any()
             ):
+                # A tensor that is replaced has also grown in the steps that were only timed.
+                skips = skeleton.process.timed_gaps and not _keeps_rising(counts)
+                apart = np.diff(numbers[:-1]).mean() if skips else 1
                 growths = found.setdefault(skeleton.events.devices[key >> 32], Counter())
-                growths[lines[key & 0xFFFFFFFF]] = round(sizes.clip(0).mean())
+                growths[lines[key & 0xFFFFFFFF]] = round(sizes.clip(0).mean() / apart)
         return found
 
 
@@ -140,17 +144,18 @@ def memory_growth(run: Run, peak: Peak) -> Iterator[Ranked]:
         return
     growths = run.result(Growth(), peak.process).get(peak.device, Counter())
     learns = len(run.skeleton(peak.process).backward_passes.start) > 0
+    steps = int(run.skeleton(peak.process).all_steps(loop).is_kept.sum())
     for location, each in growths.most_common(3):
         # What inference keeps may be its results, until that is a good part of its memory.
         least_total = 0 if learns else max(_LEAST_PEAK_BYTES, 0.25 * peak.bytes)
-        if each < _LEAST_GROWTH_BYTES or each * len(loop.numbers) < least_total:
+        if each < _LEAST_GROWTH_BYTES or each * steps < least_total:
             continue
         message = (
             f"Each step leaves {size(each)} more alive from this line. If a list or dict "
             "keeps these tensors, store .item() or a summary instead, or clear it."
         )
         finding = Finding(FindingCode.MEMORY_GROWTH, *location, None, each, message)
-        yield min(each * len(loop.numbers) / max(peak.bytes, 1), 1), finding
+        yield min(each * steps / max(peak.bytes, 1), 1), finding
 
 
 def _keeps_rising(changes: Column) -> bool:

@@ -4,6 +4,7 @@ The evidence is the kernel's: each thread's time in the run queue, and the use o
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,9 +14,10 @@ from tapeline.events.kinds import Kind
 from tapeline.events.nesting import Intervals, at
 from tapeline.events.sums import Sums, add_up
 from tapeline.model.account.pieces import Pieces
+from tapeline.model.all_steps import AllSteps
 from tapeline.model.run import Reduction, Run
 from tapeline.model.skeleton import Skeleton
-from tapeline.model.units import Loop
+from tapeline.model.units import Loop, Steps
 from tapeline.model.window import Need, Window
 
 _TICK_NS = 10_000_000  # the step in which the kernel counts a core's time
@@ -35,24 +37,32 @@ class CoreUse:
     quota_cores: float | None
 
 
+class _Waits(NamedTuple):
+    of_units: Sums  # each one's own thread's
+    of_threads: Sums  # by loop, and by reading of the cores
+    of_timed_steps: Sums  # by thread and start
+
+
 @dataclass(frozen=True)
-class WaitsForCores(Reduction[tuple[Sums, Sums], tuple[Sums, Sums]]):
-    """Of each unit's own thread; and of every thread, by loop and by reading of the cores."""
+class WaitsForCores(Reduction[tuple[Sums, ...], _Waits]):
+    """The waits that the samples tell of."""
 
     needs = Need.NOTHING
 
-    def reduce(self, window: Window) -> tuple[Sums, Sums]:
+    def reduce(self, window: Window) -> tuple[Sums, ...]:
         units, samples = window.units, window.samples
         samples = samples.take(samples.knows_queued & (samples.weight_ns > 0))
         readings = _readings_of(window.skeleton.events, window.skeleton.process.process)
         reading = _reading_at(readings, samples.time_ns)
         # A sample stands for the time before it, which may have held many steps.
-        parts = []
+        parts, timed = [], {loop.thread: loop.timed for loop in window.skeleton.all_loops}
         for thread, rows in nesting.rows_by(samples.thread).items():
             end_ns = samples.time_ns[rows]
             stood_for = Pieces.of(
                 row=rows, start_ns=end_ns - samples.weight_ns[rows], end_ns=end_ns
             )
+            if steps := timed.get(thread):
+                stood_for = stood_for.cut(np.union1d(*steps.times))
             is_lead = thread in window.skeleton.leads
             parts.append(stood_for.cut(units.roster(thread).edges) if is_lead else stood_for)
         pieces = Pieces.joined(parts)
@@ -70,13 +80,18 @@ class WaitsForCores(Reduction[tuple[Sums, Sums], tuple[Sums, Sums]]):
         row, unit = shares.row[leads], shares.unit[leads]
         loop = np.full(len(pieces), NONE)
         np.maximum.at(loop, row, units.steady_loop(unit))
+        start_ns, lost_ns = np.full(len(pieces), NONE), amounts["queued_ns"] + amounts["stolen_ns"]
+        for thread, steps in timed.items():
+            step = steps.times.index_of(pieces.start_ns[threads == thread])
+            start_ns[threads == thread] = at(steps.start_ns, step, NONE)
         return (
-            Sums({"unit": unit}, ns=(amounts["queued_ns"] + amounts["stolen_ns"])[row]),
+            Sums({"unit": unit}, ns=lost_ns[row]),
             Sums({"thread": threads, "loop": loop, "reading": reading[pieces.row]}, **amounts),
+            Sums({"thread": threads, "start_ns": start_ns}, ns=lost_ns),
         )
 
-    def finish(self, partial: tuple[Sums, Sums], skeleton: Skeleton) -> tuple[Sums, Sums]:
-        return partial
+    def finish(self, partial: tuple[Sums, ...], skeleton: Skeleton) -> _Waits:
+        return _Waits(*partial)
 
 
 def _readings_of(events: Events, process: int) -> CoreReadings:
@@ -100,16 +115,31 @@ def starved_of(run: Run, loop: Loop) -> Column | None:
 
     It is NONE for a step that no sample stands for, and None if that goes for all of them.
     """
-    units, (sums, _) = run.skeleton(loop.process).units, run.result(WaitsForCores(), loop.process)
+    units, sums = (
+        run.skeleton(loop.process).units,
+        run.result(WaitsForCores(), loop.process).of_units,
+    )
     found = np.full(len(units), NONE, np.int64)
     found[sums["unit"]] = sums["ns"]
     found = np.minimum(found, units.end_ns - units.start_ns)[units.rows_of(loop)]
     return found if (found != NONE).any() else None
 
 
+def starved_in(run: Run, loop: Steps, steps: AllSteps) -> Column:
+    """The same for any of its steps, in full or not."""
+    sums = run.result(WaitsForCores(), loop.process).of_timed_steps
+    is_mine = sums["thread"] == loop.thread
+    start_ns, ns = sums["start_ns"][is_mine], sums["ns"][is_mine].astype(np.int64)
+    order = np.argsort(start_ns)
+    found = at(ns[order], nesting.find_rows(start_ns[order], steps.start_ns), NONE)
+    found = np.where(steps.is_kept, np.minimum(found, steps.end_ns - steps.start_ns), NONE)
+    in_full = starved_of(run, loop) if isinstance(loop, Loop) else None
+    return found if in_full is None else np.where(steps.is_in_full, in_full[steps.row], found)
+
+
 def core_use(run: Run, scope: Scope) -> CoreUse | None:
     """None where the samples do not say how long the scope's thread waited for a core."""
-    _, sums = run.result(WaitsForCores(), scope.process)
+    sums = run.result(WaitsForCores(), scope.process).of_threads
     is_mine = sums["thread"] == scope.thread
     if scope.series:
         is_mine &= sums["loop"] == scope.index

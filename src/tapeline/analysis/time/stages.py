@@ -1,16 +1,17 @@
 """The whole run, in stages that add up to it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tapeline.analysis.time.costs import CostsByPlace
 from tapeline.analysis.time.in_library import in_library
 from tapeline.analysis.time.lines import CodeTime, time_by_line
 from tapeline.analysis.time.startup import Startup, startup_of
+from tapeline.analysis.time.timed import SamplesByPlace
 from tapeline.events.nesting import Intervals
 from tapeline.model.landmarks import Landmark
 from tapeline.model.purposes import Purpose
 from tapeline.model.run import Run
-from tapeline.model.skeleton import Skeleton, recorded
+from tapeline.model.skeleton import Skeleton, watched
 from tapeline.model.units import Stage
 
 _IN_ORDER = (
@@ -34,10 +35,10 @@ class StageTime:
 
 
 def run_times(run: Run, main: Skeleton) -> Intervals:
-    """All that is recorded and selected."""
+    """All that is recorded or timed, and selected."""
     processes = [run.events.processes[one] for one in run.processes]
     if any(one.gaps for one in processes) or len(processes) < len(run.events.processes):
-        times = Intervals.all_of(map(recorded, processes))
+        times = Intervals.all_of(map(watched, processes))
     else:
         times = Intervals.of(0, max(process.end_ns for process in processes))
     return times.both(main.times)
@@ -46,6 +47,9 @@ def run_times(run: Run, main: Skeleton) -> Intervals:
 def time_by_stage(run: Run, main: Skeleton) -> list[StageTime]:
     """In the order in which programs have them. Those that took no time are left out."""
     whole, costs = run_times(run, main), run.result(CostsByPlace(), main.process.process)
+    if main.process.timed_gaps:
+        sampled = run.result(SamplesByPlace(), main.process.process)
+        costs = replace(costs, time=costs.time + sampled)
     found = []
     for stage in _IN_ORDER:
         is_startup = stage == Stage.STARTUP
@@ -62,10 +66,10 @@ def steps_are_a_sliver(skeleton: Skeleton) -> bool:
     """As in a test suite. Starting up says nothing of that, but for its long operators."""
     if not skeleton.loops:
         return False
-    whole = recorded(skeleton.process).both(skeleton.times)
+    whole = watched(skeleton.process).both(skeleton.times)
     starting = skeleton.visits(skeleton.main_thread)[Purpose.IMPORTS].likely
     starting = starting.union(skeleton.compilations().intervals)
-    in_steps = Intervals.all_of(Intervals.merged(*loop.steps) for loop in skeleton.loops)
+    in_steps = Intervals.all_of(loop.all_times for loop in skeleton.loops)
     rest = skeleton.stages.times(Stage.OTHER).union(skeleton.stages.times(Stage.BETWEEN))
     rest_ns = rest.both(whole).without(starting).ns
     set_up = skeleton.stages.times(Stage.STARTUP).both(whole).without(starting)

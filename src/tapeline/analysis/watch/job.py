@@ -36,6 +36,7 @@ USUAL, FOR_ONE_VIEW = Extent(6_000_000, 20 * 10**9, False), Extent(24_000_000, 6
 MOST_BYTES, MOST_BYTES_OF_JOB = 64_000_000, 256_000_000
 LEAST_STEPS = 8
 _OPENED_AT_ONCE = 32
+_SPARE_NS = 1_000_000
 _MOST_ENDED = 32  # processes in a stretch, other than ranks
 _KINETO = "torch's profiler saves its operators when the program ends."
 _TOO_MANY_TENSORS = (
@@ -232,7 +233,11 @@ def _start_of_stretch(
     # Imports have ten times the stacks that steps have, and so make a look dear.
     if not extent.may_have_start:
         starts += (one.file.wall_ns(one.pulse.warm_from) for one in leaders if one.is_under_way)
-    return min([max(starts), *(one.steps_since_ns for one in leaders)])
+    # Only a step in full has parts and operators.
+    in_full = (
+        one.file.wall_ns(tick) - _SPARE_NS for one in leaders if (tick := one.pulse.last_in_full)
+    )
+    return min([max(starts), *(one.steps_since_ns for one in leaders), *in_full])
 
 
 def _since_ns(weights: Iterable[tuple[Column, Column]], most_bytes: int) -> int:

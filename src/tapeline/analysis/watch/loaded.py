@@ -33,11 +33,13 @@ def pace_in(skeleton: Skeleton) -> Pace | None:
     loop, process = skeleton.main_loop, skeleton.process
     if not loop:
         return None
-    is_chosen = skeleton.times.index_of(loop.steps.start) != NONE
-    steps = loop.steps.take(is_chosen)
+    every = skeleton.all_steps(loop)
+    every = every.take(every.is_kept)
+    is_chosen = skeleton.times.index_of(every.start_ns) != NONE
+    steps = every.times.take(is_chosen)
     is_now = process.state == LIVE and is_chosen[-1]
     silent_ns = process.end_ns - int(steps.end[-1]) if is_now else None
-    return pace_of(steps.end - steps.start, silent_ns, int(loop.numbers[is_chosen][-1]) + 1)
+    return pace_of(steps.end - steps.start, silent_ns, int(every.number[is_chosen][-1]) + 1)
 
 
 def _resident_bytes(skeleton: Skeleton) -> int | None:

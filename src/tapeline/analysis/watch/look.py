@@ -13,6 +13,7 @@ from tapeline.analysis.ranks import ranks_of
 from tapeline.analysis.scope import Scope, scopes
 from tapeline.analysis.summary import summarize
 from tapeline.analysis.time.kinds import own_parts
+from tapeline.analysis.time.timed import steps_like
 from tapeline.analysis.watch.rows import RecentStep, Stretch, Tensors
 from tapeline.events import NONE
 from tapeline.events.sums import totals_by
@@ -58,6 +59,8 @@ def look_at(
     has_step = summary.steps is not None
     recent = _recent_steps(run, scope, knows_steps[scope.process]) if has_step else []
     steps = _numbers_of(run, scope) if has_step and knows_steps[scope.process] else [None]
+    if knows_steps[scope.process] and (timed := steps_like(run, scope)):
+        steps = timed.number.tolist()
     tensors = [
         Tensors(
             numbers[peak.process],

@@ -11,7 +11,7 @@ from tapeline.events.nesting import EVER, rows_by
 from tapeline.model import boundaries
 from tapeline.readers.tape.recent import RecentFile
 from tapeline.schema.layout import LabelKind
-from tapeline.schema.steps import Sign
+from tapeline.schema.steps import DETAIL_NAMES, Sign
 
 LEAST_SILENCE_NS = 3_000_000_000
 TIMES_THE_USUAL = 5
@@ -41,6 +41,7 @@ class Pulse:
         self._file = file
         self.resident_bytes: int | None = None
         self._calls = self._last_call = 0
+        self.last_in_full = 0  # when the last step began that only timed ones have followed
         self._start_over(_BY_CALLS)
 
     def _start_over(self, sign: int) -> None:
@@ -72,10 +73,18 @@ class Pulse:
             return
         if (surest := max(map(_sign_of, counts), default=_BY_CALLS)) > self._sign:
             self._start_over(surest)
+        ends = [np.array(list(self.ends)[-2:], np.int64)]
         for name, parts in counts.items():
             if _sign_of(name) == self._sign != _BY_CALLS:
                 mine = points[np.sort(np.concatenate(parts))]
+                ends.append(mine["tick"][mine["value"] % 1 == 0])
                 self._count(name, Points.of(time_ns=mine["tick"], value=mine["value"]))
+        for rows in counts.get(DETAIL_NAMES[False], ()):
+            turned = points["tick"][rows][points["value"][rows] == 0].max(initial=0)
+            before = np.sort(np.concatenate(ends))
+            self.last_in_full = max(
+                [self.last_in_full, *before[before <= turned][-2:][:1].tolist()]
+            )
         if len(ticks := np.sort(np.concatenate(calls))):
             if self._sign == _BY_CALLS:
                 self._count(

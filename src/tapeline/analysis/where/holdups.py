@@ -86,7 +86,10 @@ def _lag_ns(other: Standing, caller: Standing) -> int:
 def _is_recorded_to_now(standing: Standing | None) -> bool:
     if not standing or not standing.calls or standing.process.state in ("paused", "stopped"):
         return False
-    return not any(start >= standing.process.end_ns for start, _ in standing.process.gaps)
+    process = standing.process
+    return not (
+        process.ends_only_timed or any(start >= process.end_ns for start, _ in process.gaps)
+    )
 
 
 class _Group:

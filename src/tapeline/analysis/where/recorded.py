@@ -136,7 +136,8 @@ class _Ending:
             last = ended[spans.end_ns(ended).argmax()]
             since, stack = int(spans.end_ns(last)), spans.stack[last]
             label = events.labels[spans.label[last]]
-            place.after = None if label.kind == Kind.GARBAGE_COLLECTION else label.name
+            is_stale = label.kind == Kind.GARBAGE_COLLECTION or process.ends_only_timed
+            place.after = None if is_stale else label.name
         is_in_operator = (
             len(opened) > 0 and events.labels[spans.label[opened[-1]]].kind == Kind.OPERATOR
         )
