@@ -188,6 +188,20 @@ def test_a_checkpoint_stands_apart_and_is_a_finding():
     assert value(trace, "select sum(checkpoint_ns) from steps") == 400 * MS
 
 
+def test_a_checkpoint_has_the_work_on_its_file_but_not_the_reading_of_every_step():
+    program = Program()
+    for step in range(21):
+        program.python(4, 2, "library", "io")
+        program.train()
+        if step % 5 == 1:
+            program.python(6, 30, "library", "io")  # opens
+            program.in_torch(7, "save", 100)
+            program.python(8, 70, "disk")  # fsync
+    trace = program.trace()
+    assert kinds(trace) == [("train", "Net", 20, 42), ("checkpoint", None, 4, 200)]
+    assert rows(trace, "select code, line, cost_ns from findings") == [("checkpoint", 7, 40 * MS)]
+
+
 def test_each_model_of_a_sweep_has_its_own_steps_and_warm_up():
     program = Program()
     for model, ms in (("Net", 20), ("Net#2", 1), ("Net#3", 30)):

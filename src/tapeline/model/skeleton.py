@@ -19,6 +19,7 @@ from tapeline.model.job.calls import Log, log_of
 from tapeline.model.landmarks import Crowd, Landmark, Landmarks, Marks
 from tapeline.model.purposes import Purpose
 from tapeline.model.sampled import Visits, visits_of
+from tapeline.model.saving import with_file_work
 from tapeline.model.sorting import StepSorter
 from tapeline.model.stages import stages_of
 from tapeline.model.steps import DECLARED, LoopFinder
@@ -89,15 +90,19 @@ class Skeleton:
     def visits(self, thread: int) -> dict[Purpose, Visits]:
         if thread not in self._visits:
             are = self.glossary.purposes.are
+            fetches = are(Purpose.FETCHES_DATA)
+            saves = are(Purpose.SAVES_CHECKPOINT) & ~fetches
             keys = {
                 Purpose.IMPORTS: are(Purpose.IMPORTS | Purpose.LOADS_WEIGHTS),
-                Purpose.FETCHES_DATA: are(Purpose.FETCHES_DATA),
-                Purpose.SAVES_CHECKPOINT: are(Purpose.SAVES_CHECKPOINT)
-                & ~are(Purpose.FETCHES_DATA),
+                Purpose.FETCHES_DATA: fetches,
+                Purpose.SAVES_CHECKPOINT: saves,
             }
             is_sampled = len(self.landmarks.times(Landmark.SAMPLED, thread).start)
             found = visits_of(self._samples() if is_sampled else (), thread, *keys.values())
-            self._visits[thread] = dict(zip(keys, found, strict=True))
+            self._visits[thread] = visits = dict(zip(keys, found, strict=True))
+            if len(visits[Purpose.SAVES_CHECKPOINT]):
+                whole = with_file_work(self.events, self._samples, thread, saves, ~fetches)
+                visits[Purpose.SAVES_CHECKPOINT] = whole
         return self._visits[thread]
 
     def _busiest_thread(self) -> int:
