@@ -414,7 +414,9 @@ def test_a_launchers_ranks_are_recorded_together(torch, script):
             model(torch.ones(8)).sum().backward()
             optimizer.step()
             open("training", "w").close()
-            dist.all_reduce(enough.fill_(os.path.exists("enough")))
+            # Kept: a thread of gloo's that frees the last work as Python exits hangs the exit.
+            work = dist.all_reduce(enough.fill_(os.path.exists("enough")), async_op=True)
+            work.wait()
         dist.destroy_process_group()
         """
     )

@@ -272,3 +272,11 @@ def test_an_invitation_that_comes_too_late_does_nothing():
     late = Invitation(recording.path, {}, os.path.join(recording.path, leader))
     assert unpickle_in_a_child(late.around("order")).stdout == "order\n"
     assert os.listdir("run.tape") == files
+
+
+def test_joining_asks_torch_nothing_that_a_fork_may_have_left_locked(torch, monkeypatch):
+    asked = []
+    monkeypatch.setattr(torch._C, "_accelerator_getAccelerator", lambda: asked.append(True))
+    with tapeline.profile():
+        torch.ones(1)
+    assert not asked

@@ -24,14 +24,14 @@ class Noise(torch.utils.data.Dataset):
         return features, (features.sum() > 0).long()
 
 
+def work():
+    weights = torch.ones(48, 48, requires_grad=True)
+    for _ in range(20):
+        (weights @ weights).relu().sum().backward()
+
+
 def churn(done):
     """Operators, allocations and backward passes on other threads, which come and go."""
-
-    def work():
-        weights = torch.ones(48, 48, requires_grad=True)
-        for _ in range(20):
-            (weights @ weights).relu().sum().backward()
-
     while not done.wait(0.002):
         (thread := threading.Thread(target=work)).start()
         thread.join()
@@ -57,6 +57,7 @@ def main(steps, method, compiled=False):
         )
         for stay in (True, False)
     ]
+    work()  # a worker that is forked during an operator's first call would hang in its own
     done = threading.Event()
     threads = [threading.Thread(target=churn, args=(done,), daemon=True) for _ in range(2)]
     for thread in threads:

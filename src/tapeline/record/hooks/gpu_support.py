@@ -80,11 +80,20 @@ def why_no_events() -> str | None:
 
 
 def accelerator(torch: ModuleType) -> str | None:
-    """The type of device that this torch was built or extended for."""
-    with contextlib.suppress(AttributeError, RuntimeError):
-        if device := torch.accelerator.current_accelerator():
-            return str(device.type)
-    return None
+    """The type of device that this torch was built or extended for.
+
+    `torch.accelerator` is not asked. Its first call takes locks in C++, and a process that was
+    forked during that call, as a DataLoader's worker may be, would wait for them for ever.
+    """
+    extension = str(torch._C._get_privateuse1_backend_name())
+    is_there = {
+        extension: extension != "privateuseone",  # its name until a backend claims it
+        "cuda": torch._C._has_cuda,
+        "xpu": getattr(torch._C, "_has_xpu", False),
+        "mps": torch._C._has_mps,
+        "hpu": "hpu" in vars(torch),
+    }
+    return next(filter(is_there.get, is_there), None)
 
 
 def _likely_accelerator() -> str | None:
