@@ -318,4 +318,4 @@ def test_a_frame_whose_code_came_as_the_tape_ended_is_no_damage(code, damaged):
     ]
     definitions = Definitions(Events(), notes, has_dropped_notes=False)
     assert definitions.damaged == damaged
-    assert definitions.frames.get(3, 0) == (0 if damaged else definitions.frames.get(2, -1))
+    assert definitions.frames[3] == (0 if damaged else definitions.frames[2] or -1)

@@ -4,7 +4,9 @@ Whatever happens once per event is a NumPy column. Columns refer by index to the
 labels, frames and threads. Times are nanoseconds from the start of the trace.
 """
 
-from collections.abc import Hashable, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import IntFlag
 from functools import cache, cached_property
@@ -65,24 +67,58 @@ class Label(NamedTuple):
 
 
 class Labels(Pool[Label]):
-    """A trace's labels. Each is classified once, and each answer has a value for every label."""
+    """A trace's labels. Each answer has a value for every label.
+
+    Those that differ only in their inputs are a family, which is classified once.
+    """
 
     def __init__(self) -> None:
         super().__init__(Label(Kind.OTHER, "(unknown)"))
-        self._traits: Column = np.zeros(0, np.int64)
-        self._kinds: dict[tuple[Kind, ...], Column] = {}
+        self._heads: dict[tuple[object, ...], int] = {}  # each family's first label
+        self._head: Column = np.zeros(0, np.int32)
+        self._answers: dict[object, Column] = {}
+
+    def add_all(self, labels: Sequence[Label]) -> Column:
+        index = self._index
+        rows = np.array([index.setdefault(one, len(index)) for one in labels], np.int32)
+        distinct, first = np.unique(rows, return_index=True)
+        self.extend(map(labels.__getitem__, first[distinct >= len(self)].tolist()))
+        return rows
+
+    @property
+    def head(self) -> Column:
+        """The first label of its family."""
+        if (known := len(self._head)) < len(self):
+            families = map(_family_of, self[known:])
+            added = map(self._heads.setdefault, families, itertools.count(known))
+            self._head = np.append(self._head, np.fromiter(added, np.int32))
+        return self._head
+
+    def each(
+        self, value: Callable[[Label], object], dtype: str = "?", key: object = None
+    ) -> Column:
+        """`value` must not look at inputs. The answer is kept, under `key` or else `value`."""
+        known = self._answers.get(key := key or value, np.zeros(0, dtype))
+        if len(known) < len(self):
+            heads, family = np.unique(self.head[len(known) :], return_inverse=True)
+            values = np.array([value(self[one]) for one in heads.tolist()], dtype)
+            self._answers[key] = known = np.append(known, values[family])
+            known.flags.writeable = False
+        return known
 
     def are(self, *kinds: Kind) -> Column:
-        if len(self._kinds.get(kinds, ())) != len(self):
-            self._kinds[kinds] = np.array([label.kind in kinds for label in self])
-            self._kinds[kinds].flags.writeable = False
-        return self._kinds[kinds]
+        return self.each(lambda label: label.kind in kinds, key=kinds)
 
     def have(self, trait: Trait) -> Column:
         """Any of them, if there are several."""
-        if added := self[len(self._traits) :]:
-            self._traits = np.append(self._traits, [label.traits.value for label in added])
-        return self._traits & trait.value != 0
+        return self.each(_trait_bits, "i8") & trait.value != 0
+
+
+_family_of = operator.attrgetter("kind", "name", "category", "is_autograd_node")
+
+
+def _trait_bits(label: Label) -> int:
+    return label.traits.value
 
 
 class Module(NamedTuple):

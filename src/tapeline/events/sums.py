@@ -75,8 +75,8 @@ def _renumbered(codes: Column, size: int, room: int) -> tuple[Column, int]:
 
 def add_up(group: Column, values: Column, size: int) -> Column:
     """Exactly, where `np.bincount` would round to floats."""
-    sums = np.zeros(size, np.int64)
-    np.add.at(sums, group, values.astype(np.int64, copy=False))
+    sums = np.zeros(size, object if values.dtype == object else np.int64)
+    np.add.at(sums, group, values.astype(sums.dtype, copy=False))
     return sums
 
 

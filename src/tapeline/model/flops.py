@@ -7,7 +7,9 @@ import functools
 import json
 from collections.abc import Callable
 from math import prod
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from tapeline.events import Label
 from tapeline.events.traits import short_name
@@ -17,35 +19,55 @@ Formula = Callable[[list[Shape], list[Any]], int]
 
 _MOST_DIMENSIONS = 64
 _HALF_RATE_ROWS, _STACKED = 16, 32
+_PLAIN_SHAPES = msgspec.json.Decoder(
+    list[Annotated[Shape, msgspec.Meta(max_length=_MOST_DIMENSIONS)]]
+)
+
+
+def has_formula(label: Label) -> bool:
+    return _formula_for(label.name) is not None
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _formula_for(name: str) -> Formula | None:
+    return _FORMULAS.get(short_name(name))
 
 
 def flops_of(label: Label) -> int | None:
-    formula = _FORMULAS.get(short_name(label.name)) if label.shapes else None
-    if not formula or not label.shapes:
+    if not label.shapes or not (formula := _formula_for(label.name)):
         return None
     try:
-        # Anything but numbers is dropped: multiplying a list or a text would repeat it.
-        shapes: list[Any] = [one if _are_whole(one) else None for one in json.loads(label.shapes)]
-        inputs = json.loads(label.args or "{}").get("inputs") or []
-        flops = formula(
-            shapes, [x if _are_whole(x) or isinstance(x, int) else None for x in inputs]
-        )
+        flops = formula(_shapes_in(label.shapes), _inputs_in(label.args))
     except (IndexError, TypeError, ValueError, ZeroDivisionError, AttributeError):
         return None  # nested or symbolic shapes
     return flops if isinstance(flops, int) and 0 <= flops < 2**63 else None
 
 
-@functools.lru_cache(maxsize=1 << 14)
 def thinness(label: Label) -> float:
     """The share of a matrix product's time that goes away if it is one of many that are stacked.
 
     One with few rows waits for its weights to be read, and reaches half of its rate at about 16.
+    The label is one that has FLOPs.
     """
-    if not short_name(label.name).endswith(("mm", "mv")) or not flops_of(label):
+    if not label.name.endswith(("mm", "mv")):
         return 0
-    matrices = [one for one in json.loads(label.shapes or "[]") if one][-2:]
+    matrices = [one for one in _shapes_in(label.shapes or "[]") if one][-2:]
     rows = min(min(one[-2:]) if len(one) > 1 else 1 for one in matrices)
     return 1 - (_STACKED * rows + _HALF_RATE_ROWS) / (_STACKED * (rows + _HALF_RATE_ROWS))
+
+
+def _shapes_in(text: str) -> list[Any]:
+    """Anything but numbers is dropped: multiplying a list or a text would repeat it."""
+    try:
+        return _PLAIN_SHAPES.decode(text)
+    except msgspec.ValidationError:
+        return [one if _are_whole(one) else None for one in json.loads(text)]
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _inputs_in(args: str | None) -> list[Any]:
+    inputs = json.loads(args or "{}").get("inputs") or []
+    return [one if _are_whole(one) or isinstance(one, int) else None for one in inputs]
 
 
 def _are_whole(values: Any) -> bool:

@@ -1,15 +1,14 @@
 """What a trace's labels and frames mean, worked out once for all of its windows."""
 
-from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from tapeline.events import Column, Events, Label, Module, Pool
+from tapeline.events import Column, Events, Module, Pool
 from tapeline.events.kinds import DEVICE_WORK
 from tapeline.events.traits import Trait
-from tapeline.model.flops import flops_of
+from tapeline.model.flops import flops_of, has_formula
 from tapeline.model.packages import package_of
 from tapeline.model.purposes import Purpose, Purposes
 from tapeline.model.sites import Site, sites_of, starts_process
@@ -38,7 +37,7 @@ class Glossary:
 
     def __init__(self, events: Events) -> None:
         self._events = events
-        self._columns: dict[object, Column] = {}
+        self._columns: dict[str, Column] = {}
         self.purposes = Purposes(events)
 
     @cached_property
@@ -50,12 +49,6 @@ class Glossary:
         if field not in self._columns:
             self._columns[field] = np.array([getattr(site, field) for site in self.sites])
         return self._columns[field]
-
-    def of_labels(self, value: Callable[[Label], int], dtype: str = "?") -> Column:
-        """Kept for as long as the trace, so `value` should be a function that lasts too."""
-        if value not in self._columns:
-            self._columns[value] = np.array([value(one) for one in self._events.labels], dtype)
-        return self._columns[value]
 
     @cached_property
     def process_of_thread(self) -> Column:
@@ -78,7 +71,16 @@ class Glossary:
 
     @cached_property
     def label_flops(self) -> list[int | None]:
-        return [flops_of(label) for label in self._events.labels]
+        labels = self._events.labels
+        found: list[int | None] = [None] * len(labels)
+        for row in np.flatnonzero(labels.each(has_formula)).tolist():
+            found[row] = flops_of(labels[row])
+        return found
+
+    def flops_in(self, label: Column, calls: Column) -> Column:
+        """As Python's integers, since a long run has more than 2**63."""
+        each = np.array([self.label_flops[one] or 0 for one in label.tolist()], object)
+        return np.multiply(each, calls.astype(object))
 
     @cached_property
     def has_flops(self) -> Column:
@@ -88,7 +90,7 @@ class Glossary:
     def name_numbers(self) -> Column:
         """The same for labels of one name."""
         names: Pool[str] = Pool()
-        return np.array([names.add(label.name) for label in self._events.labels], np.int32)
+        return self._events.labels.each(lambda label: names.add(label.name), "i4", key="name")
 
     @property
     def places(self) -> list[Place]:

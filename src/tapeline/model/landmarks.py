@@ -188,11 +188,13 @@ def _spans(excerpt: Excerpt) -> list[Marks]:
 
 def _outer_updates(structure: Structure, is_own: Column) -> Column:
     """An excerpt's edge makes two more, which lie between the true first and last."""
-    spans = structure.spans
-    updates = structure.glossary.of_labels(_may_update)[spans.label] & is_own
+    spans, labels = structure.spans, structure.events.labels
+    updates = structure.with_trait(Trait.MAY_UPDATE_WEIGHTS) & is_own
     if not updates.any():
         return updates
     updates &= structure.is_outermost & (structure.evident_phase == Phase.NONE)
+    used = np.unique(spans.label[updates]).tolist()
+    updates[updates] = ~np.isin(spans.label[updates], [n for n in used if _is_on_scalar(labels[n])])
     rows = np.flatnonzero(updates | (structure.evident_phase != Phase.NONE))
     goes_on = (
         updates[rows[1:]] & updates[rows[:-1]] & (spans.thread[rows[1:]] == spans.thread[rows[:-1]])
@@ -201,9 +203,9 @@ def _outer_updates(structure: Structure, is_own: Column) -> Column:
     return updates
 
 
-def _may_update(label: Label) -> bool:
-    """A running sum of losses is no update."""
-    return Trait.MAY_UPDATE_WEIGHTS in label.traits and not (label.shapes or "").startswith("[[],")
+def _is_on_scalar(label: Label) -> bool:
+    """As a running sum of losses is, which is no update."""
+    return (label.shapes or "").startswith("[[],")
 
 
 def _graph_ends(structure: Structure, is_own: Column) -> Column:

@@ -150,7 +150,7 @@ class Structure:
 
     @cached_property
     def opened_phase(self) -> Column:
-        return self.glossary.of_labels(_phase_opened_by, "u1")[self.spans.label]
+        return self.events.labels.each(_phase_opened_by, "u1")[self.spans.label]
 
     @cached_property
     def _phase_around(self) -> Column:
@@ -208,7 +208,7 @@ class Structure:
 
     @cached_property
     def is_numbered_node(self) -> Column:
-        is_node = self.glossary.of_labels(_is_node)[self.spans.label]
+        is_node = self.events.labels.each(_is_node)[self.spans.label]
         return np.logical_and(is_node, self.spans.has(SpanFlag.HAS_LINK))
 
     @cached_property
@@ -278,7 +278,7 @@ class Structure:
 
     def makers(self, is_own: Column) -> Makers:
         """Those that a later excerpt's nodes may have, with the site of each."""
-        if not self.glossary.of_labels(_is_node).any():
+        if not self.events.labels.each(_is_node).any():
             return self._carried.makers
         spans, rows = self.spans, np.flatnonzero(self._is_maker & is_own)
         mine = Makers.among(spans.link[rows], spans.start_ns[rows], self.charged_stack[rows])

@@ -14,7 +14,7 @@ from tapeline.analysis.findings.evidence import (
     layer_of,
     worst,
 )
-from tapeline.events import NONE, nesting
+from tapeline.events import NONE, Label, nesting
 from tapeline.events.nesting import at
 from tapeline.events.sums import Sums
 from tapeline.events.traits import short_name
@@ -40,9 +40,8 @@ class _TimeBySite(Reduction[Sums, Sums]):
 
     def reduce(self, window: Window) -> Sums:
         structure, spans, entries = window.structure, window.spans, window.account
-        names = np.array([short_name(label.name) for label in window.labels])
-        is_math = (names == _MATH)[spans.label]
-        drops = np.isin(names, _DROPOUT)[spans.label] & at(is_math, structure.parent)
+        is_math = window.labels.each(_is_math)[spans.label]
+        drops = window.labels.each(_is_dropout)[spans.label] & at(is_math, structure.parent)
         in_product = nesting.nearest(structure.bears_flops, structure.parent) != NONE
         entries, work = entries.take(is_work(entries.reason)), window.device_time
         launcher = np.full(len(spans), NONE)
@@ -73,8 +72,15 @@ class _TimeBySite(Reduction[Sums, Sums]):
 
 
 def attention_questions(skeleton: Skeleton) -> list[Reduction[Sums, Sums]]:
-    has_math = any(short_name(label.name) == _MATH for label in skeleton.events.labels)
-    return [_TimeBySite()] * has_math
+    return [_TimeBySite()] * bool(skeleton.events.labels.each(_is_math).any())
+
+
+def _is_math(label: Label) -> bool:
+    return short_name(label.name) == _MATH
+
+
+def _is_dropout(label: Label) -> bool:
+    return short_name(label.name) in _DROPOUT
 
 
 def math_attention(evidence: Evidence) -> Iterator[Ranked]:

@@ -13,7 +13,7 @@ from tapeline.analysis.time.causes import causes_of
 from tapeline.analysis.time.totals import summed
 from tapeline.events import NONE
 from tapeline.events.nesting import at
-from tapeline.events.sums import Sums
+from tapeline.events.sums import Sums, add_up, groups_of
 from tapeline.events.traits import Trait
 from tapeline.model.account.entries import Part, Reason
 from tapeline.model.account.tally import Tally
@@ -235,14 +235,7 @@ class CostsByPlace(Reduction[_Partial, Costs]):
             for row in filled.rows()
             if row.reason in _FIELD_OF_REASON
         ]
-        others = []
-        for row in calls.rows():
-            flops = (glossary.label_flops[row.formula] or 0) * row.calls
-            thin_ns = round(row.flop_ns * thinness(skeleton.events.labels[row.formula]))
-            totals = Totals(
-                operators=row.operators, flops=flops, flop_ns=row.flop_ns, thin_ns=thin_ns
-            )
-            others.append(((row.place, row.loop, row.stage), totals))
+        others = list(_arithmetic(calls, skeleton))
         for row in work.rows():
             totals = Totals(
                 device_ns=row.ns,
@@ -265,6 +258,23 @@ class CostsByPlace(Reduction[_Partial, Costs]):
             steady_step_count(skeleton),
             tracing=tracing,
         )
+
+
+def _arithmetic(calls: Sums, skeleton: Skeleton) -> Iterator[tuple[tuple[int, int, int], Totals]]:
+    """By place, loop and stage."""
+    labels, flops = skeleton.events.labels, skeleton.glossary.label_flops
+    formulas, formula = np.unique(calls["formula"], return_inverse=True)
+    thin = [thinness(labels[one]) if flops[one] else 0 for one in formulas.tolist()]
+    calls.values["thin_ns"] = (calls["flop_ns"] * np.array(thin)[formula]).round().astype(np.int64)
+    keys = ("place", "loop", "stage")
+    each = skeleton.glossary.flops_in(calls["formula"], calls["calls"])
+    example, group = groups_of(*(calls[key] for key in keys))
+    totals = add_up(group, each, len(example))
+    for row, total in zip(calls.by(*keys).rows(), totals.tolist(), strict=True):
+        found = Totals(
+            operators=row.operators, flops=total, flop_ns=row.flop_ns, thin_ns=row.thin_ns
+        )
+        yield (row.place, row.loop, row.stage), found
 
 
 def _in_own_series(sums: Sums, skeleton: Skeleton) -> Iterator[tuple[tuple[int, int, int], Totals]]:

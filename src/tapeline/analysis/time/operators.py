@@ -78,6 +78,7 @@ class Operators(NamedTuple):
 class CostsByName(Reduction[tuple[Sums, ...], Operators]):
     """Each of the sums is by label, and has some of the fields of `_Totals`."""
 
+    by_shape: bool = False
     needs = Need.ACCOUNT | Need.ALLOCATIONS
 
     def reduce(self, window: Window) -> tuple[Sums, ...]:
@@ -131,7 +132,7 @@ class CostsByName(Reduction[tuple[Sums, ...], Operators]):
         )
 
     def finish(self, partial: tuple[Sums, ...], skeleton: Skeleton) -> Operators:
-        labels, flops = skeleton.events.labels, skeleton.glossary.label_flops
+        labels = skeleton.events.labels
         times, calls, *_ = partial
         used = np.setdiff1d(np.append(times["label"], calls["label"]), [NONE])
         used = used[~labels.have(Trait.NO_ACTIVITY)[used]]
@@ -140,16 +141,15 @@ class CostsByName(Reduction[tuple[Sums, ...], Operators]):
             rows = nesting.find_rows(sums["label"], used)
             for name, column in sums.values.items():
                 totals[name] += at(column, rows)
-        columns = {name: column.clip(0).tolist() for name, column in totals.items()}
         for name in ("flops", "steady_flops"):
-            columns[name] = [
-                (flops[one] or 0) * n for one, n in zip(used, columns[name], strict=True)
-            ]
+            totals[name] = skeleton.glossary.flops_in(used, totals[name])
+        sums = Sums({"label": used if self.by_shape else labels.head[used]}, **totals)
         names = (
-            _Name(one.name, one.kind, one.shapes, one.dtypes)
-            for one in map(labels.__getitem__, used)
+            _Name(one.name, one.kind, *(one.shapes, one.dtypes) * self.by_shape)
+            for one in map(labels.__getitem__, sums["label"].tolist())
         )
-        pairs = zip(names, map(_Totals, *columns.values()), strict=True)
+        columns = (column.clip(0).tolist() for column in sums.values.values())
+        pairs = zip(names, map(_Totals, *columns), strict=True)
         return Operators(summed(pairs), steady_step_count(skeleton))
 
 
@@ -165,14 +165,10 @@ def _recording_inside(window: Window, is_outer: Column) -> Sums:
 
 
 def _ranked(
-    processes: Sequence[Operators], by_shape: bool, per_step_rate: bool = False
+    processes: Sequence[Operators], per_step_rate: bool = False
 ) -> list[tuple[_Name, dict[str, Any]]]:
     steps = sum(process.steady_steps for process in processes)
-    totals = summed(
-        (name if by_shape else _Name(name.name, name.kind), one)
-        for process in processes
-        for name, one in process.totals.items()
-    )
+    totals = summed(pair for process in processes for pair in process.totals.items())
 
     def order(name: _Name) -> tuple[object, ...]:
         return -totals[name].device_ns, -totals[name].self_ns, *(text or "" for text in name)
@@ -201,12 +197,12 @@ def _ranked(
 
 def time_by_operator(processes: Sequence[Operators]) -> list[OperatorTime]:
     """Spans by name, with the most device time first, and then the most time of their own."""
-    return [OperatorTime(**fields) for _, fields in _ranked(processes, by_shape=False)]
+    return [OperatorTime(**fields) for _, fields in _ranked(processes)]
 
 
 def time_in_step(process: Operators) -> list[OperatorTime]:
     """Those of the main series by their time in it, and with the rate that they had there."""
-    rows = (OperatorTime(**fields) for _, fields in _ranked([process], False, per_step_rate=True))
+    rows = (OperatorTime(**fields) for _, fields in _ranked([process], per_step_rate=True))
     return sorted(
         (row for row in rows if row.self_per_step_ns or row.device_per_step_ns),
         key=lambda row: (-(row.device_per_step_ns or 0), -(row.self_per_step_ns or 0)),
@@ -221,6 +217,6 @@ def time_by_shape(processes: Sequence[Operators]) -> list[ShapeTime]:
             shapes=json.loads(name.shapes or "null"),
             dtypes=json.loads(name.dtypes or "null"),
         )
-        for name, fields in _ranked(processes, by_shape=True)
+        for name, fields in _ranked(processes)
         if name.kind not in (Kind.GARBAGE_COLLECTION, Kind.COMPILE)
     ]

@@ -130,7 +130,7 @@ class RecordedEvents(Reduction[Sums, list[_Events]]):
 
     def reduce(self, window: Window) -> Sums:
         spans, scope = window.spans, self.scope
-        event = window.glossary.of_labels(event_of, "i1")[spans.label]
+        event = window.labels.each(event_of, "i1")[spans.label]
         rows = np.flatnonzero(window.is_own & (event != NONE))
         rows = rows[scope.times.index_of(spans.start_ns[rows]) != NONE]
         allocations, sites = window.allocations
@@ -145,7 +145,7 @@ class RecordedEvents(Reduction[Sums, list[_Events]]):
             "event": np.append(event[rows], np.full(len(made), EVENTS.index("allocation"))),
             "holds_up": is_leads | (at(window.phase, within) == Phase.BACKWARD),
             "place": window.glossary.place_of_site[site],
-            "payer": at(spans.label, payer, NONE),
+            "payer": at(window.labels.head[spans.label], payer, NONE),
         }
         return Sums(keys, number=np.ones(len(site), np.int64))
 

@@ -23,7 +23,7 @@ def _modules(run: Run) -> list[ModuleTime]:
 # The flag says to go into libraries.
 RANKINGS: dict[str, Callable[[Run, bool], Sequence[Any]]] = {
     "op": lambda run, _: time_by_operator(run.results(CostsByName())),
-    "shape": lambda run, _: time_by_shape(run.results(CostsByName())),
+    "shape": lambda run, _: time_by_shape(run.results(CostsByName(by_shape=True))),
     "module": lambda run, _: _modules(run),
     "class": lambda run, _: time_by_class(costs_of(run), run.events.modules),
     "line": lambda run, library: time_by_line(costs_of(run), run.events.sources, library),

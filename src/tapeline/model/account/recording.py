@@ -27,7 +27,7 @@ class Recording:
     def __init__(self, structure: Structure, costs_ns: dict[str, int]) -> None:
         spans, made = structure.spans, structure.events.allocations
         each_ns = np.array([*(costs_ns.get(event, 0) for event in EVENTS), 0])
-        event = structure.glossary.of_labels(event_of, "i1")[spans.label]
+        event = structure.events.labels.each(event_of, "i1")[spans.label]
         self._structure, self._span_ns = structure, each_ns[event] * structure.is_on_host
         made = made.take((made.alloc_ns != NONE) & (made.span != NONE))
         self._rows = dict(nesting.runs(spans.thread))

@@ -5,7 +5,7 @@ import io
 import os
 import struct
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -15,6 +15,7 @@ from tapeline.errors import TraceError
 from tapeline.events import Column
 from tapeline.liveness import is_being_written, presence_of
 from tapeline.readers.tape.chunks import PAGE, RESTATED_LANE, Chunk, chunks_in
+from tapeline.readers.tape.labels import LabelNotes, split_labels
 from tapeline.readers.tape.ring_copy import copy_of_ring, horizon_in
 from tapeline.schema.file_header import Anchor as Anchor
 from tapeline.schema.file_header import Header
@@ -152,7 +153,7 @@ class TapeFile(FileHeader):
             notes = self._chunks
             if self.state == FileState.RECORDING:
                 self._chunks, notes = self._scan(file), self._scan(file)
-            self.notes = list(self._read_notes(file, notes))
+        self.notes: Iterable[Note | LabelNotes] = self._read_notes(notes)  # to go through once
 
     def lanes(self, kind: ChunkKind) -> list[int]:
         return sorted(lane for found, lane in self._chunks if found == kind)
@@ -179,11 +180,16 @@ class TapeFile(FileHeader):
 
     def records(self, kind: ChunkKind, lane: int, chunks: Chosen = slice(None)) -> Column:
         """Those in some of a lane's chunks."""
-        with io.BytesIO() if self._copies else self._open() as file:
+        with self._reading() as file:
             records = self._read(file, kind, lane, chunks)
+        return self._kept(records, lane)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[BinaryIO]:
+        with io.BytesIO() if self._copies else self._open() as file:
+            yield file
             if not self._copies:
                 self._check_unchanged(file)
-        return self._kept(records, lane)
 
     def _kept(self, records: Column, lane: int) -> Column:
         if not self.kept_from or (lane == RESTATED_LANE and self.kept_from == self.horizon):
@@ -249,12 +255,15 @@ class TapeFile(FileHeader):
             room = room[whole:]
         return records
 
-    def _read_notes(self, file: BinaryIO, found: _Chunks) -> Iterator[Note]:
-        for (kind, lane), chunks in found.items():
-            for chunk in chunks if kind == ChunkKind.NOTES else ():
-                notes, damaged = notes_in(self._at_records(file, chunk).read(chunk.used), lane)
-                self.lost_bytes += 0 if self.is_cut_short else damaged
-                yield from notes
+    def _read_notes(self, found: _Chunks) -> Iterator[Note | LabelNotes]:
+        with self._reading() as file:
+            for (kind, lane), chunks in found.items():
+                for chunk in chunks if kind == ChunkKind.NOTES else ():
+                    labels, rest = split_labels(self._at_records(file, chunk).read(chunk.used))
+                    notes, damaged = notes_in(rest, lane)
+                    self.lost_bytes += 0 if self.is_cut_short else damaged
+                    yield labels
+                    yield from notes
 
 
 def joined_records(*parts: Column) -> Column:

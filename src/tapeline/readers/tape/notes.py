@@ -1,54 +1,37 @@
 """What a file's notes define, merged into the trace's pools."""
 
-import contextlib
 import functools
 import importlib.util
 import itertools
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
-import msgspec
-
-from tapeline.events import Events, Frame, Label, Module
-from tapeline.events.kinds import Kind
+from tapeline.events import Events, Frame, Module
 from tapeline.events.sources import WHY_MISSING
-from tapeline.events.traits import TURN, UNIT
 from tapeline.masking import mask_source
 from tapeline.readers.tape.file import Anchor, Note
+from tapeline.readers.tape.labels import LabelNotes, text_of, without_surrogates
 from tapeline.readers.tape.outline import Outline
 from tapeline.readers.tape.translation import Translation
 from tapeline.schema.health import HealthCode
-from tapeline.schema.layout import LabelKind, NoteKind, Origin
+from tapeline.schema.layout import NoteKind, Origin
 
-_LABEL_KINDS: dict[int, Kind] = {
-    **{LabelKind[kind.name]: kind for kind in Kind},
-    **dict.fromkeys((LabelKind.BACKWARD, LabelKind.SCRIPT), Kind.OPERATOR),
-    LabelKind.BETWEEN_EVENTS: Kind.KERNEL,
-}
-_CATEGORIES: dict[int, str] = {
-    LabelKind.BETWEEN_EVENTS: "device_events",
-    LabelKind.UNIT: UNIT,
-    LabelKind.TURN: TURN,
-}
-_DEEPEST_JSON = 100
 # Python gives the first name both to the program of `python -c` and to whatever exec() is given.
 _COMMAND, _GENERATED = "<string>", "<generated>"
 # The sampler's frames refer to modules that other lanes define. Codes are held against source.
 _FIRST = (NoteKind.MODULE, NoteKind.SOURCE)
 _CONTAINERS = ("ModuleList", "ModuleDict", "Sequential")
-_DTYPES = {
-    **{"Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32", "Long": "int64"},
-    **{"Half": "float16", "Float": "float32", "Double": "float64"},
-    **{"ComplexHalf": "complex32", "ComplexFloat": "complex64", "ComplexDouble": "complex128"},
-}
 
 
 class Definitions:
     """What the ids in one file's records stand for, and its facts about the process."""
 
-    def __init__(self, events: Events, notes: list[Note], has_dropped_notes: bool) -> None:
+    def __init__(
+        self, events: Events, notes: Iterable[Note | LabelNotes], has_dropped_notes: bool
+    ) -> None:
         self.process: dict[str, Any] = {}
         self.anchors: list[Anchor] = []
         self.tenures: dict[int, list[tuple[int, int]]] = defaultdict(list)  # lane: (since, tid)
@@ -68,14 +51,20 @@ class Definitions:
         self._command: str | None = None  # this process's, by its name in the trace
         self.extend(notes, has_dropped_notes)
 
-    def extend(self, notes: list[Note], has_dropped_notes: bool) -> None:
-        for note in sorted(notes, key=lambda note: note.kind not in _FIRST):
+    def extend(self, notes: Iterable[Note | LabelNotes], has_dropped_notes: bool) -> None:
+        others = []
+        for one in notes:
+            if isinstance(one, LabelNotes):
+                self._add_labels(one)
+            else:
+                others.append(one)
+        for note in sorted(others, key=lambda note: note.kind not in _FIRST):
             try:
                 self._add(note)
             except KeyError:
                 # In a ring, a note that nothing needs any more can outlive those it refers to.
                 self.damaged += not has_dropped_notes
-            except (ValueError, TypeError, IndexError, RecursionError, msgspec.DecodeError):
+            except (ValueError, TypeError, IndexError, RecursionError):
                 self.damaged += 1
 
     def thread_name(self, tid: int) -> str | None:
@@ -88,7 +77,7 @@ class Definitions:
 
     def name_of_file(self, file: str) -> str:
         """Of a file of the user's that a fact names, as frames have it."""
-        return self._command if file == _COMMAND and self._command else _escaped(file)
+        return self._command if file == _COMMAND and self._command else without_surrogates(file)
 
     def _add_source(self, file: str, data: bytes) -> None:
         try:
@@ -100,11 +89,18 @@ class Definitions:
         self._events.sources.add(file, text)
         self._outlines[file] = _outline_of(text)
 
+    def _add_labels(self, notes: LabelNotes) -> None:
+        ids, labels = notes.labels()
+        self.labels.update(ids, self._events.labels.add_all(labels))
+        self.damaged += len(notes.ids) - len(ids)
+
     def _add(self, note: Note) -> None:
         events, numbers = self._events, note.numbers
         if note.kind == NoteKind.SOURCE:
-            return self._add_source(_text(note.texts[0]), note.texts[1])
-        texts = [_text(text) for text in note.texts]
+            return self._add_source(text_of(note.texts[0]), note.texts[1])
+        if note.kind == NoteKind.LABEL:
+            return self._add_labels(LabelNotes.of_one(numbers, note.texts))
+        texts = [text_of(text) for text in note.texts]
         match note.kind:
             case NoteKind.PROCESS:
                 self.process.update(**json.loads(texts[0]))  # which takes only an object
@@ -123,8 +119,6 @@ class Definitions:
             case NoteKind.HEALTH:
                 count = self.health[texts[0], texts[1]] + numbers[0]
                 self.health[texts[0], texts[1]] = count % 2**63
-            case NoteKind.LABEL:
-                self.labels[numbers[0]] = events.labels.add(_label(numbers[1], *texts[:4]))
             case NoteKind.CODE:
                 file = self._file_of(texts[0], texts[1], first_line=numbers[1])
                 self.codes[numbers[0]] = (file, texts[1], Origin(numbers[2]))
@@ -132,11 +126,11 @@ class Definitions:
                 self._modules[numbers[0]] = events.modules.add(self._module(numbers[1], *texts[:3]))
             case NoteKind.FRAME if not numbers[2]:
                 # The tape ended as it was written: its code's note needed more room than this one.
-                self.frames[numbers[0]] = self.frames.get(numbers[1], 0)
+                self.frames[numbers[0]] = self.frames[numbers[1]]
             case NoteKind.FRAME:
                 identifier, caller, code, line, module = numbers[:5]
                 file, function, origin = self.codes[code]
-                caller, module = self.frames.get(caller, 0), self._modules.get(module, 0)
+                caller, module = self.frames[caller], self._modules.get(module, 0)
                 if file == self._command and function == "<module>" and caller:
                     file = _GENERATED
                 frame = Frame(caller, file, function, line % 2**31, origin, module)
@@ -190,50 +184,6 @@ def _name_for_command(events: Events, text: str) -> str:
         for name in names
         if (events.sources[name] == masked if name in events.sources else name not in taken)
     )
-
-
-def _check_json(text: str, form: Any) -> None:
-    value = msgspec.json.decode(text, type=form) if text else None
-    # Queries and exports nest it further, and so need room.
-    if text.count("[") + text.count("{") > _DEEPEST_JSON and _depth(value) > _DEEPEST_JSON:
-        raise ValueError
-
-
-def _depth(value: object) -> int:
-    items = list(value.values()) if isinstance(value, dict) else value
-    return 1 + max(map(_depth, items), default=0) if isinstance(items, list) else 0
-
-
-def _label(kind: int, name: str, shapes: str, dtypes: str, args: str) -> Label:
-    # A damaged note is counted here, and does not fail a later query.
-    _check_json(shapes, list[list[Any]])
-    _check_json(args, dict[str, Any])
-    return Label(
-        _LABEL_KINDS.get(kind, Kind.OTHER),
-        name,
-        shapes or None,
-        _python_dtypes(dtypes) if dtypes else None,
-        args or None,
-        category=_CATEGORIES.get(kind),
-        is_autograd_node=kind == LabelKind.BACKWARD,
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _python_dtypes(dtypes: str) -> str:
-    _check_json(dtypes, list[Any])
-    return re.sub(r'(?<=")\w+(?=")', lambda name: _DTYPES.get(name[0], name[0].lower()), dtypes)
-
-
-def _text(data: bytes) -> str:
-    """SQL and JSON have no lone surrogates, so those are spelled as escapes."""
-    with contextlib.suppress(UnicodeDecodeError):
-        return _escaped(data.decode(errors="surrogatepass"))
-    return data.decode(errors="backslashreplace")
-
-
-def _escaped(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
 
 
 _outline_of = functools.lru_cache(maxsize=64)(Outline)  # a job's processes have the same files

@@ -53,7 +53,6 @@ class ProcessReader:
         self.definitions = definitions = Definitions(events, file.notes, bool(file.horizon))
         self.path = file.path
         file.kept_from = max(file.kept_from, definitions.void_until)
-        file.notes.clear()
         anchors = [file.calibration, *definitions.anchors, *([file.end] if file.end.tick else [])]
         try:
             self.clock = Clock(file.start, anchors)
