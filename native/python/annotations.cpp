@@ -114,7 +114,9 @@ PyObject* add_point(LabelKind kind, PyObject* name, PyObject* args, double value
   if (!args_json(args, json)) return nullptr;
   if (Lane* lane = current_lane()) {
     contained(*lane, [&] {
-      const Id stack = place(*lane, cpython::current_frame(), Event::kPoint).stack;
+      // No reader asks where a count was taken, but a thread gets its name as an event is placed.
+      const bool is_placed = kind != LabelKind::kStepCount || !lane->thread_is_named;
+      const Id stack = is_placed ? place(*lane, cpython::current_frame(), Event::kPoint).stack : 0;
       lane->point(label_of(*lane, kind, name, json), stack, value);
     });
   }
@@ -366,6 +368,10 @@ PyMethodDef functions[] = {
 bool add_annotations(PyObject* module) {
   return PyType_Ready(&span_type) == 0 && PyModule_AddFunctions(module, functions) == 0 &&
          PyModule_AddFunctions(module, device_functions) == 0;
+}
+
+void add_count(PyObject* name, double value) {
+  Py_XDECREF(add_point(LabelKind::kStepCount, name, nullptr, value));
 }
 
 bool is_span(PyObject* object) { return Py_IS_TYPE(object, &span_type); }

@@ -7,6 +7,7 @@
 namespace tapeline {
 
 bool add_annotations(PyObject* module);
+void add_count(PyObject* name, double value);
 bool is_span(PyObject* object);
 
 }  // namespace tapeline

@@ -4,6 +4,7 @@
 #include "kernel/waits.h"
 #include "python/annotations.h"
 #include "python/calls.h"
+#include "python/coasting.h"
 #include "python/codes.h"
 #include "python/devices.h"
 #include "python/forks.h"
@@ -207,8 +208,9 @@ PyMODINIT_FUNC PyInit__native() {
   using namespace tapeline;
   Owned module(PyModule_Create(&definition));
   if (!module || !add_annotations(module.get())) return nullptr;
-  for (PyMethodDef* group : {torch_host_functions, call_functions, line_functions, source_functions,
-                             watcher_functions, fork_functions, heap_functions}) {
+  for (PyMethodDef* group :
+       {torch_host_functions, call_functions, line_functions, source_functions, watcher_functions,
+        fork_functions, heap_functions, coasting_functions}) {
     if (PyModule_AddFunctions(module.get(), group) < 0) return nullptr;
   }
   if (PyModule_AddIntConstant(module.get(), "IS_NATIVE", 1) < 0 ||

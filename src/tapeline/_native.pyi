@@ -89,6 +89,17 @@ def record_in_full(in_full: bool, /) -> None:
     """Or else begin no span, note no allocation and time no device. Points and samples go on."""
 
 def count_steps(name: str, finished: float, /) -> None: ...
+def begin_coasting(
+    stepper: object, count_name: str, detail_name: str, finished: int, until: int, /
+) -> None:
+    """Let `coast_on` count this thread's steps of an optimizer, or for None the declared ones."""
+
+def coast_on(stepper: object, /) -> bool:
+    """Count a step that is only timed, if the count stays below `until`. Else return False."""
+
+def end_coasting() -> int:
+    """Return how many steps were counted since it began."""
+
 def end_optimizer_step() -> None:
     """End this thread's `Optimizer.step` range now. A pause must follow before torch ends it."""
 

@@ -58,6 +58,13 @@ PROGRAM = """
             rig.work(x, 1)
             tapeline.step()
 
+    with tapeline.profile("every.tape", gpu="cupti", every=5):
+        for step in range(20):
+            held = torch.empty(1 << 20, dtype=torch.uint8, device="sim")
+            rig.work(x, 1)
+            tapeline.step()
+        del held
+
     with tapeline.profile("fork.tape", gpu="cupti"):
         if not os.fork():
             tapeline.stop()
@@ -212,6 +219,12 @@ def test_a_ring_keeps_the_latest_work_with_its_names(run):
     assert 0 < len(tape.work) < 12_000
     assert set(kernels(tape)) == {"void spin<float>(float*)"}
     assert tape.work[-1].launcher is tape.named("rig::work")[-1]
+
+
+def test_only_steps_in_full_have_kernels_and_blocks(run):
+    assert [span.launcher.name for span in run.read("every.tape").work] == ["rig::work"] * 5
+    blocks = f"select free_ns is not null from allocations where bytes = {MIB} and alloc_ns > 0"
+    assert rows(tapeline.load(run.folder / "every.tape"), blocks) == [(True,)] * 5
 
 
 def test_only_the_chosen_steps_have_kernels(run):

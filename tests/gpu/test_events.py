@@ -58,6 +58,15 @@ PROGRAM = """
             tapeline.step()
         facts["waits_in_steps"] = count("waits") - waits
 
+    with tapeline.profile("every.tape", every=5):
+        waits, recorded = count("waits"), count("events_recorded")
+        for step in range(20):
+            rig.work(x, 20)
+            tapeline.step()
+        facts["waits_in_every"] = count("waits") - waits
+        facts["recorded_in_every"] = count("events_recorded") - recorded
+    rig.synchronize()
+
     with tapeline.profile("fault.tape"):
         rig.setting("sim_events_fail").value = 1
         facts["result"] = (x + x).sum().item()
@@ -115,6 +124,14 @@ def test_a_forked_child_leaves_the_device_to_its_parent(run):
 
 def test_only_the_chosen_steps_are_timed(run):
     assert [span.launcher.name for span in run.read("steps.tape").work] == ["rig::work"] * 2
+
+
+def test_only_steps_in_full_are_timed_and_none_waits(run):
+    assert (run.facts["waits_in_every"], run.facts["recorded_in_every"]) == (0, 2 * 5)
+    assert [span.name for span in run.read("every.tape").work] == ["rig::work"] * 5
+    # The host is done long before the device, so its times of the other steps say nothing.
+    steps = tapeline.load(run.folder / "every.tape").summary().data["steps"]
+    assert steps["median_ns"] == pytest.approx(20 * MS, rel=0.2)
 
 
 def test_a_device_that_fails_is_reported_and_the_program_goes_on(run):

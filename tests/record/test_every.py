@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -211,6 +212,36 @@ def test_two_optimizers_make_one_step(torch):
     assert column(trace, calls) == [2] * 7
 
 
+def test_a_step_within_a_step_is_not_counted(torch):
+    class Nested(torch.optim.SGD):
+        def step(self):
+            return super().step()
+
+    parameters = [torch.nn.Parameter(torch.ones(2))]
+    torch.optim.SGD(parameters, 0.1)  # which gives the base class's step its hooks
+    optimizer = Nested(parameters, 0.1)
+    with tapeline.profile(every=10) as recording:
+        for _ in range(50):
+            optimizer.step()
+    assert (numbers(recording.trace), in_full(recording.trace)) == (list(range(50)), chosen(10, 50))
+
+
+def test_a_step_that_hangs_has_its_line_and_no_stale_operator(learner):
+    *_, learn = learner
+    with tapeline.profile("run.tape", every=1000):
+        for _ in range(300):
+            learn()
+        waiting = threading.Timer(0.5, lambda: found.append(cli_json("where", "run.tape")))
+        found = []
+        waiting.start()
+        waiting.join()  # hangs
+        status = cli_json("watch", "run.tape", "--once")
+    (place,) = [one for one in found[0] if one["thread"] == "MainThread"]
+    assert (place["line"], place["after"]) == (line_of(__file__, "hangs"), None)
+    assert status["members"][0]["pace"]["count"] == 300
+    assert status["stretch"]["step"]["in_full"] == 1
+
+
 SIGNS = """
     import sys, torch, tapeline
     model, x = torch.nn.Linear(4, 4), torch.ones(2, 4)
@@ -358,7 +389,8 @@ def test_a_ring_keeps_the_choice(learner):
 RANKS = """
     import os, time, torch, torch._dynamo, torch.distributed as dist
     child = os.fork()
-    dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=int(not child), world_size=2)
+    store = dist.FileStore("store", 2)
+    dist.init_process_group("gloo", store=store, rank=int(not child), world_size=2)
     torch.manual_seed(dist.get_rank())
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -65,6 +65,12 @@ def _no_compiler(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
+def test_every_leaves_the_other_steps_without_spans(script):
+    trace = record("--every", "3", script(TRAINING))
+    assert column(trace, "select in_full from steps order by step") == [1, 1, 0, 1, 0, 0]
+    assert column(trace, "select step from spans where name = 'mine' order by step") == [0, 1, 3]
+
+
 def test_steps_phases_lines_and_layers_are_recorded(script):
     program = script(TRAINING)
     (notice,) = cli("run", "-q", "-o", "run.tape", program).stderr.splitlines()

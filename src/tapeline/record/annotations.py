@@ -25,7 +25,8 @@ def install() -> None:
 def step(*, items: float | None = None) -> None:
     """End the current step and begin the next. `items` is how much work the step has done."""
     _native.step(0 if items is None or not _native.is_recording() else _count_of(items))
-    session.note_declared_step()
+    if not _native.coast_on(None):
+        session.note_declared_step()
 
 
 def _count_of(items: Any) -> float:

@@ -10,6 +10,7 @@ from tapeline.record.engines import ENGINES, Engine
 from tapeline.schema.layout import Limit
 from tapeline.schema.steps import parse_steps
 
+ALL_STEPS = range(1 << 62)
 _GPU_MODES = ("auto", "cupti", "events", "off")
 _SMALLEST_BYTES = 1_000_000
 _LARGEST_BYTES = 1 << 50
@@ -126,7 +127,7 @@ def step_range(config: Config) -> range | None:
             f"Cannot record steps {config.steps!r}: a recording neither skips steps nor knows "
             "which is the last. Count from 0, as in 100:110, 100: or :10."
         )
-    chosen = range(1 << 62)[steps]
+    chosen = ALL_STEPS[steps]
     if not chosen:
         raise ArgumentError(f"There is no step in {config.steps!r}. The end is not included.")
     return chosen

@@ -71,5 +71,9 @@ def contained(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        report(HealthCode.INTERNAL_ERROR, f"Could not {what}: {describe(error)}")
-        say(f"Could not {what}: {type(error).__name__}: {error}")
+        report_fault(what, error)
+
+
+def report_fault(what: str, error: Exception) -> None:
+    report(HealthCode.INTERNAL_ERROR, f"Could not {what}: {describe(error)}")
+    say(f"Could not {what}: {type(error).__name__}: {error}")

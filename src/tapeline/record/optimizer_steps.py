@@ -39,6 +39,8 @@ _thread = _Thread()
 _listeners: list[Listener] = []
 _hooked: set[ModuleType] = set()
 _compiler_config: object = None
+# Where the compiler can be told to trace it as false, which `annotations` does.
+_is_recording_untraced: Callable[[], bool] | None = None
 
 
 def install() -> None:
@@ -47,7 +49,9 @@ def install() -> None:
 
 
 def _meet_compiler(dynamo: ModuleType) -> None:
-    global _compiler_config
+    global _compiler_config, _is_recording_untraced
+    if hasattr(dynamo, "substitute_in_graph"):
+        _is_recording_untraced = _native.is_recording
     _compiler_config = dynamo.config
     _hook(sys.modules["torch"])
 
@@ -112,12 +116,20 @@ def _hook(torch: ModuleType) -> None:
         is_strict = getattr(_compiler_config, "side_effect_replay_policy", "") in ("warn", "error")
         return not (is_strict and is_compiling())
 
+    def end_eagerly(optimizer: object) -> None:
+        if not is_compiling():  # torch.export runs the hooks themselves
+            _end(optimizer, sys._getframe(3))
+
+    # A recording that skips steps pays for little but these, so they have a short way.
     def before_step(optimizer: object, *_: object) -> None:
-        if may_store():
+        if not (_is_recording_untraced and _is_recording_untraced()) and may_store():
             stores.beginning = optimizer
 
     def after_step(optimizer: object, *_: object) -> None:
-        if may_store():
+        if _is_recording_untraced and _is_recording_untraced():
+            if not _native.coast_on(optimizer):
+                uncompiled(end_eagerly, optimizer)
+        elif may_store():
             stores.ending = optimizer
 
     for function in (on_store, may_store, before_step, after_step):

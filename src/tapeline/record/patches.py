@@ -47,6 +47,10 @@ class Patches:
         self._made.append((owner, name, vars(owner).get(name, _INHERITED), wrapper))
         setattr(owner, name, wrapper)
 
+    @property
+    def are_outermost(self) -> bool:
+        return all(vars(owner).get(name) is wrapper for owner, name, _, wrapper in self._made)
+
     def undo(self) -> None:
         self._era += 1
         while self._made:

@@ -101,7 +101,7 @@ class Session:
             return
         self.leader = self._leader_of_children()
         self.python.remove()
-        self.steps.start_over()
+        self.steps.continue_in_child()
         self._detail.start_over()
         self.claimed = None
         self.errands.continue_in_child()
@@ -200,11 +200,12 @@ class Session:
             if self.config.source:
                 sources.store_remaining()
 
-    def _on_count(self, sign: Sign, count: float) -> None:
+    def _on_count(self, sign: Sign, count: float) -> int:
         with _lock:
             if self is not _current:
-                return
-            self._threads.look()
+                return 0
+            if self._detail.is_in_full:
+                self._threads.look()
             was_recording = _native.is_recording()
             if self._switch.move_to_step(int(count)):
                 if was_recording and self._switch.has_left_steps and sign == Sign.OPTIMIZER_STEPS:
@@ -213,6 +214,7 @@ class Session:
                 self.follow_switch()
             # After a resume, this marks the start of the first step, without tapeline's set-up.
             self._detail.count(sign.count_name(), count)
+            return self._detail.timed_until(int(count))
 
     def _on_fetch(self) -> None:
         if self.config.every:

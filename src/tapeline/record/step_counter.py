@@ -13,31 +13,43 @@ from types import ModuleType
 
 from tapeline import _native
 from tapeline.record import backward_passes, compiling, imports, model_calls, notes, optimizer_steps
-from tapeline.record.config import Config, step_range
+from tapeline.record.config import ALL_STEPS, Config, step_range
 from tapeline.record.optimizers import Seats, has_optimizer
 from tapeline.record.patches import Patches
-from tapeline.schema.steps import CALL_END_NAME, MOST_REMEMBERED, Loops, Rounds, Sign, leading_model
+from tapeline.schema.steps import (
+    CALL_END_NAME,
+    DETAIL_NAMES,
+    MOST_REMEMBERED,
+    Loops,
+    Rounds,
+    Sign,
+    leading_model,
+)
 
 _NO_SIGN_COUNTS = max(Sign) + 1
-_ALL_STEPS = range(1 << 62)
+_UNKNOWN = object()
 
 
 class StepCounter:
     """Tells the session of each step that ends."""
 
-    def __init__(self, on_count: Callable[[Sign, float], None], config: Config) -> None:
-        """`on_count` gets the number of finished steps.
+    def __init__(self, on_count: Callable[[Sign, float], int], config: Config) -> None:
+        """`on_count` gets the number of finished steps, and returns the next that it must hear of.
 
         Only a choice of steps needs model calls and backward passes. Else a reader finds those.
         """
         self._on_count, self._skips_steps = on_count, (config.every or 1) > 1
-        self._chosen = step_range(config) or (_ALL_STEPS if self._skips_steps else None)
+        self._chosen = step_range(config) or (ALL_STEPS if self._skips_steps else None)
         self._is_installed = False
         self._models = model_calls.Watcher(self._begin_model_call)
         self._patches = Patches()
-        self.start_over()
+        self._start()
 
-    def start_over(self) -> None:
+    def continue_in_child(self) -> None:
+        _native.end_coasting()
+        self._start()
+
+    def _start(self) -> None:
         self.finished = 0
         self._lock = threading.RLock()  # so that counts from several threads come in order
         self._by = 0
@@ -53,15 +65,18 @@ class StepCounter:
 
     def remove(self) -> None:
         self._is_installed = False
+        self._catch_up()
         imports.cancel("torch", self._attach)
         model_calls.unwatch(self._models)
         optimizer_steps.unwatch(self._end_optimizer_step)
         self._patches.undo()
 
     def note_declared(self) -> None:
-        with self._lock, notes.contained("count a step"):
-            if self._is_installed and self._go_by(Sign.DECLARED):
-                self._reach(Sign.DECLARED, self.finished + 1)
+        self._safely(self._note_declared)
+
+    def _note_declared(self) -> None:
+        if self._is_installed and self._go_by(Sign.DECLARED):
+            self._reach(Sign.DECLARED, self.finished + 1, None)
 
     def _go_by(self, sign: Sign) -> bool:
         if sign > self._by:
@@ -70,11 +85,22 @@ class StepCounter:
             # What was compiled with the wrapper in place would be compiled again without it.
             if self._by > Sign.MODEL_CALLS and not compiling.has_compiled():
                 model_calls.unwatch(self._models)
+                if self._by > Sign.BACKWARD_PASSES and self._patches.are_outermost:
+                    self._patches.undo()
         return sign == self._by
 
-    def _reach(self, sign: Sign, count: float) -> None:
+    def _reach(self, sign: Sign, count: float, stepper: object = _UNKNOWN) -> None:
+        """`stepper` is the optimizer that ended the step, or None for `tapeline.step()`."""
         self.finished = int(count)
-        self._on_count(sign, count)
+        until = self._on_count(sign, count)
+        if until > count + 1 and count == self.finished and stepper is not _UNKNOWN:
+            names = sign.count_name(), DETAIL_NAMES[False]
+            _native.begin_coasting(stepper, *names, self.finished, until)
+
+    def _catch_up(self) -> None:
+        if counted := _native.end_coasting():
+            self.finished += counted
+            self._rounds[0].repeat(counted)
 
     def _attach(self, torch: ModuleType) -> None:
         optimizer_steps.watch(torch, self._end_optimizer_step)
@@ -83,8 +109,13 @@ class StepCounter:
             backward_passes.watch(torch, self._patches, self._end_backward_pass)
 
     def _safely(self, note: Callable[..., None], *args: object) -> None:
-        with self._lock, notes.contained("count a step"):
-            note(*args)
+        # Not `contained`: a generator is a good part of what a step costs that is only timed.
+        try:
+            with self._lock:
+                self._catch_up()
+                note(*args)
+        except Exception as error:
+            notes.report_fault("count a step", error)
 
     def _begin_model_call(self, call: model_calls.Call) -> model_calls.Ending | None:
         if self._by > Sign.MODEL_CALLS:
@@ -124,7 +155,7 @@ class StepCounter:
         if loop:  # the session goes by the first loop, and the others only need their numbers
             _native.count_steps(Sign.OPTIMIZER_STEPS.count_name(loop), count)
         else:
-            self._reach(Sign.OPTIMIZER_STEPS, count)
+            self._reach(Sign.OPTIMIZER_STEPS, count, optimizer)
 
     def _note_busy(self, module: object, ns: int) -> None:
         self._busy_ns[id(module)] += ns

@@ -66,9 +66,18 @@ def is_in_full(step: int, every: int) -> bool:
     period of the program's keeps up with it. When it has been everywhere it starts anew from a
     scrambled place, which no longer period can follow. Every rank gets the same answer.
     """
-    block, place = divmod(step, every)
+    return not step or step == _chosen_in(step // every, every)
+
+
+def next_in_full(step: int, every: int) -> int:
+    """The first after this one."""
+    chosen = _chosen_in(step // every, every)
+    return chosen if chosen > step else _chosen_in(step // every + 1, every)
+
+
+def _chosen_in(block: int, every: int) -> int:
     cycle, turn = divmod(block, every)
-    return not step or place == (_first_place(cycle, every) + turn * _stride(every)) % every
+    return block * every + (_first_place(cycle, every) + turn * _stride(every)) % every
 
 
 def _first_place(cycle: int, every: int) -> int:
@@ -112,6 +121,10 @@ class Rounds:
         if self._finished == 1 and len(self._first_round) < MOST_REMEMBERED:
             self._first_round.add(optimizer)
         return self._finished
+
+    def repeat(self, times: int) -> None:
+        """The optimizer that ended the last round has made so many more by itself."""
+        self._finished += times
 
     def _end_round(self, last: Hashable) -> None:
         self._finished += 1
