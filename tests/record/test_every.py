@@ -153,6 +153,19 @@ def test_a_slow_step_has_its_line_and_is_in_no_other_figure(learner, slow):
 
 
 @pytest.mark.alone
+def test_slow_steps_that_come_often_are_all_counted(learner):
+    *_, learn = learner
+    with tapeline.profile(every=4) as recording:
+        for step in range(64):
+            time.sleep(0.05 * (step % 8 == 2) + 0.05 * (step == 10))
+            learn()
+    found = findings(recording.trace)["slow_step"]
+    assert is_in_full(10, 4)
+    assert found["message"].startswith("Step 10 took")
+    assert "(8 steps are slow)" in found["message"]
+
+
+@pytest.mark.alone
 def test_evaluation_and_checkpoints_in_timed_steps_stand_apart(torch, learner):
     model, x, learn = learner
     model[1].register_forward_hook(lambda one, *_: time.sleep(0.1 * (not one.training)))
@@ -295,7 +308,7 @@ def test_every_sign_of_a_step_is_followed(script):
         assert value(trace, fetching), name
     assert value(traces["late"], "select count(*) from allocations where role = 'optimizer'") >= 4
     assert value(traces["none"], "select count(*) from spans where name = 'aten::cos'") == 30
-    assert column(traces["none"], "select code from health") == []
+    assert "all is recorded in full" in value(traces["none"], "select message from health")
 
 
 def test_what_is_unseen_makes_no_leak_and_no_peak(torch, learner):

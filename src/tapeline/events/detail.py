@@ -11,6 +11,11 @@ from tapeline.events.nesting import ALWAYS, EVER, Intervals
 from tapeline.schema.health import HealthCode
 from tapeline.schema.steps import DETAIL_NAMES
 
+_NOTHING_SKIPPED = (
+    "Too few steps were counted to skip any, so all is recorded in full. If the program has steps, "
+    "call tapeline.step() at the end of each."
+)
+
 
 def intervals_of(gaps: Sequence[tuple[int, int]]) -> Intervals:
     return Intervals.merged(*np.array(gaps, np.int64).reshape(-1, 2).T)
@@ -52,6 +57,8 @@ def add_timed_gaps(events: Events) -> None:
                 "times and samples, and are left out of totals, comparisons and tensor memory."
             )
             events.health.append(Health(process.process, HealthCode.EVERY, 1, message))
+    if not any(one.gaps or one.state == "live" for one in processes):
+        events.health.append(Health(None, HealthCode.EVERY, 1, _NOTHING_SKIPPED))
 
 
 def _timed(process: Process, turns: Points, to_times: Column) -> Intervals:

@@ -200,4 +200,4 @@ def _cause(evidence: Evidence, unit: int, slow_steps: int) -> _Cause:
     has_more_work = calls[0] * scope.count > 2 * calls[1] or not calls[1]
     is_occasional = has_more_work and everywhere < 2 * here * slow_steps
     is_claimed = everywhere - _at(location, evidence.left) > here / 2
-    return _Cause(location, part, extra[part], is_occasional, is_claimed)
+    return _Cause(location, part, float(extra[part]), is_occasional, is_claimed)

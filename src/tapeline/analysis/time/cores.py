@@ -62,7 +62,8 @@ class WaitsForCores(Reduction[tuple[Sums, ...], _Waits]):
                 row=rows, start_ns=end_ns - samples.weight_ns[rows], end_ns=end_ns
             )
             if steps := timed.get(thread):
-                stood_for = stood_for.cut(np.union1d(*steps.times))
+                near = steps.times.between(stood_for.start_ns.min(), end_ns.max())
+                stood_for = stood_for.cut(np.union1d(*near))
             is_lead = thread in window.skeleton.leads
             parts.append(stood_for.cut(units.roster(thread).edges) if is_lead else stood_for)
         pieces = Pieces.joined(parts)
