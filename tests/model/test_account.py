@@ -9,7 +9,7 @@ from support import rows
 
 from tapeline.analysis.time.costs import costs_of
 from tapeline.analysis.time.step_parts import PartsOfUnits
-from tapeline.events import NONE, Frame, Label, Module, Process, Samples, SpanFlag, Thread
+from tapeline.events import NONE, Frame, Label, Module, Process, Samples, SpanFlag, Thread, nesting
 from tapeline.events.sums import Sums
 from tapeline.events.traits import TURN, UNIT
 from tapeline.model.account.entries import is_measured
@@ -243,3 +243,12 @@ def test_a_reduction_gets_only_what_it_declares():
 
     with pytest.raises(TypeError, match="must declare"):
         run_of([span(MM, 0, 10)])._run.result(Undeclared(), 0)
+
+
+@pytest.mark.parametrize("runs", [1, 5, 200])
+@pytest.mark.parametrize("edge_count", [0, 3, 300, 30_000])
+def test_counting_passed_edges_by_runs_is_the_same_as_searching(runs, edge_count):
+    random = np.random.default_rng(runs + edge_count)
+    edges = np.sort(random.integers(100, 900, edge_count))
+    times = np.sort(random.integers(0, 1000, (runs, 10_000 // runs))).ravel()
+    assert np.array_equal(nesting.passed(edges, times), edges.searchsorted(times, "right"))

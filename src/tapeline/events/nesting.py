@@ -10,31 +10,35 @@ import numpy as np
 from tapeline.events import NONE, Column
 
 EVER = 2**63 - 1  # later than any time
+_FEW, _MOST_RUNS = 4096, 32
 
 
 def follow(target: Column) -> Column:
     """Where each chain of rows ends: at a row that points to itself, or at NONE."""
-    target = np.append(target, np.int32(NONE))  # so that NONE points to itself
+    # Counted from 1, with NONE first and pointing to itself. NumPy is slow on negative rows.
+    target = np.append(np.int32(0), target + np.int32(1))
     # Each round halves every chain. The limit ends a loop, which only a damaged file can hold.
     for _ in range(32):
         jumped = target.take(target)
         if np.array_equal(jumped, target):
             break
         target = jumped
-    return target[:-1]
+    return np.subtract(target[1:], np.int32(1))
 
 
 def nearest(is_marked: Column, parent: Column) -> Column:
     """For each span, itself if it is marked, or else its nearest marked ancestor."""
     if not is_marked.any():
         return np.full(len(parent), NONE, np.int32)
-    return follow(np.where(is_marked, np.arange(len(parent), dtype=np.int32), parent))
+    return follow(parent + is_marked * (np.arange(len(parent), dtype=np.int32) - parent))
 
 
 def at(values: Column, rows: Column, default: int = 0) -> Column:
     """`values[rows]`, with the default where a row is NONE."""
     if not len(values):
         return np.full(len(rows), default, values.dtype)
+    if len(values) < 4 * len(rows):  # then a copy costs less than a branch for each row
+        return np.append(np.array(default, values.dtype), values).take(rows + 1)
     found: Column = values.take(rows)
     found[rows == NONE] = default
     return found
@@ -75,6 +79,25 @@ def find_rows(keys: Column, wanted: Column) -> Column:
     rows = np.searchsorted(keys, wanted).astype(np.int32)
     rows[keys.take(rows, mode="clip") != wanted] = NONE
     return rows
+
+
+def passed(edges: Column, times: Column) -> Column:
+    """How many of these sorted edges lie at or before each time.
+
+    Times mostly come in a few sorted runs. It is then far quicker to look the edges up in those.
+    """
+    descents = np.flatnonzero(times[1:] < times[:-1]) + 1 if len(times) > _FEW else None
+    if descents is None or len(descents) > _MOST_RUNS:
+        return edges.searchsorted(times, "right")
+    found = []
+    for run in np.split(times, descents):
+        first, last = edges.searchsorted(run[[0, -1]], "right")
+        if 2 * (last - first) > len(run):
+            found.append(edges.searchsorted(run, "right"))
+        else:
+            counts = np.diff(run.searchsorted(edges[first:last]), prepend=0, append=len(run))
+            found.append(np.repeat(np.arange(first, last + 1), counts))
+    return np.concatenate(found)
 
 
 def subtree_sums(values: Column, parent: Column) -> Column:
@@ -166,10 +189,8 @@ class Intervals(NamedTuple):
 
     def index_of(self, times: Column) -> Column:
         """The interval that holds each time."""
-        index = np.searchsorted(self.start, times, "right").astype(np.int32)
-        index -= 1
-        index[times >= at(self.end, index)] = NONE
-        return index
+        begun = passed(self.start, times)
+        return (begun * (times < at(self.end, begun - 1)) - 1).astype(np.int32)
 
     def within(self, windows: "Intervals") -> Column:
         """How much of each window these cover."""

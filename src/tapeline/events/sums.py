@@ -46,13 +46,13 @@ def groups_of(*keys: Column) -> tuple[Column, Column]:
         low = int(key.min())
         if (width := int(key.max()) - low + 1) == 1:
             continue
-        digit = np.subtract(key, low, dtype=np.int64)
+        digit = np.subtract(key, low, dtype=np.int64) if low else key
         if size * width > room:
             code, size = _renumbered(code, size, room)
         if size * width > room:
-            digit, width = _renumbered(digit, width, room)
+            digit, width = _renumbered(digit.astype(np.int64), width, room)
         code *= width
-        code += digit
+        np.add(code, digit, out=code, casting="unsafe")
         size *= width
     code, size = _renumbered(code, size, room)
     example = np.empty(size, np.int64)

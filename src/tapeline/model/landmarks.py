@@ -260,7 +260,8 @@ def _passes(excerpt: Excerpt) -> list[Marks]:
     goes_on = structure.opened_phase[rows] == Phase.BACKWARD
     # Autograd's own thread sees nothing of what the loop does between two backward passes.
     breaks = np.sort(spans.start_ns[structure.breaks_backward])
-    goes_on[1:] &= breaks.searchsorted(end[:-1]) >= breaks.searchsorted(start[1:])
+    later = np.flatnonzero(goes_on[1:]) + 1
+    goes_on[later] = breaks.searchsorted(end[later - 1]) >= breaks.searchsorted(start[later])
     for what, is_chosen, continues, whole in (
         (
             Landmark.FORWARD_PASS,

@@ -22,7 +22,7 @@ from tapeline.model.structure import Structure
 from tapeline.model.units import Loop
 from tapeline.model.window import Need, Window
 
-EVENTS_IN_WINDOW = 400_000
+EVENTS_IN_WINDOW = 200_000
 # Processes that fit in one window stay in memory between passes, while they are few enough.
 _MOST_SPANS_KEPT = 1_000_000
 

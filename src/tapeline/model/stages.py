@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tapeline.events import Column
-from tapeline.events.nesting import ALWAYS, EVER, NO_INTERVALS, Intervals, at
+from tapeline.events.nesting import ALWAYS, EVER, NO_INTERVALS, Intervals, at, passed
 from tapeline.model.steps import BY_MODEL_CALLS
 from tapeline.model.units import Asides, Loop, Stage
 
@@ -29,7 +29,7 @@ class Stages:
         return self._times.get(stage, NO_INTERVALS)
 
     def at(self, times: Column) -> Column:
-        return at(self._stage, self.edges.searchsorted(times, "right") - 1)
+        return at(self._stage, passed(self.edges, times) - 1)
 
 
 def stages_of(

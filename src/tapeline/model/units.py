@@ -142,7 +142,7 @@ class Roster:
         self._counts, self._overlaps = counts.clip(1), counts.max() > 1
 
     def at(self, times: Column) -> Shares:
-        slot = self.edges.searchsorted(times, "right")
+        slot = nesting.passed(self.edges, times)
         if not self._overlaps:
             none, one = (np.broadcast_to(value, len(times)) for value in (0, 1))
             return Shares(np.arange(len(times)), self._units[self._first[slot]], none, one)

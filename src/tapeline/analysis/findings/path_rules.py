@@ -14,7 +14,7 @@ from tapeline.analysis.findings.evidence import (
     layer_of,
     worst,
 )
-from tapeline.events import NONE, Label, nesting
+from tapeline.events import NONE, Column, Label, nesting
 from tapeline.events.nesting import at
 from tapeline.events.sums import Sums
 from tapeline.events.traits import short_name
@@ -43,28 +43,37 @@ class _TimeBySite(Reduction[Sums, Sums]):
         is_math = window.labels.each(_is_math)[spans.label]
         drops = window.labels.each(_is_dropout)[spans.label] & at(is_math, structure.parent)
         in_product = nesting.nearest(structure.bears_flops, structure.parent) != NONE
-        entries, work = entries.take(is_work(entries.reason)), window.device_time
+        work, marked = window.device_time, window.counted(is_math | drops)
         launcher = np.full(len(spans), NONE)
         launcher[structure.launches.work] = structure.launches.launcher
-        rows = np.append(entries.span, launcher[work.row])
-        ns = np.append(entries.ns, work.of(spans.dur_ns))
-        marked = window.counted(is_math | drops)
-        keys = {
-            "site": np.concatenate([entries.site, window.site[work.row], window.site[marked.row]]),
-            "loop": np.concatenate(
-                [window.units.steady_loop(entries.unit), work.loop, marked.loop]
-            ),
-            "on_device": np.repeat(
-                [False, True, False], [len(entries), len(work.row), len(marked.row)]
-            ),
-        }
-        before, after = np.zeros(len(ns), np.int64), np.zeros(len(marked.row), np.int64)
-        return Sums(
-            keys,
-            ns=np.append(ns, after),
-            product_ns=np.append(ns * at(in_product, rows), after),
-            math=np.append(before, is_math[marked.row]),
-            drops=np.append(before, drops[marked.row]),
+        sums = Sums(
+            {
+                "site": entries.site,
+                "loop": window.units.steady_loop(entries.unit),
+                "in_product": at(in_product, entries.span),
+                "is_work": is_work(entries.reason),
+            },
+            ns=entries.ns,
+        )
+        host_ns, device_ns = sums["ns"] * sums["is_work"], work.of(spans.dur_ns)
+
+        def rows(site: Column, loop: Column, on_device: bool, **values: Column) -> Sums:
+            keys = {"site": site, "loop": loop, "on_device": np.full(len(site), on_device)}
+            names = ("ns", "product_ns", "math", "drops")
+            return Sums(keys, **dict.fromkeys(names, np.zeros(len(site), np.int64)) | values)
+
+        device_product_ns = device_ns * at(in_product, launcher[work.row])
+        site, marks = window.site, {"math": is_math[marked.row], "drops": drops[marked.row]}
+        return (
+            rows(
+                sums["site"],
+                sums["loop"],
+                False,
+                ns=host_ns,
+                product_ns=host_ns * sums["in_product"],
+            )
+            + rows(site[work.row], work.loop, True, ns=device_ns, product_ns=device_product_ns)
+            + rows(site[marked.row], marked.loop, False, **marks)
         )
 
     def finish(self, partial: Sums, skeleton: Skeleton) -> Sums:

@@ -29,7 +29,7 @@ class Pieces(Columns):
         """So that none has one of these sorted times inside it."""
         if not len(edges):
             return self
-        first = edges.searchsorted(self.start_ns, "right")
+        first = nesting.passed(edges, self.start_ns)
         crosses = np.flatnonzero(edges.take(first, mode="clip") < self.end_ns)
         crosses = crosses[first[crosses] < len(edges)]
         if not len(crosses):

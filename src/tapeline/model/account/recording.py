@@ -42,8 +42,14 @@ class Recording:
         costs = np.append(self._span_ns[rows], np.full(len(made_ns), self._allocation_ns))
         order = np.argsort(times, kind="stable")
         times, total = times[order], np.append(0, np.cumsum(costs[order]))
-        found: Column = total[times.searchsorted(pieces.end_ns)]
-        found -= total[times.searchsorted(pieces.start_ns)]
+        first = times.searchsorted(pieces.start_ns)
+        # Most end where the next begins, which spares a search.
+        last, apart = (
+            np.roll(first, -1),
+            np.flatnonzero(pieces.end_ns != np.roll(pieces.start_ns, -1)),
+        )
+        last[apart] = times.searchsorted(pieces.end_ns[apart])
+        found: Column = total.take(last) - total.take(first)
         sampled = np.flatnonzero(is_sample(pieces.reason))
         found[sampled] = weight_ns[sampled] * self._is_recording(rows, pieces.start_ns[sampled])
         return found

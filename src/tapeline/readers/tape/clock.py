@@ -40,8 +40,8 @@ class Clock:
         for tick, ns in ordered:
             if tick > kept[-1][0] and ns - kept[-1][1] >= _SHORTEST_SEGMENT_NS:
                 kept.append((tick, ns))
-        self._ticks = [*(tick for tick, _ in kept), kept[-1][0] + _FAR / self.ns_per_tick]
-        self._ns = [*(ns for _, ns in kept), kept[-1][1] + _FAR]
+        far = kept[-1][0] + _FAR / self.ns_per_tick, kept[-1][1] + _FAR
+        self._ticks, self._ns = np.array([*kept, far], float).T.copy()
 
     def ns(self, ticks: Column) -> Column:
         """Never decreases as ticks rise, so spans that nest in ticks nest in nanoseconds."""

@@ -14,7 +14,7 @@ from tapeline.readers.tape.lifetimes import LateFrees
 from tapeline.readers.tape.process import ProcessReader
 from tapeline.schema.layout import ChunkKind, Role
 
-BLOCK = 1 << 19  # allocations
+BLOCK = 1 << 17  # allocations
 
 
 @dataclass

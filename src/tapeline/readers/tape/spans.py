@@ -24,20 +24,19 @@ def spans_from(
     Those that began after the tick `newest` are left out.
     """
     order = np.argsort(records["start"], kind="stable")
-    start = records["start"][order]
+    start = records["start"].take(order)
     keep = np.searchsorted(start, newest, "right") if newest else len(start)
     order, start = order[:keep], start[:keep]
 
-    parent = find_rows(start, records["parent_start"][order])
-    parent[parent >= np.arange(len(parent), dtype=np.int32)] = NONE
-    duration = records["duration"][order].clip(0, 1 << FLAG_SHIFT)
-    covered = records["flags_and_covered"][order]
+    parent = _parents(start, records["parent_start"].take(order))
+    duration = records["duration"].take(order).clip(0, 1 << FLAG_SHIFT)
+    covered = records["flags_and_covered"].take(order)
     flags = (covered >> np.uint64(FLAG_SHIFT)).astype(np.uint8)
     flags &= np.uint8(_RECORDED_FLAGS | SpanFlag.UNFINISHED)
     covered &= _COVERED
-    label = definitions.labels(records["label"][order])
-    stack = definitions.frames(records["stack"][order])
-    link = records["link"][order]
+    label = definitions.labels(records["label"].take(order))
+    stack = definitions.frames(records["stack"].take(order))
+    link = records["link"].take(order)
     del records
 
     start_ns = clock.ns(start)
@@ -46,6 +45,15 @@ def spans_from(
     self_ns = _self_ns(parent, duration, covered.view(np.int64), dur_ns)
     thread = np.zeros(len(start), np.int32)
     return Spans(thread, start_ns, dur_ns, self_ns, parent, label, stack, link, flags), order
+
+
+def _parents(start: Column, parent_start: Column) -> Column:
+    """Only later children are searched for, since a first child follows its parent."""
+    is_first = np.append(False, parent_start[1:] == start[:-1])[: len(start)]
+    parent = np.arange(len(start), dtype=np.int32) * is_first - np.int32(1)
+    rows = np.flatnonzero(~is_first & (parent_start != 0) & (parent_start < start))
+    parent[rows] = find_rows(start, parent_start.take(rows))
+    return parent
 
 
 def open_records(file: TapeFile, lane: int, coverage: Coverage, appended: Column) -> Column:
