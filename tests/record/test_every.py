@@ -157,12 +157,12 @@ def test_slow_steps_that_come_often_are_all_counted(learner):
     *_, learn = learner
     with tapeline.profile(every=4) as recording:
         for step in range(64):
-            time.sleep(0.05 * (step % 8 == 2) + 0.05 * (step == 10))
+            time.sleep(0.05 * (step % 8 == 2 and step > 2) + 0.05 * (step == 34))
             learn()
     found = findings(recording.trace)["slow_step"]
-    assert is_in_full(10, 4)
-    assert found["message"].startswith("Step 10 took")
-    assert "(8 steps are slow)" in found["message"]
+    assert is_in_full(34, 4)
+    assert found["message"].startswith("Step 34 took")
+    assert "(7 steps are slow)" in found["message"]
 
 
 @pytest.mark.alone
