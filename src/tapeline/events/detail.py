@@ -58,7 +58,7 @@ def add_timed_gaps(events: Events) -> None:
             )
             events.health.append(Health(process.process, HealthCode.EVERY, 1, message))
     if not any(one.gaps or one.state == "live" for one in processes):
-        events.health.append(Health(None, HealthCode.EVERY, 1, _NOTHING_SKIPPED))
+        events.health.append(Health(processes[0].process, HealthCode.EVERY, 1, _NOTHING_SKIPPED))
 
 
 def _timed(process: Process, turns: Points, to_times: Column) -> Intervals:

@@ -83,13 +83,13 @@ def whole_steps(found: Boundaries, process: Process) -> tuple[Intervals, Column]
 
 
 def timed_steps(found: Boundaries, process: Process, counted: Intervals) -> TimedSteps:
-    """Those that reach into the `counted` gaps, in which steps were still counted, and no other.
+    """Those that reach into `counted`, where steps were only timed, and into no gap of the process.
 
     Where boundaries are missing there, a row stands for all the steps between two.
     """
     edges = np.maximum.accumulate(found.time_ns)
     steps, number = Intervals(edges[:-1], edges[1:]), found.number[:-1]
-    lost = intervals_of(process.gaps).without(counted)
+    lost = intervals_of(process.gaps)
     is_timed = (number != NONE) & (counted.within(steps) > 0) & (lost.within(steps) == 0)
     return TimedSteps(number, np.diff(found.number).clip(1), *steps).take(is_timed)
 
@@ -100,5 +100,5 @@ def ends_paused(process: Process) -> bool:
 
 def resumed_ns(process: Process, times: Column) -> Column:
     """When the latest gap before each time ended."""
-    resumes = np.array([-EVER, *(to for since, to in process.gaps if since < process.end_ns)])
+    resumes = np.sort([-EVER, *(to for since, to in process.gaps if since < process.end_ns)])
     return resumes.take(resumes.searchsorted(times, "right") - 1, mode="clip")
