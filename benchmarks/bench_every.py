@@ -22,7 +22,7 @@ from workloads import small_transformer
 
 import tapeline
 
-EVERY, TURN, PAIRS = 100, 5, 40
+EVERY, TURN, PAIRS = 100, 5, 60
 CLOCKS = {"wall clock": time.perf_counter, "loop's CPU time": time.thread_time}
 Times = list[float]  # by each clock
 

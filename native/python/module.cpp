@@ -142,9 +142,9 @@ PyObject* set_code_origins(PyObject*, PyObject* args) {
 }
 
 PyObject* start_sampling(PyObject*, PyObject* args) {
-  int stacks, resident_size;
-  if (!PyArg_ParseTuple(args, "pp", &stacks, &resident_size)) return nullptr;
-  start_sampler(stacks, resident_size);
+  int stacks, resident_size, is_left_on;
+  if (!PyArg_ParseTuple(args, "ppp", &stacks, &resident_size, &is_left_on)) return nullptr;
+  start_sampler(stacks, resident_size, is_left_on);
   Py_RETURN_NONE;
 }
 

@@ -31,6 +31,9 @@ constexpr int64_t kCoreUseIntervalNs = 500 * kMillisecond;
 // busy, the sampler's time is taken from it, so then it keeps to a share of one core.
 class Pace {
  public:
+  // One that is meant to be left on begins where another gets to after 50 s.
+  explicit Pace(bool is_left_on) : least_ns_((is_left_on ? 10 : 4) * kMillisecond) {}
+
   int64_t next_interval_ns(bool cores_are_full) {
     if (++rounds_ % kRoundsAveraged == 0) {
       const int64_t cpu_ns = os::thread_cpu_ns(os::thread_id());
@@ -38,19 +41,22 @@ class Pace {
     }
     const int64_t by_age = std::min((os::monotonic_ns() - started_ns_) / 5000, 10 * kMillisecond);
     const int64_t by_cost = cores_are_full ? 125 * round_cost_ns_ : 0;
-    return std::clamp(std::max(by_age, by_cost), 4 * kMillisecond, 20 * kMillisecond);
+    return std::clamp(std::max(by_age, by_cost), least_ns_, 20 * kMillisecond);
   }
 
  private:
   static constexpr int64_t kRoundsAveraged = 8;
-  const int64_t started_ns_ = os::monotonic_ns();
+  const int64_t least_ns_, started_ns_ = os::monotonic_ns();
   int64_t rounds_ = 0, cpu_ns_ = 0, round_cost_ns_ = 0;
 };
 
 class Sampler {
  public:
-  Sampler(bool stacks, bool resident_size)
-      : stacks_(stacks), resident_size_(resident_size), interpreter_(PyInterpreterState_Get()) {
+  Sampler(bool stacks, bool resident_size, bool is_left_on)
+      : stacks_(stacks),
+        resident_size_(resident_size),
+        is_left_on_(is_left_on),
+        interpreter_(PyInterpreterState_Get()) {
     thread_.start([](void* self) -> void* { return static_cast<Sampler*>(self)->run(), nullptr; },
                   this);
   }
@@ -98,7 +104,7 @@ class Sampler {
   }
 
   void sample_until_stopped() {
-    Pace pace;
+    Pace pace(is_left_on_);
     std::minstd_rand random;
     std::unique_lock lock(mutex_);
     while (Lane* lane = current_lane()) {
@@ -350,7 +356,7 @@ class Sampler {
     return stack;
   }
 
-  const bool stacks_, resident_size_;
+  const bool stacks_, resident_size_, is_left_on_;
   PyInterpreterState* const interpreter_;
   std::unordered_map<uint32_t, Followed> followed_;
   std::vector<FramePosition> positions_;
@@ -390,11 +396,12 @@ bool can_sample_stacks() {
   return cpython::kKnowsFrames && os::read_memory(&copy, &probe, 1);
 }
 
-void start_sampler(bool stacks, bool resident_size) {
+void start_sampler(bool stacks, bool resident_size, bool is_left_on) {
   static std::once_flag fork_handler;
   // A fork that bypasses Python's hooks leaves the child an object with no thread behind it.
   std::call_once(fork_handler, os::at_fork, nullptr, nullptr, [] { sampler = nullptr; });
-  if (!sampler && (stacks || resident_size)) sampler = new Sampler(stacks, resident_size);
+  if (!sampler && (stacks || resident_size))
+    sampler = new Sampler(stacks, resident_size, is_left_on);
 }
 
 void stop_sampler() { delete std::exchange(sampler, nullptr); }

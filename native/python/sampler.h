@@ -20,7 +20,7 @@ void record_gauge(Lane& lane, LabelKind kind, double value);
 // False when the system does not let a process read its own memory that way.
 bool can_sample_stacks();
 // Both need the GIL. The same thread records the process's resident size.
-void start_sampler(bool stacks, bool resident_size);
+void start_sampler(bool stacks, bool resident_size, bool is_left_on);
 void stop_sampler();
 
 }  // namespace tapeline

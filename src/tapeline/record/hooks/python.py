@@ -78,7 +78,7 @@ class PythonHooks:
                 )
 
     def start_sampler(self) -> None:
-        _native.start_sampling(self._samples, self._config.memory)
+        _native.start_sampling(self._samples, self._config.memory, (self._config.every or 1) > 1)
 
     def remove(self) -> None:
         self._names.remove()
