@@ -4,16 +4,16 @@
 #include <map>
 
 #include "core/notes.h"
+#include "gpu/format.h"
 
 namespace tapeline {
 namespace {
 
 template <class Record, class Visit>
 void each_within(std::string_view records, Tick from, Tick to, Visit visit) {
-  for (Record record; records.size() >= sizeof record; records.remove_prefix(sizeof record)) {
-    std::memcpy(&record, records.data(), sizeof record);
+  each_record<Record>(records, [&](const Record& record) {
     if (from <= record.tick && record.tick < to) visit(record);
-  }
+  });
 }
 
 // Finds, in a series of notes, those that are still needed.
@@ -84,7 +84,7 @@ void Carryover::keep_notes(std::string_view notes, std::vector<Id> ids,
   std::string_view rest = notes;
   while (const NoteView note = NoteView::take_from(rest)) {
     const NoteKind kind = note.kind();
-    if (kind >= NoteKind::kLabel && kind <= NoteKind::kFrame) {
+    if ((kind >= NoteKind::kLabel && kind <= NoteKind::kFrame) || kind == gpu::kStreamNote) {
       selection.define(note);
     } else if (kind == NoteKind::kThreadName) {
       thread_names[note.number(0)] = note;

@@ -40,10 +40,18 @@ struct Chunk {
   ChunkHeader head;  // as it began, with no records
   const Updates updates;
   Mapping memory;
-  uint64_t offset = 0;          // 0 until it has a place in the file
-  bool awaits_copying = false;  // so that `memory` may have more than the file
-  bool is_dropped = false;      // by a ring
-  std::atomic<bool> is_released{false};
+  uint64_t offset = 0;                   // 0 until it has a place in the file
+  bool awaits_copying = false;           // so that `memory` may have more than the file
+  bool is_dropped = false;               // by a ring
+  std::atomic<bool> is_released{false};  // by its stream
 };
+
+template <class Record, class Visit>
+void each_record(std::string_view records, Visit visit) {
+  for (Record record; records.size() >= sizeof record; records.remove_prefix(sizeof record)) {
+    std::memcpy(&record, records.data(), sizeof record);
+    visit(record);
+  }
+}
 
 }  // namespace tapeline

@@ -35,6 +35,12 @@
 // kRestatedLane whose `latest` equals the horizon. Those are written before the horizon moves, and
 // nothing is reused until it has, so a kill at any moment leaves a whole ring.
 //
+// Of the steps that it drops, a ring keeps a history: a row for each, and all the events of the
+// slowest. That is in kBundle chunks, whose records are sections: a ChunkHeader with no padding and
+// then its own records, so that many small ones share a page. The index is a bundle in
+// kRestatedLane. It has the newest rows and the oldest, and says which bundles of kRowsLane and
+// kSlowStepLane hold, by their `latest`. So the history changes just as the horizon moves.
+//
 // Readers skip chunk and note kinds that they do not know, and cope with a missing parent.
 #pragma once
 
@@ -138,6 +144,7 @@ static_assert(sizeof(FileHeader) == 584);
 
 // Lanes that belong to no thread. The first holds the notes that a ring never drops.
 inline constexpr uint32_t kLastingLane = ~0U, kRestatedLane = ~0U - 1;
+inline constexpr uint32_t kRowsLane = ~0U - 2, kSlowStepLane = ~0U - 3;
 
 enum class ChunkKind : uint32_t {
   kUnused,
@@ -151,6 +158,11 @@ enum class ChunkKind : uint32_t {
   kFrees,
   kCoreUse,
   kAwaits,
+  kBundle,
+  // These three are only sections of a bundle.
+  kSteps,
+  kStepRanges,
+  kCrossingSpans,    // SpanRecords that reach out of a slow step, which its kSpans do not
   kDeviceWork = 16,  // see gpu/format.h, which also has note and label kinds from 32 to 47
 };
 
@@ -191,6 +203,10 @@ enum class NoteKind : uint16_t {
   kRole,         // tick, address, Role, module    |
   kPause,        // tick                           |
   kResume,       // tick                           |
+  // In the index of a ring's history. The first comes last, and says that the index is whole.
+  kHistory,   // StepSign, the first bundle of rows, the one after the last
+  kSlowStep,  // its bundle or 0 if it found no room, loop, number, start, end, StepFlag
+  kStepEdge,  // loop, number, tick, lane: the start of one of the first steps that have no row
 };
 
 struct NoteHeader {
@@ -235,6 +251,7 @@ enum SpanFlag : uint32_t {
   kRunsScript = 8,       // the TorchScript interpreter calls its children
   kStepsOptimizer = 16,  // `link` tells one optimizer from another
   kHasOwner = 32,        // a coroutine or generator opened it, and can be suspended in it
+  kUnfinished = 128,     // in kCrossingSpans: it lasted at least this long
 };
 inline constexpr int kSpanFlagShift = 56;
 
@@ -364,5 +381,30 @@ struct FreeRecord {
   uint64_t address;
 };
 static_assert(sizeof(FreeRecord) == 16);
+
+// What steps are counted by, the surest last. As in schema/steps.py.
+enum class StepSign : uint32_t { kNone, kModelCalls, kBackwardPasses, kOptimizerSteps, kDeclared };
+
+enum StepFlag : uint16_t { kHasCompiled = 1 };
+
+// From one count of a loop's steps to the next.
+struct StepRecord {
+  Tick start;
+  Tick end;
+  uint32_t number;
+  uint16_t loop;
+  uint16_t flags;  // StepFlag
+};
+static_assert(sizeof(StepRecord) == 24);
+
+// Steps that follow one another in a loop. Pauses may lie between them, and have hidden others.
+struct StepRangeRecord {
+  StepRecord all;  // with the first one's number, and the flags of any
+  Tick total;
+  Tick longest;
+  uint32_t count;
+  uint32_t last_number;
+};
+static_assert(sizeof(StepRangeRecord) == 48);
 
 }  // namespace tapeline

@@ -38,7 +38,7 @@ class MappedSink final : public Sink {
     });
   }
 
-  void release(Chunk& chunk) override { chunk.memory.reset(); }
+  void release(Chunk& chunk) override { chunk.memory.reset(), chunk.is_released = true; }
   uint64_t waiting_bytes() const override { return 0; }
 
   int tend(bool) override {

@@ -21,8 +21,10 @@ inline bool is_lasting(NoteKind kind) {
          kind == NoteKind::kPause || kind == NoteKind::kResume;
 }
 
-// `id`, unless it is 0, goes before the numbers. Returns where the note is, or null.
-inline char* write_note(Stream& stream, NoteKind kind, Id id, Numbers numbers, Texts texts) {
+// To a Stream, or to anything else with its `reserve` and `commit`. `id`, unless it is 0, goes
+// before the numbers. Returns where the note is, or null.
+template <class Output>
+char* write_note(Output& stream, NoteKind kind, Id id, Numbers numbers, Texts texts) {
   const uint8_t number_count = numbers.size() + (id != 0);
   uint32_t bytes = sizeof(NoteHeader) + number_count * sizeof(int64_t);
   for (const std::string_view text : texts) bytes += sizeof(uint32_t) + text.size();
@@ -66,11 +68,24 @@ struct NoteView {
     return value;
   }
 
+  std::string_view first_text() const {
+    const size_t offset = sizeof(NoteHeader) + header().numbers * sizeof(int64_t);
+    uint32_t size = 0;
+    if (offset + sizeof size > bytes.size()) return {};
+    std::memcpy(&size, &bytes[offset], sizeof size);
+    return bytes.substr(offset + sizeof size, size);
+  }
+
   NoteHeader header() const {
     NoteHeader value;
     std::memcpy(&value, bytes.data(), sizeof value);
     return value;
   }
 };
+
+template <class Visit>
+void each_note(std::string_view notes, Visit visit) {
+  while (const NoteView note = NoteView::take_from(notes)) visit(note);
+}
 
 }  // namespace tapeline

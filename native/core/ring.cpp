@@ -11,13 +11,8 @@ namespace tapeline {
 namespace {
 
 template <class Record, class Visit>
-void each_record(const Chunk& chunk, Visit visit) {
-  const std::string copy = chunk.copy();
-  Record record;
-  for (size_t at = sizeof(ChunkHeader); at + sizeof record <= copy.size(); at += sizeof record) {
-    std::memcpy(&record, &copy[at], sizeof record);
-    visit(record);
-  }
+void each_in_memory(const Chunk& chunk, Visit visit) {
+  each_record<Record>(std::string_view(chunk.copy()).substr(sizeof(ChunkHeader)), visit);
 }
 
 }  // namespace
@@ -26,7 +21,8 @@ Ring::Ring(Header& header, Space& space, void (*on_new_stretch)())
     : header_(header),
       space_(space),
       on_new_stretch_(on_new_stretch),
-      stretches_{{0, 0, os::monotonic_ns(), {}}} {}
+      stretches_{{0, 0, os::monotonic_ns(), {}}},
+      history_(header, space) {}
 
 void Ring::add(const std::shared_ptr<Chunk>& chunk, uint64_t stretch_bytes) {
   const std::lock_guard lock(mutex_);
@@ -55,12 +51,12 @@ void Ring::begin_stretch_locked() {
   for (const auto& [sequence, member] : members_) {
     if (member.last_stretch != kHeld) continue;
     if (member.chunk->head.kind == ChunkKind::kOpenSpans) {
-      each_record<OpenSpanRecord>(*member.chunk, [&](const OpenSpanRecord& slot) {
+      each_in_memory<OpenSpanRecord>(*member.chunk, [&](const OpenSpanRecord& slot) {
         if (slot.start) ids.insert(ids.end(), {slot.label, slot.stack});
       });
     } else if (member.chunk->head.kind == ChunkKind::kLineCounts) {
-      each_record<LineCountRecord>(*member.chunk,
-                                   [&](const LineCountRecord& line) { ids.push_back(line.code); });
+      each_in_memory<LineCountRecord>(
+          *member.chunk, [&](const LineCountRecord& line) { ids.push_back(line.code); });
     }
   }
   std::ranges::sort(ids);
@@ -93,13 +89,27 @@ Tick Ring::start_of_stretch() {
   return stretches_.back().start;
 }
 
+int Ring::drop_oldest(const os::File& file) {
+  // A slow step that is larger than the spare room waits in memory, for a few more stretches to go.
+  int error;
+  do {
+    error = drop_oldest_stretch(file);
+  } while (!error && history_.lacks_room() && can_drop());
+  history_.give_up_waiting();
+  return error;
+}
+
 int Ring::drop_oldest_stretch(const os::File& file) {
   std::unique_lock lock(mutex_);
   stretches_.pop_front();
   const uint64_t oldest = stretches_.front().number;
   const Tick horizon = stretches_.front().start;
+  Contents contents(file, [this] { return entries(); });
+  for (const Stretch& stretch : stretches_) contents.stretch_starts.push_back(stretch.start);
+  contents.resumes.assign(resumes_.begin(), resumes_.end());
   lock.unlock();
-  remember_until(file, oldest, horizon);
+  history_.take_in(contents, carryover_, horizon_, horizon);
+  remember_until(contents, oldest, horizon);
 
   std::vector<Extent> unused = std::exchange(restated_, {});
   restated_bytes_ = 0;
@@ -112,7 +122,9 @@ int Ring::drop_oldest_stretch(const os::File& file) {
     error = restate(file, ChunkKind::kAllocations, horizon, alive_bytes,
                     [](std::string_view) { return sizeof(AllocationRecord); });
   }
+  if (!error) error = history_.save(file, horizon, unused);
   if (error) return error;
+  restated_bytes_ += history_.index_bytes();
   header_.change([&](FileHeader& header) {
     header.ring_bytes = std::max(header.ring_bytes, space_.limit());
     header.horizon = horizon_ = horizon;
@@ -121,6 +133,7 @@ int Ring::drop_oldest_stretch(const os::File& file) {
 
   lock.lock();
   restated_ids_ = carryover_.take_ids();
+  history_.add_ids_to(restated_ids_);
   std::erase_if(members_, [&](const auto& entry) {
     // Notes stay for one more stretch: an event under way when it ended may have used them.
     Chunk& chunk = *entry.second.chunk;
@@ -132,21 +145,25 @@ int Ring::drop_oldest_stretch(const os::File& file) {
   return space_.give_back(file, unused);
 }
 
-// Through the file where it is mapped, since its thread may unmap it at any time. Valid until the
-// next call.
-std::string_view Ring::read(const os::File& file, const Chunk& chunk) {
-  if (chunk.awaits_copying) return chunk.records();
-  ChunkHeader head{};
-  file.read(&head, sizeof head, chunk.offset);
-  buffer_.resize(std::min(head.used, chunk.head.bytes));
-  return {buffer_.data(), file.read(buffer_.data(), buffer_.size(), chunk.offset + sizeof head)};
+std::vector<Contents::Entry> Ring::entries() {
+  const std::lock_guard lock(mutex_);
+  const auto start_of = [&](uint64_t stretch) {
+    const uint64_t first = stretches_.front().number;
+    return stretch < first ? 0 : stretches_[stretch - first].start;
+  };
+  std::vector<Contents::Entry> all;
+  for (const auto& [sequence, member] : members_) {
+    // A record takes its tick before it asks for room, so it can be in the next stretch's chunk.
+    const Tick since = member.first_stretch ? start_of(member.first_stretch - 1) : 0;
+    all.push_back({member.chunk.get(), since});
+  }
+  return all;
 }
 
-void Ring::remember_until(const os::File& file, uint64_t stretch, Tick horizon) {
+void Ring::remember_until(Contents& contents, uint64_t stretch, Tick horizon) {
   std::vector<const Chunk*> older;
   std::unordered_set<uint32_t> lanes;
   std::vector<Id> ids;
-  Tick resumed = 0;
   {
     const std::lock_guard lock(mutex_);
     for (const auto& [sequence, member] : members_) {
@@ -157,9 +174,7 @@ void Ring::remember_until(const os::File& file, uint64_t stretch, Tick horizon) 
     for (const Stretch& kept : stretches_) {
       ids.insert(ids.end(), kept.open_ids.begin(), kept.open_ids.end());
     }
-    for (; !resumes_.empty() && resumes_.front() < horizon; resumes_.pop_front()) {
-      resumed = resumes_.front();
-    }
+    while (resumes_.size() > 1 && resumes_[1] < horizon) resumes_.pop_front();
   }
   size_t note_bytes = carryover_.notes().size();
   for (const Chunk* chunk : older) {
@@ -170,14 +185,15 @@ void Ring::remember_until(const os::File& file, uint64_t stretch, Tick horizon) 
   notes += carryover_.notes();
   for (const Chunk* chunk : older) {
     if (chunk->head.kind == ChunkKind::kAllocations) {
-      carryover_.add_allocations(read(file, *chunk), horizon_, horizon);
+      carryover_.add_allocations(contents.read(*chunk), horizon_, horizon);
     } else if (chunk->head.kind == ChunkKind::kFrees) {
-      carryover_.add_frees(read(file, *chunk), horizon_, horizon);
+      carryover_.add_frees(contents.read(*chunk), horizon_, horizon);
     } else if (chunk->head.kind == ChunkKind::kNotes) {
-      notes += read(file, *chunk);
+      notes += contents.read(*chunk);
     }
   }
   const size_t most_allocations = space_.limit() / 8 / sizeof(AllocationRecord);
+  const Tick resumed = contents.resume_before(horizon - 1);
   header_.count(Loss::kNoRoomInRing, carryover_.settle(resumed, most_allocations));
   carryover_.keep_notes(notes, std::move(ids), lanes);
 }

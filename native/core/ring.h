@@ -3,7 +3,7 @@
 // Time is cut into stretches, each about a sixteenth of the file. When one begins, every lane
 // forgets what it has defined, so its records need older notes only through the spans that were
 // open then. When room runs out, the oldest stretch goes, and what is still needed of it is
-// restated.
+// restated. Its steps go into the history.
 #pragma once
 
 #include <deque>
@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "core/carryover.h"
+#include "core/history.h"
 #include "core/space.h"
 
 namespace tapeline {
@@ -33,7 +34,9 @@ class Ring {
   uint64_t restated_bytes() const { return restated_bytes_; }
 
   // One thread at a time. Returns 0 or an errno.
-  int drop_oldest_stretch(const os::File& file);
+  int drop_oldest(const os::File& file);
+  // When even the newest events find no room. It takes effect with the next drop.
+  void shrink_history() { history_.shrink(); }
 
  private:
   static constexpr uint64_t kHeld = ~uint64_t{0};
@@ -52,8 +55,9 @@ class Ring {
   };
 
   void begin_stretch_locked();
-  std::string_view read(const os::File& file, const Chunk& chunk);
-  void remember_until(const os::File& file, uint64_t stretch, Tick horizon);
+  int drop_oldest_stretch(const os::File& file);
+  std::vector<Contents::Entry> entries();
+  void remember_until(Contents& contents, uint64_t stretch, Tick horizon);
   template <class NextSize>
   int restate(const os::File& file, ChunkKind kind, Tick horizon, std::string_view records,
               NextSize next_size);
@@ -68,7 +72,7 @@ class Ring {
   std::map<uint64_t, Member> members_;  // by sequence
   std::deque<Stretch> stretches_;
   uint64_t added_in_stretch_ = 0;
-  std::deque<Tick> resumes_;
+  std::deque<Tick> resumes_;  // from the last one before the horizon
   std::unordered_set<Id> restated_ids_;
 
   // The dropping thread's.
@@ -76,7 +80,7 @@ class Ring {
   Tick horizon_ = 0;
   std::vector<Extent> restated_;
   uint64_t restatements_ = 0;
-  std::string buffer_;
+  History history_;
 };
 
 }  // namespace tapeline

@@ -47,8 +47,10 @@ uint64_t Room::spare() const {
 int Room::place(const os::File& file, Chunk& chunk, const ChunkRequest& request) {
   is_tended_ = false;
   watch_disk(file);
-  // As a last resort the newest stretches are ended early, so that they can go too.
-  int early_ends = ring_ && chunk.head.lane != kLastingLane ? 4 : 0;
+  // As a last resort the newest stretches are ended early, so that they can go too. Once all have
+  // gone, the history gives way.
+  constexpr int kEndsOfAll = 4, kEndsWithShrinking = 4;
+  int early_ends = ring_ && chunk.head.lane != kLastingLane ? kEndsOfAll + kEndsWithShrinking : 0;
   for (;;) {
     const uint64_t changes = changes_;
     int error = space_.take(file, chunk, request, spare());
@@ -57,6 +59,7 @@ int Room::place(const os::File& file, Chunk& chunk, const ChunkRequest& request)
     if (changes != changes_) continue;
     error = make_room(file, request.wanted);
     if (error == ENOBUFS && early_ends-- > 0) {
+      if (early_ends < kEndsWithShrinking) ring_->shrink_history();
       ring_->begin_stretch();
     } else if (error == ENOBUFS) {
       error = space_.take(file, chunk, {request.needed, request.needed, request.records}, 0);
@@ -71,7 +74,7 @@ int Room::place(const os::File& file, Chunk& chunk, const ChunkRequest& request)
 int Room::make_room(const os::File& file, uint64_t bytes) {
   if (has_left_) return ECANCELED;
   int error = 0;
-  if (!grow(bytes)) error = ring_ && ring_->can_drop() ? ring_->drop_oldest_stretch(file) : ENOBUFS;
+  if (!grow(bytes)) error = ring_ && ring_->can_drop() ? ring_->drop_oldest(file) : ENOBUFS;
   changes_ += !error;
   return error;
 }

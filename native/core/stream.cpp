@@ -1,7 +1,6 @@
 #include "core/stream.h"
 
 #include <algorithm>
-#include <span>
 
 #include "core/tape.h"
 
@@ -9,10 +8,9 @@ namespace tapeline {
 namespace {
 
 template <class Record>
-void state_range(ChunkHeader& head, uint32_t used) {
-  const std::span records(reinterpret_cast<const Record*>(&head + 1), used / sizeof(Record));
+void state_range_of(ChunkHeader& head, std::string_view records) {
   Tick first = ~Tick{0}, last = 0;
-  for (const Record& record : records) {
+  each_record<Record>(records, [&](const Record& record) {
     if constexpr (std::is_same_v<Record, SpanRecord>) {
       first = std::min(first, Tick{record.start});
       last = std::max(last, record.start + record.duration);
@@ -20,23 +18,22 @@ void state_range(ChunkHeader& head, uint32_t used) {
       first = std::min(first, Tick{record.tick});
       last = std::max(last, Tick{record.tick});
     }
-  }
+  });
   head.first_tick = first;
   __atomic_store_n(&head.last_tick, last, __ATOMIC_RELEASE);
 }
 
-// Once for a full chunk, while it is still in the cache, costs less than once for each record.
-void state_range(ChunkKind kind, ChunkHeader& head, uint32_t used) {
-  if (kind == ChunkKind::kSpans) state_range<SpanRecord>(head, used);
-  if (kind == ChunkKind::kPoints) state_range<PointRecord>(head, used);
-  if (kind == ChunkKind::kSamples) state_range<SampleRecord>(head, used);
-  if (kind == ChunkKind::kAllocations) state_range<AllocationRecord>(head, used);
-  if (kind == ChunkKind::kFrees) state_range<FreeRecord>(head, used);
-  if (kind == ChunkKind::kCoreUse) state_range<CoreUseRecord>(head, used);
-  if (kind == ChunkKind::kAwaits) state_range<AwaitRecord>(head, used);
-}
-
 }  // namespace
+
+void state_range(ChunkHeader& head, ChunkKind kind, std::string_view records) {
+  if (kind == ChunkKind::kSpans) state_range_of<SpanRecord>(head, records);
+  if (kind == ChunkKind::kPoints) state_range_of<PointRecord>(head, records);
+  if (kind == ChunkKind::kSamples) state_range_of<SampleRecord>(head, records);
+  if (kind == ChunkKind::kAllocations) state_range_of<AllocationRecord>(head, records);
+  if (kind == ChunkKind::kFrees) state_range_of<FreeRecord>(head, records);
+  if (kind == ChunkKind::kCoreUse) state_range_of<CoreUseRecord>(head, records);
+  if (kind == ChunkKind::kAwaits) state_range_of<AwaitRecord>(head, records);
+}
 
 Stream::~Stream() {
   for (const auto& chunk : held_) tape_.release(*chunk);
@@ -51,7 +48,8 @@ bool Stream::grow(size_t bytes) {
   const auto next = std::make_shared<Chunk>(chunk_header(kind_, lane_), updates_);
   if (!tape_.add_chunk(next, sizeof(ChunkHeader) + bytes, wanted)) return false;
   if (head_ && updates_ == Updates::kNone) {
-    state_range(kind_, *head_, used_);
+    // Once for a full chunk, while it is still in the cache, costs less than once for each record.
+    state_range(*head_, kind_, {reinterpret_cast<const char*>(head_ + 1), used_});
     tape_.release(*held_.back());
     held_.clear();
   }

@@ -10,6 +10,9 @@ namespace tapeline {
 
 class Tape;
 
+// Sets `first_tick` and `last_tick`, for the kinds of record that have a tick.
+void state_range(ChunkHeader& head, ChunkKind kind, std::string_view records);
+
 class Stream {
  public:
   Stream(Tape& tape, ChunkKind kind, uint32_t lane, Updates updates = Updates::kNone)
