@@ -23,13 +23,16 @@ std::string_view Contents::read(const Chunk& chunk) {
   return {buffer_.data(), file_.read(buffer_.data(), buffer_.size(), offset)};
 }
 
-ChunkHeader Contents::head_of(const Chunk& chunk) const {
+ChunkHeader Contents::head_of(const Chunk& chunk) {
+  if (const auto known = full_heads_.find(&chunk); known != full_heads_.end()) return known->second;
   ChunkHeader head = chunk.head;
   if (chunk.awaits_copying) {
     head.used = chunk.records().size();
   } else {
+    const bool is_final = chunk.is_released;
     file_.read(&head, sizeof head, chunk.offset);
     head.used = std::min(head.used, chunk.head.bytes);
+    if (is_final) full_heads_[&chunk] = head;
   }
   return head;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <unordered_map>
 #include <vector>
 
 #include "core/chunk.h"
@@ -24,7 +25,7 @@ class Contents {
   // Its records. Valid until the next call.
   std::string_view read(const Chunk& chunk);
   // With its count of bytes, and its range of time if it states that.
-  ChunkHeader head_of(const Chunk& chunk) const;
+  ChunkHeader head_of(const Chunk& chunk);
 
   // The start of the `count`th stretch after `tick`, or else the present.
   Tick start_after(Tick tick, size_t count) const;
@@ -37,6 +38,7 @@ class Contents {
   const os::File& file_;
   const std::function<std::vector<Entry>()> list_;
   std::string buffer_;
+  std::unordered_map<const Chunk*, ChunkHeader> full_heads_;
 };
 
 }  // namespace tapeline

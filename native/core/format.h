@@ -397,14 +397,11 @@ struct StepRecord {
 };
 static_assert(sizeof(StepRecord) == 24);
 
-// Steps that follow one another in a loop. Pauses may lie between them, and have hidden others.
+// Steps that follow one another in a loop, with any that a pause hid between them.
 struct StepRangeRecord {
   StepRecord all;  // with the first one's number, and the flags of any
-  Tick total;
-  Tick longest;
-  uint32_t count;
-  uint32_t last_number;
+  uint64_t count;
 };
-static_assert(sizeof(StepRangeRecord) == 48);
+static_assert(sizeof(StepRangeRecord) == 32);
 
 }  // namespace tapeline

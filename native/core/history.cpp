@@ -68,7 +68,8 @@ void History::take_in(Contents& contents, const Carryover& carryover, Tick from,
 }
 
 uint64_t History::share(uint64_t divisor, uint64_t most_bytes) const {
-  return std::min(space_.limit() / divisor, most_bytes) >> shrinkings_;
+  return std::min(space_.limit() / divisor, most_bytes) >>
+         (space_.limit() > shrunk_at_ ? 0 : shrinkings_);
 }
 
 // What the slower ones leave it. None if they have all the places.
@@ -144,7 +145,8 @@ int History::save(const os::File& file, Tick horizon, std::vector<Extent>& unuse
   }
   index_head_.latest = horizon;
   const int error = index.write(file, space_, index_head_, index_);
-  return error == ENOBUFS ? 0 : error;  // a reader then says that there is no history
+  lacks_index_ = error == ENOBUFS;
+  return lacks_index_ ? 0 : error;
 }
 
 // Over days the rate of ticks wanders, and the ring drops the anchors that say how.
@@ -168,16 +170,21 @@ void History::note_anchors(Bundle& index) {
 }
 
 bool History::lacks_room() const {
-  return std::ranges::any_of(slowest_, [](const SlowStep& slow) { return bool(slow.unsaved); });
+  return lacks_index_ ||
+         std::ranges::any_of(slowest_, [](const SlowStep& slow) { return bool(slow.unsaved); });
 }
 
 void History::give_up_waiting() {
+  if (lacks_index_) header_.count(Loss::kNoRoomInRing), shrink();
   for (SlowStep& slow : slowest_) {
     if (slow.unsaved) let_go(slow);
   }
 }
 
-void History::shrink() { shrinkings_ = std::min(shrinkings_ + 1, 32); }
+void History::shrink() {
+  if (std::exchange(shrunk_at_, space_.limit()) < space_.limit()) shrinkings_ = 0;
+  shrinkings_ = std::min(shrinkings_ + 1, 32);
+}
 
 void History::add_ids_to(std::unordered_set<Id>& ids) const {
   for (const SlowStep& slow : slowest_) ids.insert(slow.ids.begin(), slow.ids.end());

@@ -12,7 +12,7 @@ namespace tapeline {
 
 class History {
  public:
-  History(Header& header, Space& space) : space_(space), finder_(header) {}
+  History(Header& header, Space& space) : header_(header), space_(space), finder_(header) {}
 
   // Before anything of [from, horizon) is dropped. `carryover` is that of `from`.
   void take_in(Contents& contents, const Carryover& carryover, Tick from, Tick horizon);
@@ -20,10 +20,10 @@ class History {
   // Returns 0 or an errno.
   int save(const os::File& file, Tick horizon, std::vector<Extent>& unused);
 
-  // Whether the copy of a step could not be saved yet.
+  // Whether the index or the copy of a step could not be saved yet.
   bool lacks_room() const;
   void give_up_waiting();
-  void shrink();  // for good
+  void shrink();  // by half, until the ring may grow
 
   uint64_t index_bytes() const { return bytes_in(index_); }
   void add_ids_to(std::unordered_set<Id>& ids) const;
@@ -44,11 +44,14 @@ class History {
   void trim();
   void note_anchors(Bundle& index);
 
+  Header& header_;
   Space& space_;
   StepFinder finder_;
   StepRows rows_;
   std::list<SlowStep> slowest_;  // in the order of their claim to room
   int shrinkings_ = 0;
+  uint64_t shrunk_at_ = 0;  // the size of the ring
+  bool lacks_index_ = false;
 
   std::vector<Anchor> anchors_;  // ever further apart
   std::vector<Extent> index_, unused_;

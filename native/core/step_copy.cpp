@@ -194,8 +194,8 @@ class Copier {
       if (tick >= end_) return;
       (tick < start_ ? earlier : during) += note.bytes;
       if (tick < start_) return;
-      kind == NoteKind::kRole ? void(ids_.insert(note.number(3)))
-                              : void(tids_.insert(note.number(0)));
+      if (kind == NoteKind::kRole) ids_.insert(note.number(3));
+      if (kind == NoteKind::kThread) tids_.insert(note.number(0));
     });
     each_note(earlier, [&](NoteView note) {
       if (note.kind() == NoteKind::kThread && tids_.contains(note.number(0))) {

@@ -10,7 +10,7 @@ namespace tapeline {
 namespace {
 
 constexpr size_t kHeadsOfBlock = 2 * sizeof(ChunkHeader);
-constexpr size_t kLeastRanges = 48, kMostRanges = 2000;
+constexpr size_t kLeastRanges = 64, kMostRanges = 2000;
 
 }  // namespace
 
@@ -26,19 +26,17 @@ int StepRows::save(const os::File& file, Space& space, uint64_t most_bytes,
   const size_t rows_in_block = (one_block - kHeadsOfBlock) / sizeof(StepRecord);
   const size_t most_ranges =
       std::clamp<size_t>(small_part / sizeof(StepRangeRecord), kLeastRanges, kMostRanges);
-  const auto merge_block = [&] {
-    merge_oldest_block(file, stands_alone);
-    block_bytes_ -= bytes_in(blocks_.front());
-    unused.insert(unused.end(), blocks_.front().begin(), blocks_.front().end());
-    blocks_.pop_front();
-  };
-  const auto merge_newest = [&] {
-    for (size_t row = 0; row < rows_in_block; ++row, newest_.pop_front()) {
-      merge(newest_.front(), stands_alone);
-    }
-  };
   while (block_bytes_ + newest_.size() / rows_in_block * one_block > most_bytes) {
-    blocks_.empty() ? merge_newest() : merge_block();
+    if (blocks_.empty()) {
+      for (size_t row = 0; row < rows_in_block; ++row, newest_.pop_front()) {
+        merge({newest_.front(), 1}, stands_alone);
+      }
+    } else {
+      merge_oldest_block(file, stands_alone);
+      block_bytes_ -= bytes_in(blocks_.front());
+      unused.insert(unused.end(), blocks_.front().begin(), blocks_.front().end());
+      blocks_.pop_front();
+    }
   }
   while (newest_.size() >= rows_in_block) {
     Bundle block;
@@ -48,10 +46,7 @@ int StepRows::save(const os::File& file, Space& space, uint64_t most_bytes,
     if (const int error = block.write(file, space, head_, extents)) {
       if (error != ENOBUFS) return error;
       if (const int error = space.give_back(file, extents)) return error;
-      // Ranges are older than all rows. Blocks that merge now make room for the next time.
-      while (!blocks_.empty()) merge_block();
-      merge_newest();
-      continue;
+      break;  // until the next stretch has gone
     }
     newest_.erase(newest_.begin(), newest_.begin() + rows_in_block);
     block_bytes_ += bytes_in(extents);
@@ -80,13 +75,8 @@ void StepRows::merge_oldest_block(const os::File& file, const StandsAlone& stand
     ChunkHeader section;
     std::memcpy(&section, &bytes[sizeof(ChunkHeader)], sizeof section);
     each_record<StepRecord>(std::string_view(bytes).substr(kHeadsOfBlock, section.used),
-                            [&](const StepRecord& step) { merge(step, stands_alone); });
+                            [&](const StepRecord& step) { merge({step, 1}, stands_alone); });
   }
-}
-
-void StepRows::merge(const StepRecord& step, const StandsAlone& stands_alone) {
-  const Tick length = step.end - step.start;
-  merge({step, length, length, 1, step.number}, stands_alone);
 }
 
 void StepRows::merge(const StepRangeRecord& range, const StandsAlone& stands_alone) {
@@ -94,18 +84,18 @@ void StepRows::merge(const StepRangeRecord& range, const StandsAlone& stands_alo
     return one.count == 1 && stands_alone(one.all);
   };
   std::vector<StepRangeRecord>& ranges = ranges_[range.all.loop];
-  if (ranges.empty() || ranges.back().count + range.count > width_ || is_alone(range) ||
-      is_alone(ranges.back())) {
-    ++range_count_;
-    return ranges.push_back(range);
+  if (!ranges.empty() && !is_alone(range) && !is_alone(ranges.back())) {
+    StepRangeRecord& last = ranges.back();
+    const uint64_t count = uint32_t(range.all.number - last.all.number) + range.count;
+    if (count <= width_) {
+      last.all.end = range.all.end;
+      last.all.flags |= range.all.flags;
+      last.count = count;
+      return;
+    }
   }
-  StepRangeRecord& last = ranges.back();
-  last.all.end = range.all.end;
-  last.all.flags |= range.all.flags;
-  last.total += range.total;
-  last.longest = std::max(last.longest, range.longest);
-  last.count += range.count;
-  last.last_number = range.last_number;
+  ++range_count_;
+  ranges.push_back(range);
 }
 
 void StepRows::clear(std::vector<Extent>& unused) {

@@ -25,7 +25,6 @@ class StepRows {
   int64_t next_block() const { return next_block_; }
 
  private:
-  void merge(const StepRecord& step, const StandsAlone& stands_alone);
   void merge(const StepRangeRecord& range, const StandsAlone& stands_alone);
   void merge_oldest_block(const os::File& file, const StandsAlone& stands_alone);
 

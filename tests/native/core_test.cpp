@@ -11,6 +11,7 @@
 #include <map>
 #include <set>
 #include <thread>
+#include <utility>
 
 #include "core/hash.h"
 #include "core/recorder.h"
@@ -283,6 +284,76 @@ void a_ring_gives_every_name_its_own_id_even_after_the_last_id() {
   CHECK(kept > 3000 && wrapped > 100);
 }
 
+// The sections of the bundles in a lane, by their `latest`.
+std::multimap<Tick, std::pair<ChunkKind, std::string>> sections_of(const std::string& path,
+                                                                   uint32_t lane) {
+  const std::string file = *os::read_regular_file(path, 1 << 30);
+  std::multimap<Tick, std::pair<ChunkKind, std::string>> found;
+  ChunkHeader chunk, section;
+  for (size_t offset = header_of(path).header_bytes; offset < file.size(); offset += chunk.bytes) {
+    std::memcpy(&chunk, &file[offset], sizeof chunk);
+    if (chunk.kind != ChunkKind::kBundle || chunk.lane != lane) continue;
+    for (size_t at = offset + sizeof chunk; at < offset + sizeof chunk + chunk.used;
+         at += section.bytes) {
+      std::memcpy(&section, &file[at], sizeof section);
+      found.insert({chunk.latest, {section.kind, file.substr(at + sizeof section, section.used)}});
+    }
+  }
+  return found;
+}
+
+void a_ring_keeps_its_steps_while_other_threads_record() {
+  constexpr uint32_t kSteps = 12'000, kStall = 100;
+  const std::string path = start({.path = "", .limit = Limit::kRing, .limit_bytes = 1'000'000});
+  std::atomic<uint32_t> step{0};
+  std::thread other([&] {
+    const SpanHandle outer = begin(new_label("outer"));
+    for (uint32_t seen = 0; seen < kSteps; std::this_thread::yield()) {
+      if (std::exchange(seen, step) != seen) end_span(begin(new_label("other")));
+    }
+    end_span(outer);
+  });
+  for (; step < kSteps; ++step) {
+    const SpanHandle span = begin(new_label("step " + std::to_string(step)));
+    if (step == kStall) usleep(1'000'000);
+    end_span(span);
+    Lane& lane = *current_lane();
+    lane.point(lane.define_label(1, LabelKind::kStepCount, "declared 0"), 0, step + 1);
+    if (step % 1000 == 0) current_tape()->flush();
+  }
+  other.join();
+  CHECK(stop_recording(FileState::kStopped) == 0 && std::filesystem::file_size(path) <= 1'000'000);
+
+  std::map<uint32_t, uint64_t> counts;  // by the first step of each row
+  Tick stalled = 0;
+  for (const uint32_t lane : {kRowsLane, kRestatedLane}) {
+    for (const auto& [latest, section] : sections_of(path, lane)) {
+      const auto& [kind, records] = section;
+      if (kind == ChunkKind::kSteps) {
+        each_record<StepRecord>(records, [&](StepRecord row) { CHECK(!counts[row.number]++); });
+      } else if (kind == ChunkKind::kStepRanges) {
+        each_record<StepRangeRecord>(records,
+                                     [&](auto row) { counts[row.all.number] += row.count; });
+      } else {
+        each_note(records, [&](NoteView note) {
+          if (note.kind() == NoteKind::kSlowStep && note.number(2) == kStall)
+            stalled = note.number(0);
+        });
+      }
+    }
+  }
+  uint64_t next = 0;
+  for (const auto& [first, count] : counts) CHECK(first == std::exchange(next, next + count));
+  CHECK(next > kSteps / 2 && counts.size() < next && stalled);
+
+  std::set<std::string> names;
+  for (const auto& [bundle, section] : sections_of(path, kSlowStepLane)) {
+    if (bundle != stalled || section.first != ChunkKind::kNotes) continue;
+    each_note(section.second, [&](NoteView note) { names.emplace(note.first_text()); });
+  }
+  CHECK(names.contains("step 100") && names.contains("outer") && !names.contains("step 101"));
+}
+
 void a_file_that_someone_else_writes_ends_the_recording() {
   for (const size_t noise_bytes : {0, 1 << 20}) {
     const std::string path = start();
@@ -326,6 +397,7 @@ int main() {
                       a_file_that_cannot_grow_ends_the_recording,
                       pauses_come_and_go_under_busy_threads,
                       a_ring_gives_every_name_its_own_id_even_after_the_last_id,
+                      a_ring_keeps_its_steps_while_other_threads_record,
                       a_file_that_someone_else_writes_ends_the_recording};
   const auto once = {a_killed_child_keeps_its_spans_and_leaves_its_parents_alone,
                      the_cache_forgets_but_never_lies};

@@ -112,7 +112,7 @@ def test_a_ring_remembers_old_tensors_layers_and_step_numbers(torch):
     del kept
     trace = recording.trace
     assert size_of("run.tape") <= 2_000_000
-    assert column(trace, "select code from health") == ["ring"]
+    assert set(column(trace, "select code from health")) - {"slow_steps_dropped"} == {"ring"}
     alive = "select bytes, module from allocations where free_ns is null"
     assert rows(trace, f"{alive} and role = 'parameter' and line > 0 order by all") == [
         (4, "1"),
@@ -120,19 +120,20 @@ def test_a_ring_remembers_old_tensors_layers_and_step_numbers(torch):
         (280, "1"),
         (14_000, "0"),
     ]
-    assert column(trace, "select line from allocations where bytes in (123456, 654321)") == [
-        line_of(__file__, "kept")
-    ]
+    large = "select line from allocations where bytes in (123456, 654321)"
+    assert column(trace, f"{large} and free_ns is null") == [line_of(__file__, "kept")]
     steps = rows(
         trace,
         """select step, value::int from steps join counters
         on time_ns between start_ns and start_ns + dur_ns order by step""",
     )
-    assert steps[0][0] > 500
-    assert steps == [(step, step) for step in range(steps[0][0], 1000)]
+    in_full = column(trace, "select step from steps where in_full order by step")
+    assert in_full[12] > 500
+    assert in_full[12:] == list(range(in_full[12], 1000))
+    assert steps == [(step, step) for step in in_full if step]  # 0 begins at its call
     assert rows(
         trace,
-        """select module, count(*) from spans where name = 'aten::linear' and step is not null
+        """select module, count(*) from spans where name = 'aten::linear' and step > 0
         group by all order by all""",
     ) == [("0", len(steps)), ("1", len(steps))]
 

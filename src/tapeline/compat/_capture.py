@@ -96,7 +96,7 @@ class Capture:
         if start_ns is not None:
             harmless += [HealthCode.RING, HealthCode.PROCESSES_DROPPED]
         elif process.has_dropped_start and end_ns is not None:
-            start_ns = process.start_ns
+            start_ns = process.horizon_ns
         else:
             raise TraceError(
                 f"{self._file.parent} lacks this profile's start: its recording was paused, "

@@ -122,6 +122,10 @@ class ChunkKind(IntEnum):
     FREES = 8
     CORE_USE = 9
     AWAITS = 10
+    BUNDLE = 11
+    STEPS = 12
+    STEP_RANGES = 13
+    CROSSING_SPANS = 14
     WORK = 16
 
 
@@ -139,6 +143,9 @@ class NoteKind(IntEnum):
     ROLE = 11
     PAUSE = 12
     RESUME = 13
+    HISTORY = 14
+    SLOW_STEP = 15
+    STEP_EDGE = 16
     STREAM = 32
 
 

@@ -22,6 +22,7 @@ from tapeline.events import (
     Samples,
     Spans,
 )
+from tapeline.events.history import History
 from tapeline.events.identity import name_spawned
 from tapeline.events.nesting import EVER
 from tapeline.events.traits import Trait
@@ -49,7 +50,7 @@ class Tape(Events):
         self.paths = [file.path for file in files]  # by process
         self.origin_ns = starts[files[0].path]
         self._readers = [
-            ProcessReader(self, file, number, starts[file.path] - self.origin_ns)
+            ProcessReader(self, file, number, starts[file.path] - self.origin_ns, only_latest)
             for number, file in enumerate(files)
         ]
         self.health += [
@@ -92,6 +93,9 @@ class Tape(Events):
 
     def cursor(self, process: int) -> TapeCursor:
         return TapeCursor(self._readers[process])
+
+    def history(self, process: int) -> History | None:
+        return self._readers[process].read_history()
 
     @cached_property
     def _whole(self) -> tuple[Spans, Flows, list[TapeCursor]]:

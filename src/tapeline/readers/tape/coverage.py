@@ -1,6 +1,7 @@
 """The stretches of a process's life that its file covers, in ticks."""
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,7 +13,14 @@ from tapeline.schema.layout import FileState
 class Coverage:
     """When the process was recorded, and when it was paused or its events were dropped."""
 
-    def __init__(self, file: TapeFile, switches: list[tuple[int, bool]], last_tick: int) -> None:
+    def __init__(
+        self,
+        file: TapeFile,
+        switches: list[tuple[int, bool]],
+        last_tick: int,
+        slow_steps: Sequence[tuple[int, int]] = (),
+    ) -> None:
+        """`slow_steps` are what a ring has kept from before its horizon, in order."""
         born = file.start.tick
         edges = [born]
         for tick, is_resume in sorted(switches):
@@ -32,11 +40,13 @@ class Coverage:
             if end > max(start, file.kept_from) or not switches
         ]
         self.is_empty = not kept
-        kept = kept or [(born, born)]
-        self.first_tick, self.last_tick = kept[0][0], kept[-1][1]
+        kept = kept or [(file.horizon, file.horizon) if slow_steps else (born, born)]
+        self.horizon, self.last_tick = kept[0][0], kept[-1][1]
         self.pauses = [(before[1], after[0]) for before, after in itertools.pairwise(kept)]
+        before = [(born, born), *slow_steps, kept[0]]
+        self.first_tick = before[1][0]
         self.gaps = [
-            *([(born, self.first_tick)] if self.first_tick > born else []),
+            *((one[1], later[0]) for one, later in itertools.pairwise(before) if later[0] > one[1]),
             *self.pauses,
             *([] if ends_recording else [(self.last_tick, last_tick)]),
         ]

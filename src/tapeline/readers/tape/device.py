@@ -22,7 +22,8 @@ from tapeline.events import (
 from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
 from tapeline.events.nesting import at
 from tapeline.readers.tape.clock import Clock
-from tapeline.readers.tape.file import RECORDS, TapeFile
+from tapeline.readers.tape.file import RECORDS, TapeFile, joined_records
+from tapeline.readers.tape.history import HistoryIndex
 from tapeline.readers.tape.notes import Definitions
 from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import ChunkKind
@@ -37,8 +38,15 @@ class DeviceWork:
     """Reads one process's kernels, copies and fills, and finds what launched each."""
 
     def __init__(
-        self, events: Events, process: Process, file: TapeFile, notes: Definitions, clock: Clock
+        self,
+        events: Events,
+        process: Process,
+        file: TapeFile,
+        notes: Definitions,
+        clock: Clock,
+        history: HistoryIndex | None,
     ) -> None:
+        self._history = history
         self._events, self._process, self._file = events, process, file
         self._notes, self._clock = notes, clock
         self._threads = {
@@ -64,17 +72,33 @@ class DeviceWork:
             return 0
         return int(np.isin(np.concatenate(wanted), self._every_call()[0], invert=True).sum())
 
+    def _times(self, records: Column) -> tuple[Column, Column]:
+        """The start and the duration of each."""
+        since_start = records["start_ns"] - self._file.start.monotonic_ns
+        start_ns = since_start.clip(-_LONGEST_NS, _LONGEST_NS) + self._clock.offset_ns
+        return start_ns, records["duration_ns"].clip(0, _LONGEST_NS)
+
+    def _records(self) -> Column:
+        records = joined_records(
+            np.zeros(0, RECORDS[ChunkKind.WORK]), *self._batches(ChunkKind.WORK)
+        )
+        if not self._history or not self._process.slow_steps:
+            return records
+        # Work near the edge of a slow step was copied with each step that it belongs to.
+        copied, horizon_ns = np.unique(self._history.device_work()), self._process.horizon_ns
+        return joined_records(
+            copied[np.add(*self._times(copied)) < horizon_ns],
+            records[np.add(*self._times(records)) >= horizon_ns],
+        )
+
     @cached_property
     def _all(self) -> tuple[Spans, Column]:
         """The work, and row for row what its record says of the launch."""
-        if not self._threads or not self._file.count(ChunkKind.WORK):
+        if not self._threads or not len(records := self._records()):
             return Spans.of(), np.zeros(0, RECORDS[ChunkKind.WORK])
-        records = np.concatenate(list(self._batches(ChunkKind.WORK)))
         streams, stream = np.unique(records["stream"], return_inverse=True)
         thread = np.array([self._threads.get(one, NONE) for one in streams.tolist()])[stream]
-        since_start = records["start_ns"] - self._file.start.monotonic_ns
-        start_ns = since_start.clip(-_LONGEST_NS, _LONGEST_NS) + self._clock.offset_ns
-        dur_ns = records["duration_ns"].clip(0, _LONGEST_NS)
+        start_ns, dur_ns = self._times(records)
         rows = np.flatnonzero((thread != NONE) & (start_ns + dur_ns >= self._process.start_ns))
         rows = rows[np.lexsort((start_ns[rows], thread[rows]))]
         spans = Spans.of(

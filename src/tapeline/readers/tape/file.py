@@ -5,7 +5,7 @@ import io
 import os
 import struct
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -14,7 +14,14 @@ import numpy as np
 from tapeline.errors import TraceError
 from tapeline.events import Column
 from tapeline.liveness import is_being_written, presence_of
-from tapeline.readers.tape.chunks import PAGE, RESTATED_LANE, Chunk, chunks_in
+from tapeline.readers.tape.chunks import (
+    LATEST_CHUNKS,
+    PAGE,
+    RESTATED_LANE,
+    Chunk,
+    chunks_in,
+    sections_in,
+)
 from tapeline.readers.tape.ring_copy import copy_of_ring, horizon_in
 from tapeline.schema.file_header import Anchor as Anchor
 from tapeline.schema.file_header import Header
@@ -36,6 +43,7 @@ def _record(layout: str) -> np.dtype[np.void]:
 
 
 _SAMPLE = "tick:i8 weight_ns:i8 tid:u4 stack:u4 running:u1"
+_STEP = "start:i8 end:i8 number:u4 loop:u2 flags:u2"
 RECORDS = {
     ChunkKind.OPEN_SPANS: _record(
         "start:i8 parent_start:i8 covered:i8 covered_since:i8 ended:i8 "
@@ -59,6 +67,10 @@ RECORDS = {
     ChunkKind.WORK: _record(
         "start_ns:i8 duration_ns:i8 launcher_start:i8 launcher:u4 label:u4 stream:u4"
     ),
+}
+_RECORDS_OF_FORMAT_2 = RECORDS | {
+    ChunkKind.STEPS: _record(_STEP),
+    ChunkKind.STEP_RANGES: _record(f"{_STEP} count:i8"),
 }
 _RECORDS_OF_FORMAT_1 = RECORDS | {ChunkKind.SAMPLES: _record(f"{_SAMPLE} unused:V3 cpu_us:u4")}
 
@@ -120,7 +132,7 @@ class FileHeader:
         self.clock_id, self.presence = header.clock_id, presence_of(header)
         self.alive_wall_ns = header.alive_wall_ns
         self.head, self._identity = head, head[24:72]
-        self.dtypes = _RECORDS_OF_FORMAT_1 if version < 2 else RECORDS
+        self.dtypes = _RECORDS_OF_FORMAT_1 if version < 2 else _RECORDS_OF_FORMAT_2
 
 
 class TapeFile(FileHeader):
@@ -133,6 +145,7 @@ class TapeFile(FileHeader):
         """
         super().__init__(path)
         self._copies: dict[Chunk, bytes] = {}
+        self._earlier: dict[Chunk, Callable[[], Column]] = {}  # from before the horizon
         self._ranges: dict[tuple[int, int], Column] = {}
         self.lost_bytes = 0
         self.is_cut_short = False
@@ -147,7 +160,10 @@ class TapeFile(FileHeader):
                 for lane in self.lanes(ChunkKind.OPEN_SPANS)
             }
             self.open_spans = {
-                lane: self._read(file, ChunkKind.OPEN_SPANS, lane) for lane in self.latest
+                lane: self._read(
+                    file, ChunkKind.OPEN_SPANS, self._chunks[ChunkKind.OPEN_SPANS, lane]
+                )
+                for lane in self.latest
             }
             notes = self._chunks
             if self.state == FileState.RECORDING:
@@ -178,12 +194,59 @@ class TapeFile(FileHeader):
         return self._ranges[kind, lane]
 
     def records(self, kind: ChunkKind, lane: int, chunks: Chosen = slice(None)) -> Column:
-        """Those in some of a lane's chunks."""
+        """Those in some of a lane's chunks. The latest ones are never from before the horizon."""
+        every = self._chunks.get((kind, lane), [])
+        chosen = every[chunks] if isinstance(chunks, slice) else [every[one] for one in chunks]
+        own = self._kept(self.read(kind, [one for one in chosen if one not in self._earlier]), lane)
+        earlier = [one for one in chosen if one in self._earlier and chunks is not LATEST_CHUNKS]
+        return joined_records(*(self._earlier[one]() for one in earlier), own) if earlier else own
+
+    def read(self, kind: ChunkKind, chunks: list[Chunk]) -> Column:
+        """All the records of these chunks or sections."""
+        with self._reading() as file:
+            return self._read(file, kind, chunks)
+
+    def bundles(self, lane: int) -> dict[int, list[Chunk]]:
+        """The sections of each bundle in a lane, by the bundle's number."""
+        found = defaultdict(list)
+        if (ChunkKind.BUNDLE, lane) not in self._chunks:
+            return {}
+        with self._reading() as file:
+            for chunk in self._chunks[ChunkKind.BUNDLE, lane]:
+                for section in sections_in(chunk, self._at_records(file, chunk)):
+                    found[chunk.latest].append(section)
+                    if self._copies:
+                        at = section.offset - chunk.offset
+                        self._copies[section] = self._copies[chunk][at : at + section.used]
+        return found
+
+    def notes_of(self, sections: list[Chunk]) -> list[Note]:
+        if not (sections := [one for one in sections if one.kind == ChunkKind.NOTES]):
+            return []
+        with self._reading() as file:
+            return list(self._read_notes(file, {(ChunkKind.NOTES, RESTATED_LANE): sections}))
+
+    def add_earlier(self, chunk: Chunk, read: Callable[[], Column]) -> None:
+        """Puts it before its lane's others. `read` gives its records, which are all kept."""
+        self._chunks.setdefault((chunk.kind, chunk.lane), []).insert(0, chunk)
+        self._earlier[chunk] = read
+        self._ranges.pop((chunk.kind, chunk.lane), None)
+
+    def add_records(
+        self, kind: ChunkKind, lane: int, records: Column, replaces: bool = False
+    ) -> None:
+        """As a chunk that is in memory. With `replaces`, it is its lane's only one."""
+        if replaces:
+            self._chunks.pop((kind, lane), None)
+        if len(records):
+            self.add_earlier(Chunk(0, 0, kind, lane, records.nbytes, 0, 0, 0, 0), lambda: records)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[BinaryIO]:
         with io.BytesIO() if self._copies else self._open() as file:
-            records = self._read(file, kind, lane, chunks)
+            yield file
             if not self._copies:
                 self._check_unchanged(file)
-        return self._kept(records, lane)
 
     def _kept(self, records: Column, lane: int) -> Column:
         if not self.kept_from or (lane == RESTATED_LANE and self.kept_from == self.horizon):
@@ -231,15 +294,8 @@ class TapeFile(FileHeader):
         file.seek(chunk.offset + CHUNK_HEADER.size)
         return file
 
-    def _read(
-        self,
-        file: BinaryIO,
-        kind: ChunkKind,
-        lane: int,
-        chosen: Chosen = slice(None),
-    ) -> Column:
-        size, chunks = self.dtypes[kind].itemsize, self._chunks.get((kind, lane), [])
-        chunks = chunks[chosen] if isinstance(chosen, slice) else [chunks[one] for one in chosen]
+    def _read(self, file: BinaryIO, kind: ChunkKind, chunks: list[Chunk]) -> Column:
+        size = self.dtypes[kind].itemsize
         records = np.zeros(sum(chunk.used // size for chunk in chunks), self.dtypes[kind])
         room = records.view(np.uint8).data
         for chunk in chunks:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from tapeline.readers.tape.coverage import Coverage
 from tapeline.readers.tape.file import FileHeader, TapeFile
+from tapeline.readers.tape.history import HistoryIndex
 from tapeline.readers.tape.notes import Definitions
 from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import ChunkKind, FileFlag, FileState, Loss
@@ -55,7 +56,7 @@ def state_of(file: FileHeader) -> str:
 
 
 def health_of(
-    file: TapeFile, definitions: Definitions, coverage: Coverage
+    file: TapeFile, definitions: Definitions, coverage: Coverage, history: HistoryIndex | None
 ) -> Iterator[tuple[str, int, str]]:
     has_events = file.latest or file.count(ChunkKind.SAMPLES)
     # A pool ends its workers straight after their last task, which may not be copied by then.
@@ -86,6 +87,14 @@ def health_of(
     elif file.state == FileState.FULL:
         yield HealthCode.SIZE_LIMIT, 1, "Recording stopped at max_size. The program ran on."
     yield from _gaps(file, definitions, coverage)
+    slowest = history.slowest if history else []
+    if missed := [step.number for step in slowest if not step.sections and not step.is_warm_up]:
+        yield (
+            HealthCode.SLOW_STEPS_DROPPED,
+            len(missed),
+            f"Of the slowest steps that were dropped, {len(missed)} found no room to stay whole: "
+            f"{', '.join(map(str, sorted(missed)))}. They keep their times. {_MORE_ROOM}",
+        )
     if file.is_cut_short:
         yield (
             HealthCode.CUT_SHORT,
@@ -132,6 +141,8 @@ def _gaps(
         cause += "record with --max-size unlimited."
         if _option(definitions, "ring"):
             cause = "The ring has dropped the oldest events."
+        if not file.alive_wall_ns and file.version > 1:  # which the native recorder states
+            cause += " The portable recorder keeps nothing of the steps that it drops."
         counts = " Hits and times from --lines are those of the whole run."
         yield HealthCode.RING, 1, cause + counts * bool(_option(definitions, "lines"))
     steps, counted = _option(definitions, "steps"), definitions.process.get("steps_counted")

@@ -20,6 +20,7 @@ from tapeline.events import (
     Spans,
     Thread,
 )
+from tapeline.events.history import History, StepEdges
 from tapeline.events.identity import stated_groups
 from tapeline.events.nesting import EVER
 from tapeline.readers.tape import spans as tape_spans
@@ -35,9 +36,11 @@ from tapeline.readers.tape.file import (
     last_ticks,
 )
 from tapeline.readers.tape.health import health_of, state_of
+from tapeline.readers.tape.history import HistoryIndex
 from tapeline.readers.tape.lifetimes import LateFrees
 from tapeline.readers.tape.notes import Definitions
 from tapeline.readers.tape.settings import loaders_of, thread_count_of
+from tapeline.readers.tape.slow_steps import add_slow_steps
 from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import (
     ChunkKind,
@@ -48,8 +51,13 @@ from tapeline.schema.layout import (
 class ProcessReader:
     """Reads one process's file, into the pools that all of them share."""
 
-    def __init__(self, events: Events, file: TapeFile, number: int, start_ns: int) -> None:
+    def __init__(
+        self, events: Events, file: TapeFile, number: int, start_ns: int, only_latest: bool = False
+    ) -> None:
+        """`only_latest` leaves out what a ring has kept from before its horizon."""
         self.events, self.file, self.number = events, file, number
+        self._index = index = None if only_latest else HistoryIndex.of(file)
+        file.notes[:0] = index.notes() if index else []
         self.definitions = definitions = Definitions(events, file.notes, bool(file.horizon))
         self.path = file.path
         file.kept_from = max(file.kept_from, definitions.void_until)
@@ -61,16 +69,22 @@ class ProcessReader:
             raise TraceError(f"Cannot read {file.path}: {error}.") from None
         self.clock.offset_ns = min(start_ns, 1 << 60)
         self._last_tick = max(*(a.tick for a in (file.start, *anchors)), *self._latest_ticks(), 0)
-        self.coverage = Coverage(file, definitions.switches, self._last_tick)
+        # A loader's worker has no steps, though its transforms may be modules.
+        if definitions.process.get("worker") or file.kept_from > file.horizon:
+            self._index = index = None
+        elif index:
+            index.forget_before(definitions.void_until)
+        self._slow_steps = add_slow_steps(file, index.kept) if index and index.kept else []
+        self.coverage = Coverage(file, definitions.switches, self._last_tick, self._slow_steps)
         events.processes.append(self._describe(file.start.wall_ns - self.clock.offset_ns))
         events.health += [
-            Health(number, *row) for row in health_of(file, definitions, self.coverage)
+            Health(number, *row) for row in health_of(file, definitions, self.coverage, index)
         ]
         # These add to the pools, which must be whole before anything is derived from them.
         self._tenures = {lane: self._threads_of(lane) for lane in self._lanes_with_events()}
         self.lanes = list(self._tenures)
         self._sampled_threads = {tid: self._thread(tid) for tid in self._sampled_tids()}
-        self.device = DeviceWork(events, events.processes[-1], file, definitions, self.clock)
+        self.device = DeviceWork(events, events.processes[-1], file, definitions, self.clock, index)
         self.line_counts = list(self._read_line_counts())
         self.late_frees: LateFrees | None = None  # found once, for all cursors
 
@@ -113,6 +127,8 @@ class ProcessReader:
             gaps=self._gaps_of_attached(ready_after_ns) if is_attached else self._gaps(),
             is_attached=is_attached,
             has_dropped_start=bool(file.horizon),
+            horizon_ns=self.clock.ns_at(self.coverage.horizon) if file.horizon else 0,
+            slow_steps=self._in_ns(self._slow_steps),
             job_age_ns=job_age_ns if knows_age else 0,
             saw_no_step=self.coverage.is_empty and fact("steps_counted", int) == 0,
             state=state_of(file),
@@ -128,7 +144,10 @@ class ProcessReader:
         )
 
     def _gaps(self) -> list[tuple[int, int]]:
-        return [(self.clock.ns_at(a), self.clock.ns_at(b)) for a, b in self.coverage.gaps]
+        return self._in_ns(self.coverage.gaps)
+
+    def _in_ns(self, ticks: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        return [(self.clock.ns_at(a), self.clock.ns_at(b)) for a, b in ticks]
 
     def _gaps_of_attached(self, ready_after_ns: int) -> list[tuple[int, int]]:
         """It ran before for a time that is not known, on while the hooks were set, and after."""
@@ -200,6 +219,24 @@ class ProcessReader:
 
     def alloc_ns(self, ticks: Column) -> Column:
         return np.where(ticks <= self.coverage.first_tick, NONE, self.clock.ns(ticks))
+
+    def read_history(self) -> History | None:
+        if not (index := self._index):
+            return None
+        since, ns = self.definitions.void_until, self.clock.ns
+        loop, number, tick, lane = index.edges(since).T
+        threads = [
+            self.threads_at(one, tick[at : at + 1])[0] if one in self._tenures else NONE
+            for at, one in enumerate(lane.tolist())
+        ]
+        edges = StepEdges.of(
+            loop=loop,
+            number=number,
+            thread=threads,
+            time_ns=ns(tick),
+            paused_ns=ns(self.coverage.end_of(tick)),
+        )
+        return History(index.sign, index.steps(since, ns), edges)
 
     def read_points(self) -> Iterator[Points]:
         for lane in self.file.lanes(ChunkKind.POINTS):

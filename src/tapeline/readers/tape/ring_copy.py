@@ -30,6 +30,11 @@ def copy_of_ring(
     return None
 
 
+def _is_rewritten(chunk: Chunk) -> bool:
+    """By the ring itself, which numbers such chunks apart from the others."""
+    return chunk.lane == RESTATED_LANE or chunk.kind == ChunkKind.BUNDLE
+
+
 def _latest(chunks: list[Chunk]) -> list[Chunk]:
     lanes: dict[tuple[int, int], list[Chunk]] = defaultdict(list)
     for chunk in sorted(chunks):
@@ -37,6 +42,7 @@ def _latest(chunks: list[Chunk]) -> list[Chunk]:
     return [
         chunk
         for (kind, _), lane in lanes.items()
+        if kind != ChunkKind.BUNDLE
         for chunk in (lane if kind in _NEEDED_WHOLE else lane[LATEST_CHUNKS])
     ]
 
@@ -51,11 +57,11 @@ class _Ring:
         # In this order, so that a span is found open or finished, and its label defined.
         chunks = self._fetch(lambda chunk: chunk.kind == ChunkKind.OPEN_SPANS, is_new=True)
         # The chunk before a later one may be found when it is not yet full, or not found at all.
-        newest = max((one.sequence for one in self._look() if one.lane != RESTATED_LANE), default=0)
+        newest = max((one.sequence for one in self._look() if not _is_rewritten(one)), default=0)
         chunks += self._fetch(
             lambda chunk: (
                 chunk.kind not in (ChunkKind.OPEN_SPANS, ChunkKind.NOTES)
-                and (chunk.sequence <= newest or chunk.lane == RESTATED_LANE)
+                and (chunk.sequence <= newest or _is_rewritten(chunk))
             )
         )
         chunks += self._fetch(lambda chunk: chunk.kind == ChunkKind.NOTES)
