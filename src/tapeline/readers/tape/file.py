@@ -5,7 +5,7 @@ import io
 import os
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -22,6 +22,7 @@ from tapeline.readers.tape.chunks import (
     chunks_in,
     sections_in,
 )
+from tapeline.readers.tape.labels import LabelNotes, split_labels
 from tapeline.readers.tape.ring_copy import copy_of_ring, horizon_in
 from tapeline.schema.file_header import Anchor as Anchor
 from tapeline.schema.file_header import Header
@@ -168,7 +169,7 @@ class TapeFile(FileHeader):
             notes = self._chunks
             if self.state == FileState.RECORDING:
                 self._chunks, notes = self._scan(file), self._scan(file)
-            self.notes = list(self._read_notes(file, notes))
+        self.notes: Iterable[Note | LabelNotes] = self._read_notes(notes)  # to go through once
 
     def lanes(self, kind: ChunkKind) -> list[int]:
         return sorted(lane for found, lane in self._chunks if found == kind)
@@ -220,11 +221,9 @@ class TapeFile(FileHeader):
                         self._copies[section] = self._copies[chunk][at : at + section.used]
         return found
 
-    def notes_of(self, sections: list[Chunk]) -> list[Note]:
-        if not (sections := [one for one in sections if one.kind == ChunkKind.NOTES]):
-            return []
-        with self._reading() as file:
-            return list(self._read_notes(file, {(ChunkKind.NOTES, RESTATED_LANE): sections}))
+    def notes_of(self, sections: list[Chunk]) -> Iterator[Note | LabelNotes]:
+        chosen = [one for one in sections if one.kind == ChunkKind.NOTES]
+        return self._read_notes({(ChunkKind.NOTES, RESTATED_LANE): chosen}) if chosen else iter(())
 
     def add_earlier(self, chunk: Chunk, read: Callable[[], Column]) -> None:
         """Puts it before its lane's others. `read` gives its records, which are all kept."""
@@ -305,12 +304,15 @@ class TapeFile(FileHeader):
             room = room[whole:]
         return records
 
-    def _read_notes(self, file: BinaryIO, found: _Chunks) -> Iterator[Note]:
-        for (kind, lane), chunks in found.items():
-            for chunk in chunks if kind == ChunkKind.NOTES else ():
-                notes, damaged = notes_in(self._at_records(file, chunk).read(chunk.used), lane)
-                self.lost_bytes += 0 if self.is_cut_short else damaged
-                yield from notes
+    def _read_notes(self, found: _Chunks) -> Iterator[Note | LabelNotes]:
+        with self._reading() as file:
+            for (kind, lane), chunks in found.items():
+                for chunk in chunks if kind == ChunkKind.NOTES else ():
+                    labels, rest = split_labels(self._at_records(file, chunk).read(chunk.used))
+                    notes, damaged = notes_in(rest, lane)
+                    self.lost_bytes += 0 if self.is_cut_short else damaged
+                    yield labels
+                    yield from notes
 
 
 def joined_records(*parts: Column) -> Column:

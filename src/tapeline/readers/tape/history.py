@@ -1,5 +1,6 @@
 """Reads what a ring has kept of the steps that it dropped. `native/core/format.h` says how."""
 
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ from tapeline.events.history import DroppedSteps
 from tapeline.readers.tape.chunks import RESTATED_LANE, ROWS_LANE, SLOW_STEP_LANE, Chunk
 from tapeline.readers.tape.columns import ToNs
 from tapeline.readers.tape.file import Note, TapeFile
+from tapeline.readers.tape.labels import LabelNotes
 from tapeline.schema.layout import ChunkKind, NoteKind
 from tapeline.schema.steps import Sign
 
@@ -49,7 +51,7 @@ class HistoryIndex:
     def of(cls, file: TapeFile) -> Self | None:
         """None if the file has dropped no step, or has no whole index."""
         index = file.bundles(RESTATED_LANE).get(file.horizon, [])
-        notes = file.notes_of(index)
+        notes = [one for one in file.notes_of(index) if isinstance(one, Note)]
         try:
             return cls(file, index, notes) if notes and notes[-1].kind == NoteKind.HISTORY else None
         except ValueError:
@@ -63,10 +65,10 @@ class HistoryIndex:
     def kept(self) -> list[SlowStep]:
         return [step for step in self.slowest if step.sections]
 
-    def notes(self) -> list[Note]:
+    def notes(self) -> Iterator[Note | LabelNotes]:
         """The anchors of the clock over the whole run, and what the slow steps refer to."""
-        anchors = [note for note in self._notes if note.kind == NoteKind.ANCHOR]
-        return anchors + self._file.notes_of([one for step in self.kept for one in step.sections])
+        yield from (note for note in self._notes if note.kind == NoteKind.ANCHOR)
+        yield from self._file.notes_of([one for step in self.kept for one in step.sections])
 
     def forget_before(self, tick: int) -> None:
         self.slowest = [step for step in self.slowest if step.start >= tick]

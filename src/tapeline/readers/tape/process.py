@@ -1,5 +1,6 @@
 """One process's file: what it says of the process and its threads, and its smaller events."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,11 +58,10 @@ class ProcessReader:
         """`only_latest` leaves out what a ring has kept from before its horizon."""
         self.events, self.file, self.number = events, file, number
         self._index = index = None if only_latest else HistoryIndex.of(file)
-        file.notes[:0] = index.notes() if index else []
-        self.definitions = definitions = Definitions(events, file.notes, bool(file.horizon))
+        notes = itertools.chain(index.notes() if index else (), file.notes)
+        self.definitions = definitions = Definitions(events, notes, bool(file.horizon))
         self.path = file.path
         file.kept_from = max(file.kept_from, definitions.void_until)
-        file.notes.clear()
         anchors = [file.calibration, *definitions.anchors, *([file.end] if file.end.tick else [])]
         try:
             self.clock = Clock(file.start, anchors)
