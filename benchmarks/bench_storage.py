@@ -1,6 +1,7 @@
 """A training loop whose tape is a ring, or is on a remote filesystem, against a plain local one.
 
-And what a ring keeps of the steps that it drops. The remote filesystem is FUSE with 20 ms for each flush, which needs root and libfuse.
+Also measures what a ring keeps of the steps that it drops.
+The remote filesystem is FUSE with 20 ms for each flush, which needs root and libfuse.
 """
 
 import contextlib

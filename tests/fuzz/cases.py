@@ -40,6 +40,14 @@ with tapeline.span("job"):
     with tapeline.span("last"):
         os.kill(os.getpid(), 9)
 """
+TURNING = """
+import time, tapeline
+with tapeline.span("job"):
+    for step in range(1500):
+        with tapeline.span("work", step=step, padding="x" * 800):
+            time.sleep(0.05 * (step == 3))
+        tapeline.step()
+"""
 
 
 def originals(others=()):
@@ -48,6 +56,8 @@ def originals(others=()):
     cli("run", "-q", "-o", "killed.tape", "killed.py", status=None)
     job = {"RANK": "1", "WORLD_SIZE": "2"}
     cli("run", "-q", "-o", "part.tape", "--steps", "1:", "killed.py", status=None, env=job)
+    Path("turning.py").write_text(TURNING)
+    cli("run", "-q", "-o", "ring.tape", "--ring", "1MB", "turning.py")
     found = [
         *sorted((Path(__file__).parents[1] / "data").glob("*.tape")),
         *sorted(Path().glob("*.tape")),
@@ -112,6 +122,7 @@ def _questions(trace):
             yield getattr(trace, name)
     if hasattr(trace, "diff"):
         yield functools.partial(trace.diff, trace)
+    yield functools.partial(trace.summary, steps="3")
     for by in RANKINGS[1:]:
         yield functools.partial(trace.top, by)
     for suffix in ("json", "pftrace", "folded"):

@@ -1,5 +1,6 @@
 """Mutations of a process's file: of its header, chunks, records and notes."""
 
+import re
 import struct
 
 import numpy as np
@@ -24,9 +25,11 @@ TEXTS = [
 
 def mutated(data, chance):
     data = bytearray(data)
-    chunks = [at for at in range(0, len(data), PAGE) if data[at : at + 4] == b"CHNK"]
+    chunks = [found.start() for found in re.finditer(b"CHNK", data[: -PAGE // 2])]  # sections too
     for _ in range(chance.choice([1, 3, 10, 30]) if chunks else 0):
-        (mutate,) = chance.choices([_records, _notes, _header, _chunk, _bytes], [12, 12, 1, 1, 1])
+        (mutate,) = chance.choices(
+            [_records, _notes, _rows, _header, _chunk, _bytes], [12, 12, 3, 1, 1, 1]
+        )
         mutate(data, chunks, chance)
     return bytes(data[: chance.randrange(len(data))] if chance.random() < 0.05 else data)
 
@@ -90,6 +93,12 @@ def _records(data, chunks, chance):
         new = _number(chance, int(column[row]), column.tolist())
         column[rows] = np.array(new % 2**64, np.uint64).astype(column.dtype)
     data[at : at + records.nbytes] = records.tobytes()
+
+
+def _rows(data, chunks, chance):
+    kind, at, used, _ = _body(data, chunks, chance, [ChunkKind.STEPS, ChunkKind.STEP_RANGES])
+    if kind and used >= 8:
+        _poke(data, at + 8 * chance.randrange(used // 8), 8, chance)
 
 
 def _notes(data, chunks, chance):

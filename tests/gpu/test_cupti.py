@@ -53,6 +53,14 @@ PROGRAM = """
             if _ % 1000 == 0:
                 ctypes.CDLL(None).cuptiActivityFlushAll(0)
 
+    with tapeline.profile("history.tape", gpu="cupti", ring="1MB"):
+        for step in range(1500):
+            for _ in range(8):
+                rig.work(x, 0)
+            time.sleep(0.3 * (step in (20, 21)))
+            ctypes.CDLL(None).cuptiActivityFlushAll(0)
+            tapeline.step()
+
     with tapeline.profile("steps.tape", gpu="cupti", steps="2:4"):
         for step in range(6):
             rig.work(x, 1)
@@ -212,6 +220,17 @@ def test_a_ring_keeps_the_latest_work_with_its_names(run):
     assert 0 < len(tape.work) < 12_000
     assert set(kernels(tape)) == {"void spin<float>(float*)"}
     assert tape.work[-1].launcher is tape.named("rig::work")[-1]
+
+
+def test_a_slow_step_that_a_ring_keeps_has_its_work_once_and_with_its_launches(run):
+    tape = run.read("history.tape")
+    assert len({span.start_ns for span in tape.work}) == len(tape.work) < 12_000
+    query = """select step, count(*), count(distinct from_id) from spans join flows on id = to_id
+        where spans.kind = 'kernel' and step in (20, 21) group by all order by all"""
+    assert tapeline.load(run.folder / "history.tape").sql(query).fetchall() == [
+        (20, 8, 8),
+        (21, 8, 8),
+    ]
 
 
 def test_only_the_chosen_steps_have_kernels(run):

@@ -1,5 +1,6 @@
 """What a ring keeps of the steps that it drops."""
 
+import itertools
 import json
 import os
 import signal
@@ -72,7 +73,7 @@ TRAINING = """
 def every_step(trace):
     """The numbers that the rows stand for, which must follow one another in time too."""
     found = rows(trace, "select step, step_count, start_ns, dur_ns from steps order by step")
-    for (_, _, start_ns, dur_ns), (_, _, next_ns, _) in zip(found, found[1:], strict=False):
+    for (_, _, start_ns, dur_ns), (_, _, next_ns, _) in itertools.pairwise(found):
         assert 0 <= next_ns - start_ns - dur_ns < 200 * MS
     return [number for first, count, *_ in found for number in range(first, first + count)]
 
@@ -159,6 +160,8 @@ def test_the_summary_tells_of_old_stalls_and_leaves_them_out_of_its_figures(trai
     assert found["steps"]["mean_ns"] <= value(trace, f"select avg(dur_ns) {latest}") + 1
     assert not {row["line"] for row in found["lines"]} & {slow[200], slow[1100]}
     assert found["peak"]["bytes"] < 1_000_000
+    calls = {row["name"]: row["calls"] for row in trace.top().data}
+    assert calls["Optimizer.step#SGD.step"] - found["steps"]["count"] in (1, 2)
     # Nor do they count beside ordinary steps that are chosen with them.
     assert trace.summary(steps="100:").data["steps"]["count"] == found["steps"]["count"]
 
@@ -168,7 +171,9 @@ def test_a_kept_step_has_every_thread_its_tensors_and_the_spans_around_it(traini
     assert rows(trace, "select thread, step, line from spans where name = 'upload'") == [
         ("uploader", 1100, line_of(program, "uploads") - 1)
     ]
-    sampled = "select mode(line) from samples where thread = 'uploader'"
+    sampled = (
+        "select mode(line) from samples where tid = (select tid from spans where name = 'upload')"
+    )
     assert value(trace, sampled) == line_of(program, "uploads")
     assert rows(
         trace,
@@ -200,6 +205,7 @@ def test_a_step_of_which_only_the_row_is_left_says_so(training):
     said = refusal("summary", trace.path, "--steps", f"{step}:{step + 1}")
     assert "only" in said
     assert "200-201" in said
+    assert said == refusal("where", trace.path, "--steps", f"{step}:{step + 1}")
     assert len(cli_json("sql", trace.path, "from steps", "--steps", str(step))) == 1
 
 
@@ -325,7 +331,8 @@ def test_calls_of_a_model_keep_their_rows_and_their_numbers(torch):
     assert every_step(trace) == list(range(4000))
     pairs = rows(
         trace,
-        "select step, value::int from steps join counters on time_ns - start_ns between 0 and dur_ns",
+        """select step, value::int from steps join counters
+        on time_ns between start_ns and start_ns + dur_ns""",
     )
     assert (123, 123) in pairs
     assert all(step == call for step, call in pairs)

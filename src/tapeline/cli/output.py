@@ -94,7 +94,7 @@ def selected_in(trace: "Trace", steps: str | None, process: int | None) -> str |
     """For a verb whose result has no room to say so itself."""
     from tapeline.model.choosing import choose, described
 
-    return described(trace._run, choose(trace._run, steps, process))
+    return described(trace._run, choose(trace._run, steps, process, needs_events=False))
 
 
 def show(answer: "Answer", as_json: bool) -> None:

@@ -5,9 +5,11 @@ from numbers import Integral
 
 from tapeline.errors import ArgumentError
 from tapeline.events import Process
+from tapeline.events.detail import without_timed_gaps
 from tapeline.events.identity import rank_list
 from tapeline.model.run import Run
 from tapeline.model.selection import Selection
+from tapeline.model.skeleton import unrecorded
 from tapeline.model.units import Steps
 from tapeline.units import plural
 
@@ -20,8 +22,12 @@ def choose(
     process: int | None,
     time: str | None = None,
     name: str = "The trace",
+    needs_events: bool = True,
 ) -> Selection:
-    """Refuses steps or a process that are not there. `name` is what that calls the trace."""
+    """Refuses steps or a process that are not there. `name` is what that calls the trace.
+
+    Without `needs_events`, the rows will do that a ring keeps of the steps that it has dropped.
+    """
     if process is not None:
         process = process_numbered(run.events.processes, process, name).process
     selection = Selection(steps, time, None if process is None else [process])
@@ -29,18 +35,35 @@ def choose(
         loops = _deciding_loops(run, selection)
         is_own = any(loop.process == process for loop in loops) and len(run.events.processes) > 1
         whose = f"{name}'s process {process}" if is_own else name
-        raise no_such_steps(
-            steps, chosen_steps(run, Selection(processes=selection.processes)), whose
-        )
+        present = chosen_steps(run, Selection(processes=selection.processes))
+        if not any(len(selection.timed_of(loop)) for loop in loops):
+            raise no_such_steps(steps, present, whose)
+        if needs_events:
+            raise ArgumentError(
+                f"{whose} has only the times of steps {steps}, in the table `steps`: their events "
+                f"were dropped.{_others(present)}"
+            )
     return selection
 
 
+def _others(present: set[int]) -> str:
+    """The latest apart, since a long list is cut at its end."""
+    if not present:
+        return ""
+    before = next(number for number in range(max(present), -2, -1) if number not in present)
+    early = {number for number in present if number < before}
+    sets = (listed("step", numbers) for numbers in (present - early, early) if numbers)
+    return f" Choose from {', or from '.join(sets)}."
+
+
 def chosen_steps(run: Run, selection: Selection) -> set[int]:
-    """Their numbers."""
+    """The numbers of those whose events are there."""
     found: set[int] = set()
     for loop in _deciding_loops(run, selection):
         found.update(loop.numbers[selection.steps_of(loop)].tolist())
-        found.update(selection.timed_of(loop).numbers.tolist())
+        timed = selection.timed_of(loop)
+        dropped = unrecorded(without_timed_gaps(run.events.processes[loop.process]))
+        found.update(timed.take(dropped.within(timed.times) == 0).numbers.tolist())
     return found
 
 
@@ -119,6 +142,9 @@ def _ranges(numbers: Iterable[int]) -> str:
 
 def described(run: Run, selection: Selection) -> str | None:
     """As in "steps 3-5 of process 2 (rank 0, train.py)". None for everything."""
-    parts = [] if selection.steps is None else [listed("step", chosen_steps(run, selection))]
+    parts = []
+    if selection.steps is not None:
+        numbers = chosen_steps(run, selection)
+        parts.append(listed("step", numbers) if numbers else f"steps {selection.steps}")
     parts += [f"process {titled(run.events.processes[one])}" for one in selection.processes or ()]
     return " of ".join(parts) or None

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from tapeline.events import NONE, Column, Events, Process, nesting
+from tapeline.events.detail import intervals_of
 from tapeline.events.history import DroppedSteps, History, StepEdges
 from tapeline.events.identity import life_of
 from tapeline.events.nesting import ALWAYS, EVER, NO_INTERVALS, Intervals, at
@@ -27,13 +28,9 @@ _FOUND_BY = {
 _SIGNS = {found_by: sign for sign, found_by in _FOUND_BY.items()}
 
 
-def _intervals_of(pairs: list[tuple[int, int]]) -> Intervals:
-    return Intervals.merged(*np.array(pairs, np.int64).reshape(-1, 2).T)
-
-
 def unless_selected(process: Process) -> Intervals:
     """The times that a question is about when it names none."""
-    return ALWAYS.without(_intervals_of(process.slow_steps)) if process.slow_steps else ALWAYS
+    return Intervals.of(process.horizon_ns, EVER) if process.slow_steps else ALWAYS
 
 
 def is_from_history(loop: Steps, process: Process) -> Column:
@@ -47,7 +44,7 @@ def with_history(
     """`call_ns` are the starts of the calls of any model, in order."""
     if not history:
         return found
-    latest = [one for one in (_from_horizon(loop, process) for loop in found) if one.count]
+    latest = [one for one in (_from_horizon(loop, process) for loop in found) if _has_steps(one)]
     sign = _SIGNS.get(latest[0].found_by, Sign.MODEL_CALLS) if latest else history.sign
     if sign > history.sign:  # what the recorder took for steps were none
         return latest
@@ -70,7 +67,11 @@ def with_history(
         loops.append(
             loop if shift is None else _joined(_shifted(loop, shift), rows, edges, process)
         )
-    return [loop for loop in (*loops, *latest) if loop.count and loop.thread != NONE]
+    return [loop for loop in (*loops, *latest) if _has_steps(loop) and loop.thread != NONE]
+
+
+def _has_steps(loop: Steps) -> bool:
+    return bool(len(loop.numbers) or len(loop.timed))
 
 
 def _from_horizon(loop: Steps, process: Process) -> Steps:
@@ -109,7 +110,7 @@ def _joined(loop: Steps, rows: DroppedSteps, edges: StepEdges, process: Process)
     if loop.found_by == DECLARED:  # its first step leaves out the time that the recorder took
         ready_ns = life_of(process)[0] + process.ready_after_ns
         rows = replace(rows, start_ns=np.maximum(rows.start_ns, rows.end_ns.clip(max=ready_ns)))
-    is_in_full = rows.is_kept & (_intervals_of(process.gaps).within(rows.times) == 0)
+    is_in_full = rows.is_kept & (intervals_of(process.gaps).within(rows.times) == 0)
     whole, timed = rows.take(is_in_full), rows.take(~is_in_full)
     times = TimedSteps.of(
         number=timed.number,

@@ -8,17 +8,17 @@ from rich.text import Text
 
 from tapeline.analysis.time.earlier import EarlierSteps
 from tapeline.render.text import Column, Table, file_names, heading, printable
-from tapeline.units import duration, plural
+from tapeline.units import duration
 
 
-def earlier_steps(found: EarlierSteps, path: str, process: int | None) -> Iterator[RenderableType]:
-    """`process` is given if there are several."""
-    numbers = f"{found.first}" + f" to {found.last}" * (found.last > found.first)
-    verdict = f"{found.slow:,} took far longer" if found.slow else "none took far longer"
+def earlier_steps(found: EarlierSteps, path: str, with_process: bool) -> Iterator[RenderableType]:
+    median = duration(found.median_ns)
     yield heading(
-        "Before that",
-        f"{plural(found.count, 'step')} ({numbers}) took {duration(found.median_ns)} "
-        f"at the median; {verdict}",
+        "Earlier",
+        f"step {found.first} took {median}"
+        if found.count == 1
+        else f"steps {found.first}-{found.last} took {median} at the median, "
+        f"and {f'{found.slow:,}' if found.slow else 'none'} far longer",
     )
     if not found.slowest:
         return
@@ -52,6 +52,6 @@ def earlier_steps(found: EarlierSteps, path: str, process: int | None) -> Iterat
         ],
     )
     if step := next((row for row in found.slowest if row.is_kept), None):
-        whose = f" --process {process}" * (process is not None)
+        whose = f" --process {found.process}" * with_process
         command = f"tapeline summary {shlex.quote(path)} --steps {step.step}:{step.step + 1}{whose}"
         yield Text.assemble(("  See: ", "dim"), printable(command), overflow="ignore", no_wrap=True)

@@ -8,9 +8,7 @@ import numpy as np
 from tapeline.analysis.scope import Scope
 from tapeline.analysis.time.costs import Costs, costs_of
 from tapeline.analysis.time.lines import source_line
-from tapeline.events import NONE
 from tapeline.events.identity import life_of
-from tapeline.events.nesting import Intervals
 from tapeline.model.all_steps import AllSteps, are_slow
 from tapeline.model.run import Run
 from tapeline.model.selection import Selection
@@ -37,6 +35,7 @@ class EarlierStep:
 class EarlierSteps:
     """Of one loop."""
 
+    process: int
     count: int
     first: int
     last: int
@@ -67,11 +66,10 @@ def _described(
     totals = steps.step_count[order].cumsum()
     slow = np.flatnonzero(are_slow(ns) & (steps.step_count == 1) & ~steps.is_warm_up)
     known = run.events.processes[process]
-    kept = Intervals.merged(*np.array(known.slow_steps, np.int64).reshape(-1, 2).T)
 
     def explained(row: int) -> EarlierStep:
         number, start_ns = int(steps.number[row]), int(steps.start_ns[row])
-        is_kept = bool(kept.index_of(np.array([start_ns]))[0] != NONE)
+        is_kept = bool(steps.is_kept[row])
         times = number, start_ns - life_of(known)[0], int(ns[row]), is_kept
         if not is_kept:
             return EarlierStep(*times)
@@ -84,6 +82,7 @@ def _described(
         return EarlierStep(*times)
 
     return EarlierSteps(
+        process=process,
         count=int(totals[-1]),
         first=int(steps.number[0]),
         last=int(steps.number[-1] + steps.step_count[-1] - 1),
