@@ -71,7 +71,15 @@ def test_every_answer_says_what_it_covers(disk, torch):
             model(torch.ones(4)).sum().backward()
             optimizer.step()
     trace = recording.trace
-    start, end = rows(trace, "select start_ns / 1e9, end_ns / 1e9 from processes")[0]
+    end, last = (
+        value(trace, "select end_ns / 1e9 from processes"),
+        trace.summary().data["earlier_steps"]["last"],
+    )
+    start = float(re.search(r"covers the run from ([\d.]+) s", str(trace.top()))[1])
+    since, until = rows(
+        trace, f"select start_ns, start_ns + dur_ns from steps where step = {last}"
+    )[0]
+    assert since / 1e9 - 0.001 < start < until / 1e9 + 0.001
     covers = f"covers the run from {start:.3f} s to {end:.3f} s"
     for answer in (trace.summary(), trace.top(), trace.lines(), trace.memory()):
         assert covers in " ".join(str(answer).split())
@@ -82,8 +90,9 @@ def test_every_answer_says_what_it_covers(disk, torch):
         """select step, value::int from steps join counters
         on time_ns between start_ns and start_ns + dur_ns order by step""",
     )
-    assert steps[0][0] > 500
-    assert steps == [(step, step) for step in range(steps[0][0], 2000)]
+    assert last > 500
+    assert all(step == counted for step, counted in steps)
+    assert [step for step, _ in steps if step > last] == list(range(last + 1, 2000))
 
 
 def test_counted_lines_keep_their_names_past_the_bound(disk, script):

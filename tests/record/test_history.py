@@ -248,6 +248,19 @@ def test_a_step_that_is_too_large_is_said_so_and_takes_no_other_s_place():
     assert rows(trace, f"{counts} order by all") == [(30, 6000), (40, 20)]
 
 
+def test_steps_that_are_each_larger_than_the_ring_keep_their_rows():
+    with tapeline.profile("run.tape", ring="1MB", sample=False) as recording:
+        for _ in range(5):
+            for _ in range(40_000):
+                with tapeline.span("work"):
+                    pass
+            tapeline.step()
+    assert every_step(recording.trace) == list(range(5))
+    assert column(recording.trace, "select distinct in_full from steps") == [False]
+    assert codes(recording.trace) == ["ring", "slow_steps_dropped"]
+    assert recording.trace.summary().data["earlier_steps"]["count"] == 5
+
+
 def test_steps_that_compile_do_not_crowd_out_a_stall():
     with tapeline.profile("run.tape", ring="1MB", sample=False) as recording:
         for step in range(3000):
@@ -403,3 +416,39 @@ def test_each_rank_keeps_the_step_in_which_one_of_them_stalled(script):
     straggler = trace.ranks(steps="40:41").data["straggler"]
     assert (straggler["rank"], straggler["line"]) == (1, line_of(program, "late"))
     assert "--steps 40:41" in verb("summary", "run.tape").stdout
+
+
+def test_a_slow_step_that_was_only_timed_keeps_its_samples(script):
+    program = script(COUNTING)
+    trace = record("--ring", "1MB", "--every", "20", program, "15000")
+    assert every_step(trace) == list(range(15_000))
+    assert rows(trace, "select in_full, step_count from steps where step = 50") == [(False, 1)]
+    slowest = {row["step"]: row["line"] for row in trace.summary().data["earlier_steps"]["slowest"]}
+    assert slowest[50] == line_of(program, "stall")
+    assert trace.summary(steps="50").data["lines"][0]["line"] == line_of(program, "stall")
+
+
+def test_the_history_gives_way_to_threads_that_need_its_room():
+    together = threading.Barrier(48)
+
+    def work():
+        with tapeline.span("work"):
+            together.wait()
+        together.wait()
+
+    with tapeline.profile("run.tape", ring="1MB", sample=False) as recording:
+        for step in range(8000):
+            for _ in range(1000 if step < 12 else 1):
+                with tapeline.span("item"):
+                    pass
+            time.sleep(0.03 * (step < 12))
+            tapeline.step()
+        threads = [threading.Thread(target=work) for _ in range(together.parties)]
+        for action in (threading.Thread.start, threading.Thread.join):
+            list(map(action, threads))
+        tapeline.mark("last")
+    trace = recording.trace
+    assert column(trace, "select name from marks") == ["last"]
+    assert every_step(trace) == list(range(8000))
+    assert value(trace, "select count(*) from steps where in_full and step < 12") < 4
+    assert "slow_steps_dropped" in codes(trace)

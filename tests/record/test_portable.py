@@ -256,6 +256,9 @@ def test_the_bound_keeps_the_latest_events_and_workers(portable, script, mount, 
         "outer"
     ]
     assert codes(trace) == ["no_sampler", "processes_dropped", "ring"]
+    assert "keeps nothing of the steps" in value(
+        trace, "select message from health where code = 'ring'"
+    )
     workers = column(trace, "select distinct args.n::int from marks order by 1")
     dropped = value(trace, "select count from health where code = 'processes_dropped'")
     assert workers == list(range(dropped, 12))

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tapeline.events import NONE, Column, Events, Process, nesting
+from tapeline.events import NONE, Column, Events, Points, Process, nesting
 from tapeline.events.detail import intervals_of
 from tapeline.events.history import DroppedSteps, History, StepEdges
 from tapeline.events.identity import life_of
@@ -39,9 +39,14 @@ def is_from_history(loop: Steps, process: Process) -> Column:
 
 
 def with_history(
-    found: list[Steps], history: History | None, events: Events, process: Process, call_ns: Column
+    found: list[Steps],
+    history: History | None,
+    events: Events,
+    process: Process,
+    counts: Points,
+    call_ns: Column,
 ) -> list[Steps]:
-    """`call_ns` are the starts of the calls of any model, in order."""
+    """`counts` are the recorder's, and `call_ns` the starts of any model's calls. Both by time."""
     if not history:
         return found
     latest = [one for one in (_from_horizon(loop, process) for loop in found) if _has_steps(one)]
@@ -63,6 +68,9 @@ def with_history(
             thread = _thread_of(edges, events, process)
             none = NO_INTERVALS, np.zeros(0, np.int64)
             loop = Steps(process.process, thread, _FOUND_BY[history.sign], *none)
+            name, labels = history.sign.count_name(number), np.unique(counts.label).tolist()
+            mine = np.isin(counts.label, [one for one in labels if events.labels[one].name == name])
+            edges = _with_next(edges, counts.take(mine))
         shift = _shift_of_numbers(loop, edges, call_ns) if history.sign == Sign.MODEL_CALLS else 0
         loops.append(
             loop if shift is None else _joined(_shifted(loop, shift), rows, edges, process)
@@ -86,6 +94,16 @@ def _thread_of(edges: StepEdges, events: Events, process: Process) -> int:
     return next(
         iter([*edges.thread[edges.thread != NONE], *filter(events.is_main, own), *own]), NONE
     )
+
+
+def _with_next(edges: StepEdges, counts: Points) -> StepEdges:
+    """A step that is larger than the ring ends after the horizon has last moved."""
+    last = edges.take(slice(-1, None))
+    if not len(last):
+        return edges
+    ends = counts.time_ns[(counts.value == last.number + 1) & (counts.time_ns > last.time_ns)][:1]
+    following = replace(last, number=last.number + 1, time_ns=ends)
+    return StepEdges.joined([edges, following]) if len(ends) else edges
 
 
 def _shift_of_numbers(loop: Steps, edges: StepEdges, call_ns: Column) -> int | None:
@@ -158,9 +176,7 @@ def set_apart(loop: Loop, process: Process) -> Loop:
     return replace(loop, is_warm_up=is_warm_up, is_counted=~is_warm_up & ~is_early)
 
 
-def compiling_in(history: History | None, loop: Steps) -> Intervals:
-    """The loop's dropped steps in which something was compiled. When, is not known."""
-    if not history:
-        return NO_INTERVALS
-    starts = history.steps.start_ns[history.steps.has_compiled]
-    return loop.timed.times.take(np.isin(loop.timed.start_ns, starts))
+def steps_that_compiled(history: History | None) -> Column:
+    """Their starts. When in each it was, is not known."""
+    steps = history.steps if history else DroppedSteps.of()
+    return steps.take(steps.has_compiled).start_ns
