@@ -110,7 +110,7 @@ class Run:
             Landmarks.joined(parts),
             self.events.points.take(self._points_of[process]),
             lambda end_ns: self._until(process, end_ns),
-            lambda: self._samples(process),
+            lambda: self.samples(process),
         )
 
     @property
@@ -129,22 +129,30 @@ class Run:
         skeleton, needs = self.skeleton(process), Need.NOTHING
         for one in asked:
             needs |= one.needs
-        alive = Blocks.of()
         partials: dict[object, list[Any]] = {one: [] for one in asked}
-        found = self._excerpts(process, Need.SITES in needs, "adding up")
-        for count, excerpt in enumerate(found, 1):
-            window = Window(excerpt, skeleton, alive)
+        counts = itertools.count(1)  # `enumerate` would hold on to the last window
+        for window in self.windows(process, needs, "adding up"):
+            count = next(counts)
             for one in asked:
                 window.needs = one.needs
                 partials[one].append(one.reduce(window))
                 # In pairs of one size, or partials that grow would make this quadratic.
                 _merge_down(one, partials[one], count.bit_count())
-            if Need.BLOCKS in needs:
-                alive = window.still_alive()
-            del window, excerpt  # before the next is read
+            del window  # before the next is read
         for one in asked:
             _merge_down(one, partials[one], 1)
             self._results[process, one] = one.finish(partials[one][0], skeleton)
+
+    def windows(self, process: int, needs: Need, activity: str) -> Iterator[Window]:
+        """In order of time. Each is good until the next is asked for."""
+        skeleton, alive = self.skeleton(process), Blocks.of()
+        for excerpt in self._excerpts(process, Need.SITES in needs, activity):
+            window = Window(excerpt, skeleton, alive)
+            window.needs = needs
+            yield window
+            if Need.BLOCKS in needs:
+                alive = window.still_alive()
+            del window, excerpt  # before the next is read
 
     def result(self, reduction: Reduction[Any, Result], process: int) -> Result:
         self.gather(process, reduction)
@@ -173,7 +181,8 @@ class Run:
             return found
         return iter([self._kept.setdefault(process, next(found))])
 
-    def _samples(self, process: int) -> Iterator[Samples]:
+    def samples(self, process: int) -> Iterator[Samples]:
+        """Stretch by stretch, without reading any spans."""
         if process in self._kept:
             yield self._kept[process].structure.events.samples
             return
