@@ -3,6 +3,7 @@
 from tapeline.api.reading import Trace
 from tapeline.events import NONE, Events, Flows, Label, Points, Process, Spans, Thread
 from tapeline.events.kinds import FLOW_KINDS
+from tapeline.model.job.loading import as_one_job
 
 
 def span(label, start, end, parent=NONE, **columns):
@@ -36,6 +37,13 @@ def made(spans, *, processes=None, threads=None, frames=(), flows=(), points=(),
     if samples is not None:
         events.samples = samples
     return Trace(events, "made")
+
+
+def cut_at(trace, times):
+    """A new reading of the same events."""
+    again = Trace(trace._events, trace.path)
+    again._run = as_one_job(trace._events, lambda _: sorted(set(times)))
+    return again
 
 
 def gpu_trace():

@@ -12,8 +12,9 @@ from support import execute, line_of
 from gpu import build
 from tapeline.events import NONE
 from tapeline.model.run import Run as Reading
+from tapeline.model.selected import Selected
+from tapeline.model.sheets import Listed, sheets
 from tapeline.model.structure import Phase
-from tapeline.model.whole import Whole
 from tapeline.readers.tape import Tape
 
 simulated_only = pytest.mark.skipif(build.IS_REAL, reason="needs the simulated device's controls")
@@ -52,12 +53,13 @@ class Recorded:
     def __init__(self, path):
         self.events = events = Tape(sorted(path.iterdir()))
         self.health = {row.code: row for row in events.health}
-        whole, spans = Whole(Reading(events)), events.spans
-        structure, phases = whole.structure, whole.phase
+        run = Reading(events)
+        spans = Listed.joined([one.spans.take(one.ends_here) for one in sheets(Selected(run), "")])
+        spans = spans.take(spans.id.argsort())
         self.spans = []
         for row in range(len(spans)):
             label, thread = events.labels[spans.label[row]], events.threads[spans.thread[row]]
-            site = whole.glossary.sites[structure.charged_stack[row]]
+            site = run.glossary.sites[spans.site[row]]
             self.spans.append(
                 SimpleNamespace(
                     kind=label.kind,
@@ -70,8 +72,8 @@ class Recorded:
                     ms=spans.dur_ns[row] / 1e6,
                     line=events.frames[site.own].line if site.own else None,
                     module=events.modules[site.module].path if site.module else None,
-                    phase=Phase(phases[row]).name.lower(),
-                    parent=None if spans.parent[row] == NONE else self.spans[spans.parent[row]],
+                    phase=Phase(spans.phase[row]).name.lower(),
+                    parent=None if (parent := spans.parent_id[row]) == NONE else self.spans[parent],
                     launcher=None,
                 )
             )

@@ -37,7 +37,7 @@ def ask(shared, file, *queries):
 def slices_of(trace, file):
     """A span that overlaps others is on a track of its own, and its children move up."""
     spans = rows(trace, "select name, start_ns, dur_ns, parent_id from spans order by id")
-    overlaps = trace._whole.events.spans.has(SpanFlag.OVERLAPS)
+    overlaps = trace._run.events.spans.has(SpanFlag.OVERLAPS)
     expected = Counter()
     for row, (name, start, dur, parent) in enumerate(spans):
         # JSON states nesting by time alone, so what begins as its parent ends is beside it.
@@ -81,7 +81,7 @@ def test_training_with_workers_threads_and_coroutines(shared, script, torch):
         server.join()
     """)
     trace = record(program)
-    assert trace._whole.events.spans.has(SpanFlag.OVERLAPS).any()
+    assert trace._run.events.spans.has(SpanFlag.OVERLAPS).any()
     assert {"backward", "batch"} <= {kind for (kind,) in rows(trace, "select kind from flows")}
     threads = "select distinct pid, tid, p.name, thread from spans join processes p using (process)"
     for name in ("out.json.gz", "out.pftrace"):

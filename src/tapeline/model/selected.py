@@ -1,89 +1,138 @@
 """The events that a selection keeps, for what shows each of them."""
 
+import itertools
+from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
 from tapeline.errors import ArgumentError
-from tapeline.events import NONE, Column, nesting
-from tapeline.events.nesting import Intervals
+from tapeline.events import NONE, Column, Spans, nesting
+from tapeline.events.nesting import EVER, Intervals
 from tapeline.model.choosing import described
+from tapeline.model.placement import Placement
+from tapeline.model.run import Run
 from tapeline.model.selection import FOREVER, Selection
-from tapeline.model.whole import Whole
+from tapeline.model.window import Need, Window
 from tapeline.units import duration
+
+Made = TypeVar("Made")
 
 
 class Selected:
     """A span that reaches into the selected time is kept whole."""
 
-    def __init__(self, whole: Whole, selection: Selection) -> None:
-        self._whole, self.selection = whole, selection
-        self.is_everything = selection.is_everything
+    def __init__(self, run: Run, selection: Selection | None = None) -> None:
+        self.run, self.events, self.selection = run, run.events, selection or Selection()
+        self.is_everything = self.selection.is_everything
+        self.processes = self.selection.among(run.processes)
+        self._first_ids = [0]
+
+    @cached_property
+    def part(self) -> Run:
+        """In which reductions count only what is selected."""
+        return self.run if self.is_everything else self.run.only(self.selection)
 
     @cached_property
     def times(self) -> list[Intervals]:
         """By process."""
-        return self.selection.times(self._whole.run.loops, len(self._whole.events.processes))
+        loops = [] if self.selection.steps is None else self.run.loops
+        return self.selection.times(loops, len(self.events.processes))
 
-    @cached_property
-    def spans(self) -> Column:
-        """Whether each span is kept."""
-        spans = self._whole.events.spans
-        is_kept = np.ones(len(spans), bool)
-        for thread, rows in () if self.is_everything else nesting.runs(spans.thread):
-            start, end = spans.start_ns[rows], spans.end_ns(rows)
-            is_kept[rows] = _reaches(self._times_of(thread), start, end)
-            if (queued := self._queued_in_steps(thread, rows)) is not None:
-                has_step = self._whole.step_number[rows] != NONE
-                queued &= _reaches(self.selection.time_range, start, end)
-                is_kept[rows][has_step] = queued[has_step]
-        return is_kept
+    def windows(self, process: int, activity: str, *, skips: bool = True) -> Iterator["Shown"]:
+        """With `skips`, those that hold nothing of the selection may be left out."""
+        # Device work that runs at some time may have been launched any time before.
+        lags = self.selection.time and process in self.run.glossary.processes_with_devices
+        run, done_ns = self.part if skips and not lags else self.run, -EVER
+        for window in run.windows(process, Need.SITES, activity):
+            yield Shown(self, window, done_ns)
+            done_ns = window.end_ns
+            del window  # before the next is read
+
+    def each(
+        self, make: Callable[["Shown"], Made], activity: str, *, skips: bool = True
+    ) -> Iterator[Made]:
+        """What is made of each window of each selected process. None is held for longer."""
+        for process in self.processes:
+            yield from map(make, self.windows(process, activity, skips=skips))
+
+    def first_id(self, process: int) -> int:
+        """Spans are numbered through the whole trace, whatever is selected."""
+        for earlier in range(len(self._first_ids) - 1, process):
+            self._first_ids.append(self._first_ids[-1] + self.events.cursor(earlier).count())
+        return self._first_ids[process]
 
     def moments(self, thread: Column, time_ns: Column) -> Column:
         """Whether each mark, counter value or sample is kept."""
         is_kept = np.ones(len(thread), bool)
-        process = self._whole.glossary.process_of_thread[thread]
-        for number, times in () if self.is_everything else enumerate(self.times):
-            rows = process == number
-            is_kept[rows] = times.index_of(time_ns[rows]) != NONE
+        process = self.run.glossary.process_of_thread[thread]
+        for number, rows in () if self.is_everything else nesting.rows_by(process).items():
+            is_kept[rows] = self.times[number].index_of(time_ns[rows]) != NONE
         return is_kept
 
-    def durations(self, thread: int, rows: slice) -> Column:
-        """How much of each of a thread's spans is selected."""
-        spans = self._whole.events.spans
-        follows_launch = (
-            self.selection.steps is not None and self._whole.events.threads[thread].device
-        )
-        times = self.selection.time_range if follows_launch else self._times_of(thread)
-        inside = times.within(Intervals(spans.start_ns[rows], spans.end_ns(rows)))
-        return inside * self.spans[rows]
+    def durations(self, spans: Spans) -> Column:
+        """How much of each span is selected, if it is kept."""
+        inside = np.zeros(len(spans), np.int64)
+        for thread, rows in nesting.runs(spans.thread):
+            owner = self.events.threads[thread]
+            follows_launch = self.selection.steps is not None and owner.device
+            times = self.selection.time_range if follows_launch else self.times[owner.process]
+            inside[rows] = times.within(Intervals(spans.start_ns[rows], spans.end_ns(rows)))
+        return inside
 
     def require(self, found: object, what: str) -> None:
         """Refuse a selection in which nothing was found."""
         if found or self.is_everything:
             return
-        asked, remedy = [described(self._whole.run, self.selection)], "Select more of the trace."
+        asked, remedy = [described(self.run, self.selection)], "Select more of the trace."
         if self.selection.time is not None:
-            end_ns = max((process.end_ns for process in self._whole.events.processes), default=0)
+            end_ns = max((process.end_ns for process in self.events.processes), default=0)
             asked.append(f"time {self.selection.time}")
             remedy = f"The trace lasts {duration(end_ns)}."
         raise ArgumentError(f"There are no {what} in {' and '.join(filter(None, asked))}. {remedy}")
 
-    def _times_of(self, thread: int) -> Intervals:
-        return self.times[self._whole.events.threads[thread].process]
 
-    def _queued_in_steps(self, thread: int, rows: slice) -> Column | None:
-        """A device lags its host, so its work goes with the step that queued it."""
-        owner = self._whole.events.threads[thread]
-        if self.selection.steps is None or owner.device is None:
-            return None
-        if not self.selection.among([owner.process]):
-            return None
-        units = self._whole.run.skeleton(owner.process).units
-        is_chosen = np.concatenate([np.zeros(0, bool), *map(self.selection.steps_of, units.loops)])
-        return np.isin(units.step_of(self._whole.unit[rows]), np.flatnonzero(is_chosen))
+class Shown:
+    """A window whose spans have the ids, steps and phases that they have in the whole run."""
+
+    def __init__(self, selected: Selected, window: Window, done_ns: int) -> None:
+        """`done_ns` is the end of the last window that was read."""
+        self._selected, self.window = selected, window
+        self.structure, self.spans = window.structure, window.spans
+        self.process = window.skeleton.process.process
+        self.skeleton = selected.run.skeleton(self.process)
+        self.placement = Placement(self.structure, self.skeleton, slice(0, len(self.spans)))
+        # What it owns; and after a stretch that was skipped, what reaches out of that.
+        self.is_new = (window.due_ns >= done_ns) & (window.due_ns < window.end_ns)
+
+    @cached_property
+    def id(self) -> Column:
+        return np.add(self.window.numbered().row, self._selected.first_id(self.process), dtype="i8")
+
+    @cached_property
+    def step(self) -> Column:
+        return self.skeleton.units.step_number(self.placement.unit)
+
+    @cached_property
+    def is_selected(self) -> Column:
+        selected, selection = self._selected, self._selected.selection
+        if selected.is_everything:
+            return np.ones(len(self.spans), bool)
+        spans = Intervals(self.spans.start_ns, self.spans.end_ns(slice(None)))
+        is_kept = reaches(selected.times[self.process], spans)
+        on_device = self.structure.glossary.is_stream[self.spans.thread]
+        if selection.steps is not None and on_device.any() and self.process in selected.processes:
+            # A device lags its host, so its work goes with the step that queued it.
+            rows, units = np.flatnonzero(on_device & (self.step != NONE)), self.skeleton.units
+            is_chosen = itertools.chain.from_iterable(map(selection.steps_of, units.loops))
+            chosen = np.flatnonzero(np.fromiter(is_chosen, bool))
+            is_kept[rows] = np.isin(units.step_of(self.placement.unit[rows]), chosen)
+            is_kept[rows] &= reaches(selection.time_range, spans.take(rows))
+        return is_kept
 
 
-def _reaches(times: Intervals, start: Column, end: Column) -> Column:
-    following = np.append(times.start, FOREVER)[np.searchsorted(times.end, start, "right")]
-    return np.less(following, np.maximum(end, start + 1))
+def reaches(times: Intervals, spans: Intervals) -> Column:
+    """Whether each reaches into the times. These spans may overlap, and be in any order."""
+    following = np.append(times.start, FOREVER)[np.searchsorted(times.end, spans.start, "right")]
+    return np.less(following, np.maximum(spans.end, spans.start + 1))

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from tapeline.errors import ArgumentError
+from tapeline.model.run import Run
 from tapeline.model.selected import Selected
 from tapeline.model.selection import Selection
-from tapeline.model.whole import Whole
 from tapeline.readers.opening import check_apart
 from tapeline.schema.stream import EXPORT_SUFFIXES
 from tapeline.writers import chrome, folded, parquet
@@ -14,7 +14,7 @@ from tapeline.writing import whole_or_not_at_all, write_chunks
 
 
 def export(
-    whole: Whole,
+    run: Run,
     source: Path,
     path: Path,
     force: bool,
@@ -25,19 +25,19 @@ def export(
     check_apart(source, path)
     if table is not None and suffix != ".parquet":
         raise ArgumentError(f"Only Parquet holds a table. Leave it out, or end {path} in .parquet.")
-    selected = Selected(whole, selection)
+    selected = Selected(run, selection)
     with whole_or_not_at_all(path, force) as partial:
         if suffix == ".parquet":
-            parquet.write(whole, selected, "spans" if table is None else table, partial)
+            parquet.write(selected, "spans" if table is None else table, partial)
         elif suffix == ".folded":
-            write_chunks(folded.chunks(whole, selected), partial)
+            write_chunks(folded.chunks(selected), partial)
         elif suffix == ".pftrace":
             # Here, so that other commands do not wait for Perfetto's schema to load.
             from tapeline.writers import perfetto
 
-            write_chunks(perfetto.chunks(Timeline(whole, selected)), partial)
+            write_chunks(perfetto.chunks(Timeline(selected)), partial)
         else:
-            write_chunks(chrome.chunks(Timeline(whole, selected)), partial, suffix == ".json.gz")
+            write_chunks(chrome.chunks(Timeline(selected)), partial, suffix == ".json.gz")
 
 
 def suffix_of(path: Path) -> str:

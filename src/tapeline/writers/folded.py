@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tapeline import progress
 from tapeline.errors import TraceError
 from tapeline.escaping import printable
 from tapeline.events import NONE, Column, Pool, nesting
@@ -17,10 +16,11 @@ from tapeline.events.sums import Sums
 from tapeline.events.traits import Trait
 from tapeline.model.account.entries import Reason, is_sample
 from tapeline.model.account.tally import Tally
-from tapeline.model.run import Reduction
+from tapeline.model.landmarks import Landmark
+from tapeline.model.run import Reduction, Run
 from tapeline.model.selected import Selected
+from tapeline.model.sheets import Sheet, sheets
 from tapeline.model.skeleton import Skeleton
-from tapeline.model.whole import Whole
 from tapeline.model.window import Need, Window
 from tapeline.schema.layout import Origin
 from tapeline.units import place
@@ -30,9 +30,11 @@ _LEAVES = {Reason.PYTHON: "[python]", Reason.RUNNING: "[python]", Reason.WAITING
 _DEEPEST = 1000  # each line spells its whole stack, so a file grows with the square of this
 
 
-def chunks(whole: Whole, selected: Selected) -> Iterator[bytes]:
-    tree = _Tree(whole)
-    weights = _span_weights(whole, selected, tree) + _sample_weights(whole, selected, tree)
+def chunks(selected: Selected) -> Iterator[bytes]:
+    tree = _Tree(selected.run)
+    folder = _Folder(selected, tree)
+    weights = sum(map(folder.weights, sheets(selected, "folding the spans")), Counter[int]())
+    weights += _sample_weights(selected, tree)
     selected.require(weights, "spans or samples")
     if not weights:
         raise TraceError("The trace has no spans or samples to fold. Record a longer run.")
@@ -43,8 +45,8 @@ def chunks(whole: Whole, selected: Selected) -> Iterator[bytes]:
 class _Tree:
     """Every distinct stack is a node: a name beneath its parent."""
 
-    def __init__(self, whole: Whole) -> None:
-        self._whole, self._events = whole, whole.events
+    def __init__(self, run: Run) -> None:
+        self._glossary, self._events = run.glossary, run.events
         self._nodes = Pool((0, ""))
         self._depths = {0: 0}
         self._frames = functools.cache(self._find_frames)
@@ -83,58 +85,70 @@ class _Tree:
 
     def _find_frames(self, stack: int) -> list[int]:
         """Outermost first, without Python's own, torch's, or those that libraries generate."""
-        sites, frames = self._whole.glossary.sites, self._events.frames
+        sites, frames = self._glossary.sites, self._events.frames
         return [
             index
-            for index in reversed(self._whole.glossary.frames_of(stack))
+            for index in reversed(self._glossary.frames_of(stack))
             if sites[index].own == index or frames[index].origin == Origin.LIBRARY
         ]
 
 
-def _span_weights(whole: Whole, selected: Selected, tree: _Tree) -> Counter[int]:
-    events, structure, spans = whole.events, whole.structure, whole.events.spans
-    sampled = set(whole.glossary.process_of_thread[np.unique(events.samples.thread)].tolist())
-    is_sampled = np.array([t.process in sampled and not t.device for t in events.threads], bool)
-    # Samples account for the time between operators. Where there are none, every span counts.
-    in_work = structure.outermost != NONE
-    counts = (in_work | ~is_sampled[spans.thread]) & selected.spans
-    counts &= ~structure.with_trait(Trait.WHOLE_PROFILE | Trait.DRAWN_OVER_STREAM)
-    parents = nesting.at(nesting.nearest(counts, spans.parent), spans.parent, NONE)
-    # Traced calls are frames already, and must not appear twice.
-    is_call = structure.of_kind(Kind.PYTHON) & counts
-    stacks = np.where(is_call | nesting.is_inside(is_call, spans.parent), 0, spans.stack)
-    self_ns = _selected_self_ns(whole, selected)
-
-    @functools.cache
-    def node_of(parent: int, above: int, stack: int, label: int) -> int:
-        return tree.child(tree.descend(parent, stack, above), events.labels[label].name)
-
-    nodes = array("i", bytes(4 * len(spans)))
-    for thread, run in nesting.runs(spans.thread):
-        root = tree.root(thread)
-        for first in range(run.start, run.stop, BATCH):
-            progress.announce("folding the spans", first / len(spans))
-            rows = np.flatnonzero(counts[first : min(first + BATCH, run.stop)]) + first
-            parent = parents[rows]
-            columns = rows, parent, nesting.at(stacks, parent), stacks[rows], spans.label[rows]
-            for row, up, above, stack, label in zipped(*columns):
-                nodes[row] = node_of(root if up == NONE else nodes[up], above, stack, label)
-    totals = np.zeros(max(nodes, default=0) + 1, np.int64)
-    np.add.at(totals, np.asarray(nodes)[counts], self_ns[counts])
-    return Counter({node: ns for node, ns in enumerate(totals.tolist()) if ns > 0})
+def _has_samples(run: Run, process: int) -> bool:
+    return bool(run.skeleton(process).landmarks.marks(Landmark.SAMPLED))
 
 
-def _selected_self_ns(whole: Whole, selected: Selected) -> Column:
-    """A span that straddles an edge weighs only what it spent inside."""
-    spans = whole.events.spans
-    if selected.is_everything:
-        return spans.self_ns
-    inside = np.zeros(len(spans), np.int64)
-    for thread, rows in nesting.runs(spans.thread):
-        inside[rows] = selected.durations(thread, rows)
-    own, children = inside.copy(), spans.parent != NONE
-    np.subtract.at(own, spans.parent[children], inside[children])
-    return np.where(inside == spans.dur_ns, spans.self_ns, own.clip(0, spans.self_ns))
+class _Folder:
+    """Weighs each span in the sheet in which it ends."""
+
+    def __init__(self, selected: Selected, tree: _Tree) -> None:
+        self._selected, self._events, self._tree = selected, selected.events, tree
+        sampled = {one for one in selected.processes if _has_samples(selected.run, one)}
+        threads = selected.events.threads
+        self._is_sampled = np.array([t.process in sampled and not t.device for t in threads], bool)
+        self._node_of = functools.cache(self._find_node)
+        # The spans that come again, and how much of their children so far is selected.
+        self._open_ids = self._in_children_ns = np.zeros(0, np.int64)
+
+    def weights(self, sheet: Sheet) -> Counter[int]:
+        spans, labels = sheet.spans, self._events.labels
+        # Samples account for the time between operators. Where there are none, every span counts.
+        counts = (spans.is_in_work | ~self._is_sampled[spans.thread]) & spans.is_chosen
+        counts &= ~labels.have(Trait.WHOLE_PROFILE | Trait.DRAWN_OVER_STREAM)[spans.label]
+        parents = nesting.at(nesting.nearest(counts, spans.parent), spans.parent, NONE)
+        # Traced calls are frames already, and must not appear twice.
+        is_call = labels.are(Kind.PYTHON)[spans.label] & counts
+        stacks = np.where(is_call | nesting.is_inside(is_call, spans.parent), 0, spans.stack)
+
+        nodes, node_of = array("i", bytes(4 * len(spans))), self._node_of
+        for thread, run in nesting.runs(spans.thread):
+            root = self._tree.root(thread)
+            for first in range(run.start, run.stop, BATCH):
+                rows = np.flatnonzero(counts[first : min(first + BATCH, run.stop)]) + first
+                parent = parents[rows]
+                columns = rows, parent, nesting.at(stacks, parent), stacks[rows], spans.label[rows]
+                for row, up, above, stack, label in zipped(*columns):
+                    nodes[row] = node_of(root if up == NONE else nodes[up], above, stack, label)
+        counts &= sheet.ends_here
+        sums = Sums({"node": np.asarray(nodes)[counts]}, ns=self._selected_self_ns(sheet)[counts])
+        return Counter(dict(sums.rows()))
+
+    def _find_node(self, parent: int, above: int, stack: int, label: int) -> int:
+        tree = self._tree
+        return tree.child(tree.descend(parent, stack, above), self._events.labels[label].name)
+
+    def _selected_self_ns(self, sheet: Sheet) -> Column:
+        """A span that straddles an edge of the selection weighs only what it spent inside."""
+        spans = sheet.spans
+        if self._selected.is_everything:
+            return spans.self_ns
+        inside = self._selected.durations(spans) * spans.is_chosen
+        in_children = nesting.at(self._in_children_ns, nesting.find_rows(self._open_ids, spans.id))
+        children = sheet.is_new & (spans.parent != NONE)
+        np.add.at(in_children, spans.parent[children], inside[children])
+        self._open_ids = spans.id[sheet.comes_again]
+        self._in_children_ns = in_children[sheet.comes_again]
+        own = (inside - in_children).clip(0, spans.self_ns)
+        return np.where(inside == spans.dur_ns, spans.self_ns, own)
 
 
 @dataclass(frozen=True)
@@ -152,10 +166,10 @@ class _SampledStacks(Reduction[Tally, Sums]):
         return partial.filled().by("thread", "stack", "reason")
 
 
-def _sample_weights(whole: Whole, selected: Selected, tree: _Tree) -> Counter[int]:
+def _sample_weights(selected: Selected, tree: _Tree) -> Counter[int]:
     weights: Counter[int] = Counter()
-    run = whole.run.only(selected.selection)
-    for sums in run.results(_SampledStacks()) if len(whole.events.samples) else ():
+    is_sampled = any(_has_samples(selected.run, process) for process in selected.processes)
+    for sums in selected.part.results(_SampledStacks()) if is_sampled else ():
         for row in sums.rows():
             if row.reason in _LEAVES:
                 node = tree.descend(tree.root(row.thread), row.stack)

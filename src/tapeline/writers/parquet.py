@@ -8,13 +8,13 @@ import duckdb
 from tapeline import progress
 from tapeline.errors import ArgumentError
 from tapeline.model.selected import Selected
-from tapeline.model.whole import Whole
 from tapeline.tables import database_of
 from tapeline.tables.conditions import has_times
+from tapeline.tables.spilling import reason_of
 
 
-def write(whole: Whole, selected: Selected, table: str, path: Path) -> None:
-    database = database_of(whole).only(selected.selection)
+def write(selected: Selected, table: str, path: Path) -> None:
+    database = database_of(selected)
     names = database.public_names
     # Only a name from this list goes into a query.
     if (name := str(table).lower()) not in names:
@@ -24,6 +24,7 @@ def write(whole: Whole, selected: Selected, table: str, path: Path) -> None:
         raise ArgumentError(f"The table {name} covers the whole run. Leave out the time.")
     if not selected.is_everything:
         selected.require(database.sql(f"select 1 {query} limit 1").fetchall(), name)
+    database.sql("set preserve_insertion_order = false")  # or rows pile up, waiting for their turn
     relation = database.sql(query)
     progress.announce(f"exporting the table {name}")
     try:
@@ -32,4 +33,4 @@ def write(whole: Whole, selected: Selected, table: str, path: Path) -> None:
             target = str(path.absolute()) if os.name == "nt" else f"/dev/fd/{file.fileno()}"
             relation.write_parquet(target, compression="zstd", use_tmp_file=False)
     except duckdb.IOException as error:
-        raise OSError(None, str(error).splitlines()[0].rpartition(": ")[2]) from None
+        raise OSError(None, reason_of(error)) from None

@@ -9,17 +9,20 @@ import heapq
 import itertools
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TracePacket, TrackEvent
 
-from tapeline.events import NONE, Column, Flows, Label, nesting
+from tapeline.events import NONE, Column, Columns, Int64s, Label, nesting
 from tapeline.events.kinds import Kind
+from tapeline.model.sheets import Listed, Sheet
 from tapeline.writers.timeline import (
     Json,
     Timeline,
+    batches,
     category_of,
     for_perfetto,
     process_title,
@@ -51,7 +54,12 @@ class _Writer:
         self._undefined: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self._begin = functools.lru_cache(1 << 15)(self._encode_begin)
         self._step = functools.lru_cache(1 << 10)(self._encode_step)
-        self._flow_ends = _FlowEnds(timeline.flows())
+        self._flow_ends = _FlowEnds(timeline.sheets("finding the flows"))
+        self._threads: dict[int, int] = {}  # the track of each
+        # By thread: the end time, id and encoded end of each span that is open; and the tracks for
+        # those that overlap, each after the time at which it is free.
+        self._opened: dict[int, list[tuple[int, int, bytes]]] = defaultdict(list)
+        self._beneath: dict[int, list[tuple[int, bytes, bytes]]] = defaultdict(list)
 
     def packets(self) -> Iterator[bytes]:
         timeline = self._timeline
@@ -60,24 +68,28 @@ class _Writer:
             described = {"pid": pid, "process_name": process_title(process)}
             labels = [process.host] if process.host else []
             yield _track(processes[process.process], process=described | {"process_labels": labels})
-        threads = {thread: next(self._uuids) for thread in timeline.tracks}
-        for thread, (pid, tid, name) in timeline.tracks.items():
-            yield _track(threads[thread], thread={"pid": pid, "tid": tid, "thread_name": name})
-        for thread, nested, overlapping in timeline.threads():
-            yield from self._nested(thread, threads[thread], nested)
-            yield from self._overlapping(thread, threads[thread], overlapping)
-        yield from self._points(processes, threads)
+        for sheet in timeline.sheets():
+            for thread, (pid, tid, name) in timeline.new_tracks(sheet):
+                uuid = self._threads[thread] = next(self._uuids)
+                yield _track(uuid, thread={"pid": pid, "tid": tid, "thread_name": name})
+            self._flow_ends.turn_to(sheet)
+            for thread, is_overlapping, spans in batches(sheet):
+                yield from (self._overlapping if is_overlapping else self._nested)(thread, spans)
+            del sheet  # before the next is read
+        for thread, opened in self._opened.items():
+            _, end = _track_events(self._threads[thread])
+            yield from (end + ends for _, _, ends in reversed(opened))
+        yield from self._points(processes)
 
     def new_definitions(self) -> bytes:
         """A packet of the texts interned since the last call. It must come before their use."""
         undefined, self._undefined = self._undefined, defaultdict(list)
         return _packet(interned_data=undefined) if undefined else b""
 
-    def _nested(self, thread: int, uuid: int, rows: Column) -> Iterator[bytes]:
+    def _nested(self, thread: int, spans: Listed) -> Iterator[bytes]:
         """Perfetto keeps the file's order at equal times, so that order states the nesting."""
-        on_track, end = _track_events(uuid)
-        opened: list[tuple[int, int, bytes]] = []
-        for row, parent, start_ns, end_ns, begin, starts, ends in self._spans(thread, rows):
+        (on_track, end), opened = _track_events(self._threads[thread]), self._opened[thread]
+        for row, parent, start_ns, end_ns, begin, starts, ends in self._spans(thread, spans):
             while opened and opened[-1][0] <= start_ns:
                 # A span of no length may lie at the very end of its parent.
                 if end_ns == opened[-1][0] and parent >= opened[-1][1]:
@@ -85,13 +97,11 @@ class _Writer:
                 yield end + opened.pop()[2]
             yield b"".join((_header(len(begin) + len(on_track)), begin, on_track, starts))
             opened.append((end_ns, row, ends))
-        for _, _, ends in reversed(opened):
-            yield end + ends
 
-    def _overlapping(self, thread: int, parent: int, rows: Column) -> Iterator[bytes]:
+    def _overlapping(self, thread: int, spans: Listed) -> Iterator[bytes]:
         """Each goes on a track beneath its thread that is free at the time."""
-        tracks: list[tuple[int, bytes, bytes]] = []  # first the time at which each is free
-        for _, _, start_ns, end_ns, begin, starts, ends in self._spans(thread, rows):
+        parent, tracks = self._threads[thread], self._beneath[thread]
+        for _, _, start_ns, end_ns, begin, starts, ends in self._spans(thread, spans):
             if tracks and tracks[0][0] <= start_ns:
                 _, on_track, end = heapq.heappop(tracks)
             else:
@@ -103,26 +113,24 @@ class _Writer:
                 (_header(len(begin) + len(on_track)), begin, on_track, starts, end, ends)
             )
 
-    def _spans(self, thread: int, rows: Column) -> Iterator[tuple[Any, ...]]:
-        """Row, parent, start and end; the begin event but for its track; both times, encoded."""
-        timeline, spans = self._timeline, self._timeline.spans
-        for batch in timeline.batches(rows):
-            flows = self._flow_ends.among(batch)
-            begins = [
-                self._begin(look, thread) + self._step(step) + flows.get(row, b"")
-                for row, look, step in zipped(batch, timeline.looks(batch), timeline.step[batch])
-            ]
-            times = spans.start_ns[batch], spans.end_ns(batch)
-            numbers = (column.tolist() for column in (batch, spans.parent[batch], *times))
-            yield from zip(*numbers, begins, *map(_stamps, times), strict=True)
+    def _spans(self, thread: int, spans: Listed) -> Iterator[tuple[Any, ...]]:
+        """Id, parent, start and end; the begin event but for its track; both times, encoded."""
+        flows = self._flow_ends.among(spans.id)
+        begins = [
+            self._begin(look, thread) + self._step(step) + flows.get(row, b"")
+            for row, look, step in zipped(spans.id, self._timeline.looks(spans), spans.step)
+        ]
+        times = spans.start_ns, spans.end_ns(slice(None))
+        numbers = (column.tolist() for column in (spans.id, spans.parent_id, *times))
+        return zip(*numbers, begins, *map(_stamps, times), strict=True)
 
-    def _points(self, processes: list[int], threads: dict[int, int]) -> Iterator[bytes]:
+    def _points(self, processes: list[int]) -> Iterator[bytes]:
         counters: dict[tuple[int, str], int] = {}
         for thread, time_ns, label, value in self._timeline.points():
             if label.kind == Kind.MARK:
                 details: dict[str, str | int] = {"args": Json(label.args)} if label.args else {}
                 event = self._named(TrackEvent.TYPE_INSTANT, label, details)
-                event.track_uuid = threads[thread]
+                event.track_uuid = self._threads[thread]
             else:
                 key = processes[self._timeline.events.threads[thread].process], label.name
                 if key not in counters:
@@ -168,21 +176,46 @@ class _Writer:
         return known[text]
 
 
+@dataclass
+class _Ends(Columns):
+    span: Int64s
+    flow: Int64s
+
+
 class _FlowEnds:
-    """Perfetto joins the two spans that have a flow's id, from the earlier to the later."""
+    """Perfetto joins the two spans that have a flow's id, from the earlier to the later.
 
-    def __init__(self, flows: Flows) -> None:
-        rows = np.concatenate([flows.source, flows.target])
-        order = np.argsort(rows, kind="stable")
-        self._rows, self._ids = rows[order], np.tile(np.arange(1, len(flows) + 1), 2)[order]
+    Where a flow is found only after one of its spans has been written, a first pass notes that end.
+    """
 
-    def among(self, rows: Column) -> dict[int, bytes]:
-        """By row, what the begin event must add."""
-        within = slice(*np.searchsorted(self._rows, [rows[0], rows[-1] + 1]))
-        owners, ids = self._rows[within], self._ids[within]
-        is_here = np.isin(owners, rows)
-        found = ids[is_here].tolist()
-        return {row: _fields(flow_ids=found[same]) for row, same in nesting.runs(owners[is_here])}
+    def __init__(self, sheets: Iterable[Sheet]) -> None:
+        self._count = 0
+        late = _Ends.drained(list(map(functools.partial(self._ends_in, is_late=True), sheets)))
+        self._late = late.take(np.argsort(late.span, kind="stable"))
+        self._count, self._due, self._later = 0, _Ends.of(), _Ends.of()
+
+    def _ends_in(self, sheet: Sheet, is_late: bool) -> _Ends:
+        _, source, target = sheet.links
+        flows = np.arange(len(source)) + self._count + 1
+        self._count += len(flows)
+        found = _Ends(np.append(source.id, target.id), np.tile(flows, 2))
+        return found.take((np.append(source.start_ns, target.start_ns) < sheet.start_ns) == is_late)
+
+    def turn_to(self, sheet: Sheet) -> None:
+        ids = sheet.spans.id[sheet.is_new]
+        first, last = (np.searchsorted(self._late.span, ids, side) for side in ("left", "right"))
+        late = self._late.take(nesting.ranges(first, last - first)[1])
+        ends = _Ends.joined([self._later, self._ends_in(sheet, is_late=False), late])
+        ends = ends.take(np.argsort(ends.span, kind="stable"))
+        is_due = nesting.find_rows(ids, ends.span) != NONE
+        self._due, self._later = ends.take(is_due), ends.take(~is_due)
+
+    def among(self, ids: Column) -> dict[int, bytes]:
+        """By id, what the begin event must add."""
+        ends = self._due.take(slice(*np.searchsorted(self._due.span, [ids.min(), ids.max() + 1])))
+        ends = ends.take(np.isin(ends.span, ids))
+        flows = ends.flow.tolist()
+        return {span: _fields(flow_ids=flows[same]) for span, same in nesting.runs(ends.span)}
 
 
 def _packet(**fields: object) -> bytes:

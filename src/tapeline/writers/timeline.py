@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapeline import progress
-from tapeline.events import NONE, Column, Events, Flows, Label, Process, SpanFlag, Thread, nesting
-from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
+from tapeline.events import Column, Events, Label, Process, SpanFlag, Thread, nesting
+from tapeline.events.kinds import Kind
+from tapeline.model.landmarks import Crowd
+from tapeline.model.links import Linker
 from tapeline.model.selected import Selected
+from tapeline.model.sheets import Listed, Sheet, sheets
 from tapeline.model.sites import Site
-from tapeline.model.whole import Whole
 
 BATCH = 1 << 16
 _ESCAPE = re.compile(rb'\\(?:(\\(?="))|.)')
@@ -36,28 +37,23 @@ class Track(NamedTuple):
 class Timeline:
     """The chosen part of a trace, on tracks with distinct ids."""
 
-    def __init__(self, whole: Whole, selected: Selected) -> None:
-        self.events, self.spans = whole.events, whole.events.spans
-        self.step = whole.step_number
+    def __init__(self, selected: Selected) -> None:
+        self.events, self._selected = selected.events, selected
         # A part of a run has its steps found afresh when it is loaded.
-        loops = whole.run.loops if selected.is_everything else []
+        loops = selected.run.loops if selected.is_everything else []
         # A file can state only one loop for each process.
         counts = Counter(loop.process for loop in loops)
         self.loops = {loop.process: loop for loop in loops if counts[loop.process] == 1}
-        self.is_async = self.spans.has(SpanFlag.OVERLAPS)
-        self._whole, self._is_kept = whole, selected.spans
-        self._total, self._done = int(np.count_nonzero(self._is_kept)), 0
 
         points = self.events.points
         is_drawn = self.events.labels.are(Kind.MARK, Kind.COUNTER)
         is_kept = is_drawn[points.label] & selected.moments(points.thread, points.time_ns)
         self._points = points.take(is_kept)
-        selected.require(self._total or len(self._points), "events")
+        self._with_points = set(np.unique(self._points.thread).tolist())
 
         self.pids = _distinct_ids([process.pid for process in self.events.processes])
-        used = {t for t, rows in nesting.runs(self.spans.thread) if self._is_kept[rows].any()}
-        used.update(np.unique(self._points.thread).tolist())
-        self.tracks = {thread: track for thread, track in self._all_tracks() if thread in used}
+        self.tracks = dict(self._all_tracks())
+        self._unused = dict(self.tracks)
 
     def _all_tracks(self) -> Iterator[tuple[int, Track]]:
         threads, by_process = self.events.threads, defaultdict(list)
@@ -70,56 +66,43 @@ class Timeline:
             for index, tid in zip(members, tids, strict=True):
                 yield index, Track(pid, tid, thread_title(threads[index]))
 
-    def threads(self) -> Iterator[tuple[int, Column, Column]]:
-        """Each thread with the rows of its kept spans: those that nest, and those that overlap."""
-        for thread, run in nesting.runs(self.spans.thread):
-            rows = np.flatnonzero(self._is_kept[run]) + run.start
-            if len(rows):
-                yield thread, rows[~self.is_async[rows]], rows[self.is_async[rows]]
+    def sheets(self, activity: str = "exporting the spans") -> Iterator[Sheet]:
+        """Each call reads them anew. A launch starts at its call, where there is one."""
+        has_spans, selected = False, self._selected
+        for sheet in sheets(selected, activity, linker=Linker(selected, from_calls=True)):
+            has_spans |= bool(sheet.spans.is_chosen.any())
+            yield sheet
+            del sheet  # before the next is read
+        selected.require(has_spans or len(self._points), "events")
 
-    def batches(self, rows: Column) -> Iterator[Column]:
-        for first in range(0, len(rows), BATCH):
-            progress.announce("exporting the spans", self._done / self._total)
-            batch = rows[first : first + BATCH]
-            self._done += len(batch)
-            yield batch
+    def has_events(self, thread: int) -> bool:
+        """If everything is selected."""
+        skeleton = self._selected.run.skeleton(self.events.threads[thread].process)
+        return thread in self._with_points or bool(skeleton.landmarks.extents(Crowd.ANY, thread))
 
-    def looks(self, rows: Column) -> Column:
+    def new_tracks(self, sheet: Sheet) -> list[tuple[int, Track]]:
+        """Those that are needed from this sheet on."""
+        used = self._with_points.union(
+            np.unique(sheet.spans.thread[sheet.spans.is_chosen]).tolist()
+        )
+        new = [thread for thread in self._unused if thread in used]
+        return [(thread, self._unused.pop(thread)) for thread in new]
+
+    def looks(self, spans: Listed) -> Column:
         """A number that spans share if they have one label and the same details but for step.
 
         A loop repeats a few thousand looks, so a writer encodes each once.
         """
-        structure, spans = self._whole.structure, self.spans
-        look = spans.label[rows].astype(np.int64) * len(self.events.frames)
-        look += structure.charged_stack[rows]
-        is_unfinished = spans.flags[rows] & np.uint8(SpanFlag.UNFINISHED) != 0
-        return look * 4 + structure.bears_flops[rows] * 2 + is_unfinished
+        look = spans.label.astype(np.int64) * len(self.events.frames) + spans.site
+        return look * 4 + spans.bears_flops * 2 + spans.has(SpanFlag.UNFINISHED)
 
     def describe(self, look: int, thread: int) -> tuple[Label, dict[str, str | int]]:
         """The label, and the details that are known."""
-        events, structure = self.events, self._whole.structure
+        events, glossary = self.events, self._selected.run.glossary
         index, stack = divmod(look >> 2, len(events.frames))
-        label, site = events.labels[index], structure.glossary.sites[stack]
-        flops = structure.glossary.label_flops[index] if look & 2 else None
+        label, site = events.labels[index], glossary.sites[stack]
+        flops = glossary.label_flops[index] if look & 2 else None
         return label, details_of(events, label, site, events.threads[thread], flops, not look & 1)
-
-    def flows(self) -> Flows:
-        """Those of which both ends are kept. A launch starts at its call, where there is one."""
-        links = dict(self._whole.links)
-        launches = self._whole.structure.launches
-        if launches.any:
-            call = np.full(len(self.spans), NONE, np.int32)
-            call[launches.work] = launches.call
-            source, target = links[FlowKind.LAUNCH]
-            has_call = nesting.at(self._is_kept, call[target])
-            links[FlowKind.LAUNCH] = np.where(has_call, call[target], source), target
-        flows = Flows.joined(
-            [
-                Flows.of(len(source), source=source, target=target, kind=FLOW_KINDS.index(kind))
-                for kind, (source, target) in links.items()
-            ]
-        )
-        return flows.take(self._is_kept[flows.source] & self._is_kept[flows.target])
 
     def points(self) -> Iterator[tuple[int, int, Label, float]]:
         """The thread, time, label and value of each mark and counter value."""
@@ -128,6 +111,24 @@ class Timeline:
             labels = [self.events.labels[label] for label in batch.label.tolist()]
             columns = batch.thread.tolist(), batch.time_ns.tolist(), labels, batch.value.tolist()
             yield from zip(*columns, strict=True)
+
+
+def by_thread(spans: Listed, is_wanted: Column) -> Iterator[tuple[int, Column]]:
+    """The rows of each thread's chosen spans among the wanted, in order of start."""
+    wanted = np.flatnonzero(spans.is_chosen & is_wanted)
+    for thread, found in nesting.rows_by(spans.thread[wanted]).items():
+        rows = wanted[found]
+        yield thread, rows[np.argsort(spans.start_ns[rows], kind="stable")]
+
+
+def batches(sheet: Sheet) -> Iterator[tuple[int, bool, Listed]]:
+    """The spans to draw, a thread's at a time: those that nest, and then those that overlap."""
+    overlaps = sheet.spans.has(SpanFlag.OVERLAPS)
+    for thread, rows in by_thread(sheet.spans, sheet.is_new):
+        for is_overlapping in (False, True):
+            some = rows[overlaps[rows] == is_overlapping]
+            for first in range(0, len(some), BATCH):
+                yield thread, is_overlapping, sheet.spans.take(some[first : first + BATCH])
 
 
 def details_of(

@@ -20,20 +20,12 @@ KEY = "tapelineNesting"
 _Entry = tuple[int, int, int, list[tuple[int, int, int]]]
 
 
-def needed_for(spans: Spans, rows: Column) -> list[list[int]]:
-    """For these rows of one thread, in rising order: where the reader would nest them otherwise."""
-    nests = spans.flags[rows] & np.uint8(SpanFlag.OVERLAPS) == 0
-    if nests.all() and spans.dur_ns[rows].all():
-        return []
-    order = np.lexsort((nests, -spans.dur_ns[rows], spans.start_ns[rows]))
-    true, guessed = spans.take(rows[order]), spans.take(rows[order])
-    forest.nest(guessed, guessed.thread, np.ones(len(rows), bool))
-    place = np.searchsorted(rows, true.parent).clip(max=len(rows) - 1)
-    parent = np.where(rows[place] == true.parent, np.argsort(order)[place], NONE)
-    # A parent must come first, which fails only for a child that starts with it and outlasts it.
-    parent = np.where(parent < np.arange(len(rows)), parent, guessed.parent)
-    wrong = np.flatnonzero((parent != guessed.parent) | (true.self_ns != guessed.self_ns))
-    return np.stack([wrong, parent[wrong], true.self_ns[wrong]], 1).tolist()
+def as_read(spans: Spans) -> tuple[Column, Spans]:
+    """Of one thread's spans: the order that the reader gives them, and how it would nest them."""
+    order = np.lexsort((~spans.has(SpanFlag.OVERLAPS), -spans.dur_ns, spans.start_ns))
+    guessed = spans.take(order)
+    forest.nest(guessed, guessed.thread, np.ones(len(order), bool))
+    return order, guessed
 
 
 def apply(records: Records, tracks: Tracks, spans: Spans) -> None:

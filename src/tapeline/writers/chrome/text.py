@@ -4,7 +4,7 @@ Every event brings the comma before it.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import orjson
@@ -21,14 +21,14 @@ _FRACTIONS_THEN_END = np.array([b".%03d}" % ns for ns in range(1000)], object)
 
 
 def document(
-    header: bytes, events: Iterable[bytes], trailer: Mapping[str, object] = {}
+    header: bytes, events: Iterable[bytes], trailer: Callable[[], Mapping[str, object]] = dict
 ) -> Iterator[bytes]:
     """`header` is a JSON object, to which the events and then the trailer's keys are added."""
     yield opening(header)
     events = filter(None, events)
     yield next(events, b"")[1:]
     yield from events
-    yield closing(trailer)
+    yield closing(trailer())
 
 
 def opening(header: bytes) -> bytes:
@@ -36,7 +36,8 @@ def opening(header: bytes) -> bytes:
 
 
 def closing(trailer: Mapping[str, object]) -> bytes:
-    return b"\n]" + (b"," + orjson.dumps(trailer)[1:] if trailer else b"}") + b"\n"
+    keys = orjson.dumps(trailer, option=orjson.OPT_SERIALIZE_NUMPY)
+    return b"\n]" + (b"," + keys[1:] if trailer else b"}") + b"\n"
 
 
 def event(**fields: object) -> bytes:
