@@ -15,9 +15,8 @@ from tapeline import progress
 from tapeline.errors import SHORT_OF_MEMORY, ArgumentError
 from tapeline.events import Column
 from tapeline.model.selected import Selected
-from tapeline.model.selection import Selection
-from tapeline.model.whole import Whole
 from tapeline.scratch import Scratch
+from tapeline.tables import spilling
 from tapeline.tables.catalog import CATALOG, DESCRIPTION, without_markup
 from tapeline.tables.conditions import condition
 
@@ -32,13 +31,9 @@ class Table(NamedTuple):
 class Database:
     """A table whose name starts with an underscore is private: others are built from it."""
 
-    def __init__(
-        self, whole: Whole, tables: dict[str, Table], selection: Selection | None = None
-    ) -> None:
-        self.whole, self.events = whole, whole.events
-        self.selected = Selected(whole, selection or Selection())
-        is_everything = self.selected.is_everything
-        self.run = whole.run if is_everything else whole.run.only(self.selected.selection)
+    def __init__(self, selected: Selected, tables: dict[str, Table]) -> None:
+        """The tables have the rows that are selected. Each span keeps its id."""
+        self.selected, self.events, self.run = selected, selected.events, selected.part
         self._tables = tables
         self._built: set[str] = set()
         self._loaded = 0
@@ -48,15 +43,13 @@ class Database:
                 "autoinstall_known_extensions": False,
                 "python_enable_replacements": False,
                 "temp_directory": _spill_folder(),
+                # It would fill with the tables that were put on disk to spare the memory.
+                "enable_external_file_cache": False,
             }
         )
         # In a Jupyter kernel without ipywidgets there is no bar, and DuckDB refuses the setting.
         with contextlib.suppress(duckdb.InvalidInputException):
             self._connection.execute("set enable_progress_bar = false")
-
-    def only(self, selection: Selection) -> "Database":
-        """The same tables, with the rows that are selected. Each span keeps its id."""
-        return self if selection.is_everything else Database(self.whole, self._tables, selection)
 
     @property
     def public_names(self) -> list[str]:
@@ -84,6 +77,12 @@ class Database:
         """The name of a table that reads these arrays where they are."""
         name = self._new_name()
         self._connection.register(name, columns)
+        return name
+
+    def from_batches(self, batches: Iterable[spilling.Batch]) -> str:
+        """The name of a table of these rows, which are never all in memory if they are many."""
+        name = self._new_name()
+        spilling.create(self._connection, name, batches)
         return name
 
     def from_rows(self, schema: str, rows: Iterable[Sequence[object]]) -> str:
@@ -116,7 +115,7 @@ class Database:
         progress.announce(f"building the table {name.lstrip('_')}")
         query = self._tables[name].query(self)
         if not self.selected.is_everything:
-            query = f"from ({query}) where {condition(self, self.selected, name)}"
+            query = f"from ({query}) where {condition(self, name)}"
         self._connection.execute(f"create view {name} as {query}")
         self._built.add(name)
 

@@ -1,7 +1,5 @@
 """The lists that the public tables' columns refer to by index."""
 
-import numpy as np
-
 from tapeline.tables.database import Database, Table
 
 
@@ -46,22 +44,17 @@ def _sites(database: Database) -> str:
     return "from " + database.from_rows(schema, rows)
 
 
-def _stacks(database: Database) -> str:
-    events = database.events
-    texts = [f"{frame.function} ({frame.file}:{frame.line})" for frame in events.frames]
-    is_used = np.zeros(len(texts), bool)
-    is_used[events.spans.stack] = is_used[events.samples.stack] = True
-    rows = (
-        (stack, [texts[frame] for frame in reversed(database.run.glossary.frames_of(stack))])
-        for stack in np.flatnonzero(is_used).tolist()
-        if stack
-    )
-    return "from " + database.from_rows("stack int, frames varchar[]", rows)
+def stacks_in(database: Database, table: str) -> str:
+    """The name of a table with the frames of each stack that this one has."""
+    texts = [f"{frame.function} ({frame.file}:{frame.line})" for frame in database.events.frames]
+    used = database.sql(f"select distinct stack from {table} where stack != 0").fetchall()
+    frames_of = database.run.glossary.frames_of
+    rows = ((stack, [texts[frame] for frame in reversed(frames_of(stack))]) for (stack,) in used)
+    return database.from_rows("stack int, frames varchar[]", rows)
 
 
 TABLES = {
     "_threads": Table(_threads),
     "_labels": Table(_labels),
     "_sites": Table(_sites),
-    "_stacks": Table(_stacks),
 }

@@ -1,6 +1,7 @@
 """The query that builds each public table."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -8,17 +9,23 @@ from tapeline.analysis.device import device_times
 from tapeline.analysis.findings import findings_of
 from tapeline.analysis.time.costs import CostsByPlace
 from tapeline.analysis.time.lines import line_costs
-from tapeline.events import NONE, SpanFlag
-from tapeline.events.kinds import Kind
-from tapeline.model.blocks import Blocks
-from tapeline.model.job.calls import CollectiveSpan, collective_spans, log_of
+from tapeline.events import NONE, Column, SpanFlag
+from tapeline.events.kinds import FLOW_KINDS, Kind
+from tapeline.events.nesting import Intervals, at
+from tapeline.model.blocks import blocks_of
+from tapeline.model.job.calls import CollectiveSpan, Log, collective_spans, log_of
 from tapeline.model.job.matching import match
 from tapeline.model.job.waits import waits_of
+from tapeline.model.links import Linker, Links
+from tapeline.model.selected import Selected, Shown, reaches
+from tapeline.model.selection import FOREVER
+from tapeline.model.sheets import Sheet, sheets
 from tapeline.model.structure import Phase
 from tapeline.schema.layout import Role
 from tapeline.tables import private, samples, steps
 from tapeline.tables.catalog import CATALOG, schema_of
 from tapeline.tables.database import Database, Table
+from tapeline.tables.spilling import Batch
 
 
 def _from_records(database: Database, table: str, records: Iterable[object]) -> str:
@@ -32,27 +39,27 @@ def _processes(database: Database) -> str:
 
 
 def _spans(database: Database) -> str:
-    whole, spans = database.whole, database.events.spans
-    columns = database.from_columns(
-        id=np.arange(len(spans), dtype=np.int32),
-        **{name: column for name, column in vars(spans).items() if name != "link"},
-        site=whole.structure.charged_stack,
-        step_number=whole.step_number,
-        phase=whole.phase,
-        bears_flops=whole.structure.bears_flops,
+    def batch(sheet: Sheet) -> Batch:
+        columns = vars(sheet.spans.take(sheet.ends_here & sheet.spans.is_chosen))
+        unused = ("parent", "link", "is_in_work", "is_chosen")
+        return {name: column for name, column in columns.items() if name not in unused}
+
+    columns = database.from_batches(
+        map(batch, sheets(database.selected, "building the table spans"))
     )
     phases = [phase.name.lower() for phase in Phase if phase]
     return f"""
-        select id::bigint as id, nullif(parent, {NONE})::bigint as parent_id,
+        select id, nullif(parent_id, {NONE}) as parent_id,
             process, tid, _threads.name as thread, kind, category, _labels.name,
             start_ns, dur_ns, self_ns, flags & {SpanFlag.UNFINISHED:d} = 0 as finished,
-            nullif(step_number, {NONE}) as step, {phases}[phase] as phase,
+            nullif(step, {NONE}) as step, {phases}[phase] as phase,
             model, module, file, line, function,
             shapes::json as shapes, dtypes::json as dtypes, if(bears_flops, flops, null) as flops,
             device, stream, args::json as args,
             frames as stack, library_file, library_line
         from {columns} left join _threads using (thread) left join _labels using (label)
-            left join _sites using (site) left join _stacks using (stack)"""
+            left join _sites using (site)
+            left join {private.stacks_in(database, columns)} using (stack)"""
 
 
 def _points(kind: Kind, last_column: str) -> Table:
@@ -67,21 +74,46 @@ def _points(kind: Kind, last_column: str) -> Table:
 
 
 def _flows(database: Database) -> str:
-    return " union all ".join(
-        f"""select source::bigint as from_id, target::bigint as to_id, '{kind}' as kind
-        from {database.from_columns(source=source, target=target)}"""
-        for kind, (source, target) in database.whole.links.items()
+    selected = database.selected
+
+    def found() -> Iterator[Links]:
+        linker = Linker(selected)
+        yield from selected.each(
+            lambda shown: linker.links_in(shown, shown.is_selected), "building the table flows"
+        )
+        yield linker.remaining()
+
+    columns = database.from_batches(
+        {"from_id": source.id, "to_id": target.id, "kind": kind} for kind, source, target in found()
     )
+    kinds = list(map(str, FLOW_KINDS))
+    return f"select from_id, to_id, {kinds}[kind + 1] as kind from {columns}"
+
+
+def _allocated(selected: Selected, shown: Shown) -> Batch:
+    """Of those that were made in the window, those that were alive in the selection."""
+    events = shown.structure.events
+    made, phase = events.allocations, shown.placement.phase
+    blocks = blocks_of(shown.structure, phase, shown.skeleton, made, events.outcomes)
+    found = vars(made) | {
+        "span": at(shown.id, made.span, NONE),
+        "site": blocks.site,
+        "free_ns": blocks.freed_ns,
+        "holder": blocks.module,
+        "role": blocks.role,
+    }
+    lives = Intervals(
+        np.where(made.alloc_ns == NONE, -FOREVER, made.alloc_ns),
+        np.where(blocks.freed_ns == NONE, FOREVER, blocks.freed_ns),
+    )
+    is_kept = reaches(selected.times[shown.process], lives) | selected.is_everything
+    return {name: column[is_kept] for name, column in found.items()}
 
 
 def _allocations(database: Database) -> str:
-    blocks = Blocks.joined(list(database.whole.blocks.values()))
-    columns = database.from_columns(
-        **vars(database.events.allocations),
-        site=blocks.site,
-        free_ns=blocks.freed_ns,
-        holder=blocks.module,
-        role=blocks.role,
+    selected = database.selected
+    columns = database.from_batches(
+        selected.each(partial(_allocated, selected), "building the table allocations", skips=False)
     )
     devices = database.from_rows("device int, name varchar", enumerate(database.events.devices))
     holders = database.from_rows(
@@ -91,23 +123,36 @@ def _allocations(database: Database) -> str:
     return f"""
         select process, devices.name as device, bytes,
             nullif(alloc_ns, {NONE}) as alloc_ns, nullif(free_ns, {NONE}) as free_ns,
-            nullif(span, {NONE})::bigint as span_id, file, line,
+            nullif(span, {NONE}) as span_id, file, line,
             holder_model as model, holder_module as module,
             {[role.name.lower() for role in Role]}[role + 1] as role
         from {columns} left join _sites using (site) left join {holders} using (holder)
             left join {devices} as devices using (device)"""
 
 
+def _log_with_ids(selected: Selected, process: int) -> tuple[Log, Column, Column]:
+    """And for each call, its span's id and whether that is selected."""
+    found: list[CollectiveSpan] = []
+    is_selected: dict[int, bool] = {}
+    has_any = len(selected.run.skeleton(process).log.calls)
+    activity = "building the table collectives"
+    for shown in selected.windows(process, activity, skips=False) if has_any else ():
+        for span in collective_spans(shown.structure, shown.is_new):
+            found.append(span._replace(row=int(shown.id[span.row])))
+            is_selected[found[-1].row] = shown.is_selected[span.row]
+        del shown  # before the next is read
+    # A call holds a row, which has fewer bits than an id.
+    ids, rows = np.unique(np.array([span.row for span in found], np.int64), return_inverse=True)
+    found = [span._replace(row=row) for span, row in zip(found, rows.tolist(), strict=True)]
+    log = log_of(selected.events, selected.events.processes[process], found)
+    ids = ids[log.calls.span]
+    return log, ids, np.array([is_selected[one] for one in ids.tolist()], bool)
+
+
 def _collectives(database: Database) -> str:
-    # From the whole run, so that each call's span is a row of `spans`.
-    spans_of: dict[int, list[CollectiveSpan]] = {
-        one.process: [] for one in database.events.processes
-    }
-    for span in collective_spans(database.whole.structure):
-        spans_of[database.events.threads[span.thread].process].append(span)
-    logs = [
-        log_of(database.events, one, spans_of[one.process]) for one in database.events.processes
-    ]
+    selected = database.selected
+    read = [_log_with_ids(selected, one.process) for one in database.events.processes]
+    logs = [log for log, _, _ in read]
     ranked = match([log for log in logs if log.process.rank is not None])
     # A process that has no rank has nobody to be compared with.
     jobs = [ranked, *(match([log]) for log in logs if log.process.rank is None and len(log.calls))]
@@ -117,9 +162,9 @@ def _collectives(database: Database) -> str:
         for one, waits in zip(matches, waits_of(matches), strict=True):
             log, calls = one.log, one.log.calls
             times = (calls.start_ns, calls.end_ns - calls.start_ns, waits.wait_ns)
-            parts.append(
-                np.stack([calls.kind + len(kinds), waits.seq, *times, waits.late_rank, calls.span])
-            )
+            _, ids, is_selected = read[log.process.process]
+            rows = np.stack([calls.kind + len(kinds), waits.seq, *times, waits.late_rank, ids])
+            parts.append(rows if selected.selection.steps is None else rows[:, is_selected])
             for kind in log.kinds:
                 whose = (len(kinds), log.process.process, log.process.rank)
                 kinds.append((*whose, kind.group, kind.name, kind.bytes))
@@ -166,7 +211,7 @@ def _findings(database: Database) -> str:
 
 TABLES = {
     "processes": Table(_processes),
-    "spans": Table(_spans, needs=("_threads", "_labels", "_sites", "_stacks")),
+    "spans": Table(_spans, needs=("_threads", "_labels", "_sites")),
     "marks": _points(Kind.MARK, "args::json as args"),
     "counters": _points(Kind.COUNTER, "value"),
     "flows": Table(_flows),

@@ -1,18 +1,23 @@
 """The table `samples`."""
 
+from functools import partial
+
 import numpy as np
 
-from tapeline.events import NONE, Column, Events, nesting
+from tapeline.events import NONE, Column, Events, Label, nesting
 from tapeline.events.nesting import Intervals
+from tapeline.model.selected import Selected, Shown
 from tapeline.schema.layout import SampleReason
 from tapeline.tables.database import Database, Table
+from tapeline.tables.private import stacks_in
+from tapeline.tables.spilling import Batch
 
 
-def _samples(database: Database) -> str:
-    events, structure = database.events, database.whole.structure
+def _batch(selected: Selected, shown: Shown) -> Batch:
+    structure, events = shown.structure, shown.structure.events
     samples = events.samples
     sees_operators = [events.sees_operators(thread) for thread in range(len(events.threads))]
-    is_torch = np.array([label.name == "torch" for label in events.labels])[samples.library]
+    is_torch = structure.glossary.of_labels(_is_torch)[samples.library]
     runs_torch = (samples.reason == SampleReason.AUTOGRAD) | (
         (samples.reason == SampleReason.LIBRARY) & is_torch
     )
@@ -24,9 +29,19 @@ def _samples(database: Database) -> str:
         "in_work": _lie_in(events, structure.is_outermost),
         "sees_operators": np.array(sees_operators, bool)[samples.thread],
     }
+    is_kept = selected.moments(samples.thread, samples.time_ns)
+    return {name: column[is_kept] for name, column in found.items()}
+
+
+def _samples(database: Database) -> str:
+    batches = database.selected.each(
+        partial(_batch, database.selected), "building the table samples"
+    )
+    table = database.from_batches(batches)
+    used = database.sql(f"select distinct library from {table} where library != 0").fetchall()
     libraries = database.from_rows(
         "library int, library_name varchar",
-        ((one, events.labels[one].name) for one in np.unique(samples.library).tolist() if one),
+        ((one, database.events.labels[one].name) for (one,) in used),
     )
     return f"""
         select process, tid, time_ns, weight_ns, if(running, 'running', 'waiting') as state,
@@ -34,9 +49,14 @@ def _samples(database: Database) -> str:
             if(in_work or sees_operators, in_work, null) as in_operator,
             {[reason.name.lower() for reason in SampleReason if reason]}[reason] as reason,
             library_name as library
-        from {database.from_columns(**found)} s
+        from {table} s
             join _threads using (thread) join _sites on site = s.stack
-            left join _stacks using (stack) left join {libraries} using (library)"""
+            left join {stacks_in(database, table)} using (stack)
+            left join {libraries} using (library)"""
+
+
+def _is_torch(label: Label) -> bool:
+    return label.name == "torch"
 
 
 def _lie_in(events: Events, is_chosen: Column) -> Column:
@@ -51,4 +71,4 @@ def _lie_in(events: Events, is_chosen: Column) -> Column:
     return found
 
 
-TABLE = Table(_samples, needs=("_threads", "_sites", "_stacks"))
+TABLE = Table(_samples, needs=("_threads", "_sites"))
