@@ -7,33 +7,37 @@ from tapeline.analysis.diff.beside import changes_beside
 from tapeline.analysis.diff.caveats import caveats
 from tapeline.analysis.diff.changes import breakdown, device_change, step_change
 from tapeline.analysis.diff.gate import judge
-from tapeline.analysis.diff.matching import Matching
+from tapeline.analysis.diff.matching import Matching, PlacesOperators
 from tapeline.analysis.diff.meter import Meter
-from tapeline.analysis.diff.peaks import compare_peaks
+from tapeline.analysis.diff.peaks import compare_peaks, step_peaks
 from tapeline.analysis.diff.rows import Caveat, Diff, Side
+from tapeline.analysis.memory.heaps import Peaks
 from tapeline.analysis.scope import Scope, scopes
 from tapeline.analysis.time.step_parts import mean_parts
 from tapeline.analysis.time.throughput import Items, items_of
 from tapeline.errors import ArgumentError
 from tapeline.model.run import Run
-from tapeline.model.whole import Whole
 
 
 def compare(
-    before: Whole, after: Whole, paths: tuple[str, str], fail_over: float | None = None
+    before: Run, after: Run, paths: tuple[str, str], fail_over: float | None = None
 ) -> Diff:
     """The average step past warm-up, and the peak of memory, part by part."""
     if fail_over is not None and not (math.isfinite(fail_over) and fail_over >= 0):
         raise ArgumentError(f"Cannot fail over {fail_over:g}%. Give a percentage of 0 or more.")
-    chosen, matching = _choose(before.run, after.run), Matching(before, after)
-    old, new = Meter(before.run, chosen[0]), Meter(after.run, chosen[1])
+    chosen = _choose(before, after)
+    old, new = Meter(before, chosen[0]), Meter(after, chosen[1])
+    for meter, peaks in zip((old, new), step_peaks(chosen), strict=True):
+        also = PlacesOperators(), Peaks(), peaks
+        meter.run.gather(meter.scope.process, meter.by_column, *also)
+    matching = Matching((before, after), chosen)
     with_samples = old.has_samples and new.has_samples
-    items = items_of(before.run, chosen[0]), items_of(after.run, chosen[1])
+    items = items_of(before, chosen[0]), items_of(after, chosen[1])
     per, (old_by, new_by), about_amounts = amounts_of(*items)
     hosts = old.host(with_samples).divided(old_by), new.host(with_samples).divided(new_by)
     times = old.step_times.divided(old_by), new.step_times.divided(new_by)
     time = breakdown(step_change(*times, per), hosts, matching)
-    beside = changes_beside((before.run, after.run), chosen, (old_by, new_by))
+    beside = changes_beside((before, after), chosen, (old_by, new_by))
 
     warnings = [*caveats((before.events, after.events), chosen, times, matching), *about_amounts]
     device, (old_device, new_device) = None, (old.device(), new.device())

@@ -3,6 +3,7 @@
 The evidence is each thread's state and CPU clock, from the kernel, and never the program's speed.
 """
 
+import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from tapeline.analysis.diff.timings import Timings, View
 from tapeline.analysis.scope import Scope
-from tapeline.events import NONE, Column
+from tapeline.events import NONE, Column, Samples
 from tapeline.events.kinds import Kind
 from tapeline.events.nesting import Intervals
 from tapeline.model.run import Run
@@ -29,18 +30,17 @@ class CoreWaits(NamedTuple):
 
 def core_waits(run: Run, scope: Scope) -> CoreWaits | None:
     """None without samples of the loop."""
-    samples = run.events.samples
-    samples = samples.take(samples.thread == scope.thread)
-    samples = samples.take(np.argsort(samples.time_ns, kind="stable"))
-    if (scope.times.index_of(samples.time_ns) == NONE).all():
+    parts = (_around_edges(samples, scope) for samples in run.samples(scope.process))
+    time_ns, waited_ns, ran_ns = np.concatenate([np.zeros((3, 0), np.int64), *parts], axis=1)
+    if (scope.times.index_of(time_ns) == NONE).all():
         return None
 
     def in_each_step(ns: Column) -> Column:
-        start, end = (np.interp(edge, samples.time_ns, np.cumsum(ns)) for edge in scope.times)
+        start, end = (np.interp(edge, time_ns, np.cumsum(ns)) for edge in scope.times)
         return scope.by_unit(end - start)
 
-    waits = in_each_step(samples.weight_ns * samples.running - samples.cpu_ns)
-    cpu_ns, threads = in_each_step(samples.cpu_ns).sum(), _busy_threads(run, scope)
+    waits = in_each_step(waited_ns)
+    cpu_ns, threads = in_each_step(ran_ns).sum(), _busy_threads(run, scope)
     cores = run.events.processes[scope.process].cores
     own_ns = cpu_ns * max(0, threads / cores - 1) if cores else 0
     left_ns = waits.sum() - own_ns
@@ -50,6 +50,23 @@ def core_waits(run: Run, scope: Scope) -> CoreWaits | None:
     others_ns = max(cpu_ns * (threads - 1), _cpu_of_other_threads(run, scope))
     return CoreWaits(
         waits * left_ns / waits.sum(), float(np.clip((others_ns - own_ns) / left_ns, 0, 1))
+    )
+
+
+def _around_edges(samples: Samples, scope: Scope) -> Column:
+    """The loop's samples on both sides of each step's start and end: the time of each, and how
+    long the thread has waited and run since the one before.
+    """
+    samples = samples.take(samples.thread == scope.thread)
+    samples = samples.take(np.argsort(samples.time_ns, kind="stable"))
+    if not len(samples):
+        return np.zeros((3, 0), np.int64)
+    edges = np.append(*scope.times)
+    after = np.append(*(samples.time_ns.searchsorted(edges, side) for side in ("left", "right")))
+    rows = np.unique(np.r_[0, after - 1, after, len(samples)].clip(0, len(samples) - 1))
+    amounts = samples.weight_ns * samples.running - samples.cpu_ns, samples.cpu_ns
+    return np.stack(
+        [samples.time_ns[rows], *(np.diff(ns.cumsum()[rows], prepend=0) for ns in amounts)]
     )
 
 
@@ -75,10 +92,13 @@ def _busy_threads(run: Run, scope: Scope) -> float:
 
 
 def _cpu_of_other_threads(run: Run, scope: Scope) -> int:
-    samples = run.events.samples
-    processes = run.glossary.process_of_thread[samples.thread]
-    is_other = np.isin(processes, _on_the_host(run, scope)) & (samples.thread != scope.thread)
-    return int(samples.cpu_ns[is_other & (scope.times.index_of(samples.time_ns) != NONE)].sum())
+    cpu_ns = 0
+    for samples in itertools.chain.from_iterable(map(run.samples, _on_the_host(run, scope))):
+        is_other = (samples.thread != scope.thread) & (
+            scope.times.index_of(samples.time_ns) != NONE
+        )
+        cpu_ns += int(samples.cpu_ns[is_other].sum())
+    return cpu_ns
 
 
 def without_core_waits(timings: Timings, wait_ns: float) -> Timings:

@@ -6,14 +6,19 @@ import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
 from tapeline.analysis.diff.rows import Part
+from tapeline.analysis.scope import Scope
 from tapeline.analysis.time.lines import source_line
 from tapeline.analysis.time.modules import display_name
-from tapeline.model.whole import Whole
+from tapeline.events import Column
+from tapeline.model.run import Reduction, Run
+from tapeline.model.skeleton import Skeleton
+from tapeline.model.window import Need, Window
 from tapeline.units import place
 
 Place = tuple[str, int]
@@ -29,8 +34,8 @@ class Matching:
     `side` is 0 for the first run, and 1 for the second.
     """
 
-    def __init__(self, before: Whole, after: Whole) -> None:
-        self._runs = before, after
+    def __init__(self, runs: tuple[Run, Run], scopes: tuple[Scope, Scope]) -> None:
+        self._runs = before, after = runs
         old, new = _functions(before), _functions(after)
         self._files = _match_files(old, new, before.events.sources, after.events.sources)
         self._moved: dict[Place, Place] = {}
@@ -49,7 +54,8 @@ class Matching:
         self._renamed = {min(gone): min(came)} if len(gone) == len(came) == 1 else {}
         self._has_several = len(models[1] | (models[0] - set(self._renamed))) > 1
         # What only one run recorded would all look new.
-        placed = [_places_operators(one) for one in self._runs]
+        pairs = zip(runs, scopes, strict=True)
+        placed = [run.result(PlacesOperators(), scope.process) for run, scope in pairs]
         self.has_lines, self.has_modules = (
             a == b or None in (a, b) for a, b in zip(*placed, strict=True)
         )
@@ -76,22 +82,28 @@ class Matching:
         return [Part(name) for name in names]
 
 
-def _places_operators(whole: Whole) -> tuple[bool | None, bool | None]:
+@dataclass(frozen=True)
+class PlacesOperators(Reduction[Column, tuple[bool | None, bool | None]]):
     """Whether any operator has a line, and whether any has a module; None with no operators."""
-    structure = whole.structure
-    stacks = np.flatnonzero(np.bincount(whole.events.spans.stack[structure.is_operator]))
-    if not len(stacks):
-        return None, None
-    sites = [whole.glossary.sites[stack] for stack in stacks.tolist()]
-    return any(site.own for site in sites), any(site.module for site in sites)
+
+    needs = Need.NOTHING
+
+    def reduce(self, window: Window) -> Column:
+        stacks = window.spans.stack[window.structure.is_operator & window.is_own]
+        known = (window.structure.by_site(field, stacks) for field in ("own", "module"))
+        return np.array([len(stacks), *map(np.count_nonzero, known)])
+
+    def finish(self, partial: Column, skeleton: Skeleton) -> tuple[bool | None, bool | None]:
+        operators, with_line, with_module = partial.tolist()
+        return (with_line > 0, with_module > 0) if operators else (None, None)
 
 
-def _functions(whole: Whole) -> dict[str, dict[int, str]]:
+def _functions(run: Run) -> dict[str, dict[int, str]]:
     """For each of the user's files, the function of each line that ran."""
     found: dict[str, dict[int, str]] = defaultdict(dict)
-    for site in whole.glossary.sites:
+    for site in run.glossary.sites:
         if site.own:
-            frame = whole.events.frames[site.own]
+            frame = run.events.frames[site.own]
             found[frame.file].setdefault(frame.line, frame.function)
     return found
 

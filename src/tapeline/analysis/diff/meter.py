@@ -60,22 +60,21 @@ class Meter:
         self._column_of_unit = np.full(len(units) + 1, NONE if scope.loop else 0, np.int16)
         if scope.series:
             self._column_of_unit[scope.series.units] = column
-        samples = run.events.samples
-        is_steady = scope.times.index_of(samples.time_ns) != NONE
-        self._weights_ns = samples.weight_ns[is_steady & (samples.thread == scope.thread)]
+        self.by_column = _ByColumn(self._column_of_unit)
+        self._sample_ns = _median_weight(run, scope)
         self.step_times = step_times(run, scope)
 
     @property
     def has_samples(self) -> bool:
-        return len(self._weights_ns) > 0
+        return self._sample_ns is not None
 
     def host(self, with_samples: bool) -> Timings:
-        tally = self.run.result(_ByColumn(self._column_of_unit), self.scope.process)
+        tally = self.run.result(self.by_column, self.scope.process)
         series = self._measured(tally.measured())
         timings = Timings(
             self._steps,
             series + (self._sampled(tally.filled()) if with_samples else []),
-            float(np.median(self._weights_ns)) / self.scope.count if with_samples else 0,
+            (self._sample_ns or 0) / self.scope.count if with_samples else 0,
             self.step_times.core_wait_share,
         )
         wait_ns = self.step_times.left_out_ns
@@ -150,6 +149,19 @@ class Meter:
 
     def _series(self, found: dict[tuple[Piece, float], Column]) -> list[Series]:
         return [Series(piece, ns / self._steps, running) for (piece, running), ns in found.items()]
+
+
+def _median_weight(run: Run, scope: Scope) -> float | None:
+    """Of the loop's samples, from how often each weight occurs."""
+    counts = Sums({"ns": np.zeros(0, np.int64)}, n=np.zeros(0, np.int64))
+    for samples in run.samples(scope.process):
+        is_steady = scope.times.index_of(samples.time_ns) != NONE
+        weights = samples.weight_ns[is_steady & (samples.thread == scope.thread)]
+        counts += Sums({"ns": weights}, n=np.ones_like(weights))
+    if not len(reached := counts["n"].cumsum()):
+        return None
+    middle = reached.searchsorted([(reached[-1] - 1) // 2, reached[-1] // 2], "right")
+    return float(counts["ns"][middle].mean())
 
 
 def _running_shares(sums: Sums, thread: int) -> dict[str | None, float]:

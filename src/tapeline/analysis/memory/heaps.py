@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tapeline.events import NONE, Column, nesting
-from tapeline.events.nesting import Intervals
+from tapeline.events.nesting import ALWAYS, Intervals
 from tapeline.model.blocks import Blocks
 from tapeline.model.run import Reduction, Run
 from tapeline.model.skeleton import Skeleton
-from tapeline.model.whole import Whole
 from tapeline.model.window import Need, Window
 
 
@@ -73,6 +72,17 @@ class Heap:
         np.subtract.at(changes, np.searchsorted(times, self.freed[is_freed]), self.bytes[is_freed])
         return np.cumsum(changes)[:-1]
 
+    def highest(self, stretches: Intervals) -> tuple[Column, Column, Column]:
+        """Of the stretches in which this window allocated: which they are, the first allocation
+        in each that led to its most bytes, and those.
+        """
+        since = np.searchsorted(self.made, self.times.start[0])
+        first, last = (np.searchsorted(self.made, edge).clip(since) for edge in stretches)
+        which, totals = np.flatnonzero(first < last), self.totals()
+        pairs = zip(first[which].tolist(), last[which].tolist(), strict=True)
+        rows = np.array([a + totals[a:b].argmax() for a, b in pairs], np.int64)
+        return which, rows, totals[rows]
+
     def alive_at(self, time_ns: int) -> Blocks:
         is_kept = (self.freed == NONE) | (self.freed > time_ns)
         return self.blocks.take((self.made <= time_ns) & is_kept)
@@ -91,27 +101,17 @@ class Heap:
         return Peak(self.process, self.device, time_ns, self.peak_bytes, alive)
 
 
-def heaps_in(window: Window) -> list[Heap]:
-    times = window.skeleton.times.between(window.start_ns, window.end_ns)
-    return _heaps(window.skeleton, window.blocks, times)
-
-
-def _heaps(skeleton: Skeleton, blocks: Blocks, times: Intervals) -> list[Heap]:
-    """Those that had anything within the times."""
-    devices = nesting.runs(blocks.device) if len(times.start) else ()
-    found = (Heap(skeleton, blocks.take(rows), times) for _, rows in devices)
+def heaps_in(window: Window, times: Intervals | None = None) -> list[Heap]:
+    """Those that had anything within the times, which by default are the selected ones."""
+    times = (times or window.skeleton.times).between(window.start_ns, window.end_ns)
+    devices = nesting.runs(window.blocks.device) if len(times.start) else ()
+    found = (Heap(window.skeleton, window.blocks.take(rows), times) for _, rows in devices)
     return [heap for heap in found if heap.peak_bytes != NONE]
 
 
-def heaps(whole: Whole) -> list[Heap]:
-    """Of what its run selects. Highest peak first."""
-    found = (
-        heap
-        for one in whole.run.skeletons
-        if one.process.process in whole.blocks
-        for heap in _heaps(one, whole.blocks[one.process.process], one.times)
-    )
-    return sorted(found, key=lambda heap: (-heap.peak_bytes, heap.process, heap.device))
+def heap_in(window: Window, device: str) -> Heap | None:
+    """Whatever is selected."""
+    return next((heap for heap in heaps_in(window, ALWAYS) if heap.device == device), None)
 
 
 @dataclass(frozen=True)
