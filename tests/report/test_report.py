@@ -8,19 +8,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from export_support import gpu_trace, made, span
+from export_support import cut_at, gpu_trace, made, span
 from hypothesis import given
 from hypothesis import strategies as st
 from support import TESTS, cli, cli_json, refusal, value
 
 import tapeline
-from tapeline.analysis.memory.heaps import heaps
+from tapeline.analysis.memory.heaps import peaks_of
 from tapeline.events import NONE, Frame, Label, Process, SpanFlag
 from tapeline.model.selected import Selected
 from tapeline.model.selection import Selection
 from tapeline.report import assembly
 from tapeline.report.contents import curves, detail
 from tapeline.report.contents.flame import flames
+from tapeline.report.contents.heaps import heap_curves
 from tapeline.report.contents.tracks import tracks_of
 from tapeline.schema.layout import Origin
 
@@ -63,10 +64,12 @@ def nested(forest):
     return spans, depths
 
 
-@given(forests, st.integers(0, 12))
-def test_each_span_is_in_one_box_at_its_depth_and_boxes_never_overlap(forest, most):
+@given(forests, st.integers(0, 12), st.lists(st.integers(0, 200), max_size=3))
+def test_each_span_is_in_one_box_at_its_depth_and_boxes_never_overlap(forest, most, cuts):
     spans, depths = nested(forest)
-    boxes = tracks_of(made(spans)._whole, np.zeros(len(spans), bool), most).boxes
+    everything = Selected(cut_at(made(spans), cuts)._run)
+    rest = detail.lengths_beside(everything, detail._none)
+    boxes = tracks_of(everything, detail._none, rest, most).boxes
     sizes = np.maximum(boxes.merged, 1)
     assert boxes.id.tolist() == (np.cumsum(sizes) - sizes).tolist()
     assert sizes.sum() == len(spans)
@@ -83,7 +86,7 @@ def test_spans_that_overlap_get_lanes_beneath_those_that_nest():
     loose = {"flags": SpanFlag.OVERLAPS}
     spans = [span("a", 0, 50, **loose), span("in a", 5, 9, 0), span("b", 10, 90, **loose)]
     spans.append(span("c", 60, 99, **loose))
-    assert detail.fitted_timeline(made(spans)._whole, 10).tracks.boxes.lane.tolist() == [
+    assert detail.fitted_timeline(made(spans)._run, 10).tracks.boxes.lane.tolist() == [
         1,
         0,
         2,
@@ -93,7 +96,7 @@ def test_spans_that_overlap_get_lanes_beneath_those_that_nest():
 
 def test_a_long_run_keeps_every_span_of_a_typical_step(trace):
     total = value(trace, "select count(*) from spans")
-    timeline = detail.fitted_timeline(trace._whole, total // 2)
+    timeline = detail.fitted_timeline(trace._run, total // 2)
     boxes, (start, end) = timeline.tracks.boxes, timeline.whole_ns
     assert len(boxes.id) < total // 2
     assert np.count_nonzero(boxes.merged == 0) + timeline.tracks.merged == total
@@ -103,9 +106,7 @@ def test_a_long_run_keeps_every_span_of_a_typical_step(trace):
 
 def test_chosen_steps_are_whole_with_the_kernels_that_they_launched(monkeypatch):
     monkeypatch.setattr(detail, "_AROUND_CHOSEN", 0)
-    tables = gpu_trace()._whole
-    chosen = Selected(tables, Selection("1:2"))
-    timeline = detail.chosen_timeline(tables, chosen.spans, chosen.times)
+    timeline = detail.chosen_timeline(Selected(gpu_trace()._run, Selection("1:2")))
     boxes, links = timeline.tracks.boxes, timeline.tracks.links
     assert boxes.id[boxes.merged == 0].tolist() == [0, 3, 4, 8, 10]
     assert (boxes.id[links.source].tolist(), boxes.id[links.target].tolist()) == ([4], [8])
@@ -127,7 +128,7 @@ def test_a_page_of_spans_with_large_arguments_shrinks_to_fit(monkeypatch):
 
 @pytest.mark.parametrize("points", [40, 10**6])
 def test_the_memory_curve_is_exact_at_each_moment_and_has_the_peak(trace, points):
-    curve = curves.heap_curve(heaps(trace._whole)[0], points)
+    (curve,) = heap_curves(trace._run, peaks_of(trace._run)[:1], points)
     assert curve.is_thinned == (points == 40)
     assert len(curve.time_ns) <= points + 4
     assert sum(curve.by_role.values()).max() == trace.memory().data["peak"]["bytes"]

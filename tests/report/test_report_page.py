@@ -373,7 +373,7 @@ def test_markup_stays_text_everywhere(visit):
         flows=[(0, 1, "launch")],
         points=[(Label("mark", MARKUP), 5, 0), (Label("counter", MARKUP), 5, float("nan"))],
     )
-    events, trace.path = trace._whole.events, MARKUP.replace("/", "")
+    events, trace.path = trace._run.events, MARKUP.replace("/", "")
     events.modules.add(events.modules[0]._make((MARKUP, MARKUP, MARKUP)))
     events.sources[file] = f"x = 1  # {MARKUP}"
     events.health.append(Health(0, MARKUP, 1, MARKUP))

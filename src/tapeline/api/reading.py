@@ -13,7 +13,7 @@ from rich.console import RenderableType
 
 from tapeline import _native
 from tapeline.analysis import memory, summary
-from tapeline.analysis.memory.heaps import heaps
+from tapeline.analysis.memory.heaps import peaks_of
 from tapeline.analysis.scope import scopes
 from tapeline.analysis.time.costs import CostsByPlace, costs_of
 from tapeline.analysis.time.in_library import in_library
@@ -26,8 +26,8 @@ from tapeline.model.choosing import choose, counterpart, described, process_numb
 from tapeline.model.coverage import coverage_of
 from tapeline.model.job.loading import as_one_job
 from tapeline.model.run import Run
+from tapeline.model.selected import Selected
 from tapeline.model.selection import Selection
-from tapeline.model.whole import Whole
 from tapeline.readers.installed import SourcesAtHand
 from tapeline.readers.opening import open_trace
 from tapeline.render import device as draw_device
@@ -106,7 +106,7 @@ class Trace:
     def __init__(self, events: Events, path: str) -> None:
         self.path = path
         self._events, self._location = events, Path(path).absolute()
-        self._last_selected: dict[tuple[str | None, int | None], Database] = {}
+        self._databases: dict[tuple[str | None, int | None], Database] = {}
         self._watchers: dict[int | None, Watcher] = {}
 
     @cached_property
@@ -114,24 +114,11 @@ class Trace:
         # Not at loading: this reads every rank's spans, which `ranks` and `where` must not.
         return as_one_job(self._events)
 
-    @cached_property
-    def _whole(self) -> Whole:
-        return Whole(self._run)
-
-    @cached_property
-    def _database(self) -> "Database":
-        from tapeline.tables import database_of
-
-        return database_of(self._whole)
-
     def _part(self, steps: str | None, process: int | None, name: str = "The trace") -> _Part:
         selection = choose(self._run, steps, process, name=name)
         if selection.is_everything:
             return _Part(self._run, None)
         return _Part(self._run.only(selection), described(self._run, selection))
-
-    def _whole_of(self, part: _Part) -> Whole:
-        return self._whole if part.run is self._run else Whole(part.run)
 
     def _answer(self, found: object, draw: _Drawing, note: str | None = None) -> Answer:
         """For a verb that shows no health, and so would not say that it has only a part."""
@@ -144,10 +131,14 @@ class Trace:
         self, query: str, *, steps: str | None = None, process: int | None = None
     ) -> "duckdb.DuckDBPyRelation":
         """Ask anything of the tables, in DuckDB's SQL. They hold only what is selected."""
+        from tapeline.tables import database_of
+
         selection = choose(self._run, steps, process)
-        if (steps, process) not in self._last_selected:
-            self._last_selected = {(steps, process): self._database.only(selection)}
-        return self._last_selected[steps, process].sql(query)
+        if (steps, process) not in self._databases:
+            # The whole trace's stays, with what its queries have made, and the latest part's.
+            kept = {key: one for key, one in self._databases.items() if key == (None, None)}
+            self._databases = kept | {(steps, process): database_of(Selected(self._run, selection))}
+        return self._databases[steps, process].sql(query)
 
     def summary(self, *, steps: str | None = None, process: int | None = None) -> Answer:
         """Steps, where the time went, peak memory, health and findings."""
@@ -246,11 +237,11 @@ class Trace:
         """What was alive at the peak, or at the `end`: by default, on the fullest GPU if any."""
         choose(self._run, steps, process)
         # Every process stays in, so that a refusal can name those that have tensors.
-        whole = self._whole_of(self._part(steps, None))
-        every = heaps(whole)
-        found = memory.memory_of(whole, every, process, device)
+        part = self._part(steps, None).run
+        found = memory.memory_of(self._run, part, process, device)
         title = described(self._run, Selection(steps, processes=[found.process])) or ""
-        others = [one.process for one in every if process is None and one.process != found.process]
+        every = peaks_of(part) if process is None else []
+        others = [one.process for one in every if one.process != found.process]
         return self._answer(
             found, lambda: draw_memory.memory(found, end, title, list(dict.fromkeys(others)))
         )
@@ -324,9 +315,7 @@ class Trace:
         later = after if isinstance(after, Trace) else load(after)
         old = self._part(steps, process, self.path)
         new = later._part(steps, self._number_in(later, process), later.path)
-        found = compare(
-            self._whole_of(old), later._whole_of(new), (self.path, later.path), fail_over
-        )
+        found = compare(old.run, new.run, (self.path, later.path), fail_over)
         return _noted(
             largest_changes(found, limit),
             lambda: draw_diff.diff(found, printed),
@@ -357,7 +346,7 @@ class Trace:
         from tapeline.writers.export import export
 
         selection = choose(self._run, steps, process, time)
-        export(self._whole, self._location, Path(path), force, selection, table)
+        export(self._run, self._location, Path(path), force, selection, table)
         return Path(path)
 
     def report(
@@ -385,8 +374,8 @@ class Trace:
         if before:
             number = self._number_in(before, process)
             choose(before._run, None, number, name=before.path)
-            earlier = assembly.Subject(before._whole, before.path, number)
-        subject = assembly.Subject(self._whole, self.path, process)
+            earlier = assembly.Subject(before._run, before.path, number)
+        subject = assembly.Subject(self._run, self.path, process)
         assembly.write(subject, target, force, steps, earlier)
         return target
 
@@ -396,7 +385,7 @@ class Trace:
     def _repr_html_(self) -> str:
         from tapeline.report import assembly
 
-        return assembly.inline(assembly.Subject(self._whole, self.path))
+        return assembly.inline(assembly.Subject(self._run, self.path))
 
 
 def load(path: "str | os.PathLike[str]") -> Trace:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from tapeline import progress
 from tapeline.errors import ArgumentError
 from tapeline.model.choosing import choose, described
+from tapeline.model.run import Run
 from tapeline.model.selected import Selected
 from tapeline.model.selection import Selection
-from tapeline.model.whole import Whole
 from tapeline.readers.opening import check_apart
 from tapeline.report.contents import report_of
-from tapeline.report.contents.detail import Timeline, chosen_timeline, fitted_timeline
+from tapeline.report.contents.detail import Timeline, chosen_timeline, fitted_timeline, span_count
 from tapeline.report.page import framed, page
 from tapeline.report.page.packing import packed
 from tapeline.writing import check_free, explaining_errors, whole_or_not_at_all
@@ -25,15 +25,15 @@ _FEWEST_SPANS = 10_000
 
 
 class Subject(NamedTuple):
-    whole: Whole
+    run: Run
     path: str
     process: int | None = None  # the one that the views are of, if not all
 
     @property
-    def viewed(self) -> Whole:
+    def viewed(self) -> Run:
         if self.process is None:
-            return self.whole
-        return Whole(self.whole.run.only(Selection(processes=[self.process])))
+            return self.run
+        return self.run.only(Selection(processes=[self.process]))
 
     @property
     def name(self) -> str:
@@ -57,16 +57,18 @@ def target_of(trace_path: str, path: "str | os.PathLike[str] | None", force: boo
     return target
 
 
-def write(run: Subject, path: Path, force: bool, steps: str | None, before: Subject | None) -> None:
+def write(
+    subject: Subject, path: Path, force: bool, steps: str | None, before: Subject | None
+) -> None:
     if before:
         check_apart(Path(before.path), path)
     with whole_or_not_at_all(path, force) as partial:
-        room = _SMALL_FILE if len(run.whole.events.spans) <= _SMALL_FILE[0] else _LARGE_FILE
-        partial.write_text(_page(run, *room, steps, before), encoding="utf-8")
+        room = _SMALL_FILE if span_count(subject.run) <= _SMALL_FILE[0] else _LARGE_FILE
+        partial.write_text(_page(subject, *room, steps, before), encoding="utf-8")
 
 
-def inline(run: Subject) -> str:
-    return framed(_page(run, *_NOTEBOOK))
+def inline(subject: Subject) -> str:
+    return framed(_page(subject, *_NOTEBOOK))
 
 
 def _name(path: str) -> str:
@@ -74,23 +76,20 @@ def _name(path: str) -> str:
 
 
 def _page(
-    run: Subject, spans: int, room: int, steps: str | None = None, before: Subject | None = None
+    subject: Subject, spans: int, room: int, steps: str | None = None, before: Subject | None = None
 ) -> str:
-    whole, selection = run.whole, choose(run.whole.run, steps, run.process)
-    chosen = None
-    if steps is not None:
-        selected = Selected(whole, selection)
-        selected.require(selected.spans.any(), "spans")
-        chosen = _packed(chosen_timeline(whole, selected.spans, selected.times))
-    about = {"name": run.name, "chosen_steps": steps, "comparison": _comparison(before, run)}
-    about["whose"] = described(whole.run, Selection(processes=selection.processes))
-    views = packed(about | vars(report_of(run.viewed)))
-    timeline = chosen or _packed(fitted_timeline(whole, spans))
+    run, selection = subject.run, choose(subject.run, steps, subject.process)
+    chosen = None if steps is None else _packed(chosen_timeline(Selected(run, selection)))
+    comparison = _comparison(before, subject)
+    about = {"name": subject.name, "chosen_steps": steps, "comparison": comparison}
+    about["whose"] = described(run, Selection(processes=selection.processes))
+    views = packed(about | vars(report_of(subject.viewed)))
+    timeline = chosen or _packed(fitted_timeline(run, spans))
     # Spans that each have a name or arguments of their own take far more room than most.
     while not chosen and len(views) + len(timeline) > room and spans > _FEWEST_SPANS:
-        spans = min(spans, len(whole.events.spans)) // 2
-        timeline = _packed(fitted_timeline(whole, spans))
-    return page(run.name, views, timeline)
+        spans = min(spans, span_count(run)) // 2
+        timeline = _packed(fitted_timeline(run, spans))
+    return page(subject.name, views, timeline)
 
 
 def _packed(timeline: Timeline) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tapeline import progress
 from tapeline.analysis.memory.alive import Alive
-from tapeline.analysis.memory.heaps import heaps
+from tapeline.analysis.memory.heaps import peaks_of
 from tapeline.analysis.ranks import ranks_of
 from tapeline.analysis.ranks.rows import Ranks
 from tapeline.analysis.summary import Summary, summarize
@@ -16,9 +16,10 @@ from tapeline.analysis.time.paths import CostsByPath
 from tapeline.analysis.time.rankings import RANKINGS
 from tapeline.analysis.time.threads import CostsByThread
 from tapeline.events import Thread
-from tapeline.model.whole import Whole
+from tapeline.model.run import Run
 from tapeline.report.contents import curves
 from tapeline.report.contents.flame import Flame, flames
+from tapeline.report.contents.heaps import HeapCurve, HeapSizes, heap_curves
 from tapeline.report.contents.source import OperatorsByLine, SourceFile, source_files
 
 _RANKED_BY = {
@@ -69,7 +70,7 @@ class Report:
     module_peak_bytes: list[int | None]  # row for row, children included
     files: list[SourceFile]
     flames: list[Flame]
-    heaps: list[curves.HeapCurve]
+    heaps: list[HeapCurve]
     heap_count: int
     counters: list[curves.CounterCurve]
     counter_count: int
@@ -78,11 +79,11 @@ class Report:
     ranks: Ranks | None
 
 
-def report_of(whole: Whole) -> Report:
-    run, events = whole.run, whole.events
-    summary = summarize(run, also=[CostsByThread(), CostsByPath.of(run), OperatorsByLine()])
+def report_of(run: Run) -> Report:
+    events = run.events
+    summary = summarize(run, [CostsByThread(), CostsByPath.of(run), OperatorsByLine(), HeapSizes()])
     progress.announce("working out the page's views")
-    modules, every_heap = list(RANKINGS["module"](run, False)), heaps(whole)
+    modules, every_heap = list(RANKINGS["module"](run, False)), peaks_of(run)
     shown = every_heap[:_HEAPS]
     return Report(
         summary,
@@ -101,7 +102,7 @@ def report_of(whole: Whole) -> Report:
         _held_at_peak(modules, summary.peak),
         source_files(run),
         flames(run),
-        [curves.heap_curve(heap, _POINTS // len(shown)) for heap in shown],
+        heap_curves(run, shown, _POINTS // max(1, len(shown))),
         len(every_heap),
         *curves.counter_curves(run, _COUNTERS, _POINTS),
         *curves.marks_of(run),

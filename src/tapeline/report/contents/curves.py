@@ -1,12 +1,10 @@
-"""What changes over time: memory by role, counters, marks and steps, in a bounded size."""
+"""What changes over time: counters, marks and steps, in a bounded size."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from tapeline.analysis.memory.alive import Alive, alive_at_peak
-from tapeline.analysis.memory.heaps import Heap
 from tapeline.analysis.scope import scopes
 from tapeline.analysis.time.step_parts import parts_of
 from tapeline.events import NONE, Column, nesting
@@ -14,21 +12,9 @@ from tapeline.events.kinds import Kind
 from tapeline.model.account.entries import PARTS
 from tapeline.model.run import Run
 from tapeline.model.units import Loop
-from tapeline.schema.layout import Role
 
 _MARKS = 20_000
 _STEPS = 20_000
-
-
-@dataclass(frozen=True)
-class HeapCurve:
-    """The exact bytes alive at each of some moments, of which one is the peak."""
-
-    process: int
-    peak: Alive
-    time_ns: Column
-    by_role: dict[str, Column]
-    is_thinned: bool
 
 
 @dataclass(frozen=True)
@@ -61,28 +47,6 @@ class StepBar:
     dur_ns: int
     warm_up: bool
     parts_ns: dict[str, int]
-
-
-def heap_curve(heap: Heap, points: int) -> HeapCurve:
-    process = heap.skeleton.process
-    is_freed = heap.freed != NONE
-    made, freed = heap.made.clip(process.start_ns), heap.freed[is_freed]
-    is_thinned = len(made) + len(freed) > points
-    moments = [made, freed]
-    if is_thinned:
-        # The grid catches frees that no allocation follows.
-        grid = np.linspace(made[0], process.end_ns, points // 4).astype(np.int64)
-        moments = [made[_extremes(heap.totals(), points * 3 // 4)], grid]
-    times = np.unique(np.concatenate(moments))
-    roles = heap.blocks.role
-    changes = np.zeros((len(Role), len(times) + 1), np.int64)
-    np.add.at(changes, (roles, np.searchsorted(times, made)), heap.bytes)
-    np.subtract.at(changes, (roles[is_freed], np.searchsorted(times, freed)), heap.bytes[is_freed])
-    alive = changes.cumsum(axis=1)[:, :-1]
-    by_role = {role.name.lower(): alive[role] for role in Role if alive[role].any()}
-    return HeapCurve(
-        heap.process, alive_at_peak(heap.skeleton, heap.peak), times, by_role, is_thinned
-    )
 
 
 def _extremes(values: Column, count: int) -> Column:

@@ -1,14 +1,18 @@
 """Where each span lies on a timeline, with the short ones merged if there are too many."""
 
 import heapq
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tapeline.events import NONE, Column, Label, SpanFlag, nesting
 from tapeline.events.kinds import FLOW_KINDS
 from tapeline.events.nesting import at
-from tapeline.model.whole import Whole
+from tapeline.model import links
+from tapeline.model.run import Run
+from tapeline.model.selected import Selected, Shown
+from tapeline.model.sheets import Choice, Listed, Sheet, sheets
+from tapeline.report.contents.merging import Lengths, Merger
 
 
 @dataclass(frozen=True)
@@ -59,78 +63,69 @@ class Tracks:
     merged_below_ns: int
 
 
-def tracks_of(whole: Whole, is_wanted: Column, others: int) -> Tracks:
-    """A box for each wanted span and for the longest `others`. The rest are merged."""
-    spans = whole.events.spans
-    below_ns = _threshold(spans.dur_ns[~is_wanted], others)
-    is_kept = is_wanted | (spans.dur_ns >= below_ns)
-    firsts, ends, counts = _merge(whole, is_kept, below_ns, others)
-    has_box = is_kept.copy()
-    has_box[firsts] = True
-    rows = np.flatnonzero(has_box)
-    start, dur = spans.start_ns[rows], spans.dur_ns[rows]
-    inner, merged = dur - spans.self_ns[rows], np.zeros(len(rows), np.int64)
-    blocks = np.searchsorted(rows, firsts)
-    dur[blocks], inner[blocks], merged[blocks] = ends - start[blocks], 0, counts
+def tracks_of(selected: Selected, wanted: Choice, rest: Lengths, others: int) -> Tracks:
+    """A box for each wanted span and for the longest `others` of the `rest`, which are merged."""
+    run, below_ns = selected.run, rest.threshold(others)
 
-    looks, look = _looks(whole, rows)
+    def is_kept(shown: Shown) -> Column:
+        return np.logical_or(wanted(shown), shown.spans.dur_ns >= below_ns)
+
+    merged_ones = sheets(selected, "merging short spans", is_kept) if below_ns else iter(())
+    merger, parts, found, count = Merger(merged_ones, below_ns, others), [], [], 0
+    for sheet in sheets(selected, "laying out the timeline", is_kept, links.Linker(selected)):
+        parts.append(_boxed(sheet, merger.firsts_in(sheet)))
+        found.append(sheet.links)
+        count += int(sheet.is_new.sum())
+        del sheet  # before the next is read
+    spans = Listed.drained(parts)
+    spans = spans.take(np.argsort(spans.id))
+
+    inner, merged = spans.dur_ns - spans.self_ns, np.zeros(len(spans), np.int64)
+    blocks = np.flatnonzero(~spans.is_chosen)
+    ends = [merger.end_ns[one] for one in spans.id[blocks].tolist()]
+    spans.dur_ns[blocks], inner[blocks] = ends - spans.start_ns[blocks], 0
+    # Ids have no gaps, so those that no box has belong to the merged box before them.
+    left_out_before = spans.id[blocks] - np.cumsum(spans.is_chosen)[blocks]
+    merged[blocks] = np.diff(left_out_before, append=count - np.count_nonzero(spans.is_chosen))
+
+    looks, look = _looks(spans)
     used, label = np.unique(looks.label, return_inverse=True)
-    flops, labels = whole.glossary.label_flops, whole.events.labels
-    step, lane = whole.step_number[rows], _lanes(whole, rows, is_kept)
+    flops, labels = run.glossary.label_flops, run.events.labels
+    times = spans.start_ns, spans.dur_ns, inner
     return Tracks(
-        Boxes(rows, spans.thread[rows], lane, start, dur, inner, step, merged, look),
+        Boxes(spans.id, spans.thread, _lanes(spans), *times, spans.step, merged, look),
         Looks(**{**vars(looks), "label": label}),
-        _links(whole, rows, is_kept),
+        _links(links.Links.joined(found), spans.id),
         [_shown(labels[index], flops[index]) for index in used.tolist()],
-        _frames(whole, np.union1d(looks.site, looks.stack)),
-        merged=int(counts.sum()),
+        _frames(run, np.union1d(looks.site, looks.stack)),
+        merged=int(merged.sum()),
         merged_below_ns=below_ns,
     )
+
+
+def _boxed(sheet: Sheet, firsts: Column) -> Listed:
+    """The kept spans that end in it, and these rows. Each one's parent is the span above it."""
+    spans = sheet.spans
+    has_box = spans.is_chosen & sheet.ends_here
+    has_box[firsts] = True
+    boxed = spans.take(has_box)
+    nests = spans.is_chosen & ~spans.has(SpanFlag.OVERLAPS)
+    above = at(nesting.nearest(nests, spans.parent), boxed.parent, NONE)
+    return replace(boxed, parent_id=at(spans.id, above, NONE))
 
 
 def _shown(label: Label, flops: int | None) -> tuple[object, ...]:
     return label.kind, label.name, label.shapes, label.dtypes, label.args, flops
 
 
-def _threshold(durations: Column, count: int) -> int:
-    """A round duration that at most `count` reach."""
-    if len(durations) <= count:
-        return 0
-    first_left_out = int(np.partition(durations, -count - 1)[-count - 1])
-    power = 10 ** (len(str(first_left_out)) - 1)
-    return next(power * digit for digit in (1, 2, 5, 10) if power * digit > first_left_out)
-
-
-def _merge(whole: Whole, is_kept: Column, gap_ns: int, most: int) -> tuple[Column, ...]:
-    """The first row, end and span count of each run of neighbours that are not kept."""
-    spans = whole.events.spans
-    tops = np.flatnonzero(~is_kept & at(is_kept, spans.parent, True))
-    if not len(tops):
-        return (np.zeros(0, np.int64),) * 3
-    kept_before, ends = np.cumsum(is_kept, dtype=np.int32)[tops], spans.end_ns(tops)
-    gaps = spans.start_ns[tops[1:]] - ends[:-1]
-    begins = np.append(True, gaps >= max(gap_ns, _threshold(gaps, most // 2)))
-    for column in (kept_before, spans.parent[tops], spans.thread[tops]):
-        begins[1:] |= column[1:] != column[:-1]
-    # A long run is cut, so that it still shows its phases as they change.
-    begins[:: max(64, 2 * len(tops) // max(most, 1))] = True
-    firsts = np.flatnonzero(begins)
-    left_out_before = tops[firsts] - kept_before[firsts]
-    counts = np.diff(left_out_before, append=len(spans) - np.count_nonzero(is_kept))
-    return tops[firsts], np.maximum.reduceat(ends, firsts), counts
-
-
-def _lanes(whole: Whole, rows: Column, is_kept: Column) -> Column:
+def _lanes(spans: Listed) -> Column:
     """Spans that nest lie under their parents. Those that overlap get lanes beneath them all."""
-    spans = whole.events.spans
-    overlaps = spans.has(SpanFlag.OVERLAPS) & is_kept
-    above = at(nesting.nearest(is_kept & ~overlaps, spans.parent), spans.parent[rows], NONE)
-    lane = nesting.depths(np.where(above == NONE, NONE, np.searchsorted(rows, above)))
-    for _, part in nesting.runs(spans.thread[rows]) if overlaps.any() else ():
-        is_loose = overlaps[rows[part]]
-        loose = rows[part][is_loose]
-        first = lane[part][~is_loose].max(initial=-1) + 1
-        lane[part][is_loose] = first + _free_lanes(spans.start_ns[loose], spans.end_ns(loose))
+    overlaps = spans.has(SpanFlag.OVERLAPS) & spans.is_chosen
+    lane = nesting.depths(nesting.find_rows(spans.id, spans.parent_id))
+    for _, part in nesting.runs(spans.thread) if overlaps.any() else ():
+        loose = np.flatnonzero(overlaps[part]) + part.start
+        first = lane[part][~overlaps[part]].max(initial=-1) + 1
+        lane[loose] = first + _free_lanes(spans.start_ns[loose], spans.end_ns(loose))
     return lane
 
 
@@ -146,12 +141,10 @@ def _free_lanes(starts: Column, ends: Column) -> Column:
     return np.array(lanes, np.int32)
 
 
-def _looks(whole: Whole, rows: Column) -> tuple[Looks, Column]:
+def _looks(spans: Listed) -> tuple[Looks, Column]:
     """Numbered as they first appear, so that a loop's numbers count up and pack well."""
-    spans, structure = whole.events.spans, whole.structure
-    label, site, stack = spans.label[rows], structure.charged_stack[rows], spans.stack[rows]
-    phase, bears_flops = whole.phase[rows], structure.bears_flops[rows]
-    finished = ~spans.has(SpanFlag.UNFINISHED)[rows]
+    label, site, stack, phase = spans.label, spans.site, spans.stack, spans.phase
+    bears_flops, finished = spans.bears_flops, ~spans.has(SpanFlag.UNFINISHED)
     _, place = np.unique(site.astype(np.int64) << 32 | stack, return_inverse=True)
     key = (place << 31 | label) * 32 + phase * 4 + bears_flops * 2 + finished
     _, firsts, look = np.unique(key, return_index=True, return_inverse=True)
@@ -160,22 +153,16 @@ def _looks(whole: Whole, rows: Column) -> tuple[Looks, Column]:
     return Looks(*(column[firsts[order]] for column in columns)), np.argsort(order)[look]
 
 
-def _links(whole: Whole, rows: Column, is_kept: Column) -> Links:
-    pairs = whole.links
-    source, target = (np.concatenate(ends) for ends in zip(*pairs.values(), strict=True))
-    kind = np.repeat(np.arange(len(pairs)), [len(ends[0]) for ends in pairs.values()])
-    shown = np.flatnonzero(is_kept[source] & is_kept[target])
-    shown = shown[np.argsort(target[shown], kind="stable")]
-    return Links(
-        np.searchsorted(rows, source[shown]), np.searchsorted(rows, target[shown]), kind[shown]
-    )
+def _links(found: links.Links, ids: Column) -> Links:
+    kind, source, target = found.take(np.argsort(found.target.id, kind="stable"))
+    return Links(np.searchsorted(ids, source.id), np.searchsorted(ids, target.id), kind)
 
 
-def _frames(whole: Whole, stacks: Column) -> dict[int, tuple[object, ...]]:
-    events, sites = whole.events, whole.glossary.sites
+def _frames(run: Run, stacks: Column) -> dict[int, tuple[object, ...]]:
+    events, sites = run.events, run.glossary.sites
     found: dict[int, tuple[object, ...]] = {}
     for stack in stacks.tolist():
-        chain = whole.glossary.frames_of(stack)
+        chain = run.glossary.frames_of(stack)
         for index, caller in zip(chain, [*chain[1:], 0], strict=False):
             if index in found:
                 break
