@@ -180,7 +180,7 @@ def test_the_pool_gives_the_same_and_does_not_run_an_unguarded_script_again(scri
     program = script("""
         import json, tapeline
         from tapeline.execution import pool
-        pool._worker_count, pool.reduce_file = lambda _: 2, None
+        pool._worker_count, pool.attempt = lambda _: 2, None
         open("runs", "a").write("x")
         print(json.dumps(tapeline.load("job").ranks().data))
     """)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tapeline.events import Process
-from tapeline.execution import ranks_at
+from tapeline.execution.files import ranks_at
 from tapeline.render import ranks as draw_ranks
 from tapeline.render.answer import Answer
 from tapeline.render.limits import most_telling_ranks, printed_rows

@@ -22,6 +22,7 @@ from tapeline.analysis.time.rankings import RANKINGS
 from tapeline.errors import ArgumentError
 from tapeline.escaping import printable
 from tapeline.events import Events
+from tapeline.execution.processes import InWorkers
 from tapeline.model.choosing import choose, counterpart, described, process_numbered, rank_numbered
 from tapeline.model.coverage import coverage_of
 from tapeline.model.job.loading import as_one_job
@@ -30,6 +31,7 @@ from tapeline.model.selected import Selected
 from tapeline.model.selection import Selection
 from tapeline.readers.installed import SourcesAtHand
 from tapeline.readers.opening import open_trace
+from tapeline.readers.tape import Tape
 from tapeline.render import device as draw_device
 from tapeline.render import memory as draw_memory
 from tapeline.render import source as draw_source
@@ -103,8 +105,8 @@ class Trace:
     Each method can be kept to some `steps`, as in "10:20", and to one `process`, by its number.
     """
 
-    def __init__(self, events: Events, path: str) -> None:
-        self.path = path
+    def __init__(self, events: Events, path: str, ray: str | None = None) -> None:
+        self.path, self._ray = path, ray
         self._events, self._location = events, Path(path).absolute()
         self._databases: dict[tuple[str | None, int | None], Database] = {}
         self._watchers: dict[int | None, Watcher] = {}
@@ -112,7 +114,9 @@ class Trace:
     @cached_property
     def _run(self) -> Run:
         # Not at loading: this reads every rank's spans, which `ranks` and `where` must not.
-        return as_one_job(self._events)
+        if not isinstance(self._events, Tape):  # what was imported is here already
+            return as_one_job(self._events)
+        return as_one_job(self._events, spread=InWorkers(self._events, self._ray))
 
     def _part(self, steps: str | None, process: int | None, name: str = "The trace") -> _Part:
         selection = choose(self._run, steps, process, name=name)
@@ -290,7 +294,7 @@ class Trace:
         from tapeline.api.ranks import ranks_answer
 
         only = None if process is None else rank_numbered(self._events.processes, process)
-        return ranks_answer(self._location, self.path, ray, limit, steps, only)
+        return ranks_answer(self._location, self.path, ray or self._ray, limit, steps, only)
 
     def diff(
         self,
@@ -312,7 +316,7 @@ class Trace:
         from tapeline.render import diff as draw_diff
 
         printed = printed_rows(limit, 5)
-        later = after if isinstance(after, Trace) else load(after)
+        later = after if isinstance(after, Trace) else load(after, ray=self._ray)
         old = self._part(steps, process, self.path)
         new = later._part(steps, self._number_in(later, process), later.path)
         found = compare(old.run, new.run, (self.path, later.path), fail_over)
@@ -368,7 +372,9 @@ class Trace:
 
         target = assembly.target_of(self.path, path, force)
         before, earlier = (
-            against if against is None or isinstance(against, Trace) else load(against),
+            against
+            if against is None or isinstance(against, Trace)
+            else load(against, ray=self._ray),
             None,
         )
         if before:
@@ -388,10 +394,11 @@ class Trace:
         return assembly.inline(assembly.Subject(self._run, self.path))
 
 
-def load(path: "str | os.PathLike[str]") -> Trace:
+def load(path: "str | os.PathLike[str]", *, ray: str | None = None) -> Trace:
     """Open a tape, a Chrome JSON file, or a folder of either.
 
-    It may be of a program that died, or that still runs.
+    It may be of a program that died, or that still runs. `ray` is the address of a cluster on
+    which to read its processes.
     """
     _native.flush()  # it may be this very process's recording, on its way to a server
-    return Trace(open_trace(Path(path)), os.fspath(path))
+    return Trace(open_trace(Path(path)), os.fspath(path), ray)

@@ -6,6 +6,7 @@ import typer
 from tapeline.cli.output import (
     JsonOption,
     ProcessOption,
+    RayOption,
     StepsOption,
     console,
     limit_option,
@@ -35,10 +36,11 @@ def diff(
     limit: Annotated[int | None, limit_option("Rows to keep in each table", 5)] = None,
     steps: StepsOption = None,
     process: ProcessOption = None,
+    ray: RayOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """What changed between two runs, and whether it is noise."""
-    with opened(before, warn=False) as trace:
+    with opened(before, ray, warn=False) as trace:
         answer = trace.diff(after, fail_over=fail_over, limit=limit, steps=steps, process=process)
     show(answer, as_json)
     found = answer.data

@@ -7,6 +7,7 @@ import typer
 from tapeline.cli.output import (
     JsonOption,
     ProcessOption,
+    RayOption,
     StepsOption,
     TraceArgument,
     console,
@@ -40,6 +41,7 @@ def export(
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     process: ProcessOption = None,
+    ray: RayOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a timeline for Perfetto, stacks for a flame graph, or a table."""
@@ -50,7 +52,7 @@ def export(
     # Before a long load.
     suffix = suffix_of(output)
     check_apart(Path(path), output)
-    with opened(path) as trace, warnings.catch_warnings(record=True) as caught:
+    with opened(path, ray) as trace, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ExportWarning)
         trace.export(output, force=force, steps=steps, time=time, table=table, process=process)
         chosen = selected_in(trace, steps, process)

@@ -5,6 +5,7 @@ import typer
 from tapeline.cli.output import (
     JsonOption,
     ProcessOption,
+    RayOption,
     StepsOption,
     TraceArgument,
     opened,
@@ -19,9 +20,10 @@ def lines(
     ] = None,
     steps: StepsOption = None,
     process: ProcessOption = None,
+    ray: RayOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Your source, with each line's cost in the margin."""
-    with opened(path) as trace:
+    with opened(path, ray) as trace:
         answer = trace.lines(file, steps=steps, process=process)
     show(answer, as_json)

@@ -4,6 +4,7 @@ import typer
 
 from tapeline.cli.output import (
     JsonOption,
+    RayOption,
     StepsOption,
     TraceArgument,
     opened,
@@ -22,9 +23,10 @@ def memory(
     ] = None,
     end: Annotated[bool, typer.Option("--end", help="Show the end instead of the peak.")] = False,
     steps: StepsOption = None,
+    ray: RayOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """What was alive at the peak, by role, line and module."""
-    with opened(path) as trace:
+    with opened(path, ray) as trace:
         answer = trace.memory(process=process, device=device, end=end, steps=steps)
     show(answer, as_json)

@@ -28,6 +28,9 @@ ProcessOption = Annotated[
     int | None,
     typer.Option(metavar="N", help="Only this process, by its number, which may not be its rank."),
 ]
+RayOption = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Read the processes on this Ray cluster.")
+]
 
 
 def limit_option(what: str, printed: int) -> Any:
@@ -76,17 +79,25 @@ def showing_progress() -> Iterator[None]:
             bar.stop()
 
 
+def on_cluster(ray: str | None) -> contextlib.AbstractContextManager[object]:
+    """One connection for all of a verb's passes."""
+    from tapeline.execution.on_ray import connected
+
+    return contextlib.nullcontext() if ray is None else connected(ray)
+
+
 @contextlib.contextmanager
-def opened(path: str, *, warn: bool = True) -> Iterator["Trace"]:
+def opened(path: str, ray: str | None = None, *, warn: bool = True) -> Iterator["Trace"]:
     """With `warn`, says on stderr what the trace lacks, which any figure from it then lacks too."""
     from tapeline.analysis.problems import problems
     from tapeline.api.reading import load
     from tapeline.render.summary import describe_problem
 
-    with showing_progress():
-        trace = load(path)
+    with on_cluster(ray), showing_progress():
+        trace = load(path, ray=ray)
         yield trace
-    for problem in problems(trace._run.events) if warn else ():
+        found = problems(trace._run.events) if warn else ()
+    for problem in found:
         console(stderr=True).print(plain(f"tapeline: {describe_problem(problem)}"), soft_wrap=True)
 
 

@@ -1,14 +1,14 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from tapeline.cli.output import (
     JsonOption,
     ProcessOption,
+    RayOption,
     StepsOption,
     TraceArgument,
     limit_option,
+    on_cluster,
     show,
     showing_progress,
 )
@@ -16,9 +16,7 @@ from tapeline.cli.output import (
 
 def ranks(
     path: TraceArgument,
-    ray: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Read the ranks on this Ray cluster.")
-    ] = None,
+    ray: RayOption = None,
     limit: Annotated[int | None, limit_option("Ranks to keep", 16)] = None,
     steps: StepsOption = None,
     process: ProcessOption = None,
@@ -27,11 +25,11 @@ def ranks(
     """Ranks side by side, who is late, and where it loses the time."""
     from tapeline.api.ranks import ranks_answer
 
-    with showing_progress():
+    with on_cluster(ray), showing_progress():
         if process is None:
             answer = ranks_answer(Path(path), path, ray, limit, steps)
         else:  # only the whole trace gives a process its number
             from tapeline.api.reading import load
 
-            answer = load(path).ranks(ray=ray, limit=limit, steps=steps, process=process)
+            answer = load(path, ray=ray).ranks(limit=limit, steps=steps, process=process)
     show(answer, as_json)

@@ -6,6 +6,7 @@ import typer
 
 from tapeline.cli.output import (
     JsonOption,
+    RayOption,
     TraceArgument,
     console,
     opened,
@@ -35,13 +36,14 @@ def report(
     process: Annotated[
         int | None, typer.Option(metavar="N", help="Give the figures of this process alone.")
     ] = None,
+    ray: RayOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """One page that shows the whole run, and needs no server or network."""
     from tapeline.report.assembly import target_of
 
     output = target_of(path, output, force)  # before a long load
-    with opened(path) as trace:
+    with opened(path, ray) as trace:
         trace.report(output, force=force, steps=steps, against=against, process=process)
         chosen = selected_in(trace, None, process)
     written = output.stat().st_size

@@ -10,6 +10,7 @@ import typer
 from tapeline.cli.output import (
     JsonOption,
     ProcessOption,
+    RayOption,
     StepsOption,
     TraceArgument,
     console,
@@ -50,6 +51,7 @@ def sql(
     query: Annotated[str, typer.Argument(help="In DuckDB's SQL.")],
     steps: StepsOption = None,
     process: ProcessOption = None,
+    ray: RayOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Ask anything of the trace's tables."""
@@ -59,7 +61,7 @@ def sql(
 
     if not query.strip(" \t\n;"):
         raise ArgumentError('The query is empty. Try "select * from steps".')
-    with opened(path) as trace:
+    with opened(path, ray) as trace:
         relation: duckdb.DuckDBPyRelation | None = trace.sql(query, steps=steps, process=process)
         chosen = selected_in(trace, steps, process)
     if chosen:

@@ -5,6 +5,7 @@ import typer
 from tapeline.cli.output import (
     JsonOption,
     ProcessOption,
+    RayOption,
     StepsOption,
     TraceArgument,
     limit_option,
@@ -30,9 +31,10 @@ def top(
     ] = None,
     steps: StepsOption = None,
     process: ProcessOption = None,
+    ray: RayOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """A ranked table of where the time went."""
-    with opened(path) as trace:
+    with opened(path, ray) as trace:
         answer = trace.top(by, limit=limit, library=library, steps=steps, process=process)
     show(answer, as_json)

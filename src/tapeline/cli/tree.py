@@ -2,7 +2,15 @@ from typing import Annotated
 
 import typer
 
-from tapeline.cli.output import JsonOption, ProcessOption, StepsOption, TraceArgument, opened, show
+from tapeline.cli.output import (
+    JsonOption,
+    ProcessOption,
+    RayOption,
+    StepsOption,
+    TraceArgument,
+    opened,
+    show,
+)
 
 
 def tree(
@@ -17,9 +25,10 @@ def tree(
     ] = True,
     steps: StepsOption = None,
     process: ProcessOption = None,
+    ray: RayOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """The calls from your lines into any library, down to operators and waits."""
-    with opened(path) as trace:
+    with opened(path, ray) as trace:
         answer = trace.tree(depth=depth, percent=percent, fold=fold, steps=steps, process=process)
     show(answer, as_json)

@@ -15,6 +15,7 @@ from rich.control import Control
 from tapeline.cli.output import (
     JsonOption,
     ProcessOption,
+    RayOption,
     TraceArgument,
     console,
     opened,
@@ -48,6 +49,7 @@ def watch(
         str | None, typer.Option(metavar="A:B", help="Print one view, of these steps.")
     ] = None,
     process: ProcessOption = None,
+    ray: RayOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Follow a running job: steps, lines, layers, memory, ranks and findings."""
@@ -61,7 +63,7 @@ def watch(
             "Give --interval a number of seconds from {} to {:,}.".format(*_INTERVALS)
         )
     if steps is not None:
-        with opened(path, warn=False) as trace:
+        with opened(path, ray, warn=False) as trace:
             found = trace.watch(steps=steps, process=process)
         return show(found, as_json)
     watcher = Watcher(Path(path), process)

@@ -3,7 +3,14 @@ from typing import Annotated
 
 import typer
 
-from tapeline.cli.output import JsonOption, ProcessOption, show, showing_progress
+from tapeline.cli.output import (
+    JsonOption,
+    ProcessOption,
+    RayOption,
+    on_cluster,
+    show,
+    showing_progress,
+)
 from tapeline.errors import ArgumentError
 
 
@@ -18,6 +25,7 @@ def where(
         str | None, typer.Option(metavar="A:B", help="As the last of these steps ended.")
     ] = None,
     process: ProcessOption = None,
+    ray: RayOption = None,
     as_json: JsonOption = False,
     pid: Annotated[
         int | None,
@@ -33,7 +41,9 @@ def where(
         raise ArgumentError("Give either a trace, or --pid with the id of a running process.")
     if pid is not None and (steps is not None or process is not None):
         raise ArgumentError("--steps and --process choose from a trace. Leave them out with --pid.")
-    with showing_progress():
+    if pid is not None and ray is not None:
+        raise ArgumentError("--ray reads a trace. Leave it out with --pid.")
+    with on_cluster(ray), showing_progress():
         if pid is not None:
             from tapeline.api.where import in_process
 
@@ -44,5 +54,5 @@ def where(
 
             assert path is not None
             events = open_trace(Path(path), only_latest=steps is None)
-            answer = Trace(events, path).where(steps=steps, process=process)
+            answer = Trace(events, path, ray).where(steps=steps, process=process)
     show(answer, as_json)

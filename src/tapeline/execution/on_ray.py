@@ -1,29 +1,39 @@
-"""Reduces files on a Ray cluster whose nodes see them at the same path."""
+"""Does tasks on a Ray cluster whose nodes see their files at the same path."""
 
 import contextlib
 import importlib
+import itertools
 import logging
 import socket
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from tapeline.errors import ArgumentError, TraceError
-from tapeline.execution.task import Reduced, Task, reduce_file
+from tapeline.execution.task import Outcome, Task, attempt
 
 _CONNECT_SECONDS = 10
+_WAITING_PER_CORE = 4  # each task that waits holds its arguments, and then its result
+
+Some = TypeVar("Some", bound=Task)
 
 
-def reduced(tasks: Sequence[Task[Any]], address: str) -> Iterator[Reduced[Any]]:
+def outcomes(tasks: Sequence[Some], shared: bytes, address: str) -> Iterator[tuple[Some, Outcome]]:
     """In any order."""
-    with _connected(address) as ray:
+    with connected(address) as ray:
         # Spread, because each node has a link of its own to the files.
-        remote = ray.remote(scheduling_strategy="SPREAD")(_reduce_on_node)
-        pending = [remote.remote(task) for task in tasks]
+        remote = ray.remote(scheduling_strategy="SPREAD")(_on_node)
+        most = _WAITING_PER_CORE * max(4, int(ray.cluster_resources().get("CPU", 0)))
+        stored, unsent = ray.put(shared), iter(tasks)
+        pending: dict[Any, Some] = {}
         try:
-            while pending:
-                done, pending = ray.wait(pending, num_returns=len(pending) // 20 + 1)
-                yield from ray.get(done)
+            while True:
+                for task in itertools.islice(unsent, most - len(pending)):
+                    pending[remote.remote(task, stored)] = task
+                if not pending:
+                    return
+                for done in ray.wait(list(pending), num_returns=len(pending) // 20 + 1)[0]:
+                    yield pending.pop(done), ray.get(done)
         except TraceError as error:
             raise TraceError(str(getattr(error, "cause", error))) from None
         except ray.exceptions.RayError as error:
@@ -36,17 +46,17 @@ def reduced(tasks: Sequence[Task[Any]], address: str) -> Iterator[Reduced[Any]]:
                 ray.cancel(reference)
 
 
-def _reduce_on_node(task: Task[Any]) -> Reduced[Any]:
+def _on_node(task: Task, shared: bytes) -> Outcome:
     if not task.path.exists():
         raise TraceError(
             f"The Ray node {socket.gethostname()} cannot see {task.path}. "
             "Put the trace on a filesystem that all nodes share, or leave out --ray."
         )
-    return reduce_file(task)
+    return attempt(task, shared)
 
 
 @contextlib.contextmanager
-def _connected(address: str) -> Iterator[Any]:
+def connected(address: str) -> Iterator[Any]:
     """A program that is connected already stays so, and its cluster is used."""
     try:
         ray = importlib.import_module("ray")

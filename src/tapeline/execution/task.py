@@ -1,47 +1,48 @@
 """What a worker is given, and what it gives back."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, NamedTuple
 
-from tapeline.errors import TraceError
-from tapeline.events import Health
-from tapeline.model.run import Run
-from tapeline.readers.opening import Files, open_files
-from tapeline.schema.health import HealthCode
+from tapeline.errors import Error
 
-Result = TypeVar("Result")
+# Work is weighed in bytes of tape.
+_EACH_FILE = 400_000
+_GZIP_RATIO = 15
 
 
-@dataclass(frozen=True)
-class Task(Generic[Result]):
-    """The question and its results travel between processes, so they must pickle."""
+@dataclass(eq=False)
+class Task(ABC):
+    """Work on one file. It travels between processes, as does its result, so both must pickle."""
 
     path: Path
-    is_tape: bool
-    question: Callable[[Run], list[Result]]
+
+    @abstractmethod
+    def do(self, shared: bytes) -> Any:
+        """`shared` is what all tasks of a pass have in common. It is sent to each worker once."""
+
+    @property
+    def weight(self) -> int:
+        try:
+            size = self.path.stat().st_size
+        except OSError:
+            size = 0
+        return _EACH_FILE + size * (_GZIP_RATIO if self.path.suffix.lower() == ".gz" else 1)
 
 
-@dataclass
-class Reduced(Generic[Result]):
-    path: Path
-    origin_ns: int | None  # the file's time 0; None if it could not be read
-    results: list[Result]
-    troubles: list[Health]
+class Outcome(NamedTuple):
+    result: Any = None
+    error: Error | MemoryError | None = None
 
-    @classmethod
-    def failed(cls, path: Path, message: str) -> "Reduced[Result]":
-        return cls(path, None, [], [Health(None, HealthCode.NOT_READ, 1, message)])
+    def get(self) -> Any:
+        if self.error:
+            raise self.error
+        return self.result
 
 
-def reduce_file(task: Task[Result]) -> Reduced[Result]:
-    """One bad file does not keep the others from being read."""
+def attempt(task: Task, shared: bytes) -> Outcome:
     try:
-        events = open_files(Files([task.path], task.is_tape))
-        results = task.question(Run(events))
-    except TraceError as error:
-        # What is said of a folder with only this file in it is not true of the whole folder.
-        return Reduced.failed(task.path, str(error).rpartition(" holds no recording. ")[2])
-    troubles = [row for row in events.health if row.process is None]
-    return Reduced(task.path, events.origin_ns, results, troubles)
+        return Outcome(task.do(shared))
+    except (Error, MemoryError) as error:
+        return Outcome(error=error)

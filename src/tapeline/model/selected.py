@@ -50,11 +50,18 @@ class Selected:
             done_ns = window.end_ns
             del window  # before the next is read
 
+    def begin(self) -> list[int]:
+        """The selected processes, once the steps of all have been found side by side."""
+        return [
+            one.process.process
+            for one in self.run.only(Selection(processes=self.processes)).skeletons
+        ]
+
     def each(
         self, make: Callable[["Shown"], Made], activity: str, *, skips: bool = True
     ) -> Iterator[Made]:
         """What is made of each window of each selected process. None is held for longer."""
-        for process in self.processes:
+        for process in self.begin():
             yield from map(make, self.windows(process, activity, skips=skips))
 
     def first_id(self, process: int) -> int:

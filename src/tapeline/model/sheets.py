@@ -50,7 +50,7 @@ def sheets(
     linker: Linker | None = None,
 ) -> Iterator[Sheet]:
     """Spans are chosen by the selection; or by `choice`, and then the whole run is read."""
-    for process in selected.run.processes if choice else selected.processes:
+    for process in selected.run.processes if choice else selected.begin():
         windows = selected.windows(process, activity, skips=not choice)
         yield from _sheets_of(windows, choice or attrgetter("is_selected"), linker)
     if linker:

@@ -20,6 +20,7 @@ from tapeline.model.links import Linker, Links
 from tapeline.model.selected import Selected, Shown, reaches
 from tapeline.model.selection import FOREVER
 from tapeline.model.sheets import Sheet, sheets
+from tapeline.model.skeleton import Skeleton
 from tapeline.model.structure import Phase
 from tapeline.schema.layout import Role
 from tapeline.tables import private, samples, steps
@@ -130,11 +131,11 @@ def _allocations(database: Database) -> str:
             left join {devices} as devices using (device)"""
 
 
-def _log_with_ids(selected: Selected, process: int) -> tuple[Log, Column, Column]:
+def _log_with_ids(selected: Selected, skeleton: Skeleton) -> tuple[Log, Column, Column]:
     """And for each call, its span's id and whether that is selected."""
     found: list[CollectiveSpan] = []
     is_selected: dict[int, bool] = {}
-    has_any = len(selected.run.skeleton(process).log.calls)
+    process, has_any = skeleton.process.process, len(skeleton.log.calls)
     activity = "building the table collectives"
     for shown in selected.windows(process, activity, skips=False) if has_any else ():
         for span in collective_spans(shown.structure, shown.is_new):
@@ -151,7 +152,7 @@ def _log_with_ids(selected: Selected, process: int) -> tuple[Log, Column, Column
 
 def _collectives(database: Database) -> str:
     selected = database.selected
-    read = [_log_with_ids(selected, one.process) for one in database.events.processes]
+    read = [_log_with_ids(selected, one) for one in selected.run.skeletons]
     logs = [log for log, _, _ in read]
     ranked = match([log for log in logs if log.process.rank is not None])
     # A process that has no rank has nobody to be compared with.

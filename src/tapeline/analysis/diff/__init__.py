@@ -13,7 +13,7 @@ from tapeline.analysis.diff.peaks import compare_peaks, step_peaks
 from tapeline.analysis.diff.rows import Caveat, Diff, Side
 from tapeline.analysis.memory.heaps import Peaks
 from tapeline.analysis.scope import Scope, scopes
-from tapeline.analysis.time.step_parts import mean_parts
+from tapeline.analysis.time.step_parts import PartsOfUnits, mean_parts
 from tapeline.analysis.time.throughput import Items, items_of
 from tapeline.errors import ArgumentError
 from tapeline.model.run import Run
@@ -76,6 +76,7 @@ def _model(run: Run, scope: Scope) -> str | None:
 
 def _loads(run: Run, found: list[Scope]) -> dict[Scope, float]:
     """Each one's step outside collectives, against their mean."""
+    run.gather_each({scope.process: [PartsOfUnits()] for scope in found})
     own_ns = {scope: scope.step_ns - mean_parts(run, scope).get("comm", 0) for scope in found}
     return {scope: ns * len(found) / max(1, sum(own_ns.values())) for scope, ns in own_ns.items()}
 

@@ -65,7 +65,9 @@ def digests_in_steps(steps: str | None, run: Run) -> list[RankDigest]:
 
 
 def digests_of(run: Run) -> list[RankDigest]:
-    return [_digest(run, process.process) for process in ranks_in(run.events)]
+    ranks = [process.process for process in ranks_in(run.events)]
+    run.gather_each({process: rank_reductions(run, process) for process in ranks})
+    return [_digest(run, process) for process in ranks]
 
 
 def rank_reductions(run: Run, process: int) -> list[Reduction[Any, Any]]:
@@ -76,7 +78,6 @@ def rank_reductions(run: Run, process: int) -> list[Reduction[Any, Any]]:
 
 
 def _digest(run: Run, process: int) -> RankDigest:
-    run.gather(process, *rank_reductions(run, process))
     skeleton, reduction = run.skeleton(process), RankTime.of(run, process)
     idle, costs, functions = run.result(reduction, process)
     kept = dict(sorted(costs.items(), key=lambda item: (-item[1], str(item[0])))[:_MOST_PLACES])

@@ -9,22 +9,28 @@ from tapeline.events.view import View
 from tapeline.model.coverage import coverage_of, with_coverage
 from tapeline.model.job.gaps import gaps_of
 from tapeline.model.job.matching import Match, match
-from tapeline.model.run import Run
+from tapeline.model.run import Run, Spread
+from tapeline.model.selection import Selection
 
 
 def ranks_in(events: Events) -> list[Process]:
     return [process for process in events.processes if process.rank is not None]
 
 
-def as_one_job(events: Events, cuts: Callable[[int], Sequence[int]] | None = None) -> Run:
+def as_one_job(
+    events: Events,
+    cuts: Callable[[int], Sequence[int]] | None = None,
+    spread: Spread = lambda *_: (),
+) -> Run:
     """With each host on the first rank's clock, and with what the job lacks in its health."""
-    run, ranks, matches = Run(View(events), cuts), ranks_in(events), []
+    run, ranks, matches = Run(View(events), cuts, spread), ranks_in(events), []
     if len(ranks) > 1:
-        logs = [run.skeleton(process.process).log for process in ranks]
+        ranked = run.only(Selection(processes={process.process for process in ranks}))
+        logs = [skeleton.log for skeleton in ranked.skeletons]
         progress.announce("matching collectives")
         matches = match(logs)
     if any(one.clock.offset_ns for one in matches):
-        run = Run(_aligned(events, matches), cuts)
+        run = Run(_aligned(events, matches), cuts, spread)
     job = run.events
     # One rank's JSON file is all that torch's profiler ever writes, and lacks nothing.
     if len(ranks) > events.is_imported:
