@@ -38,6 +38,18 @@ def explaining_errors(path: Path) -> Iterator[None]:
         raise TraceError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
 
 
+@contextlib.contextmanager
+def explaining_lack_of_room() -> Iterator[None]:
+    """Around the use of files in the temporary folder that stand in for memory."""
+    try:
+        yield
+    except OSError as error:
+        raise TraceError(
+            f"Cannot keep a large trace's rows in the temporary folder: {error.strerror}. "
+            "Set TMPDIR to a folder with more room."
+        ) from None
+
+
 def check_free(path: Path, force: bool) -> None:
     if path.is_dir():
         raise TraceError(f"{path} is a folder. Choose another path.")

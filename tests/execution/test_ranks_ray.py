@@ -56,6 +56,32 @@ def test_ray_gives_the_same_as_this_machine(cluster):
     assert [(rank["rank"], rank["steps"]) for rank in found["ranks"]] == [(3, 4)]
 
 
+@pytest.mark.parametrize("is_tape", [True, False])
+def test_every_verb_gives_the_same_on_ray(cluster, is_tape):
+    address, env = cluster
+    path = TESTS / "data" / "format-2.tape" if is_tape else Job(3).train(6).save()
+    path = os.path.relpath(path)  # which means something else on a node
+    program = f"""
+import json, ray, tapeline
+from tapeline.model.run import Run
+ray.init({address!r})
+def answers(trace):
+    found = [getattr(trace, verb)().data for verb in ("summary", "top", "tree", "lines", "where")]
+    return [*found, trace.diff(trace).data, trace.memory().data if {is_tape} else None]
+here = answers(tapeline.load({path!r}))
+# So that nothing can be read in this process.
+if {is_tape}:
+    Run.windows = Run._first_pass = None
+else:
+    tapeline.readers.chrome.file.Document = None
+assert answers(tapeline.load({path!r}, ray="auto")) == here
+"""
+    execute(sys.executable, "-c", program, env=env)
+    query = "select count(*) as spans from spans"
+    found = json.loads(cli("sql", path, query, "--ray", address, "--json", env=env).stdout)
+    assert found == cli_json("sql", path, query)
+
+
 PROGRAM = """
     @ray.remote(resources={"first": 1}, num_cpus=0)
     def prepare():
@@ -102,12 +128,13 @@ def test_tasks_and_actors_record_through_the_manuals_runtime_env(cluster, script
     assert program.split("\n")[late["line"] - 1].strip() == "time.sleep(0.1)"
 
 
-def test_a_cluster_that_is_not_there_is_refused_at_once():
+@pytest.mark.parametrize("verb", ["ranks", "summary"])
+def test_a_cluster_that_is_not_there_is_refused_at_once(verb):
     folder = Job(2).train(2).save()
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
-        assert "Connection refused" in refusal("ranks", folder, "--ray", address)
+        assert "Connection refused" in refusal(verb, folder, "--ray", address)
 
 
 def test_without_ray_the_extra_is_named(monkeypatch):

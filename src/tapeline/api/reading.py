@@ -5,7 +5,7 @@ The larger verbs import their modules when called, so that no command waits for 
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -22,6 +22,7 @@ from tapeline.analysis.time.rankings import RANKINGS
 from tapeline.errors import ArgumentError
 from tapeline.escaping import printable
 from tapeline.events import Events
+from tapeline.execution.imports import each_file
 from tapeline.execution.processes import InWorkers
 from tapeline.model.choosing import choose, counterpart, described, process_numbered, rank_numbered
 from tapeline.model.coverage import coverage_of
@@ -401,4 +402,4 @@ def load(path: "str | os.PathLike[str]", *, ray: str | None = None) -> Trace:
     which to read its processes.
     """
     _native.flush()  # it may be this very process's recording, on its way to a server
-    return Trace(open_trace(Path(path)), os.fspath(path), ray)
+    return Trace(open_trace(Path(path), each=partial(each_file, ray)), os.fspath(path), ray)

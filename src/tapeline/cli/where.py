@@ -1,3 +1,4 @@
+import functools
 from pathlib import Path
 from typing import Annotated
 
@@ -50,9 +51,10 @@ def where(
             answer = in_process(pid)
         else:
             from tapeline.api.reading import Trace
+            from tapeline.execution.imports import each_file
             from tapeline.readers.opening import open_trace
 
             assert path is not None
-            events = open_trace(Path(path), only_latest=steps is None)
+            events = open_trace(Path(path), steps is None, functools.partial(each_file, ray))
             answer = Trace(events, path, ray).where(steps=steps, process=process)
     show(answer, as_json)

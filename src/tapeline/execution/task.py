@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tapeline.errors import Error
+from tapeline.readers.each import weight_of
 
 # Work is weighed in bytes of tape.
 _EACH_FILE = 400_000
-_GZIP_RATIO = 15
 
 
 @dataclass(eq=False)
@@ -24,11 +24,7 @@ class Task(ABC):
 
     @property
     def weight(self) -> int:
-        try:
-            size = self.path.stat().st_size
-        except OSError:
-            size = 0
-        return _EACH_FILE + size * (_GZIP_RATIO if self.path.suffix.lower() == ".gz" else 1)
+        return _EACH_FILE + weight_of(self.path)
 
 
 class Outcome(NamedTuple):

@@ -10,6 +10,7 @@ from tapeline.errors import TraceError
 from tapeline.events import Events, Health
 from tapeline.events.identity import settle_ranks
 from tapeline.liveness import tape_behind
+from tapeline.readers.each import EachFile, here
 from tapeline.readers.tape import Tape
 from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import FILE_MAGIC, PROCESS_SUFFIX, is_tape_file
@@ -26,9 +27,9 @@ class Files(NamedTuple):
     health: tuple[Health, ...] = ()
 
 
-def open_trace(path: Path, only_latest: bool = False) -> Events:
+def open_trace(path: Path, only_latest: bool = False, each: EachFile = here) -> Events:
     """With `only_latest`, a running job's older events may be left out, to spare its memory."""
-    events = open_files(find_files(path), only_latest)
+    events = open_files(find_files(path), only_latest, each)
     # A launcher sees none either, so this cannot be said of one file among several.
     if events.processes and all(process.saw_no_step for process in events.processes):
         message = "The chosen steps never came: no step was seen. Mark each with tapeline.step()."
@@ -36,9 +37,11 @@ def open_trace(path: Path, only_latest: bool = False) -> Events:
     return events
 
 
-def open_files(found: Files, only_latest: bool = False) -> Events:
+def open_files(found: Files, only_latest: bool = False, each: EachFile = here) -> Events:
     files = found.files
-    events = _open_tape(files, only_latest) if found.are_tapes else _import(files, found.folder)
+    events = (
+        _open_tape(files, only_latest) if found.are_tapes else _import(files, found.folder, each)
+    )
     events.health += found.health
     settle_ranks(events.processes)
     return events
@@ -102,11 +105,11 @@ def _open_tape(paths: list[Path], only_latest: bool) -> Events:
     return tape
 
 
-def _import(paths: list[Path], folder: Path | None = None) -> Events:
+def _import(paths: list[Path], folder: Path | None, each: EachFile) -> Events:
     # Imported late, so that reading a tape does not pay for it.
     from tapeline.readers.chrome.trace import ChromeTrace
 
-    return ChromeTrace(paths, folder)
+    return ChromeTrace(paths, folder, each)
 
 
 def _in_folder(folder: Path) -> Files:

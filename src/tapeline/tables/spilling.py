@@ -2,16 +2,16 @@
 
 import glob
 import os
-import tempfile
 import weakref
 from collections.abc import Iterable
+from pathlib import Path
 
 import duckdb
 import numpy as np
 
-from tapeline.errors import TraceError
 from tapeline.events import Column
 from tapeline.scratch import Scratch
+from tapeline.writing import explaining_lack_of_room
 
 MOST_ROWS_HELD = 300_000
 Batch = dict[str, Column]
@@ -43,10 +43,8 @@ def _drained(batches: list[Batch]) -> Batch:
 
 class _Files:
     def __init__(self, connection: duckdb.DuckDBPyConnection, name: str) -> None:
-        try:
+        with explaining_lack_of_room():
             scratch = Scratch(".tables")
-        except OSError as error:
-            raise _no_room(error.strerror) from None
         self._connection, self._name, self._folder, self._count = connection, name, scratch.path, 0
         self.pattern = os.path.join(glob.escape(scratch.path), "*.parquet")
         # A query's result can outlive its trace, and keeps the connection alive.
@@ -54,23 +52,20 @@ class _Files:
 
     def add(self, batch: Batch) -> None:
         self._count += 1
+        path = os.path.join(self._folder, f"{self._count:09}.parquet")
         self._connection.register(self._name, batch)
-        try:
-            path = os.path.join(self._folder, f"{self._count:09}.parquet")
-            self._connection.table(self._name).write_parquet(path)
-        except duckdb.IOException as error:
-            raise _no_room(reason_of(error)) from None
-        finally:
-            self._connection.unregister(self._name)
+        with explaining_lack_of_room():
+            write_parquet(self._connection.table(self._name), Path(path))
+        self._connection.unregister(self._name)
 
 
-def reason_of(error: duckdb.IOException) -> str:
-    """The system's own words."""
-    return str(error).splitlines()[0].rpartition(": ")[2]
-
-
-def _no_room(reason: str | None) -> TraceError:
-    return TraceError(
-        f"Cannot keep a large table in {tempfile.gettempdir()}: {reason}. "
-        "Set TMPDIR to a folder with more room, or choose some steps."
-    )
+def write_parquet(
+    relation: duckdb.DuckDBPyRelation, path: Path, compression: str = "snappy"
+) -> None:
+    try:
+        # By descriptor, since DuckDB reads meaning into paths, and takes only those in UTF-8.
+        with path.open("wb") as file:
+            target = str(path.absolute()) if os.name == "nt" else f"/dev/fd/{file.fileno()}"
+            relation.write_parquet(target, compression=compression, use_tmp_file=False)
+    except duckdb.IOException as error:
+        raise OSError(None, str(error).splitlines()[0].rpartition(": ")[2]) from None

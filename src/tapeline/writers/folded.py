@@ -32,8 +32,9 @@ _DEEPEST = 1000  # each line spells its whole stack, so a file grows with the sq
 
 def chunks(selected: Selected) -> Iterator[bytes]:
     tree = _Tree(selected.run)
-    folder = _Folder(selected, tree)
-    weights = sum(map(folder.weights, sheets(selected, "folding the spans")), Counter[int]())
+    folder, weights = _Folder(selected, tree), Counter[int]()
+    for found in map(folder.weights, sheets(selected, "folding the spans")):
+        weights.update(found)
     weights += _sample_weights(selected, tree)
     selected.require(weights, "spans or samples")
     if not weights:
@@ -109,7 +110,7 @@ class _Folder:
         # The spans that come again, and how much of their children so far is selected.
         self._open_ids = self._in_children_ns = np.zeros(0, np.int64)
 
-    def weights(self, sheet: Sheet) -> Counter[int]:
+    def weights(self, sheet: Sheet) -> dict[int, int]:
         spans, labels = sheet.spans, self._events.labels
         # Samples account for the time between operators. Where there are none, every span counts.
         counts = (spans.is_in_work | ~self._is_sampled[spans.thread]) & spans.is_chosen
@@ -130,7 +131,7 @@ class _Folder:
                     nodes[row] = node_of(root if up == NONE else nodes[up], above, stack, label)
         counts &= sheet.ends_here
         sums = Sums({"node": np.asarray(nodes)[counts]}, ns=self._selected_self_ns(sheet)[counts])
-        return Counter(dict(sums.rows()))
+        return dict(sums.rows())
 
     def _find_node(self, parent: int, above: int, stack: int, label: int) -> int:
         tree = self._tree

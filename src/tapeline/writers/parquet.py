@@ -1,16 +1,13 @@
 """Writes one of the public tables as Parquet."""
 
-import os
 from pathlib import Path
-
-import duckdb
 
 from tapeline import progress
 from tapeline.errors import ArgumentError
 from tapeline.model.selected import Selected
 from tapeline.tables import database_of
 from tapeline.tables.conditions import has_times
-from tapeline.tables.spilling import reason_of
+from tapeline.tables.spilling import write_parquet
 
 
 def write(selected: Selected, table: str, path: Path) -> None:
@@ -27,10 +24,4 @@ def write(selected: Selected, table: str, path: Path) -> None:
     database.sql("set preserve_insertion_order = false")  # or rows pile up, waiting for their turn
     relation = database.sql(query)
     progress.announce(f"exporting the table {name}")
-    try:
-        # By descriptor, since DuckDB reads meaning into paths, and takes only those in UTF-8.
-        with path.open("wb") as file:
-            target = str(path.absolute()) if os.name == "nt" else f"/dev/fd/{file.fileno()}"
-            relation.write_parquet(target, compression="zstd", use_tmp_file=False)
-    except duckdb.IOException as error:
-        raise OSError(None, reason_of(error)) from None
+    write_parquet(relation, path, "zstd")

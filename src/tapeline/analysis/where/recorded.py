@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from tapeline.analysis.time.causes import cause_name
+from tapeline.analysis.where.latest import samples_until, spans_at
 from tapeline.analysis.where.rows import SILENT_NS, STILL_NS, Inside, Place, Spot, Standing
 from tapeline.analysis.where.stacks import Stacks
-from tapeline.events import NONE, Column, Events, Process, Samples, SpanFlag
+from tapeline.events import NONE, Column, Events, Process, Samples, SpanFlag, Spans
 from tapeline.events.kinds import Kind
-from tapeline.events.nesting import Intervals, at, rows_by, with_ancestors
+from tapeline.events.nesting import EVER, Intervals, at, rows_by, with_ancestors
 from tapeline.events.traits import Trait
 from tapeline.model.job.calls import parsed
 from tapeline.model.job.latest import resumed_at
@@ -47,11 +48,9 @@ def as_they_were(events: Events, times: Sequence[Intervals]) -> Events:
         else one
         for one, ns in zip(events.processes, last_ns.tolist(), strict=True)
     ]
-    of_thread = last_ns[[thread.process for thread in events.threads]]
-    spans = events.spans.only(events.spans.start_ns <= of_thread[events.spans.thread])
-    is_open = spans.end_ns(slice(None)) > of_thread[spans.thread]
-    past.latest_spans = spans.read_only(flags=spans.flags | is_open * np.uint8(SpanFlag.UNFINISHED))
-    past.samples = events.samples.take(events.samples.time_ns <= of_thread[events.samples.thread])
+    moments = list(enumerate(last_ns.tolist()))
+    past.latest_spans = Spans.forest([spans_at(events, *one) for one in moments])
+    past.samples = Samples.drained([samples_until(events, *one, STILL_NS) for one in moments])
     return past
 
 
@@ -70,7 +69,10 @@ class _Ending:
     def __init__(self, events: Events, stacks: Stacks) -> None:
         self._events, self._stacks, self._spans = events, stacks, events.latest_spans
         self._spans_of = rows_by(self._spans.thread)
-        self._samples_of = rows_by(events.samples.thread)
+        self._samples = Samples.drained(
+            [samples_until(events, one.process, EVER, STILL_NS) for one in events.processes]
+        )
+        self._samples_of = rows_by(self._samples.thread)
         self._readings_of = rows_by(events.core_readings.process)
         self._threads_of: dict[int, list[int]] = defaultdict(list)
         for thread in sorted({*self._spans_of, *self._samples_of}):
@@ -119,7 +121,7 @@ class _Ending:
 
     def _thread(self, standing: Standing, thread: int) -> Iterator[Spot]:
         events, process, spans = self._events, standing.process, self._spans
-        rows, samples = self._spans_of[thread], events.samples.take(self._samples_of[thread])
+        rows, samples = self._spans_of[thread], self._samples.take(self._samples_of[thread])
         opened = rows[self._is_open[rows] & ~self._is_aside[rows]]
         ended = rows[~spans.has(SpanFlag.UNFINISHED)[rows]]
         is_sampled = len(samples) > 0 and samples.time_ns[-1] > process.end_ns - _UNSAMPLED_NS
@@ -210,7 +212,7 @@ class _Ending:
             readings.end_ns[0] - readings.dur_ns[0],
         ]
         signs += readings.end_ns[readings.own_ns > IDLE_SHARE * readings.dur_ns][-1:].tolist()
-        spans, samples = self._spans, self._events.samples
+        spans, samples = self._spans, self._samples
         for thread in threads:
             rows = self._spans_of[thread]
             is_open = spans.has(SpanFlag.UNFINISHED)[rows]

@@ -5,6 +5,7 @@ each thread that needs it. A correction is `[span, parent, self_ns]`, with spans
 the thread in the reader's order, and -1 for no parent.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -28,20 +29,36 @@ def as_read(spans: Spans) -> tuple[Column, Spans]:
     return order, guessed
 
 
-def apply(records: Records, tracks: Tracks, spans: Spans) -> None:
-    listed: Any = records.header.get(KEY, [])
-    try:
-        entries = msgspec.convert(listed, list[_Entry])
-        tables = [np.array(entry[3], np.int64).reshape(-1, 3).T for entry in entries]
-    except (msgspec.ValidationError, OverflowError):
-        records.losses.add(HealthCode.GUESSED_NESTING)
-        return
-    runs = dict(nesting.runs(spans.thread))
-    for (pid, tid, count, _), (span, parent, self_ns) in zip(entries, tables, strict=True):
-        rows = runs.get(tracks.thread_of(Template("X", None, None, pid, tid, None, b"{}")))
-        fits = ((parent >= NONE) & (parent < span) & (span < count)).all()
-        if not rows or rows.stop - rows.start != count or not fits:
+class Corrections:
+    def __init__(self, records: Records, tracks: Tracks, counts: Mapping[int, int]) -> None:
+        """`counts` has the number of each thread's spans."""
+        self._tables: dict[int, Column] = {}
+        listed: Any = records.header.get(KEY, []) if records.is_own else []
+        try:
+            entries = msgspec.convert(listed, list[_Entry])
+            tables = [np.array(entry[3], np.int64).reshape(-1, 3).T for entry in entries]
+        except (msgspec.ValidationError, OverflowError):
             records.losses.add(HealthCode.GUESSED_NESTING)
-            continue
-        spans.parent[rows][span] = np.where(parent == NONE, NONE, parent + rows.start)
-        spans.self_ns[rows][span] = self_ns.clip(0, spans.dur_ns[rows][span])
+            return
+        for (pid, tid, count, _), table in zip(entries, tables, strict=True):
+            thread, (span, parent, _) = (
+                tracks.thread_of(Template("X", None, None, pid, tid, None, b"{}")),
+                table,
+            )
+            if (
+                counts.get(thread) == count
+                and ((parent >= NONE) & (parent < span) & (span < count)).all()
+            ):
+                self._tables[thread] = table
+            else:
+                records.losses.add(HealthCode.GUESSED_NESTING)
+
+    def apply(self, spans: Spans, ordinal: Column) -> None:
+        """To some of the spans, each of which has that number within its thread."""
+        for thread, rows in nesting.runs(spans.thread) if self._tables else ():
+            if (table := self._tables.get(thread)) is not None:
+                span = nesting.find_rows(ordinal[rows], table[0])
+                span, (_, parent, self_ns) = span[span != NONE], table[:, span != NONE]
+                parent = nesting.find_rows(ordinal[rows], parent)
+                spans.parent[rows][span] = np.where(parent == NONE, NONE, parent + rows.start)
+                spans.self_ns[rows][span] = self_ns.clip(0, spans.dur_ns[rows][span])

@@ -1,16 +1,20 @@
 """Allocations, from torch's `[memory]` events."""
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 
 import numpy as np
 
-from tapeline.events import NONE, AllocationOutcomes, Allocations, Column, Events, Spans, nesting
+from tapeline.events import NONE, Column, Events, Int32s, Int64s, nesting
 from tapeline.events.nesting import at
 from tapeline.readers.chrome import forest
 from tapeline.readers.chrome.event import whole
 from tapeline.readers.chrome.labels import args_of
 from tapeline.readers.chrome.losses import Losses
+from tapeline.readers.chrome.nester import Nested
+from tapeline.readers.chrome.piles import Pile
 from tapeline.readers.chrome.records import MemoryRows, Records, Template
+from tapeline.readers.chrome.stored import StoredBlocks
 from tapeline.readers.chrome.tracks import Tracks
 from tapeline.readers.chrome.vocabulary import DEVICE_TYPES
 from tapeline.schema.health import HealthCode
@@ -19,40 +23,83 @@ _MOST_BYTES = 1 << 50
 _MOST_DEVICES = 256
 
 
-def heaps_of(
-    events: Events, records: Records, tracks: Tracks, spans: Spans
-) -> Iterator[tuple[Allocations, AllocationOutcomes]]:
-    """For each process and device."""
-    rows = records.memory
-    if not len(rows):
-        return
-    templates, template = np.unique(rows.template, return_inverse=True)
-    used = [records.templates[index] for index in templates.tolist()]
-    thread = np.array([tracks.thread_of(one) for one in used])[template]
-    device = np.array([_device(events, one, records.losses) for one in used])[template]
-    process = np.array([one.process for one in events.threads])[thread]
-    span = forest.Finder(spans).enclosing(thread, rows.time_ns)
-    # -1 is what a missing size reads as.
-    is_valid = (device != NONE) & (rows.bytes > -_MOST_BYTES) & (rows.bytes < _MOST_BYTES)
-    is_valid &= (rows.bytes != NONE) | (rows.address != NONE)
-    records.losses.add(HealthCode.NOT_AN_EVENT, (~is_valid).sum())
-    heap = process * _MOST_DEVICES + device
-    order = np.flatnonzero(is_valid & (rows.bytes != 0))
-    order = order[np.lexsort((rows.time_ns[order], heap[order]))]
-    for number, part in nesting.runs(heap[order]):
-        mine = rows.take(order[part])
-        made, freed, size = _blocks(mine, records.losses)
-        within = at(span[order[part]], made, NONE)
-        allocations = Allocations.of(
-            len(made),
-            process=number // _MOST_DEVICES,
-            device=number % _MOST_DEVICES,
-            alloc_ns=at(mine.time_ns, made, NONE),
-            bytes=size,
-            span=within,
-            stack=at(spans.stack, within),
+@dataclass
+class _Placed(MemoryRows):
+    span: Int64s
+    stack: Int32s
+    place: Int64s  # among all, by time
+
+
+class Heaps:
+    """A heap is one process's memory on one device. What is alive waits for the next slab."""
+
+    def __init__(self, events: Events, records: Records, tracks: Tracks) -> None:
+        self._losses, self._blocks = records.losses, Pile(StoredBlocks, records.folder)
+        used = np.flatnonzero(records.uses(records.memory)).tolist()
+        self._thread, self._heap = np.full((2, len(records.templates)), NONE)
+        self._thread[used] = [tracks.thread_of(records.templates[one]) for one in used]
+        for one in used:
+            if (device := _device(events, records.templates[one], records.losses)) != NONE:
+                self._heap[one] = events.threads[self._thread[one]].process * _MOST_DEVICES + device
+        self._with_addresses: set[int] = set()
+        for rows in records.memory:
+            has_address = self._is_valid(rows) & (rows.bytes != 0) & (rows.address != NONE)
+            self._with_addresses.update(np.unique(self._heap[rows.template[has_address]]).tolist())
+        self._alive: dict[int, _Placed] = defaultdict(_Placed.of)
+        self._unexplained: Counter[int] = Counter()  # of the bytes that were there at the start
+        self._count = 0
+
+    def _is_valid(self, rows: MemoryRows) -> Column:
+        is_valid = (rows.bytes > -_MOST_BYTES) & (rows.bytes < _MOST_BYTES)
+        # -1 is what a missing size reads as.
+        is_valid &= (rows.bytes != NONE) | (rows.address != NONE)
+        return np.logical_and(is_valid, self._heap[rows.template] != NONE)
+
+    def add(self, rows: MemoryRows, spans: Nested) -> None:
+        """A slab's."""
+        is_valid = self._is_valid(rows)
+        self._losses.add(HealthCode.NOT_AN_EVENT, (~is_valid).sum())
+        rows = rows.take(is_valid & (rows.bytes != 0))
+        rows = rows.take(np.argsort(rows.time_ns, kind="stable"))
+        span = forest.Finder(spans).enclosing(self._thread[rows.template], rows.time_ns)
+        place, self._count = np.arange(len(rows)) + self._count, self._count + len(rows)
+        placed = _Placed(
+            **vars(rows),
+            span=at(spans.serial, span, NONE),
+            stack=at(spans.stack, span),
+            place=place,
         )
-        yield allocations, AllocationOutcomes.of(len(made), free_ns=at(mine.time_ns, freed, NONE))
+        for heap, some in nesting.rows_by(self._heap[rows.template]).items():
+            self._match(heap, placed.take(some))
+
+    def _match(self, heap: int, rows: _Placed) -> None:
+        # The running total tells how much was there before.
+        if heap not in self._alive and 0 <= rows.total[0] < _MOST_BYTES:
+            self._unexplained[heap] = int(rows.total[0] - rows.bytes[0])
+        rows = _Placed.drained([self._alive[heap], rows])
+        made, freed, strays = _pairs(rows, heap in self._with_addresses, self._losses)
+        self._alive[heap] = rows.take(made[freed == NONE])
+        self._keep(heap, rows.take(made[freed != NONE]), rows.time_ns[freed[freed != NONE]])
+        old = rows.take(strays)
+        before = _Placed.of(len(old), time_ns=NONE, bytes=-old.bytes, span=NONE, place=old.place)
+        self._keep(heap, before, old.time_ns)
+        if heap in self._unexplained:
+            self._unexplained[heap] -= int(before.bytes.sum())
+
+    def _keep(self, heap: int, made: _Placed, free_ns: Column | int) -> None:
+        process, device = divmod(heap, _MOST_DEVICES)
+        same = {name: getattr(made, name) for name in ("bytes", "span", "stack", "place")}
+        times = {"alloc_ns": made.time_ns, "free_ns": free_ns}
+        self._blocks.add(
+            StoredBlocks.of(len(made), process=process, device=device, **times, **same)
+        )
+
+    def finish(self) -> Pile[StoredBlocks]:
+        for heap, alive in self._alive.items():
+            self._keep(heap, alive, NONE)
+        for heap, rest in (+self._unexplained).items():
+            self._keep(heap, _Placed.of(1, time_ns=NONE, bytes=rest, span=NONE, place=NONE), NONE)
+        return self._blocks
 
 
 def _device(events: Events, template: Template, losses: Losses) -> int:
@@ -66,29 +113,18 @@ def _device(events: Events, template: Template, losses: Losses) -> int:
     return events.devices.add(name)
 
 
-def _blocks(rows: MemoryRows, losses: Losses) -> tuple[Column, Column, Column]:
-    """Each block's allocating row, freeing row and size. Those from before the trace come first."""
+def _pairs(rows: MemoryRows, has_addresses: bool, losses: Losses) -> tuple[Column, Column, Column]:
+    """Each block's allocating row and freeing row; and the frees of what was there before."""
     is_alloc = rows.bytes > 0
-    if (rows.address == NONE).all():
+    if not has_addresses:
         made, freed, strays = forest.pairs(np.abs(rows.bytes), is_alloc)
         losses.add(HealthCode.GUESSED_FREE, (freed != NONE).sum())
-    else:
-        order = np.argsort(rows.address, kind="stable")
-        is_same = rows.address[order[1:]] == rows.address[order[:-1]]
-        following = np.full(len(rows), NONE)
-        following[order[:-1][is_same]] = order[1:][is_same]
-        made = np.flatnonzero(is_alloc)
-        freed = following[made]
-        losses.add(HealthCode.UNSEEN_FREE, at(is_alloc, freed).sum())
-        strays = np.setdiff1d(np.flatnonzero(~is_alloc), freed)
-    sizes = -rows.bytes[strays]
-    # The running total tells how much else was there before, and stayed.
-    if 0 <= rows.total[0] < _MOST_BYTES:
-        rest = rows.total[0] - rows.bytes[0] - sizes.sum()
-        if rest > 0:
-            strays, sizes = np.append(NONE, strays), np.append(rest, sizes)
-    return (
-        np.append(np.full(len(strays), NONE), made),
-        np.append(strays, freed),
-        np.append(sizes, rows.bytes[made]),
-    )
+        return made, freed, strays
+    order = np.argsort(rows.address, kind="stable")
+    is_same = rows.address[order[1:]] == rows.address[order[:-1]]
+    following = np.full(len(rows), NONE)
+    following[order[:-1][is_same]] = order[1:][is_same]
+    made = np.flatnonzero(is_alloc)
+    freed = following[made]
+    losses.add(HealthCode.UNSEEN_FREE, at(is_alloc, freed).sum())
+    return made, freed, np.setdiff1d(np.flatnonzero(~is_alloc), freed)

@@ -9,7 +9,7 @@ import numpy as np
 from tapeline.events import Events, Label, Points
 from tapeline.events.kinds import Kind
 from tapeline.readers.chrome.labels import UNNAMED, args_of, json_of
-from tapeline.readers.chrome.records import Records
+from tapeline.readers.chrome.records import Records, Rows
 from tapeline.readers.chrome.tracks import Tracks
 from tapeline.schema.health import HealthCode
 
@@ -18,8 +18,8 @@ _INSTANTS = ("i", "I", "n", "R")
 
 def points_of(events: Events, records: Records, tracks: Tracks) -> Points:
     is_point = records.by_template(lambda t: t.ph == "C" or t.ph in _INSTANTS)
-    is_point[records.memory.template] = False
-    rows = records.rows.take(is_point[records.rows.template])
+    is_point &= records.uses(records.memory) == 0
+    rows = Rows.drained([part.take(is_point[part.template]) for part in records.rows])
     templates, template, uses = np.unique(rows.template, return_inverse=True, return_counts=True)
     # A counter event holds a point for each of its arguments.
     found: list[tuple[int, int, float]] = []

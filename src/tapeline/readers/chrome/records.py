@@ -16,6 +16,7 @@ from tapeline.readers.chrome import times
 from tapeline.readers.chrome.document import Document
 from tapeline.readers.chrome.event import REJECTED, Event, Id, encode, whole
 from tapeline.readers.chrome.losses import Losses
+from tapeline.readers.chrome.piles import Pile
 from tapeline.readers.chrome.vocabulary import MEMORY_EVENT, TORCH_KINDS
 from tapeline.schema.health import HealthCode
 
@@ -79,45 +80,53 @@ def numbered(keys: Iterable[Hashable], numbers: defaultdict[Any, int], count: in
 class Records:
     """`rows` has the events that have a time. Metadata is only among the templates."""
 
-    def __init__(self, document: Document, losses: Losses) -> None:
-        self.header, self.losses = document.header, losses
+    def __init__(self, document: Document, losses: Losses, folder: str | None) -> None:
+        """The rows go to files in `folder`, if there is one."""
+        self.header, self.losses, self.folder = document.header, losses, folder
         self.is_own = isinstance(self.header.get("tapeline"), dict)
         self.is_streamed = self.is_own and "stream" in self.header["tapeline"]
-        reducer = _Reducer(self.is_own, self.is_streamed)
-        rows = Rows.drained([reducer.rows(batch) for batch in document.batches() if batch])
-        self.templates, self.memory = reducer.templates(), MemoryRows.drained(reducer.memory)
+        self.rows, self.memory = Pile(Rows, folder), Pile(MemoryRows, folder)
+        reducer = _Reducer(self.is_own, self.is_streamed, self.memory)
+        for batch in filter(None, document.batches()):
+            self.rows.add(reducer.rows(batch))
+        self.templates = reducer.templates()
 
-        is_known = self.by_template(lambda t: t.ph in _KNOWN)[rows.template]
-        is_blank = self.by_template(lambda t: not t.ph)[rows.template]
-        is_timed = is_known & self.by_template(lambda t: t.ph != "M")[rows.template]
+        is_known = self.by_template(lambda t: t.ph in _KNOWN)
+        is_blank = self.by_template(lambda t: not t.ph)
+        is_timed = is_known & self.by_template(lambda t: t.ph != "M")
         # TensorFlow ends its list with `{}`, in which there is nothing to lose.
-        is_empty = self.by_template(lambda t: not any(t[:-1]) and t.args == b"{}")[rows.template]
-        losses.add(
-            HealthCode.NOT_AN_EVENT,
-            (is_blank & ~(is_empty & (rows.time_ns == times.MISSING))).sum(),
-        )
-        losses.add(HealthCode.UNSUPPORTED_EVENT, (~is_known & ~is_blank).sum())
+        is_empty = self.by_template(lambda t: not any(t[:-1]) and t.args == b"{}")
+
+        def timed(rows: Rows) -> Rows:
+            template, lacks_time = rows.template, rows.time_ns == times.MISSING
+            is_nothing = is_empty[template] & lacks_time
+            losses.add(HealthCode.NOT_AN_EVENT, (is_blank[template] & ~is_nothing).sum())
+            losses.add(HealthCode.UNSUPPORTED_EVENT, (~is_known & ~is_blank)[template].sum())
+            losses.add(HealthCode.NO_TIMESTAMP, (is_timed[template] & lacks_time).sum())
+            return rows.take(is_timed[template] & ~lacks_time)
+
+        self.rows.change(timed)
+        self.memory.change(lambda rows: rows.take(rows.time_ns != times.MISSING))
         beside = (self.header.get(key) for key in ("samples", "systemTraceEvents"))
         losses.add(
             HealthCode.UNSUPPORTED_EVENT,
             sum(len(v) if type(v) is list else bool(v) for v in beside),
         )
-        losses.add(HealthCode.NO_TIMESTAMP, (is_timed & (rows.time_ns == times.MISSING)).sum())
-        self.rows = rows.take(is_timed & (rows.time_ns != times.MISSING))
-        self.memory = self.memory.take(self.memory.time_ns != times.MISSING)
 
     def by_template(self, value: Callable[[Template], Any], dtype: str = "?") -> Column:
         return np.array([value(template) for template in self.templates], dtype)
 
-    def where(self, is_chosen: Callable[[Template], Any]) -> Rows:
-        return self.rows.take(self.by_template(is_chosen)[self.rows.template])
+    def uses(self, pile: Iterable[Rows | MemoryRows]) -> Column:
+        """How many of these rows each template has."""
+        counts = (np.bincount(rows.template, minlength=len(self.templates)) for rows in pile)
+        return sum(counts, np.zeros(len(self.templates), np.int64))
 
 
 class _Reducer:
     """The loops over events here are `map`s, which cost a fraction of what Python's own do."""
 
-    def __init__(self, is_own: bool, is_streamed: bool) -> None:
-        self.memory: list[MemoryRows] = []
+    def __init__(self, is_own: bool, is_streamed: bool, memory: Pile[MemoryRows]) -> None:
+        self._memory = memory
         self._is_own, self._is_streamed = is_own, is_streamed
         self._templates = numbering()
 
@@ -163,7 +172,7 @@ class _Reducer:
         values = [_pop_integers(args, key) for key in ("Bytes", "Addr", "Total Allocated")]
         _pop_serials(args)
         rows.template[chosen] = self._numbers("i", events[0].cat, events, args)
-        self.memory.append(MemoryRows(rows.template[chosen], rows.time_ns[chosen], *values))
+        self._memory.add(MemoryRows(rows.template[chosen], rows.time_ns[chosen], *values))
 
     def _numbers(
         self, ph: str, cat: str | None, events: list[Event], args: list[dict[str, Raw]]

@@ -28,7 +28,7 @@ from tapeline.events import (
 from tapeline.events.identity import LARGEST_JOB, name_spawned
 from tapeline.events.kinds import Kind
 from tapeline.readers.chrome.event import REJECTED, Id
-from tapeline.readers.chrome.records import Records, Template
+from tapeline.readers.chrome.records import Records, Rows, Template
 from tapeline.readers.chrome.tracks import Tracks, id_key
 from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import Origin, SampleReason
@@ -140,7 +140,7 @@ class Extras:
         self._facts = {id_key(template.pid): one for template, one in self._all(Facts)}
         self._starts = {id_key(template.pid): one.time_ns for template, one in self._all(Start)}
         self.first_ns = min(self._starts.values(), default=None)
-        self.frames: dict[Id, list[int]] = defaultdict(lambda: [0])  # by pid, rows of the pool
+        self.frames: dict[Id, list[int]] = defaultdict([0].copy)  # by pid, rows of the pool
 
     def _all(self, sort: type[Sort]) -> Iterator[tuple[Template, Sort]]:
         for template in self._templates[sort.NAME]:
@@ -154,14 +154,17 @@ class Extras:
 
     def drop_rows(self) -> None:
         """What is void, and the events that mark the file's ends: they are no process's."""
-        records, rows = self._records, self._records.rows
+        records = self._records
         if not records.is_streamed:
             return
         is_own = records.by_template(lambda one: one.cat == OWN_CATEGORY and one.ph == "i")
-        is_kept = rows.time_ns >= records.by_template(self._void_until, "i8")[rows.template]
-        is_kept &= ~is_own[rows.template] & (rows.time_ns >= (self.first_ns or 0))
-        if is_kept.any() or self._starts:
-            records.rows = rows.take(is_kept)
+        since_ns = records.by_template(self._void_until, "i8").clip(self.first_ns or 0)
+
+        def kept(rows: Rows) -> Rows:
+            return rows.take((rows.time_ns >= since_ns[rows.template]) & ~is_own[rows.template])
+
+        if self._starts or any(map(kept, records.rows)):
+            records.rows.change(kept)
 
     def add_frames(self, events: Events) -> None:
         for template, extra in self._all(FrameRows):

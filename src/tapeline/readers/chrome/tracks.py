@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from typing import Annotated, Any
 
 import msgspec
-import numpy as np
 
 from tapeline.events import NONE, Events, Process, StatedSteps, Thread
 from tapeline.events.kinds import DEVICE_WORK, Kind
@@ -43,7 +42,7 @@ class Tracks:
     """torch and TensorFlow give devices pids of their own. Here they are threads of the program."""
 
     def __init__(self, events: Events, records: Records, source: str) -> None:
-        self._events, self._records, self._source = events, records, source
+        self._events, self._records, self.source = events, records, source
         self._processes: dict[Id, Process] = {}
         self._threads: dict[tuple[Id, Id, bool, str | None], int] = {}
         self._about_pid: defaultdict[Id, dict[str, Any]] = defaultdict(dict)
@@ -52,7 +51,7 @@ class Tracks:
         self._owners: dict[Id, Id] = {}
         hosts: Counter[Id] = Counter()
         used: dict[Id, None] = {}
-        counts = np.bincount(records.rows.template, minlength=len(records.templates)).tolist()
+        counts = records.uses(records.rows).tolist()
         for template, count in zip(records.templates, counts, strict=True):
             pid, tid = id_key(template.pid), id_key(template.tid)
             if template.ph == "M":
@@ -107,7 +106,7 @@ class Tracks:
             world_size=whole(job.get("world_size"), 2**31) if isinstance(job, dict) else None,
             host=text_of(about.get("host", header.get("host_name"))),
             name=self._name(pid) or (text_of(pid) if is_named_by_pid else None) or None,
-            source=self._source,
+            source=self.source,
             is_worker=about.get("worker") is True,
             complete=not self._records.losses[HealthCode.CUT_SHORT],
         )
