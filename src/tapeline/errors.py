@@ -3,8 +3,8 @@
 from tapeline.escaping import printable
 
 SHORT_OF_MEMORY = (
-    "There is too little memory for that. Use `summary` or `top` on a tape, which need least, "
-    "or a machine with more. To record less, pass --steps to `run`."
+    "There is too little memory for that. Ask about less, with --steps or --process, "
+    "or use a machine with more."
 )
 
 
