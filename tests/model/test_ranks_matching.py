@@ -189,7 +189,7 @@ def test_the_pool_gives_the_same_and_does_not_run_an_unguarded_script_again(scri
 
 
 def test_a_worker_that_dies_costs_only_its_file(monkeypatch):
-    folder, send = Job(4).train(10, slow(1)).save(), pool._Worker.send
+    trace, send = tapeline.load(Job(4).train(10, slow(1)).save()), pool._Worker.send
 
     def send_or_kill(worker, task):
         if task.path.name == "rank2.json":
@@ -198,7 +198,7 @@ def test_a_worker_that_dies_costs_only_its_file(monkeypatch):
 
     monkeypatch.setattr(pool._Worker, "send", send_or_kill)
     monkeypatch.setattr(pool, "_worker_count", lambda _: 2)
-    found = tapeline.load(folder).ranks().data
+    found = trace.ranks().data
     assert (found["missing"], found["straggler"]["rank"]) == ([2], 1)
     assert "rank2.json died" in found["health"][-1]["message"]
 
