@@ -115,9 +115,12 @@ class Trace:
     @cached_property
     def _run(self) -> Run:
         # Not at loading: this reads every rank's spans, which `ranks` and `where` must not.
-        if not isinstance(self._events, Tape):  # what was imported is here already
-            return as_one_job(self._events)
-        return as_one_job(self._events, spread=InWorkers(self._events, self._ray))
+        return self._as_job(self._events)
+
+    def _as_job(self, events: Events) -> Run:
+        if not isinstance(events, Tape):  # what was imported has been brought here already
+            return as_one_job(events)
+        return as_one_job(events, spread=InWorkers(events, self._ray))
 
     def _part(self, steps: str | None, process: int | None, name: str = "The trace") -> _Part:
         selection = choose(self._run, steps, process, name=name)
