@@ -17,7 +17,7 @@ def _batch(selected: Selected, shown: Shown) -> Batch:
     structure, events = shown.structure, shown.structure.events
     samples = events.samples
     sees_operators = [events.sees_operators(thread) for thread in range(len(events.threads))]
-    is_torch = structure.glossary.of_labels(_is_torch)[samples.library]
+    is_torch = events.labels.each(_is_torch)[samples.library]
     runs_torch = (samples.reason == SampleReason.AUTOGRAD) | (
         (samples.reason == SampleReason.LIBRARY) & is_torch
     )

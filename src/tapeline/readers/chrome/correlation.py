@@ -30,7 +30,7 @@ class Correlator:
         )
 
     def pairs(self) -> Iterator[tuple[Column, Column]]:
-        """The values of calls, and row for row those of their work. Of calls with one id, the first."""
+        """Row for row, the values of calls and of their work. An id's first call counts."""
         for part in self._pile.grouped(lambda one: one.number):
             calls, work = part.take(part.is_call), part.take(~part.is_call)
             if len(calls):
