@@ -124,7 +124,7 @@ class Linker:
     def _batches(self) -> Links:
         if not self._handovers:
             return Links.none()
-        # From the skeletons, since a batch of a stretch that was skipped must not be mistaken.
+        # From the skeletons, or a fetch that is not chosen would give way to an earlier epoch's.
         run, ends = self._selected.run, Ends.joined(self._handover_ends)
         every = Handovers.joined([one.landmarks.handovers for one in run.skeletons])
         made, awaited = (

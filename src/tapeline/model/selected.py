@@ -2,16 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
 
 from tapeline.errors import ArgumentError
 from tapeline.events import NONE, Column, Spans, nesting
-from tapeline.events.nesting import EVER, Intervals
+from tapeline.events.nesting import Intervals
 from tapeline.model.choosing import described
-from tapeline.model.placement import Placement
 from tapeline.model.run import Run
 from tapeline.model.selection import FOREVER, Selection
 from tapeline.model.window import Need, Window
@@ -40,29 +39,18 @@ class Selected:
         loops = [] if self.selection.steps is None else self.run.loops
         return self.selection.times(loops, len(self.events.processes))
 
-    def windows(self, process: int, activity: str, *, skips: bool = True) -> Iterator["Shown"]:
-        """With `skips`, those that hold nothing of the selection may be left out."""
-        # Device work that runs at some time may have been launched any time before.
-        lags = self.selection.time and process in self.run.glossary.processes_with_devices
-        run, done_ns = self.part if skips and not lags else self.run, -EVER
-        for window in run.windows(process, Need.SITES, activity):
-            yield Shown(self, window, done_ns)
-            done_ns = window.end_ns
-            del window  # before the next is read
+    def windows(self, process: int, activity: str) -> Iterator["Shown"]:
+        return map(partial(Shown, self), self.run.windows(process, Need.SITES, activity))
 
-    def begin(self) -> list[int]:
+    def prepared(self) -> list[int]:
         """The selected processes, once the steps of all have been found side by side."""
-        return [
-            one.process.process
-            for one in self.run.only(Selection(processes=self.processes)).skeletons
-        ]
+        chosen = self.run.only(Selection(processes=self.processes))
+        return [skeleton.process.process for skeleton in chosen.skeletons]
 
-    def each(
-        self, make: Callable[["Shown"], Made], activity: str, *, skips: bool = True
-    ) -> Iterator[Made]:
+    def each(self, make: Callable[["Shown"], Made], activity: str) -> Iterator[Made]:
         """What is made of each window of each selected process. None is held for longer."""
-        for process in self.begin():
-            yield from map(make, self.windows(process, activity, skips=skips))
+        for process in self.prepared():
+            yield from map(make, self.windows(process, activity))
 
     def first_id(self, process: int) -> int:
         """Spans are numbered through the whole trace, whatever is selected."""
@@ -101,17 +89,12 @@ class Selected:
 
 
 class Shown:
-    """A window whose spans have the ids, steps and phases that they have in the whole run."""
+    """A window, with each span's id and step, and whether it is selected."""
 
-    def __init__(self, selected: Selected, window: Window, done_ns: int) -> None:
-        """`done_ns` is the end of the last window that was read."""
-        self._selected, self.window = selected, window
-        self.structure, self.spans = window.structure, window.spans
+    def __init__(self, selected: Selected, window: Window) -> None:
+        self._selected, self.window, self.skeleton = selected, window, window.skeleton
+        self.structure, self.spans, self.is_new = window.structure, window.spans, window.is_own
         self.process = window.skeleton.process.process
-        self.skeleton = selected.run.skeleton(self.process)
-        self.placement = Placement(self.structure, self.skeleton, slice(0, len(self.spans)))
-        # What it owns; and after a stretch that was skipped, what reaches out of that.
-        self.is_new = (window.due_ns >= done_ns) & (window.due_ns < window.end_ns)
 
     @cached_property
     def id(self) -> Column:
@@ -119,7 +102,7 @@ class Shown:
 
     @cached_property
     def step(self) -> Column:
-        return self.skeleton.units.step_number(self.placement.unit)
+        return self.skeleton.units.step_number(self.window.unit)
 
     @cached_property
     def is_selected(self) -> Column:
@@ -134,7 +117,7 @@ class Shown:
             rows, units = np.flatnonzero(on_device & (self.step != NONE)), self.skeleton.units
             is_chosen = itertools.chain.from_iterable(map(selection.steps_of, units.loops))
             chosen = np.flatnonzero(np.fromiter(is_chosen, bool))
-            is_kept[rows] = np.isin(units.step_of(self.placement.unit[rows]), chosen)
+            is_kept[rows] = np.isin(units.step_of(self.window.unit[rows]), chosen)
             is_kept[rows] &= reaches(selection.time_range, spans.take(rows))
         return is_kept
 

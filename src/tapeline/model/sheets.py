@@ -49,9 +49,9 @@ def sheets(
     choice: Choice | None = None,
     linker: Linker | None = None,
 ) -> Iterator[Sheet]:
-    """Spans are chosen by the selection; or by `choice`, and then the whole run is read."""
-    for process in selected.run.processes if choice else selected.begin():
-        windows = selected.windows(process, activity, skips=not choice)
+    """Spans are chosen by the selection; or by `choice`, and then of every process."""
+    for process in selected.run.processes if choice else selected.prepared():
+        windows = selected.windows(process, activity)
         yield from _sheets_of(windows, choice or attrgetter("is_selected"), linker)
     if linker:
         nothing = np.zeros(0, bool)
@@ -82,7 +82,7 @@ def _listed(shown: Shown, is_chosen: Column) -> Listed:
         parent_id=at(shown.id, spans.parent, NONE),
         site=structure.charged_stack,
         step=shown.step,
-        phase=shown.placement.phase,
+        phase=shown.window.phase,
         bears_flops=structure.bears_flops,
         is_in_work=structure.outermost != NONE,
         is_chosen=is_chosen,

@@ -94,7 +94,7 @@ def _flows(database: Database) -> str:
 def _allocated(selected: Selected, shown: Shown) -> Batch:
     """Of those that were made in the window, those that were alive in the selection."""
     events = shown.structure.events
-    made, phase = events.allocations, shown.placement.phase
+    made, phase = events.allocations, shown.window.phase
     blocks = blocks_of(shown.structure, phase, shown.skeleton, made, events.outcomes)
     found = vars(made) | {
         "span": at(shown.id, made.span, NONE),
@@ -114,7 +114,7 @@ def _allocated(selected: Selected, shown: Shown) -> Batch:
 def _allocations(database: Database) -> str:
     selected = database.selected
     columns = database.from_batches(
-        selected.each(partial(_allocated, selected), "building the table allocations", skips=False)
+        selected.each(partial(_allocated, selected), "building the table allocations")
     )
     devices = database.from_rows("device int, name varchar", enumerate(database.events.devices))
     holders = database.from_rows(
@@ -137,7 +137,7 @@ def _log_with_ids(selected: Selected, skeleton: Skeleton) -> tuple[Log, Column, 
     is_selected: dict[int, bool] = {}
     process, has_any = skeleton.process.process, len(skeleton.log.calls)
     activity = "building the table collectives"
-    for shown in selected.windows(process, activity, skips=False) if has_any else ():
+    for shown in selected.windows(process, activity) if has_any else ():
         for span in collective_spans(shown.structure, shown.is_new):
             found.append(span._replace(row=int(shown.id[span.row])))
             is_selected[found[-1].row] = shown.is_selected[span.row]

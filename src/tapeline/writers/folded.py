@@ -103,7 +103,7 @@ class _Folder:
 
     def __init__(self, selected: Selected, tree: _Tree) -> None:
         self._selected, self._events, self._tree = selected, selected.events, tree
-        sampled = {one for one in selected.begin() if _has_samples(selected.run, one)}
+        sampled = {one for one in selected.prepared() if _has_samples(selected.run, one)}
         threads = selected.events.threads
         self._is_sampled = np.array([t.process in sampled and not t.device for t in threads], bool)
         self._node_of = functools.cache(self._find_node)

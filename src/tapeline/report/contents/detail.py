@@ -72,7 +72,7 @@ def lengths_beside(selected: Selected, wanted: Choice) -> Lengths:
     """Of all the run's spans that are not wanted."""
     found = Lengths()
     for process in selected.run.processes:
-        for shown in selected.windows(process, "measuring the spans", skips=False):
+        for shown in selected.windows(process, "measuring the spans"):
             found.add(shown.spans.dur_ns[shown.is_new & ~wanted(shown)])
             del shown  # before the next is read
     return found
