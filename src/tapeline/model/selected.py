@@ -93,7 +93,9 @@ class Shown:
 
     def __init__(self, selected: Selected, window: Window) -> None:
         self._selected, self.window, self.skeleton = selected, window, window.skeleton
-        self.structure, self.spans, self.is_new = window.structure, window.spans, window.is_own
+        self.structure, self.spans = window.structure, window.spans
+        # All that begin in it, though some may count in no total.
+        self.is_new = (window.due_ns >= window.start_ns) & (window.due_ns < window.end_ns)
         self.process = window.skeleton.process.process
 
     @cached_property
