@@ -72,6 +72,11 @@ class Heap:
         np.subtract.at(changes, np.searchsorted(times, self.freed[is_freed]), self.bytes[is_freed])
         return np.cumsum(changes)[:-1]
 
+    @property
+    def is_new(self) -> Column:
+        """Whether each was made from the start of its times on."""
+        return np.greater_equal(self.made, self.times.start[0])
+
     def highest(self, stretches: Intervals) -> tuple[Column, Column, Column]:
         """Of the stretches in which this window allocated: which they are, the first allocation
         in each that led to its most bytes, and those.

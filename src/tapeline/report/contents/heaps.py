@@ -8,7 +8,7 @@ import numpy as np
 
 from tapeline.analysis.memory.alive import Alive, alive_at_peak
 from tapeline.analysis.memory.heaps import Heap, Peak, heaps_in
-from tapeline.events import NONE, Column, Process
+from tapeline.events import NONE, Column
 from tapeline.model.run import Reduction, Run
 from tapeline.model.skeleton import Skeleton
 from tapeline.model.window import Need, Window
@@ -39,7 +39,7 @@ class HeapSizes(Reduction[list[tuple[str, _Size]], dict[str, _Size]]):
     def reduce(self, window: Window) -> list[tuple[str, _Size]]:
         found = []
         for heap in heaps_in(window):
-            freed = heap.freed[heap.made >= window.start_ns]
+            freed = heap.freed[heap.is_new]
             size = _Size(len(freed), int((freed != NONE).sum()), int(heap.made[0]))
             found.append((heap.device, size))
         return found
@@ -56,7 +56,7 @@ def heap_curves(run: Run, peaks: list[Peak], points: int) -> list[HeapCurve]:
     """One for each of these peaks' devices, with about so many points."""
     plotters = {
         (peak.process, peak.device): _Plotter(
-            run.events.processes[peak.process],
+            run.skeleton(peak.process),
             run.result(HeapSizes(), peak.process)[peak.device],
             points,
         )
@@ -78,26 +78,28 @@ def heap_curves(run: Run, peaks: list[Peak], points: int) -> list[HeapCurve]:
 class _Plotter:
     """Keeps every moment; or the highest and the lowest of each stretch of allocations."""
 
-    def __init__(self, process: Process, size: _Size, points: int) -> None:
-        self._process, self._size, self._count = process, size, 0
+    def __init__(self, skeleton: Skeleton, size: _Size, points: int) -> None:
+        self._process, self._size, self._count = skeleton.process, size, 0
+        self._start_ns = max(self._process.start_ns, int(skeleton.times.start[0]))
         self._is_thinned = size.made + size.freed > points
         most = points * 3 // 4
         self._width = (
             math.ceil(2 * size.made / most) if self._is_thinned and size.made > most else 1
         )
-        first_ns = max(size.first_ns, process.start_ns)
+        first_ns = max(size.first_ns, self._start_ns)
         # The grid catches frees that no allocation follows.
-        grid = np.linspace(first_ns, process.end_ns, points // 4 * self._is_thinned)
+        grid = np.linspace(first_ns, self._process.end_ns, points // 4 * self._is_thinned)
         self._grid = np.append(first_ns, grid.astype(np.int64))
         self._moments: list[Column] = []  # each a time and then the bytes of each role
-        self._extremes: list[Column] = []  # likewise, after a stretch and a total
+        # Likewise, after a stretch and a total.
+        self._extremes = [np.zeros((3 + len(Role), 0), np.int64)]
 
     def add(self, heap: Heap | None, start_ns: int, end_ns: int) -> None:
         times = self._grid
         if heap and not self._is_thinned:
             times = np.append(times, heap.freed[heap.freed != NONE])
         self._moments.append(_by_role(heap, times[(times >= start_ns) & (times < end_ns)]))
-        if not heap or not len(new := np.flatnonzero(heap.made >= start_ns)):
+        if not heap or not len(new := np.flatnonzero(heap.is_new)):
             return
         place = np.arange(len(new)) + self._count
         self._count += len(new)
@@ -110,7 +112,7 @@ class _Plotter:
     def curve(self, peak: Alive) -> HeapCurve:
         extremes = np.hstack(self._extremes)
         found = np.hstack([*self._moments, extremes[2:, _extremes(*extremes[:2])]])
-        found = found[:, found[0] >= self._process.start_ns]
+        found = found[:, found[0] >= self._start_ns]
         found = np.ascontiguousarray(found[:, np.unique(found[0], return_index=True)[1]])
         by_role = {role.name.lower(): found[1 + role] for role in Role if found[1 + role].any()}
         return HeapCurve(self._process.process, peak, found[0], by_role, self._is_thinned)
@@ -121,7 +123,7 @@ def _extremes(stretch: Column, totals: Column) -> Column:
     firsts = np.flatnonzero(np.diff(stretch, prepend=NONE))
     found = []
     for extreme in (np.maximum, np.minimum):
-        rows = np.flatnonzero(totals == extreme.reduceat(totals, firsts)[stretch - stretch[0]])
+        rows = np.flatnonzero(totals == extreme.reduceat(totals, firsts)[stretch - stretch[:1]])
         found.append(rows[np.diff(stretch[rows], prepend=NONE) != 0])
     return np.union1d(*found)
 
