@@ -94,8 +94,8 @@ with tempfile.TemporaryDirectory() as folder:
     for verb in ("summary", "memory", "sql", "export .json"):
         compare(verb, VERBS[verb], "4.tape", "16.tape", ALONE)
 
-    print(f"  Chrome JSON with {LONG // 8:,} operators and {LONG // 2:,}, and 3 events for each")
-    write_json("short.json", LONG // 8)
-    write_json("long.json", LONG // 2)
+    print(f"  Chrome JSON with {LONG // 4:,} operators and {LONG:,}, and 3 events for each")
+    write_json("short.json", LONG // 4)
+    write_json("long.json", LONG)
     for verb in ("summary", "sql"):
         compare(verb, VERBS[verb], "short.json", "long.json")
