@@ -53,19 +53,24 @@ def compare(title: str, question: str, small: str, large: str, start: str = "") 
 
 
 def write_json(path: str, operators: int) -> None:
-    """In torch.profiler's form: forward operators that allocate, and their backward nodes."""
+    """In torch.profiler's form: passes of forward operators that allocate, and of their nodes."""
     where = {"pid": 1, "tid": 1}
 
     def events(number: int) -> list[dict[str, object]]:
-        ts, args = 20 * number, {"Sequence number": number}
-        block = {"Addr": 512 * (number % 50), "Device Type": 0, "Device Id": -1}
+        step, layer = divmod(number, SPANS_IN_STEP // 2)
+        ts, back = (
+            10 * (SPANS_IN_STEP * step + layer),
+            10 * (SPANS_IN_STEP * (step + 1) - 1 - layer),
+        )
+        args = {"Sequence number": number}
+        block = {"Addr": 512 * layer, "Device Type": 0, "Device Id": -1}
         return [
             {"ph": "X", "cat": "cpu_op", "name": "aten::mm", "ts": ts, "dur": 5, "args": args},
-            {"ph": "X", "cat": "cpu_op", "name": "MmBackward0", "ts": ts + 9, "dur": 5},
+            {"ph": "X", "cat": "cpu_op", "name": "MmBackward0", "ts": back, "dur": 5},
             {"ph": "s", "cat": "fwdbwd", "id": number, "ts": ts},
-            {"ph": "f", "cat": "fwdbwd", "id": number, "ts": ts + 9, "bp": "e"},
+            {"ph": "f", "cat": "fwdbwd", "id": number, "ts": back, "bp": "e"},
             {"ph": "i", "name": "[memory]", "ts": ts + 1, "args": block | {"Bytes": 64}},
-            {"ph": "i", "name": "[memory]", "ts": ts + 11, "args": block | {"Bytes": -64}},
+            {"ph": "i", "name": "[memory]", "ts": back + 1, "args": block | {"Bytes": -64}},
         ]
 
     with open(path, "w") as file:
