@@ -39,6 +39,7 @@ from tapeline.render import whose
 from tapeline.render.answer import Answer
 from tapeline.render.limits import largest_changes, printed_rows, slowest_modules
 from tapeline.render.text import Paragraph, plain
+from tapeline.schema.steps import parse_steps
 
 if TYPE_CHECKING:
     import duckdb
@@ -124,18 +125,24 @@ class Trace:
 
         return database_of(self._whole)
 
+    def _run_around(self, steps: str | None) -> Run:
+        """It may lack the other steps, and so what is alive in these."""
+        events = self._events if steps is None else self._events.around(parse_steps(steps))
+        return self._run if events is self._events else as_one_job(events)
+
     def _part(self, steps: str | None, process: int | None, name: str = "The trace") -> _Part:
-        selection = choose(self._run, steps, process, name=name)
+        run = self._run_around(steps)
+        selection = choose(run, steps, process, name=name)
         if selection.is_everything:
-            return _Part(self._run, None)
-        return _Part(self._run.only(selection), described(self._run, selection))
+            return _Part(run, None)
+        return _Part(run.only(selection), described(run, selection))
 
     def _whole_of(self, part: _Part) -> Whole:
         return self._whole if part.run is self._run else Whole(part.run)
 
     def _answer(self, found: object, draw: _Drawing, note: str | None = None) -> Answer:
         """For a verb that shows no health, and so would not say that it has only a part."""
-        coverage = coverage_of(self._run.events.processes)
+        coverage = coverage_of(self._events.processes)
         return _noted(
             found, lambda: [*draw(), *([Paragraph(coverage, 0)] if coverage else [])], note
         )
@@ -246,7 +253,7 @@ class Trace:
         """What was alive at the peak, or at the `end`: by default, on the fullest GPU if any."""
         choose(self._run, steps, process)
         # Every process stays in, so that a refusal can name those that have tensors.
-        whole = self._whole_of(self._part(steps, None))
+        whole = Whole(self._run.only(choose(self._run, steps, None))) if steps else self._whole
         every = heaps(whole)
         found = memory.memory_of(whole, every, process, device)
         title = described(self._run, Selection(steps, processes=[found.process])) or ""
@@ -356,8 +363,9 @@ class Trace:
         """
         from tapeline.writers.export import export
 
-        selection = choose(self._run, steps, process, time)
-        export(self._whole, self._location, Path(path), force, selection, table)
+        run = self._run_around(steps)
+        selection = choose(run, steps, process, time)
+        export(Whole(run), self._location, Path(path), force, selection, table)
         return Path(path)
 
     def report(

@@ -66,6 +66,10 @@ class Label(NamedTuple):
         return traits_of(self.kind, self.name, self.category)
 
 
+def is_node(label: Label) -> bool:
+    return label.is_autograd_node
+
+
 class Labels(Pool[Label]):
     """A trace's labels. Each answer has a value for every label.
 
@@ -203,6 +207,8 @@ class Process:
     end_ns: int = 0
     # When it ran unrecorded: paused, or dropped from a ring. Also before start_ns and after end_ns.
     gaps: list[tuple[int, int]] = field(default_factory=list)
+    unread: list[tuple[int, int]] = field(default_factory=list)  # the gaps that are only skipped
+    is_memory_unread: bool = False  # if so, what was alive after such a gap is not known
     has_dropped_start: bool = False  # as a ring does
     is_attached: bool = False  # by `tapeline attach`, so that its first step is any step
     job_age_ns: int = 0  # at its start; known where files of the job were dropped
@@ -457,6 +463,10 @@ class Events:
         from tapeline.events.cursor import RowCursor
 
         return RowCursor(self._rows, process)
+
+    def around(self, steps: slice) -> "Events":
+        """Enough of it for a question about these steps. What is left out is `unread`."""
+        return self
 
     @cached_property
     def _rows(self) -> "Rows":

@@ -55,6 +55,7 @@ def moved(process: Process, ns: int) -> Process:
         process,
         start_ns=process.start_ns + ns,
         end_ns=process.end_ns + ns,
+        unread=[(start + ns, end + ns) for start, end in process.unread],
         gaps=[(start + ns, end + ns) for start, end in process.gaps],
         epoch_ns=None if process.epoch_ns is None else process.epoch_ns - ns,
         stated_steps=stated and stated._replace(edges=[edge + ns for edge in stated.edges]),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tapeline.events import NONE, Column, Events, Label, SpanFlag, Spans, nesting
+from tapeline.events import is_node as node_label
 from tapeline.events.kinds import DEVICE_WORK, HOST_WORK, FlowKind, Kind
 from tapeline.events.nesting import EVER, at
 from tapeline.events.traits import Trait
@@ -31,10 +32,6 @@ def _phase_opened_by(label: Label) -> Phase:
     if traits & (Trait.LOADER_NEXT | Trait.LOADER_TURNOVER | Trait.BATCH_FETCH):
         return Phase.DATA
     return Phase.OPTIMIZER if traits & (Trait.OPTIMIZER_STEP | Trait.ZERO_GRAD) else Phase.NONE
-
-
-def _is_node(label: Label) -> bool:
-    return label.is_autograd_node
 
 
 class Carried(NamedTuple):
@@ -208,7 +205,7 @@ class Structure:
 
     @cached_property
     def is_numbered_node(self) -> Column:
-        is_node = self.events.labels.each(_is_node)[self.spans.label]
+        is_node = self.events.labels.each(node_label)[self.spans.label]
         return np.logical_and(is_node, self.spans.has(SpanFlag.HAS_LINK))
 
     @cached_property
@@ -278,7 +275,7 @@ class Structure:
 
     def makers(self, is_own: Column) -> Makers:
         """Those that a later excerpt's nodes may have, with the site of each."""
-        if not self.events.labels.each(_is_node).any():
+        if not self.events.labels.each(node_label).any():
             return self._carried.makers
         spans, rows = self.spans, np.flatnonzero(self._is_maker & is_own)
         mine = Makers.among(spans.link[rows], spans.start_ns[rows], self.charged_stack[rows])

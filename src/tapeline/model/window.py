@@ -158,6 +158,8 @@ class Window:
     @cached_property
     def _blocks(self) -> Blocks:
         events = self.structure.events
+        if self.skeleton.process.is_memory_unread:
+            return Blocks.of()
         new = blocks_of(
             self.structure, self.phase, self.skeleton, events.allocations, events.outcomes
         )

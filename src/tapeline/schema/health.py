@@ -69,6 +69,7 @@ class HealthCode(StrEnum):
     CUT_SHORT = auto()
     DAMAGED = auto()
     NOT_READ = auto()
+    MEMORY_UNREAD = auto()
     NOT_A_TRACE = auto()
 
     # Imported files

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -19,13 +20,15 @@ from tapeline.events import (
     Health,
     LineCounts,
     Points,
+    Process,
     Samples,
     Spans,
 )
 from tapeline.events.identity import name_spawned
-from tapeline.events.nesting import EVER
+from tapeline.events.nesting import EVER, Intervals
 from tapeline.events.traits import Trait
 from tapeline.readers.tape import latest
+from tapeline.readers.tape.around import CALLS, skipped_for
 from tapeline.readers.tape.clock import start_times
 from tapeline.readers.tape.cursor import TapeCursor
 from tapeline.readers.tape.file import EmptyFileError, FileHeader, MissingFileError, TapeFile
@@ -33,6 +36,11 @@ from tapeline.readers.tape.health import health_of_job
 from tapeline.readers.tape.process import ProcessReader
 from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import KINETO_SUFFIX, SKIPPED_SUFFIX, is_beside_process_file
+
+_MEMORY_UNREAD = (
+    "The peak of memory is left out, since it depends on all that came before these steps. "
+    "`tapeline memory --steps` reads that."
+)
 
 
 class Tape(Events):
@@ -56,6 +64,7 @@ class Tape(Events):
             Health(None, *row) for row in (*health_of_job(files), *self.sources.problems())
         ]
         name_spawned(self.processes)
+        self.labels.add(CALLS)  # now, since the lists never change after loading
 
     @property
     def kineto_profiles(self) -> dict[int, Path]:
@@ -89,6 +98,20 @@ class Tape(Events):
             except EmptyFileError as error:
                 message = f"{error} The disk was full, or the copy is cut short."
                 self.health.append(Health(None, HealthCode.CUT_SHORT, 1, message))
+
+    def around(self, steps: slice) -> Events:
+        if not (skipped := skipped_for(self, self._readers, steps)):
+            return self
+        part = Tape.__new__(Tape)
+        part.share_lists_of(self)
+        part.paths, part.health = self.paths, list(self.health)
+        part.processes = [_less(one, skipped[one.process].times) for one in self.processes]
+        part._readers = [one.less(part, *skipped[one.number]) for one in self._readers]
+        if any((one.times.end < EVER).any() for one in skipped):
+            part.health.append(Health(None, HealthCode.MEMORY_UNREAD, 1, _MEMORY_UNREAD))
+            for process in part.processes:
+                process.is_memory_unread = True
+        return part
 
     def cursor(self, process: int) -> TapeCursor:
         return TapeCursor(self._readers[process])
@@ -156,6 +179,13 @@ class Tape(Events):
         return AllocationOutcomes.drained(
             [cursor.outcomes(-EVER, EVER) for cursor in self._whole[2]]
         )
+
+
+def _less(process: Process, skipped: Intervals) -> Process:
+    if not len((skipped := skipped.between(process.start_ns, process.end_ns)).start):
+        return replace(process)
+    unread = list(zip(*(one.tolist() for one in skipped), strict=True))
+    return replace(process, gaps=sorted(process.gaps + unread), unread=unread)
 
 
 def why_skipped(path: Path) -> str:

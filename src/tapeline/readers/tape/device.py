@@ -1,8 +1,10 @@
 """A process's device work, and its links to the host. `native/gpu/format.h` defines the records."""
 
+import copy
 import itertools
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from numpy.lib.recfunctions import repack_fields
@@ -20,7 +22,7 @@ from tapeline.events import (
     nesting,
 )
 from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
-from tapeline.events.nesting import at
+from tapeline.events.nesting import NO_INTERVALS, Intervals, at
 from tapeline.readers.tape.clock import Clock
 from tapeline.readers.tape.file import RECORDS, TapeFile
 from tapeline.readers.tape.notes import Definitions
@@ -40,7 +42,7 @@ class DeviceWork:
         self, events: Events, process: Process, file: TapeFile, notes: Definitions, clock: Clock
     ) -> None:
         self._events, self._process, self._file = events, process, file
-        self._notes, self._clock = notes, clock
+        self._notes, self._clock, self._skipped = notes, clock, NO_INTERVALS
         self._threads = {
             identifier: events.threads.add(
                 Thread(process.process, stream, f"stream {stream}", device, stream)
@@ -51,6 +53,14 @@ class DeviceWork:
         if self._threads and not (file.kept_from or file.is_live) and (count := self._orphans()):
             message = "Device work has no line or module, because its launch was not seen."
             events.health.append(Health(process.process, HealthCode.NO_LAUNCH, count, message))
+
+    def less(self, events: Events, file: TapeFile, skipped: Intervals) -> Self:
+        """Without the work that began in the skipped times."""
+        part = copy.copy(self)
+        for name in ("_all", "launch_ns"):
+            vars(part).pop(name, None)
+        part._events, part._file, part._skipped = events, file, skipped
+        return part
 
     def _batches(self, kind: ChunkKind) -> Iterator[Column]:
         for lane in self._file.lanes(kind):
@@ -76,6 +86,7 @@ class DeviceWork:
         start_ns = since_start.clip(-_LONGEST_NS, _LONGEST_NS) + self._clock.offset_ns
         dur_ns = records["duration_ns"].clip(0, _LONGEST_NS)
         rows = np.flatnonzero((thread != NONE) & (start_ns + dur_ns >= self._process.start_ns))
+        rows = rows[self._skipped.index_of(start_ns[rows]) == NONE]
         rows = rows[np.lexsort((start_ns[rows], thread[rows]))]
         spans = Spans.of(
             len(rows),

@@ -1,7 +1,9 @@
 """One process's file: what it says of the process and its threads, and its smaller events."""
 
+import copy
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,7 +23,7 @@ from tapeline.events import (
     Thread,
 )
 from tapeline.events.identity import stated_groups
-from tapeline.events.nesting import EVER
+from tapeline.events.nesting import EVER, Intervals
 from tapeline.readers.tape import spans as tape_spans
 from tapeline.readers.tape.chunks import LATEST_CHUNKS
 from tapeline.readers.tape.clock import Clock
@@ -37,6 +39,7 @@ from tapeline.readers.tape.file import (
 from tapeline.readers.tape.health import health_of, state_of
 from tapeline.readers.tape.lifetimes import LateFrees
 from tapeline.readers.tape.notes import Definitions
+from tapeline.readers.tape.partial_file import PartialFile
 from tapeline.readers.tape.settings import loaders_of, thread_count_of
 from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import (
@@ -72,6 +75,16 @@ class ProcessReader:
         self.device = DeviceWork(events, events.processes[-1], file, definitions, self.clock)
         self.line_counts = list(self._read_line_counts())
         self.late_frees: LateFrees | None = None  # found once, for all cursors
+        self._counts = Points.of()
+
+    def less(self, events: Events, skipped: Intervals, counts: Points) -> Self:
+        """For `events`, which lack the skipped times, and have these counts of steps too."""
+        part = copy.copy(self)
+        part.events, part.late_frees = events, None
+        part.file = PartialFile(self.file, self.clock, skipped)
+        part.device = self.device.less(events, part.file, skipped)
+        part._counts = counts
+        return part
 
     def _describe(self, epoch_ns: int) -> Process:
         def fact(name: str, kind: type) -> Any:
@@ -201,6 +214,7 @@ class ProcessReader:
         return np.where(ticks <= self.coverage.first_tick, NONE, self.clock.ns(ticks))
 
     def read_points(self) -> Iterator[Points]:
+        yield replace(self._counts)
         for lane in self.file.lanes(ChunkKind.POINTS):
             records = self.file.records(ChunkKind.POINTS, lane)
             yield Points.of(
