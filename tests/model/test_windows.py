@@ -7,7 +7,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 from device_support import Machine
-from export_support import made, span
+from export_support import cut_at, made, span
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import TESTS, cli, driven
@@ -20,14 +20,13 @@ from tapeline.analysis.time.costs import Costs, CostsByPlace
 from tapeline.analysis.time.lines import time_by_line
 from tapeline.analysis.time.rankings import RANKINGS
 from tapeline.analysis.time.reasons import time_by_reason
-from tapeline.api.reading import Trace
 from tapeline.events import NONE, Frame, Label, Module, Process, Samples, SpanFlag, Thread
 from tapeline.events.traits import TURN, UNIT
-from tapeline.execution import ask_each_file, pool
+from tapeline.execution import pool
+from tapeline.execution.files import ask_each_file
 from tapeline.model import excerpts
 from tapeline.model import run as run_module
 from tapeline.model.account.entries import PARTS
-from tapeline.model.job.loading import as_one_job
 from tapeline.readers.tape import outcomes
 from tapeline.readers.tape.file import TapeFile
 from tapeline.schema.layout import Origin, SampleReason
@@ -86,13 +85,6 @@ def answers(trace):
     return found | {"ranks": asdict(ranks_of(run))}
 
 
-def cut_at(trace, times):
-    """A new reading of the same events."""
-    again = Trace(trace._events, trace.path)
-    again._run = as_one_job(trace._events, lambda _: sorted(set(times)))
-    return again
-
-
 def awkward_times(trace, chance, count):
     """At, just after and in the middle of spans, where something is sure to cross the edge."""
     spans = trace._run.events.spans
@@ -112,7 +104,14 @@ def check(trace, seeds=(1, 2), count=12):
 
 @pytest.mark.parametrize(
     "options",
-    [(), ("--ring", "1MB"), ("--steps", "3:9"), ("--no-stacks",), ("--engine", "kineto")],
+    [
+        (),
+        ("--ring", "1MB"),
+        ("--steps", "3:9"),
+        ("--every", "4"),
+        ("--no-stacks",),
+        ("--engine", "kineto"),
+    ],
     ids=" ".join,
 )
 def test_a_recorded_job(script, options, monkeypatch):

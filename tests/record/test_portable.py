@@ -70,6 +70,20 @@ def test_the_annotation_tests_pass_with_this_recorder_too(environment):
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 15
 
 
+def test_every_leaves_the_other_steps_without_spans(portable, script):
+    program = script("""
+        import tapeline
+        for step in range(6):
+            with tapeline.span(f"item {step}"):
+                pass
+            tapeline.step()
+    """)
+    portable("run", "-q", "--every", "3", "-o", "run.tape", program)
+    trace = tapeline.load("run.tape")
+    assert column(trace, "select in_full from steps order by step") == [1, 1, 0, 1, 0, 0]
+    assert numbers_in(trace) == [0, 1, 3]
+
+
 def test_source_is_masked_and_is_what_ran(portable, script):
     script("import tapeline\ndef work():\n    with tapeline.span('a'): pass\n", "model.py")
     program = script("""
@@ -256,6 +270,9 @@ def test_the_bound_keeps_the_latest_events_and_workers(portable, script, mount, 
         "outer"
     ]
     assert codes(trace) == ["no_sampler", "processes_dropped", "ring"]
+    assert "keeps nothing of the steps" in value(
+        trace, "select message from health where code = 'ring'"
+    )
     workers = column(trace, "select distinct args.n::int from marks order by 1")
     dropped = value(trace, "select count from health where code = 'processes_dropped'")
     assert workers == list(range(dropped, 12))

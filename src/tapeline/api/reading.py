@@ -3,9 +3,10 @@
 The larger verbs import their modules when called, so that no command waits for the others'.
 """
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,7 +14,7 @@ from rich.console import RenderableType
 
 from tapeline import _native
 from tapeline.analysis import memory, summary
-from tapeline.analysis.memory.heaps import heaps
+from tapeline.analysis.memory.heaps import peaks_of
 from tapeline.analysis.scope import scopes
 from tapeline.analysis.time.costs import CostsByPlace, costs_of
 from tapeline.analysis.time.in_library import in_library
@@ -22,14 +23,17 @@ from tapeline.analysis.time.rankings import RANKINGS
 from tapeline.errors import ArgumentError
 from tapeline.escaping import printable
 from tapeline.events import Events
+from tapeline.execution.imports import each_file
+from tapeline.execution.processes import InWorkers
 from tapeline.model.choosing import choose, counterpart, described, process_numbered, rank_numbered
-from tapeline.model.coverage import coverage_of
+from tapeline.model.coverage import extent_of
 from tapeline.model.job.loading import as_one_job
 from tapeline.model.run import Run
+from tapeline.model.selected import Selected
 from tapeline.model.selection import Selection
-from tapeline.model.whole import Whole
 from tapeline.readers.installed import SourcesAtHand
 from tapeline.readers.opening import open_trace
+from tapeline.readers.tape import Tape
 from tapeline.render import device as draw_device
 from tapeline.render import memory as draw_memory
 from tapeline.render import source as draw_source
@@ -39,6 +43,7 @@ from tapeline.render import whose
 from tapeline.render.answer import Answer
 from tapeline.render.limits import largest_changes, printed_rows, slowest_modules
 from tapeline.render.text import Paragraph, plain
+from tapeline.schema.steps import parse_steps
 
 if TYPE_CHECKING:
     import duckdb
@@ -93,6 +98,13 @@ class _Part(NamedTuple):
         return whose.added_up(every, [every[one] for one in sorted(stepping)], self.title)
 
 
+def _part_of(run: Run, steps: str | None, process: int | None, name: str = "The trace") -> _Part:
+    selection = choose(run, steps, process, name=name)
+    if selection.is_everything:
+        return _Part(run, None)
+    return _Part(run.only(selection), described(run, selection))
+
+
 def _noted(found: object, draw: _Drawing, note: str | None) -> Answer:
     return Answer(found, lambda: [*([Paragraph(note, 0)] if note else []), *draw()])
 
@@ -103,39 +115,44 @@ class Trace:
     Each method can be kept to some `steps`, as in "10:20", and to one `process`, by its number.
     """
 
-    def __init__(self, events: Events, path: str) -> None:
-        self.path = path
+    def __init__(self, events: Events, path: str, ray: str | None = None) -> None:
+        self.path, self._ray = path, ray
         self._events, self._location = events, Path(path).absolute()
-        self._last_selected: dict[tuple[str | None, int | None], Database] = {}
+        self._databases: dict[tuple[str | None, int | None], Database] = {}
+        self._last_around: Run | None = None
         self._watchers: dict[int | None, Watcher] = {}
 
     @cached_property
     def _run(self) -> Run:
         # Not at loading: this reads every rank's spans, which `ranks` and `where` must not.
-        return as_one_job(self._events)
+        return self._as_job(self._events)
 
-    @cached_property
-    def _whole(self) -> Whole:
-        return Whole(self._run)
+    def _as_job(self, events: Events) -> Run:
+        if not isinstance(events, Tape):  # what was imported has been brought here already
+            return as_one_job(events)
+        return as_one_job(events, spread=InWorkers(events, self._ray))
 
-    @cached_property
-    def _database(self) -> "Database":
-        from tapeline.tables import database_of
+    def _run_around(self, steps: str | None, process: int | None) -> Run:
+        """It may lack the other steps, and so what is alive in these."""
+        events = self._events if steps is None else self._events.around(parse_steps(steps))
+        if events is not self._events:
+            with contextlib.suppress(ArgumentError):  # a refusal lists all the steps that there are
+                choose(run := self._as_job(events), steps, process)
+                self._last_around = run
+                return run
+        return self._run
 
-        return database_of(self._whole)
+    @property
+    def _run_at_hand(self) -> Run:
+        """The whole, unless only some steps have been read."""
+        return self._last_around if self._last_around and "_run" not in vars(self) else self._run
 
-    def _part(self, steps: str | None, process: int | None, name: str = "The trace") -> _Part:
-        selection = choose(self._run, steps, process, name=name)
-        if selection.is_everything:
-            return _Part(self._run, None)
-        return _Part(self._run.only(selection), described(self._run, selection))
-
-    def _whole_of(self, part: _Part) -> Whole:
-        return self._whole if part.run is self._run else Whole(part.run)
+    def _part(self, steps: str | None, process: int | None) -> _Part:
+        return _part_of(self._run_around(steps, process), steps, process)
 
     def _answer(self, found: object, draw: _Drawing, note: str | None = None) -> Answer:
         """For a verb that shows no health, and so would not say that it has only a part."""
-        coverage = coverage_of(self._run.events.processes)
+        coverage = extent_of(self._events.processes)
         return _noted(
             found, lambda: [*draw(), *([Paragraph(coverage, 0)] if coverage else [])], note
         )
@@ -144,10 +161,14 @@ class Trace:
         self, query: str, *, steps: str | None = None, process: int | None = None
     ) -> "duckdb.DuckDBPyRelation":
         """Ask anything of the tables, in DuckDB's SQL. They hold only what is selected."""
-        selection = choose(self._run, steps, process)
-        if (steps, process) not in self._last_selected:
-            self._last_selected = {(steps, process): self._database.only(selection)}
-        return self._last_selected[steps, process].sql(query)
+        from tapeline.tables import database_of
+
+        selection = choose(self._run, steps, process, needs_events=False)
+        if (steps, process) not in self._databases:
+            # The whole trace's stays, with what its queries have made, and the latest part's.
+            kept = {key: one for key, one in self._databases.items() if key == (None, None)}
+            self._databases = kept | {(steps, process): database_of(Selected(self._run, selection))}
+        return self._databases[steps, process].sql(query)
 
     def summary(self, *, steps: str | None = None, process: int | None = None) -> Answer:
         """Steps, where the time went, peak memory, health and findings."""
@@ -246,11 +267,11 @@ class Trace:
         """What was alive at the peak, or at the `end`: by default, on the fullest GPU if any."""
         choose(self._run, steps, process)
         # Every process stays in, so that a refusal can name those that have tensors.
-        whole = self._whole_of(self._part(steps, None))
-        every = heaps(whole)
-        found = memory.memory_of(whole, every, process, device)
+        part = _part_of(self._run, steps, None).run
+        found = memory.memory_of(self._run, part, process, device)
         title = described(self._run, Selection(steps, processes=[found.process])) or ""
-        others = [one.process for one in every if process is None and one.process != found.process]
+        every = peaks_of(part) if process is None else []
+        others = [one.process for one in every if one.process != found.process]
         return self._answer(
             found, lambda: draw_memory.memory(found, end, title, list(dict.fromkeys(others)))
         )
@@ -299,7 +320,7 @@ class Trace:
         from tapeline.api.ranks import ranks_answer
 
         only = None if process is None else rank_numbered(self._events.processes, process)
-        return ranks_answer(self._location, self.path, ray, limit, steps, only)
+        return ranks_answer(self._location, self.path, ray or self._ray, limit, steps, only)
 
     def diff(
         self,
@@ -321,12 +342,10 @@ class Trace:
         from tapeline.render import diff as draw_diff
 
         printed = printed_rows(limit, 5)
-        later = after if isinstance(after, Trace) else load(after)
-        old = self._part(steps, process, self.path)
-        new = later._part(steps, self._number_in(later, process), later.path)
-        found = compare(
-            self._whole_of(old), later._whole_of(new), (self.path, later.path), fail_over
-        )
+        later = after if isinstance(after, Trace) else load(after, ray=self._ray)
+        old = _part_of(self._run, steps, process, self.path)
+        new = _part_of(later._run, steps, self._number_in(later, process), later.path)
+        found = compare(old.run, new.run, (self.path, later.path), fail_over)
         return _noted(
             largest_changes(found, limit),
             lambda: draw_diff.diff(found, printed),
@@ -354,10 +373,12 @@ class Trace:
         `steps` ("10:20"), `time` ("1.5s:2s") or `process` limits it, and `table` chooses Parquet's
         table. Only `force` replaces a file.
         """
-        from tapeline.writers.export import export
+        from tapeline.writers.export import export, needs_only_its_steps
 
-        selection = choose(self._run, steps, process, time)
-        export(self._whole, self._location, Path(path), force, selection, table)
+        is_local = needs_only_its_steps(self._events, Path(path), table)
+        run = self._run_around(steps, process) if is_local else self._run
+        selection = choose(run, steps, process, time, needs_events=table != "steps")
+        export(run, self._location, Path(path), force, selection, table)
         return Path(path)
 
     def report(
@@ -379,14 +400,16 @@ class Trace:
 
         target = assembly.target_of(self.path, path, force)
         before, earlier = (
-            against if against is None or isinstance(against, Trace) else load(against),
+            against
+            if against is None or isinstance(against, Trace)
+            else load(against, ray=self._ray),
             None,
         )
         if before:
             number = self._number_in(before, process)
             choose(before._run, None, number, name=before.path)
-            earlier = assembly.Subject(before._whole, before.path, number)
-        subject = assembly.Subject(self._whole, self.path, process)
+            earlier = assembly.Subject(before._run, before.path, number)
+        subject = assembly.Subject(self._run, self.path, process)
         assembly.write(subject, target, force, steps, earlier)
         return target
 
@@ -396,13 +419,14 @@ class Trace:
     def _repr_html_(self) -> str:
         from tapeline.report import assembly
 
-        return assembly.inline(assembly.Subject(self._whole, self.path))
+        return assembly.inline(assembly.Subject(self._run, self.path))
 
 
-def load(path: "str | os.PathLike[str]") -> Trace:
+def load(path: "str | os.PathLike[str]", *, ray: str | None = None) -> Trace:
     """Open a tape, a Chrome JSON file, or a folder of either.
 
-    It may be of a program that died, or that still runs.
+    It may be of a program that died, or that still runs. `ray` is the address of a cluster on
+    which to read its processes.
     """
     _native.flush()  # it may be this very process's recording, on its way to a server
-    return Trace(open_trace(Path(path)), os.fspath(path))
+    return Trace(open_trace(Path(path), each=partial(each_file, ray)), os.fspath(path), ray)

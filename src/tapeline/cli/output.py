@@ -12,6 +12,7 @@ from rich.console import Console
 from tapeline import progress
 from tapeline.escaping import printable
 from tapeline.render.text import plain
+from tapeline.schema.health import HealthCode
 
 if TYPE_CHECKING:
     from tapeline.api.reading import Trace
@@ -27,6 +28,9 @@ StepsOption = Annotated[
 ProcessOption = Annotated[
     int | None,
     typer.Option(metavar="N", help="Only this process, by its number, which may not be its rank."),
+]
+RayOption = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Read the processes on this Ray cluster.")
 ]
 
 
@@ -76,17 +80,26 @@ def showing_progress() -> Iterator[None]:
             bar.stop()
 
 
+def on_cluster(ray: str | None) -> contextlib.AbstractContextManager[object]:
+    """One connection for all of a verb's passes."""
+    from tapeline.execution.on_ray import connected
+
+    return contextlib.nullcontext() if ray is None else connected(ray)
+
+
 @contextlib.contextmanager
-def opened(path: str, *, warn: bool = True) -> Iterator["Trace"]:
+def opened(path: str, ray: str | None = None, *, warn: bool = True) -> Iterator["Trace"]:
     """With `warn`, says on stderr what the trace lacks, which any figure from it then lacks too."""
     from tapeline.analysis.problems import problems
     from tapeline.api.reading import load
     from tapeline.render.summary import describe_problem
 
-    with showing_progress():
-        trace = load(path)
+    with on_cluster(ray), showing_progress():
+        trace = load(path, ray=ray)
         yield trace
-    for problem in problems(trace._run.events) if warn else ():
+        found = problems(trace._run_at_hand.events) if warn else ()
+    # Only the summary lacks something for that, and says so itself.
+    for problem in (one for one in found if one.code != HealthCode.MEMORY_UNREAD):
         console(stderr=True).print(plain(f"tapeline: {describe_problem(problem)}"), soft_wrap=True)
 
 
@@ -94,7 +107,8 @@ def selected_in(trace: "Trace", steps: str | None, process: int | None) -> str |
     """For a verb whose result has no room to say so itself."""
     from tapeline.model.choosing import choose, described
 
-    return described(trace._run, choose(trace._run, steps, process))
+    run = trace._run_at_hand
+    return described(run, choose(run, steps, process, needs_events=False))
 
 
 def show(answer: "Answer", as_json: bool) -> None:

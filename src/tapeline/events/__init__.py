@@ -23,6 +23,7 @@ from tapeline.schema.layout import Origin
 
 if TYPE_CHECKING:
     from tapeline.events.cursor import Cursor, Rows
+    from tapeline.events.history import History
 
 Column = NDArray[Any]
 Int32s = Annotated[Column, "i4"]
@@ -64,6 +65,10 @@ class Label(NamedTuple):
     @property
     def traits(self) -> Trait:
         return traits_of(self.kind, self.name, self.category)
+
+
+def is_node(label: Label) -> bool:
+    return label.is_autograd_node
 
 
 class Labels(Pool[Label]):
@@ -203,7 +208,15 @@ class Process:
     end_ns: int = 0
     # When it ran unrecorded: paused, or dropped from a ring. Also before start_ns and after end_ns.
     gaps: list[tuple[int, int]] = field(default_factory=list)
+    # Those of them in which steps were still timed, and samples taken.
+    timed_gaps: list[tuple[int, int]] = field(default_factory=list)
+    # And those that were recorded, but which a question about a few steps leaves unread.
+    unread: list[tuple[int, int]] = field(default_factory=list)
+    is_memory_unread: bool = False  # so that what was alive in those steps is not known
     has_dropped_start: bool = False  # as a ring does
+    horizon_ns: int = 0  # if so, from when on nothing was dropped
+    # The times before that whose events a ring has kept, because a slow step ran in them.
+    slow_steps: list[tuple[int, int]] = field(default_factory=list)
     is_attached: bool = False  # by `tapeline attach`, so that its first step is any step
     job_age_ns: int = 0  # at its start; known where files of the job were dropped
     saw_no_step: bool = False  # and so recorded nothing, under `--steps`
@@ -226,6 +239,16 @@ class Process:
     stated_steps: StatedSteps | None = None
     loaders: tuple[Loader, ...] = ()
     torch_threads: ThreadCount | None = None
+
+    @property
+    def every(self) -> int | None:
+        """If it was to record only one step in so many in full."""
+        every = (self.config or {}).get("every")
+        return every if type(every) is int and every > 1 else None
+
+    @property
+    def ends_only_timed(self) -> bool:
+        return any(since < self.end_ns <= until for since, until in self.timed_gaps)
 
     @property
     def main_thread_id(self) -> int | None:
@@ -458,11 +481,19 @@ class Events:
 
         return RowCursor(self._rows, process)
 
+    def around(self, steps: slice) -> "Events":
+        """Enough of it for a question about these steps. What is left out is `unread`."""
+        return self
+
     @cached_property
     def _rows(self) -> "Rows":
         from tapeline.events.cursor import Rows
 
         return Rows(self)
+
+    def history(self, process: int) -> "History | None":
+        """What a ring has kept of the steps that it dropped."""
+        return None
 
     def is_main(self, thread: int) -> bool:
         process = self.processes[self.threads[thread].process]

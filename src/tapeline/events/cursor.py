@@ -29,6 +29,15 @@ class Fetched(NamedTuple):
     kept: Column  # where the rows that were kept are now
 
 
+class Numbered(NamedTuple):
+    """What the spans that were fetched last are among all, for what shows each of them."""
+
+    row: Column  # among all of the process's spans
+    self_ns: Column  # exact for those that have ended
+    unread_ns: int  # none that is still to be fetched begins before this
+    other_flows: Flows  # the trace's that no cursor gives, between rows of all its spans
+
+
 class Cursor(Protocol):
     """Times are those of `Events`, and a range has its start and not its end."""
 
@@ -37,6 +46,12 @@ class Cursor(Protocol):
 
     def advance(self, end_ns: int, kept: Column) -> Fetched:
         """The spans that have become due, with these rows of the last that were fetched."""
+
+    def count(self) -> int:
+        """Of all the process's spans."""
+
+    def numbered(self) -> Numbered:
+        """Self times are exact only if this is asked of every window."""
 
     def samples(self, start_ns: int, end_ns: int) -> Samples: ...
 
@@ -65,15 +80,18 @@ class Rows:
         self.of_spans = dict(nesting.runs(process_of[spans.thread]))
         self.of_samples = nesting.rows_by(process_of[events.samples.thread])
         source, target = (process_of[spans.thread[end]] for end in (flows.source, flows.target))
-        is_followed = np.isin(flows.kind, [FLOW_KINDS.index(kind) for kind in _FOLLOWED])
-        self.of_flows = nesting.rows_by(np.where(is_followed & (source == target), target, NONE))
+        is_own = is_followed(flows.kind) & (source == target)
+        self.of_flows = nesting.rows_by(np.where(is_own, target, NONE))
+        self.other_flows = flows.take(self.of_flows[NONE])
 
     @cached_property
     def of_allocations(self) -> dict[int, slice]:
         return dict(nesting.runs(self.events.allocations.process))
 
 
-_FOLLOWED = (FlowKind.LAUNCH, FlowKind.BACKWARD)
+def is_followed(kinds: Column) -> Column:
+    """Whether a cursor gives each of these flows, if it stays within a process."""
+    return np.isin(kinds, [FLOW_KINDS.index(one) for one in (FlowKind.LAUNCH, FlowKind.BACKWARD)])
 
 
 class RowCursor:
@@ -119,6 +137,14 @@ class RowCursor:
             self._due_ns[self._rows],
             self._found(kept),
         )
+
+    def count(self) -> int:
+        return len(self._spans)
+
+    def numbered(self) -> Numbered:
+        unread_ns = int(self._spans.start_ns[self._due_ns >= self._end_ns].min(initial=EVER))
+        self_ns = self._spans.self_ns[self._rows]
+        return Numbered(self._rows, self_ns, unread_ns, self._all.other_flows)
 
     def _found(self, rows: Column) -> Column:
         return nesting.find_rows(self._rows, rows)

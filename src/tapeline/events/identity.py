@@ -55,7 +55,11 @@ def moved(process: Process, ns: int) -> Process:
         process,
         start_ns=process.start_ns + ns,
         end_ns=process.end_ns + ns,
+        unread=[(start + ns, end + ns) for start, end in process.unread],
         gaps=[(start + ns, end + ns) for start, end in process.gaps],
+        timed_gaps=[(start + ns, end + ns) for start, end in process.timed_gaps],
+        horizon_ns=process.horizon_ns + ns,
+        slow_steps=[(start + ns, end + ns) for start, end in process.slow_steps],
         epoch_ns=None if process.epoch_ns is None else process.epoch_ns - ns,
         stated_steps=stated and stated._replace(edges=[edge + ns for edge in stated.edges]),
     )

@@ -18,7 +18,8 @@ from tapeline.events import (
     Samples,
     Spans,
 )
-from tapeline.events.cursor import Cursor, Fetched
+from tapeline.events.cursor import Cursor, Fetched, Numbered
+from tapeline.events.history import History
 from tapeline.events.identity import moved
 from tapeline.events.nesting import EVER
 
@@ -36,6 +37,10 @@ class View(Events):
     def cursor(self, process: int) -> Cursor:
         cursor, shift_ns = self._base.cursor(process), int(self._shifts[process])
         return _MovedCursor(cursor, shift_ns) if shift_ns else cursor
+
+    def history(self, process: int) -> History | None:
+        history = self._base.history(process)
+        return history and history.moved(int(self._shifts[process]))
 
     def _by_thread(self, times: Column, threads: Column) -> Column:
         if not self._shifts.any():
@@ -120,6 +125,13 @@ class _MovedCursor:
             due_ns + self._shift_ns,
             kept,
         )
+
+    def count(self) -> int:
+        return self._base.count()
+
+    def numbered(self) -> Numbered:
+        found = self._base.numbered()
+        return found._replace(unread_ns=min(found.unread_ns + self._shift_ns, EVER))
 
     def samples(self, start_ns: int, end_ns: int) -> Samples:
         found = self._base.samples(*self._back(start_ns, end_ns))

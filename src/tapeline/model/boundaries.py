@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tapeline.events import NONE, Column, Columns, Int32s, Int64s, Points, Process, nesting
+from tapeline.events.detail import intervals_of
 from tapeline.events.nesting import EVER, Intervals, at
 from tapeline.model.landmarks import Marks
+from tapeline.model.timed import TimedSteps
 
 
 @dataclass
@@ -37,6 +39,9 @@ def at_ends(found: Boundaries, marks: Marks, process: Process) -> Boundaries:
         mark = mine.start_ns.searchsorted(time_ns[rows], "right") - 1
         has_mark = at(mine.start_ns, mark, -EVER) >= since[rows].clip(1 - EVER)
         time_ns[rows[has_mark]] = mine.end_ns[mark[has_mark]]
+    # A step in full is over where the next is only timed, though its optimizer's range is not.
+    turns = np.array([*(since for since, _ in process.timed_gaps), EVER], np.int64)
+    time_ns = np.minimum(time_ns, turns[turns.searchsorted(found.time_ns)])
     if ends_paused(process):
         # torch's own profiler takes long to stop, and does so within the last step's range.
         time_ns[-1:] = np.minimum(time_ns[-1:], found.time_ns[-1:])
@@ -71,10 +76,22 @@ def whole_steps(found: Boundaries, process: Process) -> tuple[Intervals, Column]
     """The steps from each to the next that no gap interrupts, and their numbers."""
     edges = np.maximum.accumulate(found.time_ns)
     start, end = edges[:-1], edges[1:]
-    is_whole = found.number[:-1] != NONE
-    for paused, resumed in process.gaps:
-        is_whole &= (end <= paused) | (start >= resumed)
+    paused, resumed = np.array([*sorted(process.gaps), (EVER, EVER)], np.int64).T
+    next_gap = np.maximum.accumulate(resumed).searchsorted(start, "right")
+    is_whole = (found.number[:-1] != NONE) & (end <= paused[next_gap])
     return Intervals(start[is_whole], end[is_whole]), found.number[:-1][is_whole]
+
+
+def timed_steps(found: Boundaries, process: Process, counted: Intervals) -> TimedSteps:
+    """Those that reach into `counted`, where steps were only timed, and into no gap of the process.
+
+    Where boundaries are missing there, a row stands for all the steps between two.
+    """
+    edges = np.maximum.accumulate(found.time_ns)
+    steps, number = Intervals(edges[:-1], edges[1:]), found.number[:-1]
+    lost = intervals_of(process.gaps)
+    is_timed = (number != NONE) & (counted.within(steps) > 0) & (lost.within(steps) == 0)
+    return TimedSteps(number, np.diff(found.number).clip(1), *steps).take(is_timed)
 
 
 def ends_paused(process: Process) -> bool:
@@ -83,5 +100,5 @@ def ends_paused(process: Process) -> bool:
 
 def resumed_ns(process: Process, times: Column) -> Column:
     """When the latest gap before each time ended."""
-    resumes = np.array([-EVER, *(to for since, to in process.gaps if since < process.end_ns)])
+    resumes = np.sort([-EVER, *(to for since, to in process.gaps if since < process.end_ns)])
     return resumes.take(resumes.searchsorted(times, "right") - 1, mode="clip")

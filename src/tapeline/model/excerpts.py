@@ -5,14 +5,14 @@ also has, without owning them, the earlier spans that those lean on. So whatever
 an excerpt for the rows that it owns is what would be derived from the whole run.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from tapeline.events import NONE, AllocationOutcomes, Allocations, Column, Events, Samples, nesting
-from tapeline.events.cursor import Cursor
+from tapeline.events.cursor import Cursor, Numbered
 from tapeline.events.kinds import FlowKind, Kind
 from tapeline.events.nesting import EVER, at
 from tapeline.events.traits import Trait
@@ -29,6 +29,7 @@ class Excerpt(NamedTuple):
     end_ns: int
     is_own: Column
     due_ns: Column  # each span's start; for device work, its launch
+    numbered: Callable[[], Numbered]
 
 
 class _Between(Events):
@@ -75,7 +76,7 @@ def excerpts(
         part.times = start_ns, end_ns
         is_own = (due_ns >= start_ns) & (due_ns < end_ns)
         if end_ns > start_ns:
-            yield Excerpt(structure, start_ns, end_ns, is_own, due_ns)
+            yield Excerpt(structure, start_ns, end_ns, is_own, due_ns, cache(cursor.numbered))
         if bundle is None:
             return
         kept = _needed_after(structure, bundle, due_ns, end_ns)

@@ -9,7 +9,8 @@ import numpy as np
 from tapeline.errors import ArgumentError
 from tapeline.events import Column
 from tapeline.events.nesting import NO_INTERVALS, Intervals
-from tapeline.model.units import Loop
+from tapeline.model.timed import TimedSteps
+from tapeline.model.units import Steps
 from tapeline.schema.steps import parse_steps
 
 FOREVER = 1 << 61
@@ -34,20 +35,23 @@ class Selection:
     def among(self, processes: Sequence[int]) -> list[int]:
         return [one for one in processes if self.processes is None or one in self.processes]
 
-    def steps_of(self, loop: Loop) -> Column:
+    def steps_of(self, loop: Steps) -> Column:
         """Whether each is chosen. The slice is of the program's steps up to the last recorded."""
-        chosen = range(loop.numbers.max() + 1)[self._steps]
-        return np.array([number in chosen for number in loop.numbers.tolist()])
+        chosen = range(loop.last_number + 1)[self._steps]
+        return np.array([number in chosen for number in loop.numbers.tolist()], bool)
 
-    def times(self, loops: Sequence[Loop], processes: int) -> list[Intervals]:
+    def timed_of(self, loop: Steps) -> TimedSteps:
+        """Of those that were only timed. A range is chosen if any of its steps is."""
+        return loop.timed.with_any_of(range(loop.last_number + 1)[self._steps])
+
+    def times(self, loops: Sequence[Steps], processes: int) -> list[Intervals]:
         """By process. One with no steps, such as a loader's worker, follows those that have."""
         found = [self.time_range] * processes
         if self.steps is not None:
             own: dict[int, Intervals] = {}
             for loop in loops:
-                steps = Intervals.merged(*loop.steps.take(self.steps_of(loop))).both(
-                    self.time_range
-                )
+                chosen_times = loop.steps.take(self.steps_of(loop)), self.timed_of(loop).times
+                steps = Intervals.all_of(chosen_times).both(self.time_range)
                 own[loop.process] = steps.union(own.get(loop.process, NO_INTERVALS))
             shared = Intervals.all_of(own.values())
             found = [own.get(process, shared) for process in range(processes)]

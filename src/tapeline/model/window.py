@@ -54,11 +54,15 @@ class Window:
         self.structure, self.spans = excerpt.structure, excerpt.structure.spans
         self.samples, self.labels = excerpt.structure.events.samples, skeleton.events.labels
         self.start_ns, self.end_ns = excerpt.start_ns, excerpt.end_ns
-        self.due_ns = excerpt.due_ns
+        self.due_ns, self.numbered = excerpt.due_ns, excerpt.numbered
         self.needs = Need.NOTHING  # of the reduction that has it now
         self._excerpt, self._times, self._alive = excerpt, skeleton.times, alive
         self._placement = Placement(self.structure, skeleton, slice(0, len(self.spans)))
         self.is_own = excerpt.is_own & self.includes(excerpt.due_ns)
+        if skeleton.process.slow_steps and not skeleton.has_selection:
+            # As in any ring, a span counts that began before the horizon and reaches past it.
+            is_late = self.spans.end_ns(slice(None)) >= skeleton.process.horizon_ns
+            self.is_own = excerpt.is_own & is_late
 
     def _check(self, need: Need) -> None:
         if need not in self.needs:
@@ -158,6 +162,8 @@ class Window:
     @cached_property
     def _blocks(self) -> Blocks:
         events = self.structure.events
+        if self.skeleton.process.is_memory_unread:
+            return Blocks.of()
         new = blocks_of(
             self.structure, self.phase, self.skeleton, events.allocations, events.outcomes
         )

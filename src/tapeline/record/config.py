@@ -10,9 +10,11 @@ from tapeline.record.engines import ENGINES, Engine
 from tapeline.schema.layout import Limit
 from tapeline.schema.steps import parse_steps
 
+ALL_STEPS = range(1 << 62)
 _GPU_MODES = ("auto", "cupti", "events", "off")
 _SMALLEST_BYTES = 1_000_000
 _LARGEST_BYTES = 1 << 50
+_LARGEST_EVERY = 1_000_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +39,8 @@ class Config:
     """Record nothing until `tapeline resume`."""
     steps: str | None = None
     """Record only these steps, as in "100:110"."""
+    every: int | None = None
+    """Record one step in so many in full, and of the others only the times and the samples."""
     ring: str | int | None = None
     """Keep only the latest events, within this size for each process, as in "256MB"."""
     max_size: str | int | None = None
@@ -63,6 +67,7 @@ class Config:
                 f"There is no gpu mode {self.gpu!r}. Choose from {', '.join(_GPU_MODES)}."
             )
         step_range(self)
+        _check_every(self)
         engine, asked = engine_of(self), _asked_for(self)
         if refused := [option for option in engine.refused_options if option in asked]:
             raise ArgumentError(engine.refusal.format(refused[0]))
@@ -97,6 +102,22 @@ def _asked_for(config: Config) -> set[str]:
     return asked
 
 
+def _check_every(config: Config) -> None:
+    if config.every is None:
+        return
+    if type(config.every) is not int or not 1 <= config.every <= _LARGEST_EVERY:
+        raise ArgumentError(
+            f"The option every takes a whole number from 1 to {_LARGEST_EVERY:,}, "
+            f"not {config.every!r}."
+        )
+    for name in ("calls", "lines", "nvtx"):
+        if vars(config)[name]:
+            raise ArgumentError(
+                f"{name} slows each step, and every is there to leave most alone. "
+                f"Choose one, or use {name} with steps, as in 100:110."
+            )
+
+
 def step_range(config: Config) -> range | None:
     if config.steps is None:
         return None
@@ -106,7 +127,7 @@ def step_range(config: Config) -> range | None:
             f"Cannot record steps {config.steps!r}: a recording neither skips steps nor knows "
             "which is the last. Count from 0, as in 100:110, 100: or :10."
         )
-    chosen = range(1 << 62)[steps]
+    chosen = ALL_STEPS[steps]
     if not chosen:
         raise ArgumentError(f"There is no step in {config.steps!r}. The end is not included.")
     return chosen

@@ -17,7 +17,7 @@ from tapeline.analysis.time.lines import CodeTime
 from tapeline.analysis.time.modules import ModuleTime, display_name
 from tapeline.analysis.time.overhead import Overhead
 from tapeline.events.kinds import Kind
-from tapeline.render import device, memory, reasons, stages, steps, top
+from tapeline.render import device, earlier, memory, reasons, stages, steps, top
 from tapeline.render.text import (
     Column,
     Paragraph,
@@ -58,6 +58,9 @@ def summary(found: Summary, path: str) -> Iterator[RenderableType]:
     yield from reasons.reasons(found.reasons, found.cores, whole)
     if found.steps and found.per_step:
         yield from steps.other_kinds(found.steps)
+    if found.earlier_steps:
+        yield Text()
+        yield from earlier.earlier_steps(found.earlier_steps, path, found.processes > 1)
     if compiling := found.compiling:
         again = f", {compiling.recompilations:,} of them again" * bool(compiling.recompilations)
         count = plural(compiling.compilations, "compilation")

@@ -12,6 +12,7 @@ class HealthCode(StrEnum):
     PAUSED = auto()
     NOT_PAUSED = auto()
     STEPS_NOT_REACHED = auto()
+    EVERY = auto()
     CLOCK_JUMPED = auto()
     OWN_RECORDING = auto()
     NOT_RECORDED = auto()
@@ -22,6 +23,7 @@ class HealthCode(StrEnum):
     RING = auto()
     PROCESSES_DROPPED = auto()
     RING_TOO_SMALL = auto()
+    SLOW_STEPS_DROPPED = auto()
     SIZE_LIMIT = auto()
     DISK_NEARLY_FULL = auto()
     DISK_FULL = auto()
@@ -69,6 +71,7 @@ class HealthCode(StrEnum):
     CUT_SHORT = auto()
     DAMAGED = auto()
     NOT_READ = auto()
+    MEMORY_UNREAD = auto()
     NOT_A_TRACE = auto()
 
     # Imported files

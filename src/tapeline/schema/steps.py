@@ -6,6 +6,8 @@ has no counts, such as an imported one.
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Hashable, Mapping
 from enum import IntEnum
 from typing import TypeVar
@@ -13,6 +15,10 @@ from typing import TypeVar
 from tapeline.errors import ArgumentError
 
 MOST_REMEMBERED = 1000  # a program can make a new loss module or optimizer for each step
+# Of the points that say whether the time after them is in full, by that.
+DETAIL_NAMES = ("only_times", "in_full")
+CALL_END_NAME = "call_end"  # of a point where a model call ends, under `every`
+_GOLDEN = 0x9E3779B97F4A7C15  # 0.618 of 2**64
 
 Model = TypeVar("Model", bound=Hashable)
 
@@ -53,6 +59,40 @@ def parse_steps(text: str) -> slice:
     )
 
 
+def is_in_full(step: int, every: int) -> bool:
+    """Step 0, which makes the optimizer's state, and one of each block of `every` steps.
+
+    The place in the block moves on by a stride that has no factor in common with `every`, so no
+    period of the program's keeps up with it. When it has been everywhere it starts anew from a
+    scrambled place, which no longer period can follow. Every rank gets the same answer.
+    """
+    return not step or step == _chosen_in(step // every, every)
+
+
+def next_in_full(step: int, every: int) -> int:
+    """The first after this one."""
+    chosen = _chosen_in(step // every, every)
+    return chosen if chosen > step else _chosen_in(step // every + 1, every)
+
+
+def _chosen_in(block: int, every: int) -> int:
+    cycle, turn = divmod(block, every)
+    return block * every + (_first_place(cycle, every) + turn * _stride(every)) % every
+
+
+def _first_place(cycle: int, every: int) -> int:
+    """Step 1 comes first, so that even a short run has a whole step past the first."""
+    return 1 + (cycle * cycle * _GOLDEN % 2**64 * every >> 64)
+
+
+@functools.cache
+def _stride(every: int) -> int:
+    """Near the golden section, which spreads any few places evenly."""
+    return next(
+        n for n in itertools.count(round(every * _GOLDEN / 2**64)) if math.gcd(n, every) == 1
+    )
+
+
 class Rounds:
     """With several optimizers, as in a GAN, a step ends when the last of them has stepped."""
 
@@ -81,6 +121,10 @@ class Rounds:
         if self._finished == 1 and len(self._first_round) < MOST_REMEMBERED:
             self._first_round.add(optimizer)
         return self._finished
+
+    def repeat(self, times: int) -> None:
+        """The optimizer that ended the last round has made so many more by itself."""
+        self._finished += times
 
     def _end_round(self, last: Hashable) -> None:
         self._finished += 1

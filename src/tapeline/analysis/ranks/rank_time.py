@@ -10,7 +10,7 @@ from tapeline.analysis.device.idle import OUTSIDE_SPANS
 from tapeline.analysis.device.work import device_of
 from tapeline.events import NONE, Column, nesting
 from tapeline.events.kinds import Kind
-from tapeline.events.nesting import ALWAYS, NO_INTERVALS, Intervals, at
+from tapeline.events.nesting import NO_INTERVALS, Intervals, at
 from tapeline.events.sums import Sums
 from tapeline.events.traits import Trait, has_trait, plain_name
 from tapeline.model.account.entries import Entries, Reason, is_sample
@@ -70,7 +70,7 @@ class RankTime(Reduction[_Partial, _Found]):
         if skeleton.main_loop:
             times = skeleton.main_loop.steady
         else:  # it has no steps, or none of those that are selected
-            times = _stretch(skeleton.log) if skeleton.times is ALWAYS else NO_INTERVALS
+            times = NO_INTERVALS if skeleton.has_selection else _stretch(skeleton.log)
         calls = skeleton.log.calls.take(skeleton.log.calls.is_timed)
         work = work.take(~run.events.labels.have(_COMMUNICATES)[work.label])
         inside = Intervals.merged(calls.start_ns[calls.on_device], calls.end_ns[calls.on_device])

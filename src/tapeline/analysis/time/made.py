@@ -67,8 +67,8 @@ def where_made(run: Run, also: Sequence[Reduction[Any, Any]] = ()) -> dict[str, 
     """
     peers = _peers(run.events)
     stacks: dict[str, int] = {}
+    run.gather_each(dict.fromkeys(run.processes if peers else (), (StacksOfModels(), *also)))
     for process in run.processes if peers else ():
-        run.gather(process, StacksOfModels(), *also)
         stacks = run.result(StacksOfModels(), process) | stacks
     found, called = {}, _callers(run) if peers else {}
     for class_name, models in peers.items():

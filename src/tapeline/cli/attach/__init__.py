@@ -26,7 +26,7 @@ from tapeline.schema.stream import EXPORT_SUFFIXES
 
 _REMEDY = "Choose another path with -o, or pass --force to replace it."
 # Beside two that differ here, they need the program's start or its own thread.
-_ONLY_FOR_RUN = ("context", "output", "append", "paused", "steps", "engine", "nvtx")
+_ONLY_FOR_RUN = ("context", "output", "append", "paused", "steps", "every", "engine", "nvtx")
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _LONGEST_SECONDS = 1000 * 3600
 _MOST_NAMED = 3  # of the processes that were missed: a pool can have a hundred idle workers

@@ -114,7 +114,7 @@ class Bookkeeper:
     def _samples(self, thread: int, busy: Intervals) -> Pieces:
         samples, rows = self._events.samples, self._samples_of[thread]
         rows = rows[busy.index_of(samples.time_ns[rows]) == NONE]
-        running = Reason.PYTHON if self._events.sees_operators(thread) else Reason.RUNNING
+        running = Reason.PYTHON if self._skeleton.sees_operators(thread) else Reason.RUNNING
         reason = np.where(self._structure.is_running[rows], running, Reason.WAITING)
         times = samples.time_ns[rows]
         return Pieces.of(row=rows, reason=reason, start_ns=times, end_ns=times + 1)

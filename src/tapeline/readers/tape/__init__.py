@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -19,13 +20,17 @@ from tapeline.events import (
     Health,
     LineCounts,
     Points,
+    Process,
     Samples,
     Spans,
 )
+from tapeline.events.detail import add_timed_gaps
+from tapeline.events.history import History
 from tapeline.events.identity import name_spawned
-from tapeline.events.nesting import EVER
+from tapeline.events.nesting import EVER, Intervals
 from tapeline.events.traits import Trait
 from tapeline.readers.tape import latest
+from tapeline.readers.tape.around import CALLS, skipped_for
 from tapeline.readers.tape.clock import start_times
 from tapeline.readers.tape.cursor import TapeCursor
 from tapeline.readers.tape.file import EmptyFileError, FileHeader, MissingFileError, TapeFile
@@ -33,6 +38,11 @@ from tapeline.readers.tape.health import health_of_job
 from tapeline.readers.tape.process import ProcessReader
 from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import KINETO_SUFFIX, SKIPPED_SUFFIX, is_beside_process_file
+
+_MEMORY_UNREAD = (
+    "The peak of memory is left out, since it depends on all that came before these steps. "
+    "`tapeline memory --steps` reads that."
+)
 
 
 class Tape(Events):
@@ -49,13 +59,15 @@ class Tape(Events):
         self.paths = [file.path for file in files]  # by process
         self.origin_ns = starts[files[0].path]
         self._readers = [
-            ProcessReader(self, file, number, starts[file.path] - self.origin_ns)
+            ProcessReader(self, file, number, starts[file.path] - self.origin_ns, only_latest)
             for number, file in enumerate(files)
         ]
         self.health += [
             Health(None, *row) for row in (*health_of_job(files), *self.sources.problems())
         ]
         name_spawned(self.processes)
+        add_timed_gaps(self)
+        self.labels.add(CALLS)  # now, since the lists never change after loading
 
     @property
     def kineto_profiles(self) -> dict[int, Path]:
@@ -90,8 +102,25 @@ class Tape(Events):
                 message = f"{error} The disk was full, or the copy is cut short."
                 self.health.append(Health(None, HealthCode.CUT_SHORT, 1, message))
 
+    def around(self, steps: slice) -> Events:
+        if not (skipped := skipped_for(self, self._readers, steps)):
+            return self
+        part = Tape.__new__(Tape)
+        part.share_lists_of(self)
+        part.paths, part.health = self.paths, list(self.health)
+        part.processes = [_less(one, skipped[one.process].times) for one in self.processes]
+        part._readers = [one.less(part, *skipped[one.number]) for one in self._readers]
+        if any((one.times.end < EVER).any() for one in skipped):
+            part.health.append(Health(None, HealthCode.MEMORY_UNREAD, 1, _MEMORY_UNREAD))
+            for process in part.processes:
+                process.is_memory_unread = True
+        return part
+
     def cursor(self, process: int) -> TapeCursor:
         return TapeCursor(self._readers[process])
+
+    def history(self, process: int) -> History | None:
+        return self._readers[process].read_history()
 
     @cached_property
     def _whole(self) -> tuple[Spans, Flows, list[TapeCursor]]:
@@ -156,6 +185,22 @@ class Tape(Events):
         return AllocationOutcomes.drained(
             [cursor.outcomes(-EVER, EVER) for cursor in self._whole[2]]
         )
+
+
+def _less(process: Process, skipped: Intervals) -> Process:
+    skipped = skipped.between(process.start_ns, process.end_ns)
+    skipped = skipped.take(skipped.end > skipped.start)
+
+    def outside(gaps: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        left = Intervals(*np.array(sorted(gaps), np.int64).reshape(-1, 2).T).without(skipped)
+        return [*_pairs(left), *(one for one in gaps if one[0] == one[1])]
+
+    gaps, timed_gaps = sorted(outside(process.gaps) + _pairs(skipped)), outside(process.timed_gaps)
+    return replace(process, gaps=gaps, timed_gaps=timed_gaps, unread=_pairs(skipped))
+
+
+def _pairs(times: Intervals) -> list[tuple[int, int]]:
+    return list(zip(times.start.tolist(), times.end.tolist(), strict=True))
 
 
 def why_skipped(path: Path) -> str:

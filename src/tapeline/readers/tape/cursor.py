@@ -4,11 +4,12 @@ from functools import cached_property
 
 import numpy as np
 
-from tapeline.events import NONE, AllocationOutcomes, Allocations, Column, Samples, Spans
-from tapeline.events.cursor import Fetched, cuts_among
+from tapeline.events import NONE, AllocationOutcomes, Allocations, Column, Flows, Samples, Spans
+from tapeline.events.cursor import Fetched, Numbered, cuts_among
 from tapeline.events.nesting import EVER, at
 from tapeline.readers.tape.device import devices_of
 from tapeline.readers.tape.file import RECORDS, joined_records
+from tapeline.readers.tape.numbering import LaneNumbering
 from tapeline.readers.tape.outcomes import Outcomes, sort_by
 from tapeline.readers.tape.process import ProcessReader
 from tapeline.readers.tape.spans import open_records
@@ -29,6 +30,7 @@ class TapeCursor:
         self._records: dict[int, tuple[Column, Column]] = {}  # and the order of their rows
         self._work: Column = np.zeros(0, np.int64)
         self._opened: dict[int, Column] = {}
+        self._fetched, self._is_whole = Spans.of(), False
 
     def cuts(self, events: int) -> list[int]:
         if sum(map(self._file.count, _COUNTED)) <= events:
@@ -41,6 +43,7 @@ class TapeCursor:
         """`first_row` is what to number the rows from."""
         first_work = len(self.start_ns) - len(self._work)
         parts, now_at, count = [], [], 0
+        self._fetched, self._is_whole = Spans.of(), end_ns == EVER == -self._end_ns
         for lane in self._reader.lanes:
             spans, rows = self._advance_lane(lane, end_ns, kept)
             spans.parent[spans.parent != NONE] += count
@@ -61,14 +64,14 @@ class TapeCursor:
             spans = Spans.drained([spans, device.spans.take(self._work)])
         for rows in (spans.parent, flows.source, flows.target) if first_row else ():
             rows[rows != NONE] += first_row
-        self.start_ns = spans.start_ns
+        self.start_ns, self._fetched = spans.start_ns, spans
         return Fetched(spans, flows, due_ns, np.concatenate(now_at))
 
     def _advance_lane(self, lane: int, end_ns: int, kept: Column) -> tuple[Spans, Column]:
         """Its spans, and where among them those that were kept are."""
         reader, rows = self._reader, self._rows.get(lane, slice(0, 0))
         records = reader.records_between(ChunkKind.SPANS, lane, self._end_ns, end_ns)
-        opened = self._open_records(lane, records if end_ns == EVER == -self._end_ns else None)
+        opened = self._open_records(lane, records if self._is_whole else None)
         opened_ns = reader.clock.ns(opened["start"])
         opened = opened[(opened_ns >= self._end_ns) & (opened_ns < end_ns)]
         old, order = self._records.pop(lane, (records, kept))
@@ -76,7 +79,7 @@ class TapeCursor:
         if len(old) or len(opened):
             records = joined_records(old, records, opened)
         spans, order = reader.spans_from(records, lane)
-        if end_ns != EVER:
+        if not self._is_whole or self._file is not self._file.whole:
             self._records[lane] = records, order
         return spans, np.flatnonzero(order < len(old))
 
@@ -94,6 +97,33 @@ class TapeCursor:
             coverage = self._reader.coverage
             self._opened[lane] = open_records(self._file, lane, coverage, records["start"])
         return self._opened[lane]
+
+    @cached_property
+    def _numberings(self) -> dict[int, LaneNumbering]:
+        return {
+            lane: LaneNumbering(self._file.whole, lane, self._open_records(lane, None))
+            for lane in self._reader.lanes
+        }
+
+    def count(self) -> int:
+        return sum(one.count for one in self._numberings.values()) + len(self._reader.device.spans)
+
+    def numbered(self) -> Numbered:
+        spans, device = self._fetched, self._reader.device
+        if self._is_whole and self._file is self._file.whole:
+            return Numbered(np.arange(len(spans)), spans.self_ns, EVER, Flows.of())
+        rows, self_ns, first = [], spans.self_ns.copy(), 0
+        for lane, numbering in self._numberings.items():
+            (records, order), mine = self._records[lane], self._rows[lane]
+            rows.append(numbering.rows_of(records["start"][order]) + first)
+            self_ns[mine] = numbering.self_ns(records, order, spans.take(mine), mine.start)
+            first += numbering.count
+        unread_ns = device.spans.start_ns[device.launch_ns >= self._end_ns].min(
+            initial=self._end_ns
+        )
+        return Numbered(
+            np.concatenate([*rows, self._work + first]), self_ns, int(unread_ns), Flows.of()
+        )
 
     def samples(self, start_ns: int, end_ns: int) -> Samples:
         return self._reader.read_samples(start_ns, end_ns)

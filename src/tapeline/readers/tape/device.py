@@ -1,8 +1,10 @@
 """A process's device work, and its links to the host. `native/gpu/format.h` defines the records."""
 
+import copy
 import itertools
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from numpy.lib.recfunctions import repack_fields
@@ -20,9 +22,10 @@ from tapeline.events import (
     nesting,
 )
 from tapeline.events.kinds import FLOW_KINDS, FlowKind, Kind
-from tapeline.events.nesting import at
+from tapeline.events.nesting import NO_INTERVALS, Intervals, at
 from tapeline.readers.tape.clock import Clock
-from tapeline.readers.tape.file import RECORDS, TapeFile
+from tapeline.readers.tape.file import RECORDS, TapeFile, joined_records
+from tapeline.readers.tape.history import HistoryIndex
 from tapeline.readers.tape.notes import Definitions
 from tapeline.schema.health import HealthCode
 from tapeline.schema.layout import ChunkKind
@@ -37,10 +40,17 @@ class DeviceWork:
     """Reads one process's kernels, copies and fills, and finds what launched each."""
 
     def __init__(
-        self, events: Events, process: Process, file: TapeFile, notes: Definitions, clock: Clock
+        self,
+        events: Events,
+        process: Process,
+        file: TapeFile,
+        notes: Definitions,
+        clock: Clock,
+        history: HistoryIndex | None,
     ) -> None:
+        self._history = history
         self._events, self._process, self._file = events, process, file
-        self._notes, self._clock = notes, clock
+        self._notes, self._clock, self._skipped = notes, clock, NO_INTERVALS
         self._threads = {
             identifier: events.threads.add(
                 Thread(process.process, stream, f"stream {stream}", device, stream)
@@ -51,6 +61,14 @@ class DeviceWork:
         if self._threads and not (file.kept_from or file.is_live) and (count := self._orphans()):
             message = "Device work has no line or module, because its launch was not seen."
             events.health.append(Health(process.process, HealthCode.NO_LAUNCH, count, message))
+
+    def less(self, events: Events, file: TapeFile, skipped: Intervals) -> Self:
+        """Without the work that began in the skipped times."""
+        part = copy.copy(self)
+        for name in ("_all", "launch_ns"):
+            vars(part).pop(name, None)
+        part._events, part._file, part._skipped = events, file, skipped
+        return part
 
     def _batches(self, kind: ChunkKind) -> Iterator[Column]:
         for lane in self._file.lanes(kind):
@@ -64,18 +82,35 @@ class DeviceWork:
             return 0
         return int(np.isin(np.concatenate(wanted), self._every_call()[0], invert=True).sum())
 
+    def _times(self, records: Column) -> tuple[Column, Column]:
+        """The start and the duration of each."""
+        since_start = records["start_ns"] - self._file.start.monotonic_ns
+        start_ns = since_start.clip(-_LONGEST_NS, _LONGEST_NS) + self._clock.offset_ns
+        return start_ns, records["duration_ns"].clip(0, _LONGEST_NS)
+
+    def _records(self) -> Column:
+        records = joined_records(
+            np.zeros(0, RECORDS[ChunkKind.WORK]), *self._batches(ChunkKind.WORK)
+        )
+        if not self._history or not self._process.slow_steps:
+            return records
+        # Work near the edge of a slow step was copied with each step that it belongs to.
+        copied, horizon_ns = np.unique(self._history.device_work()), self._process.horizon_ns
+        return joined_records(
+            copied[np.add(*self._times(copied)) < horizon_ns],
+            records[np.add(*self._times(records)) >= horizon_ns],
+        )
+
     @cached_property
     def _all(self) -> tuple[Spans, Column]:
         """The work, and row for row what its record says of the launch."""
-        if not self._threads or not self._file.count(ChunkKind.WORK):
+        if not self._threads or not len(records := self._records()):
             return Spans.of(), np.zeros(0, RECORDS[ChunkKind.WORK])
-        records = np.concatenate(list(self._batches(ChunkKind.WORK)))
         streams, stream = np.unique(records["stream"], return_inverse=True)
         thread = np.array([self._threads.get(one, NONE) for one in streams.tolist()])[stream]
-        since_start = records["start_ns"] - self._file.start.monotonic_ns
-        start_ns = since_start.clip(-_LONGEST_NS, _LONGEST_NS) + self._clock.offset_ns
-        dur_ns = records["duration_ns"].clip(0, _LONGEST_NS)
+        start_ns, dur_ns = self._times(records)
         rows = np.flatnonzero((thread != NONE) & (start_ns + dur_ns >= self._process.start_ns))
+        rows = rows[self._skipped.index_of(start_ns[rows]) == NONE]
         rows = rows[np.lexsort((start_ns[rows], thread[rows]))]
         spans = Spans.of(
             len(rows),

@@ -16,7 +16,7 @@ from tapeline.record.hidden_thread import is_on_hidden_thread
 from tapeline.record.portable.chunks import now
 from tapeline.record.portable.tape import CodeSettings, PortableTape
 from tapeline.schema.health import HealthCode
-from tapeline.schema.layout import UNKNOWN_COVER, ChunkKind, LabelKind, Loss, NoteKind
+from tapeline.schema.layout import FETCH_SPAN, UNKNOWN_COVER, ChunkKind, LabelKind, Loss, NoteKind
 
 _SPAN = struct.Struct("<qqqQIII")
 _OPEN_SPAN = struct.Struct("<qqq16xII80x")
@@ -79,7 +79,7 @@ class _State:
 
     def __init__(self) -> None:
         self.tape: PortableTape | None = None
-        self.is_paused = self.has_stacks = False
+        self.is_paused = self.has_stacks = self.has_only_times = False
         self.forward_to: Callable[[int], Any] | None = None
         self.code_settings: CodeSettings = {}, False
 
@@ -126,6 +126,7 @@ def span(name: str, **args: object) -> Span:
 compile_span = functools.partial(Span, LabelKind.COMPILE)
 operator_span = functools.partial(Span, LabelKind.OPERATOR)
 internal_span = functools.partial(Span, LabelKind.OTHER)
+lasting_span = internal_span
 nvtx_span = span
 
 
@@ -175,7 +176,12 @@ def step(items: float, /) -> None:
 
 
 def batch(name: str, shapes: str, dtypes: str, items: float, /) -> None:
-    _point(LabelKind.BATCH, name, {}, items, shapes, dtypes)
+    if not state.has_only_times:
+        _point(LabelKind.BATCH, name, {}, items, shapes, dtypes)
+
+
+def record_in_full(in_full: bool, /) -> None:
+    state.has_only_times = not in_full
 
 
 def count_steps(name: str, finished: float, /) -> None:
@@ -283,7 +289,8 @@ def _parent_within(generators: list[int]) -> _Entry | None:
 
 
 def _begin(kind: LabelKind, name: str, args: dict[str, object]) -> _Entry | None:
-    if not (tape := _tape_with_lane()):
+    is_skipped = state.has_only_times and kind != LabelKind.COMPILE and name != FETCH_SPAN
+    if is_skipped or not (tape := _tape_with_lane()):
         return None
     generators, previous = _running_generators(), next(_opened_by_this_task(), None)
     parent, owner = _parent_within(generators), next(iter(generators), None)

@@ -137,7 +137,12 @@ def _absent(*arguments: object) -> None:
 
 can_sample = start_sampling = stop_sampling = watch = hold_watching = _absent
 detach_torch = end_optimizer_step = has_nvtx = stop_nvtx = has_nvidia_driver = _absent
-time_device = stop_timing = watch_cuda_memory = watch_sources = _absent
+time_device = stop_timing = watch_cuda_memory = watch_sources = objects_of_types = _absent
+begin_coasting = coast_on = _absent
+
+
+def end_coasting() -> int:
+    return 0
 
 
 def limits() -> tuple[int, int]:

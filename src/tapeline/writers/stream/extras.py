@@ -90,7 +90,7 @@ class Outcome:
 
     def __init__(self, path: Path) -> None:
         events = Events()
-        self._reader = ProcessReader(events, TapeFile(path), 0, 0)
+        self._reader = ProcessReader(events, TapeFile(path), 0, 0, only_latest=True)
         (self._process,) = events.processes
         self._health = [row[1:] for row in events.health if row.code not in _NOT_PASSED_ON]
         self.last_tick = self._reader.coverage.last_tick

@@ -75,15 +75,17 @@ function stepsCard(data, state) {
     const name = rank == null ? `${one} ${processName(data, one)}` : `rank ${rank}`;
     return [name, { view: "overview", process: one }, one === process];
   };
-  const { parts_ns, mean_ns, found_by, outside_ns, outside_file, outside_line } = summary.steps;
+  const { parts_ns, kinds, found_by, outside_ns, outside_file, outside_line } = summary.steps;
+  const { in_full, in_full_mean_ns } = kinds[0];
+  const hasTimed = in_full < summary.steps.count;
   const isMain = process === summary.process;
   const mean = (part) =>
-    isMain && `${duration(parts_ns[part])} · ${share(parts_ns[part], mean_ns)}`;
+    isMain && `${duration(parts_ns[part])} · ${share(parts_ns[part], in_full_mean_ns)}`;
   const steps = data.steps.filter((step) => step.process === process);
   const parts = PARTS.filter((part) => steps.some((step) => step.parts_ns[part]));
   return card(
     "Steps",
-    `found by ${found_by}`,
+    `found by ${found_by}${hasTimed ? "; only those that were recorded in full" : ""}`,
     choices("Process", owners.map(option)),
     legend(parts.map((part) => [part, part, mean(part)])),
     steps.length > FEW_STEPS ? stepChart(steps) : stepRows(steps),
@@ -92,8 +94,11 @@ function stepsCard(data, state) {
         "nav.links",
         { "aria-label": "Steps" },
         stepLink(data.typical_step, `A typical step (${data.typical_step.step})`),
-        summary.steps.count > 1 &&
-          stepLink(data.slowest_step, `The slowest (${data.slowest_step.step})`),
+        in_full > 1 &&
+          stepLink(
+            data.slowest_step,
+            `The slowest${hasTimed ? " in full" : ""} (${data.slowest_step.step})`,
+          ),
         outside_ns > 0 &&
           el(
             "span.dim",
