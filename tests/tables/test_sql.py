@@ -3,10 +3,11 @@
 import decimal
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
-from support import cli, refusal, rows, verb
+from support import cli, execute, refusal, rows, verb
 
 import tapeline
 
@@ -66,3 +67,21 @@ def test_too_little_memory_is_said_in_one_line(trace, monkeypatch):
     assert "too little memory" in refusal("sql", trace, query)
     monkeypatch.setattr(tapeline.Trace, "top", lambda *_, **__: bytearray(1 << 60))
     assert "too little memory" in refusal("top", trace)
+
+
+def test_a_forked_child_may_drop_a_trace_that_was_queried(script):
+    program = """
+        import gc, os, sys, warnings, tapeline
+        warnings.simplefilter("ignore")
+        with tapeline.profile() as recording, tapeline.span("work"):
+            pass
+        trace = tapeline.load(recording.path)
+        assert trace.sql("select name from spans").fetchall() == [("work",)]
+        for leave in (os._exit, sys.exit):
+            if not os.fork():
+                del trace
+                gc.collect()
+                leave(0)
+            print(os.wait()[1], flush=True)
+    """
+    assert execute(sys.executable, script(program)).stdout.split() == ["0", "0"]

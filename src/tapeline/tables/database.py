@@ -1,17 +1,19 @@
 """A trace as SQL tables, each built when a query first names it."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import re
 import uuid
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import duckdb
 import orjson
 
-from tapeline import progress
+from tapeline import progress, system
 from tapeline.errors import SHORT_OF_MEMORY, ArgumentError
 from tapeline.events import Column
 from tapeline.model.selected import Selected
@@ -21,6 +23,16 @@ from tapeline.tables.catalog import CATALOG, DESCRIPTION, without_markup
 from tapeline.tables.conditions import condition
 
 _DESCRIBE = re.compile(r'\s*(?:describe|desc|show)\s+(?:table\s+)?("?)(\w+)\1[\s;]*')
+_connections: "weakref.WeakSet[duckdb.DuckDBPyConnection]" = weakref.WeakSet()
+
+
+def _keep_connections() -> None:
+    """For good: freeing one in a forked child waits for DuckDB's threads, which are not there."""
+    for connection in _connections:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
+
+
+system.at_fork(after_in_child=_keep_connections)
 
 
 class Table(NamedTuple):
@@ -47,6 +59,7 @@ class Database:
                 "enable_external_file_cache": False,
             }
         )
+        _connections.add(self._connection)
         # In a Jupyter kernel without ipywidgets there is no bar, and DuckDB refuses the setting.
         with contextlib.suppress(duckdb.InvalidInputException):
             self._connection.execute("set enable_progress_bar = false")
