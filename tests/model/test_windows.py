@@ -123,6 +123,14 @@ def test_a_recorded_job(script, options, monkeypatch):
     assert summary["peak"]["bytes"] > 20 << 20
 
 
+def test_chosen_steps_need_no_later_window(script):
+    cli("run", "-q", "-o", "job.tape", script(JOB), 12)
+    trace = tapeline.load("job.tape")
+    cut = cut_at(trace, list(awkward_times(trace, random.Random(1), 40)))
+    for verb in ("summary", "lines"):
+        assert getattr(cut, verb)(steps="5:7").data == getattr(trace, verb)(steps="5:7").data
+
+
 def test_a_job_that_is_still_running():
     with driven("-o", "live.tape") as job:
         job.ask("exec('import torch, tapeline; weight = torch.ones(4, requires_grad=True)')")

@@ -38,6 +38,7 @@ class Reduction(ABC, Generic[Partial, Result]):
     """
 
     needs: ClassVar[Need]
+    is_local: ClassVar[bool] = False  # so that it takes nothing from windows past the selection
 
     @abstractmethod
     def reduce(self, window: Window) -> Partial:
@@ -181,6 +182,8 @@ class Run:
         for one in asked:
             needs |= one.needs
         partials: dict[object, list[Any]] = {one: [] for one in asked}
+        is_local = all(one.is_local for one in asked)
+        last_ns = skeleton.times.end.max(initial=-EVER) if is_local else EVER
         counts = itertools.count(1)  # `enumerate` would hold on to the last window
         for window in self.windows(process, needs, "adding up"):
             count = next(counts)
@@ -189,6 +192,8 @@ class Run:
                 partials[one].append(one.reduce(window))
                 # In pairs of one size, or partials that grow would make this quadratic.
                 _merge_down(one, partials[one], count.bit_count())
+            if window.end_ns >= last_ns:
+                break
             del window  # before the next is read
         for one in asked:
             _merge_down(one, partials[one], 1)

@@ -166,6 +166,7 @@ _Partial = tuple[Tally, Sums, Sums, Sums]
 class CostsByPlace(Reduction[_Partial, Costs]):
     as_measured: bool = False  # with what recording cost
     needs = Need.ACCOUNT | Need.ALLOCATIONS
+    is_local = True
 
     def reduce(self, window: Window) -> _Partial:
         structure, spans, stage_at = window.structure, window.spans, window.skeleton.stages.at
