@@ -77,7 +77,7 @@ class Pulse:
         for name, parts in counts.items():
             if _sign_of(name) == self._sign != _BY_CALLS:
                 mine = points[np.sort(np.concatenate(parts))]
-                ends.append(mine["tick"][mine["value"] % 1 == 0])
+                ends.append(mine["tick"][mine["value"] == np.floor(mine["value"])])
                 self._count(name, Points.of(time_ns=mine["tick"], value=mine["value"]))
         for rows in counts.get(DETAIL_NAMES[False], ()):
             turned = points["tick"][rows][points["value"][rows] == 0].max(initial=0)
