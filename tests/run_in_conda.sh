@@ -15,4 +15,4 @@ fi
 "$prefix/bin/python" -m pytest -q -m "${MARKS:-not slow}" ${TESTS:-tests/record/test_annotations.py \
   tests/record/test_attribution.py tests/record/test_python_time.py \
   tests/record/test_reasons.py tests/record/test_recording.py tests/record/test_shared_layers.py \
-  tests/record/test_other_threads.py tests/analysis/test_where_threads.py}
+  tests/record/test_other_threads.py tests/record/test_heap.py tests/analysis/test_where_threads.py}
