@@ -5,6 +5,7 @@
 With 0 steps, it goes on until the file `enough` appears. METHOD starts the loader's workers.
 """
 
+import gc
 import hashlib
 import itertools
 import json
@@ -82,3 +83,7 @@ def main(steps, method, compiled=False):
 
 if __name__ == "__main__":
     main(int(sys.argv[1]), *sys.argv[2:])
+    # The queues' threads free semaphores. One that the exit stops halfway is reported as leaked.
+    gc.collect()
+    for other in set(threading.enumerate()) - {threading.main_thread()}:
+        other.join(10)
