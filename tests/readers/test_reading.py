@@ -50,9 +50,10 @@ def test_a_tape_of_each_format_opens_whole(version):
     trace = tapeline.load(path)
     assert rows(trace, "select name, complete from processes") == [("program.py", True)]
     assert rows(
-        trace, "select step, module, line, flops from spans where name = 'aten::addmm'"
+        trace, "select step, module, line, flops from spans where name = 'aten::addmm' order by id"
     ) == [(step, "0", 13, 2 * 2 * 4 * 8) for step in range(3)]
-    assert column(trace, "select args->>'step' from spans where name = 'pause'") == ["0", "1", "2"]
+    pauses = column(trace, "select args->>'step' from spans where name = 'pause' order by id")
+    assert pauses == ["0", "1", "2"]
     assert column(trace, "select value from counters") == [0, 1, 2]
     assert column(trace, "select name from marks") == ["done"]
     assert value(trace, "select count(*) from flows where kind = 'backward'") == 12
