@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -48,8 +48,13 @@ class LabelNotes(NamedTuple):
     args: Sequence[bytes]
 
     @classmethod
-    def of_one(cls, numbers: Sequence[int], texts: Sequence[bytes]) -> Self:
-        return cls(*([one] for one in (*numbers[:_NUMBERS], *texts[:_TEXTS])))  # type: ignore[arg-type]
+    def of(cls, notes: Iterable[tuple[Sequence[int], Sequence[bytes]]]) -> Self:
+        """From the numbers and texts of each. One that has too few is left out."""
+        rows: list[tuple[Any, ...]] = [
+            (*numbers[:_NUMBERS], *texts[:_TEXTS]) for numbers, texts in notes
+        ]
+        whole = [row for row in rows if len(row) == len(cls._fields)]
+        return cls(*(zip(*whole, strict=True) if whole else [()] * len(cls._fields)))
 
     def labels(self) -> tuple[Column, list[Label]]:
         """With their ids. A damaged one is left out, so that it does not fail a later query."""

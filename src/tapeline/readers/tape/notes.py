@@ -52,12 +52,16 @@ class Definitions:
         self.extend(notes, has_dropped_notes)
 
     def extend(self, notes: Iterable[Note | LabelNotes], has_dropped_notes: bool) -> None:
-        others = []
+        labels, others = [], []
         for one in notes:
             if isinstance(one, LabelNotes):
-                self._add_labels(one)
+                self._add_labels(one, len(one.ids))
+            elif one.kind == NoteKind.LABEL:
+                labels.append((one.numbers, one.texts))
             else:
                 others.append(one)
+        if labels:
+            self._add_labels(LabelNotes.of(labels), len(labels))
         for note in sorted(others, key=lambda note: note.kind not in _FIRST):
             try:
                 self._add(note)
@@ -89,17 +93,16 @@ class Definitions:
         self._events.sources.add(file, text)
         self._outlines[file] = _outline_of(text)
 
-    def _add_labels(self, notes: LabelNotes) -> None:
+    def _add_labels(self, notes: LabelNotes, count: int) -> None:
+        """`count` is of all such notes, also those that are too short."""
         ids, labels = notes.labels()
         self.labels.update(ids, self._events.labels.add_all(labels))
-        self.damaged += len(notes.ids) - len(ids)
+        self.damaged += count - len(ids)
 
     def _add(self, note: Note) -> None:
         events, numbers = self._events, note.numbers
         if note.kind == NoteKind.SOURCE:
             return self._add_source(text_of(note.texts[0]), note.texts[1])
-        if note.kind == NoteKind.LABEL:
-            return self._add_labels(LabelNotes.of_one(numbers, note.texts))
         texts = [text_of(text) for text in note.texts]
         match note.kind:
             case NoteKind.PROCESS:
