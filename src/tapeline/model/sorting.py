@@ -73,7 +73,9 @@ class StepSorter:
         if process.is_attached or (process.has_dropped_start and not rows[0]):
             return range(0)
         if rows[0] > 0 or self._loop.numbers[0] == 0:
-            return range(1, len(rows))
+            # After steps that were only timed, or not recorded, the program is warm.
+            missed = self._loop.numbers[rows] - rows
+            return range(1, np.count_nonzero(missed == missed[0]))
         return range(1)  # the program is warm, but the recorder may be reading its files anew
 
     def _eras(self) -> Column:
