@@ -89,7 +89,7 @@ def check_counting(trace, least_steps):
     assert rows(
         trace,
         f"""select step, name, count(*) from spans where step < {least_steps} and name != 'job'
-        group by all order by all""",
+        and name not like 'gc %' group by all order by all""",
     ) == [(step, f"step {step}", 20) for step in in_full if step < least_steps]
     assert rows(
         trace,

@@ -228,7 +228,7 @@ def test_flows_go_any_way_and_those_that_json_cannot_draw_are_counted(shared, mo
     assert ask(shared, trace.export("out.pftrace"), FLOWS) == [flows_of(trace)]
     with pytest.warns(ExportWarning, match="Left out 1 flow:"):
         trace.export("out.json")
-    monkeypatch.setattr("tapeline.api.reading.load", lambda _: trace)
+    monkeypatch.setattr("tapeline.api.reading.load", lambda _, ray: trace)
     export_command("made", Path("out.json"), force=True)
     assert capsys.readouterr().err.startswith("tapeline: Left out 1 flow:")
     lost = Counter([("second", 210, "task", 300)])

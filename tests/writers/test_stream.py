@@ -119,7 +119,9 @@ def test_after_kill_9_it_opens_in_perfetto_and_here(with_writer, shared):
     with traced_job(start_new_session=True) as job:
         job.ask("!tapeline.push('outer')")
         wait_until(lambda: phases_of("outer"))
-        print("items(10**9)", file=job.stdin, flush=True)
+        # At a pace that the writer can keep, or a busy machine leaves it minutes of work.
+        endless = "[(items(50), __import__('time').sleep(0.001)) for _ in range(10**7)]"
+        print(endless, file=job.stdin, flush=True)
         wait_until(lambda: os.path.getsize("t.json") > 2_000_000)
         if with_writer:
             os.kill(writer_pid(), signal.SIGKILL)
