@@ -48,8 +48,7 @@ def add_timed_gaps(events: Events) -> None:
     rows_of = nesting.rows_by(np.array([one.process for one in events.threads], int)[turns.thread])
     for process in processes:
         rows = rows_of[process.process]
-        found = _timed(process, turns.take(rows), to_times[rows])
-        process.timed_gaps = list(zip(found.start.tolist(), found.end.tolist(), strict=True))
+        process.timed_gaps = _timed(process, turns.take(rows), to_times[rows]).pairs
         process.gaps = sorted(process.gaps + process.timed_gaps)
         if process.timed_gaps and not process.is_worker:
             message = (

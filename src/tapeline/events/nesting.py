@@ -184,6 +184,10 @@ class Intervals(NamedTuple):
         return Intervals(self.start[rows], self.end[rows])
 
     @property
+    def pairs(self) -> list[tuple[int, int]]:
+        return list(zip(self.start.tolist(), self.end.tolist(), strict=True))
+
+    @property
     def ns(self) -> int:
         return int((self.end - self.start).sum())
 

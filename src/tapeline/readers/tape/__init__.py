@@ -193,14 +193,10 @@ def _less(process: Process, skipped: Intervals) -> Process:
 
     def outside(gaps: list[tuple[int, int]]) -> list[tuple[int, int]]:
         left = Intervals(*np.array(sorted(gaps), np.int64).reshape(-1, 2).T).without(skipped)
-        return [*_pairs(left), *(one for one in gaps if one[0] == one[1])]
+        return [*left.pairs, *(one for one in gaps if one[0] == one[1])]
 
-    gaps, timed_gaps = sorted(outside(process.gaps) + _pairs(skipped)), outside(process.timed_gaps)
-    return replace(process, gaps=gaps, timed_gaps=timed_gaps, unread=_pairs(skipped))
-
-
-def _pairs(times: Intervals) -> list[tuple[int, int]]:
-    return list(zip(times.start.tolist(), times.end.tolist(), strict=True))
+    gaps, timed_gaps = sorted(outside(process.gaps) + skipped.pairs), outside(process.timed_gaps)
+    return replace(process, gaps=gaps, timed_gaps=timed_gaps, unread=skipped.pairs)
 
 
 def why_skipped(path: Path) -> str:
